@@ -1,0 +1,1 @@
+"""HTTP dialects: translation to and from the requests and events of `core`."""

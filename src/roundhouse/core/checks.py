@@ -1,0 +1,44 @@
+"""Checks of single values, whose errors name the field."""
+
+from reprlib import repr as brief
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
+
+
+def check_number(field: str, value: object, low: float, high: float, *, required: bool = False) -> None:
+    if value is None and not required:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise InvalidRequest(f"{field} must be a number from {low} to {high}, not {brief(value)}.", field)
+
+
+def check_whole(field: str, value: object, low: int, high: int, *, required: bool = False) -> None:
+    if value is None and not required:
+        return
+    if type(value) is not int or not low <= value <= high:
+        raise InvalidRequest(f"{field} must be a whole number from {low} to {high}, not {brief(value)}.", field)
+
+
+def check_text(field: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{field} must be text, not {brief(value)}.", field)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{field} has half of a surrogate pair at character {error.start}.", field) from None
+
+
+def check_list(field: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, list | tuple):
+        raise InvalidRequest(f"{field} must be a list, not {brief(value)}.", field)
+    if not low <= len(value) <= high:
+        raise InvalidRequest(f"{field} must have {low} to {high} items, not {len(value)}.", field)
+
+
+def check_tokens(field: str, value: object, low: int, high: int) -> None:
+    check_list(field, value, low, high)
+    assert isinstance(value, list | tuple)
+    for token in value:
+        if type(token) is not int or not 0 <= token < limits.TOKENS:
+            raise InvalidRequest(f"{field} has {brief(token)}, which is not a token id.", field)

@@ -1,0 +1,72 @@
+"""The errors that may reach a user. Each dialect maps them once."""
+
+from typing import ClassVar
+
+
+class RoundhouseError(Exception):
+    """A failure whose message names the cause and is fit to show to a client."""
+
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+
+
+class InvalidRequest(RoundhouseError, ValueError):
+    """The request is wrong; `field` says where."""
+
+    code = "invalid_request"
+
+
+class ContextOverflow(InvalidRequest):
+    """The prompt and the answer do not fit the model's context."""
+
+    code = "context_length_exceeded"
+
+
+class TooLarge(InvalidRequest):
+    """The request's body is over the limit."""
+
+    code = "request_too_large"
+
+
+class Forbidden(RoundhouseError):
+    """The caller may not do this."""
+
+    code = "forbidden"
+
+
+class NotFound(RoundhouseError):
+    """No model has this name."""
+
+    code = "model_not_found"
+
+
+class Overloaded(RoundhouseError):
+    """The queue is full; the same request can succeed later."""
+
+    code = "queue_full"
+
+
+class ModelError(RoundhouseError):
+    """A model cannot be found, read or run as it was asked to."""
+
+    code = "model_error"
+
+
+class Unavailable(RoundhouseError):
+    """The model's worker is gone."""
+
+    code = "model_unavailable"
+
+
+def from_code(code: str, message: str, field: str | None) -> RoundhouseError:
+    """Rebuild an error that crossed a process boundary."""
+    kinds = [RoundhouseError]
+    for kind in kinds:
+        if kind.code == code:
+            return kind(message, field)
+        kinds.extend(kind.__subclasses__())
+    return RoundhouseError(message, field)

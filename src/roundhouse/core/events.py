@@ -1,0 +1,73 @@
+"""What engines yield."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["end", "stop", "length", "deadline"]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a slow part of loading has come."""
+
+    task: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """How a loaded model runs."""
+
+    engine: str
+    strategy: str
+    backend: str
+    context: int
+    chat: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The first event of a generation: the request is valid, and queued."""
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token and the model's own log-probability of it, which the first token of a prompt lacks."""
+
+    token: int
+    piece: bytes
+    logprob: float | None
+    top: Sequence["Logprob"] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of one choice. Text is final: it holds no part of a stop and no part of a character."""
+
+    choice: int
+    text: str
+    logprobs: Sequence[Logprob] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """One choice has ended: by the model's `end` token, the request's `stop`, its `length` or its `deadline`."""
+
+    choice: int
+    reason: FinishReason
+    stop: str | int | Sequence[int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The last event of a generation."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    truncated_tokens: int
+
+
+Event = Progress | ModelInfo | Accepted | Delta | Finish | Usage

@@ -1,0 +1,29 @@
+"""Optional dependencies, and how to get them."""
+
+import json
+from importlib.util import find_spec
+
+from roundhouse.core.errors import ModelError
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise ModelError(f"{purpose} needs {module}, which is not installed. Install it with: {_command(extra)}")
+
+
+def _command(extra: str) -> str:
+    """Install from where this copy came from: on a package index, the name could belong to anyone."""
+    import sys
+    from importlib.metadata import distribution
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    origin = json.loads(distribution("roundhouse-server").read_text("direct_url.json") or "{}")
+    pip = f"{sys.executable} -m pip install"
+    if "url" not in origin:
+        return f'{pip} ".[{extra}]" (in a clone of Roundhouse)'
+    if origin.get("dir_info", {}).get("editable"):
+        return f'{pip} -e "{url2pathname(urlsplit(origin["url"]).path)}[{extra}]"'
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    return f'{pip} "roundhouse-server[{extra}] @ {url}"'

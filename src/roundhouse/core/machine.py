@@ -1,0 +1,51 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and the CPU quota; sibling threads only fight over vector units."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    if allowed is None:
+        count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        if hasattr(psutil.Process, "cpu_affinity"):
+            count = min(count, len(psutil.Process().cpu_affinity()))
+    else:
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        count = len({_read(root / topology.format(cpu)) or cpu for cpu in allowed})
+    for group in _cgroups(root, "cpu"):
+        words = (_read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")).split()
+        if len(words) == 2 and words[0].isdigit():
+            count = min(count, math.floor(int(words[0]) / int(words[1])))
+    return max(1, count)
+
+
+def memory(root: Path = Path("/")) -> int:
+    total = psutil.virtual_memory().total
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            total = min(total, int(limit))
+    return total
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups (version 1 or 2) and their ancestors, any of which may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read(*paths: Path) -> str:
+    try:
+        return " ".join(path.read_text().strip() for path in paths)
+    except OSError:
+        return ""

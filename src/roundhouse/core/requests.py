@@ -1,0 +1,135 @@
+"""What engines are asked. A request checks itself when it is made, so every dialect refuses the same input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.checks import check_list, check_number, check_text, check_tokens, check_whole
+from roundhouse.core.errors import InvalidRequest
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the next token is picked. `None` leaves a setting to the model's generation config."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 100)
+        check_whole("top_k", self.top_k, -1, limits.TOKENS)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_whole("seed", self.seed, -(2**63), 2**64 - 1)
+        if not isinstance(self.logit_bias, Mapping):
+            raise InvalidRequest("logit_bias must map token ids to numbers.", "logit_bias")
+        check_tokens("logit_bias", list(self.logit_bias), 0, limits.LOGIT_BIASES)
+        for bias in self.logit_bias.values():
+            check_number("logit_bias", bias, -100, 100, required=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Stops:
+    """What ends a generation early. `encounters` is cycled over the strings, then the ids, then the sequences."""
+
+    strings: Sequence[str] = ()
+    token_ids: Sequence[int] = ()
+    sequences: Sequence[Sequence[int]] = ()
+    encounters: Sequence[int] = ()
+    max_time: float | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_list("stop", self.strings, 0, limits.STOPS)
+        for string in self.strings:
+            check_text("stop", string)
+            if not 0 < len(string) <= limits.STOP_LENGTH:
+                raise InvalidRequest(f"Each stop must have 1 to {limits.STOP_LENGTH} characters.", "stop")
+        check_tokens("stop_token_ids", self.token_ids, 0, limits.STOPS)
+        check_list("stop_token_sequences", self.sequences, 0, limits.STOPS)
+        for sequence in self.sequences:
+            check_tokens("stop_token_sequences", sequence, 1, limits.STOP_LENGTH)
+        check_list("encounters", self.encounters, 0, 3 * limits.STOPS)
+        for count in self.encounters:
+            check_whole("encounters", count, 1, limits.TOKENS, required=True)
+        stops = len(self.strings) + len(self.token_ids) + len(self.sequences)
+        if len(self.encounters) > stops:
+            raise InvalidRequest(f"encounters has {len(self.encounters)} counts for {stops} stops.", "encounters")
+        check_number("max_time", self.max_time, 0, limits.SECONDS)
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Answer one conversation, or continue each of several prompts, `n` times."""
+
+    messages: Sequence[Mapping[str, Any]] | None = None
+    prompts: Sequence[str | Sequence[int]] = ()
+    template_options: Mapping[str, str | int | float | bool | None] = field(default_factory=dict)
+    max_tokens: int | None = None
+    n: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    stops: Stops = field(default_factory=Stops)
+    top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
+    echo: bool = False
+    truncate_prompt_tokens: int | None = None  # -1: as many as fit
+
+    def __post_init__(self) -> None:
+        if self.messages is not None:
+            _check_messages(self.messages)
+        else:
+            check_list("prompt", self.prompts, 1, limits.CHOICES)
+        for prompt in self.prompts:
+            if isinstance(prompt, str):
+                check_text("prompt", prompt)
+            else:
+                check_tokens("prompt", prompt, 1, limits.TOKENS)
+        _check_template_options(self.template_options)
+        check_whole("max_tokens", self.max_tokens, 0 if self.echo else 1, limits.TOKENS)
+        check_whole("n", self.n, 1, limits.CHOICES // max(1, len(self.prompts)), required=True)
+        check_whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
+        if self.truncate_prompt_tokens != -1:
+            check_whole("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, limits.TOKENS)
+
+    @property
+    def choices(self) -> int:
+        return self.n * max(1, len(self.prompts))
+
+
+def _check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
+    check_list("messages", messages, 1, limits.MESSAGES)
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise InvalidRequest(f"{where} must have a role and a content.", where)
+        if message.get("role") not in ROLES:
+            raise InvalidRequest(f"{where}.role must be one of {', '.join(ROLES)}.", f"{where}.role")
+        for key in {"content", *message}:
+            check_text(f"{where}.{key}", message.get(key))
+
+
+def _check_template_options(options: Mapping[str, object]) -> None:
+    where = "chat_template_kwargs"
+    if not isinstance(options, Mapping):
+        raise InvalidRequest(f"{where} must map names to values.", where)
+    for name, value in options.items():
+        check_text(where, name)
+        if isinstance(value, str):
+            check_text(where, value)
+        elif not isinstance(value, bool):
+            check_number(where, value, -(2**53), 2**53)
+
+
+Request = Generate

@@ -1,0 +1,55 @@
+"""Strategies say where and how a model runs: `cpu fp32i8`, `cuda fp16 *10 -> cpu fp32`."""
+
+import re
+from dataclasses import dataclass
+
+from roundhouse.core.errors import InvalidRequest
+
+_SEGMENT = re.compile(
+    r"(?P<device>cpu|torch-cpu|mps|cuda(?::\d{1,3})?)\s+(?P<dtype>fp32|fp16|bf16)(?P<quantization>i8)?"
+    r"(?:\s*\*(?P<count>\d{1,4}))?"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    device: str
+    dtype: str
+    quantization: str | None = None
+    count: int | None = None
+
+
+def parse(strategy: str) -> list[Segment]:
+    segments = []
+    for text in strategy.split("->"):
+        match = _SEGMENT.fullmatch(text.strip())
+        if not match:
+            raise InvalidRequest(
+                f"Cannot read {text.strip()[:80]!r} as a strategy. Write DEVICE DTYPE[i8] [*LAYERS], joined by '->', "
+                "such as 'cpu fp32i8' or 'cuda fp16 *10 -> cpu fp32'. DEVICE is cpu, cuda, cuda:N, mps or torch-cpu; "
+                "DTYPE is fp32, fp16 or bf16.",
+                "strategy",
+            )
+        count = None if match["count"] is None else int(match["count"])
+        segments.append(Segment(match["device"], match["dtype"], match["quantization"], count))
+    return segments
+
+
+def place(segments: list[Segment], slots: int) -> list[tuple[Segment, range]]:
+    """Deal a model's slots (its layers, then its head) to segments.
+
+    A counted segment takes its count, the others share the rest, and the last takes whatever is left.
+    """
+    spare = max(0, slots - sum(segment.count or 0 for segment in segments))
+    sharing = sum(segment.count is None for segment in segments)
+    placed, start = [], 0
+    for index, segment in enumerate(segments):
+        count = segment.count
+        if count is None:
+            count = spare // sharing
+            spare, sharing = spare - count, sharing - 1
+        stop = slots if index == len(segments) - 1 else min(slots, start + count)
+        if stop > start:
+            placed.append((segment, range(start, stop)))
+        start = stop
+    return placed

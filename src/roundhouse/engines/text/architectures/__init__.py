@@ -1,0 +1,18 @@
+"""Each architecture, written once against `Ops`, and found by the `model_type` of its config."""
+
+from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.architectures import llama
+from roundhouse.engines.text.checkpoint import Checkpoint
+from roundhouse.engines.text.config import Config
+from roundhouse.engines.text.ops import Architecture
+
+_ARCHITECTURES = dict.fromkeys(llama.FAMILIES, llama.Llama)
+
+
+def read_architecture(config: Config, checkpoint: Checkpoint) -> Architecture:
+    kind = str(config.get("model_type"))
+    if kind not in _ARCHITECTURES:
+        raise ModelError(f"The model's type is {kind!r}; Roundhouse runs {', '.join(_ARCHITECTURES)}.")
+    model = _ARCHITECTURES[kind](config, checkpoint)
+    checkpoint.verify([model.embedding, *(weight for slot in range(model.slots) for weight in model.weights(slot))])
+    return model

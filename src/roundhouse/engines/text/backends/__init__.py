@@ -1,0 +1,1 @@
+"""Providers of the operations that architectures are written against."""

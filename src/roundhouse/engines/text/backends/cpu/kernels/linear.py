@@ -1,0 +1,79 @@
+"""Matrix products. A task is a few panels of 16 columns, for all rows, so each weight leaves memory once."""
+
+from roundhouse.engines.text.backends.cpu.kernels.rows import row_of
+from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile, int8_tile
+from roundhouse.engines.text.backends.cpu.kernels.vector import (
+    ISA,
+    Pointer,
+    Record,
+    at,
+    brains,
+    floats,
+    halves,
+    int8s,
+    int16s,
+    kernel,
+    load,
+    store,
+)
+from roundhouse.engines.text.backends.cpu.records import FLOAT16, FLOAT32, GROUP, GROUP_BYTES, INT8, LANES
+
+_PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
+TASK_COLUMNS = _PANELS * LANES
+_LOOKAHEAD = 2048  # bytes
+_TURN_BYTES = GROUP_BYTES // 16  # of a panel, in one turn of the int8 tile's inner loop
+
+
+@kernel
+def _int8_product(op: Record, rows: int, task: int) -> None:
+    groups = (op.width + GROUP - 1) // GROUP
+    size = groups * GROUP_BYTES
+    panels = at(int8s(op.weight), task * _PANELS * size)
+    passes = (rows + _INT_ROWS - 1) // _INT_ROWS
+    pace = (_TURN_BYTES + passes - 1) // passes
+    for index in range(passes):
+        # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
+        # and each fetches its share of the next task meanwhile.
+        ahead = _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes
+        row = index * rows // passes
+        int8_tile(
+            (index + 1) * rows // passes - row,
+            int16s(op.x + 4 * (op.x_stride * row + LANES)),
+            2 * op.x_stride,
+            row_of(op.x, op.x_stride, row),
+            op.x_stride,
+            panels,
+            groups,
+            at(row_of(op.out, op.out_stride, row), task * TASK_COLUMNS),
+            op.out_stride,
+            at(panels, ahead),
+            pace,
+        )
+
+
+@kernel
+def _float_product(op: Record, rows: int, task: int, weights: Pointer) -> None:
+    """A panel is [input][16 columns], in the checkpoint's own type."""
+    for index in range(task * _PANELS, (task + 1) * _PANELS):
+        panel = at(weights, index * op.width * LANES)
+        for row in range(0, rows, _FLOAT_ROWS):
+            x, out = row_of(op.x, op.x_stride, row), at(row_of(op.out, op.out_stride, row), index * LANES)
+            height = min(_FLOAT_ROWS, rows - row)
+            float_tile(height, x, op.x_stride, panel, op.width, out, op.out_stride, False, at(panel, _LOOKAHEAD // 2))
+
+
+@kernel
+def linear(op: Record, rows: int, task: int) -> None:
+    if op.storage == INT8:
+        _int8_product(op, rows, task)
+    elif op.storage == FLOAT32:
+        _float_product(op, rows, task, floats(op.weight))
+    elif op.storage == FLOAT16:
+        _float_product(op, rows, task, halves(op.weight))
+    else:
+        _float_product(op, rows, task, brains(op.weight))
+    if op.bias:
+        for row in range(rows):
+            out = row_of(op.out, op.out_stride, row)
+            for i in range(task * TASK_COLUMNS, (task + 1) * TASK_COLUMNS, LANES):
+                store(out, i, load(out, i) + load(floats(op.bias), i))

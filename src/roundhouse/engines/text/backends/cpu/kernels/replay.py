@@ -1,0 +1,96 @@
+"""The entry point: every thread of the team walks the tape, and they share each op's tasks.
+
+A thread first takes tasks from its own stretch, which keeps its reads sequential, and then from the others'. An op
+ends when its tasks are done, not when all threads arrive, so a thread that is late or descheduled holds nobody up.
+"""
+
+from roundhouse.engines.text.backends.cpu import records
+from roundhouse.engines.text.backends.cpu.kernels import rows
+from roundhouse.engines.text.backends.cpu.kernels.attention import attend, store_row
+from roundhouse.engines.text.backends.cpu.kernels.linear import TASK_COLUMNS, linear
+from roundhouse.engines.text.backends.cpu.kernels.vector import (
+    Record,
+    at,
+    fetch_add,
+    floats,
+    halves,
+    int64s,
+    kernel,
+    observe,
+    op_at,
+    pause,
+    step_at,
+)
+
+_OP_BYTES = records.OP.itemsize
+_SPINS = 20_000  # up to a millisecond
+
+
+@kernel
+def _count_tasks(op: Record, step: Record, height: int) -> int:
+    tasks: int = height
+    if op.kind == records.LINEAR and height:
+        tasks = op.span // TASK_COLUMNS
+    elif op.kind == records.ATTEND:
+        tasks = step.tiles * op.kv_heads
+    return tasks
+
+
+@kernel
+def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> None:
+    if op.kind == records.LINEAR:
+        linear(op, height, task)
+    elif op.kind == records.ATTEND:
+        scratch = rows.row_of(step.scratch, step.scratch_stride, thread)
+        if op.storage == records.FLOAT32:
+            attend(op, step, task, scratch, floats(op.keys), floats(op.values))
+        else:
+            attend(op, step, task, scratch, halves(op.keys), halves(op.values))
+    elif op.kind == records.STORE:
+        if op.storage == records.FLOAT32:
+            store_row(op, step, task, floats(op.keys), floats(op.values))
+        else:
+            store_row(op, step, task, halves(op.keys), halves(op.values))
+    elif op.kind == records.QUANTIZE:
+        rows.quantize(op, task)
+    elif op.kind == records.NORM:
+        rows.norm(op, task)
+    elif op.kind == records.ADD:
+        rows.add(op, task)
+    elif op.kind == records.SWIGLU:
+        rows.swiglu(op, task)
+    elif op.kind == records.ROPE:
+        rows.rope(op, task)
+    elif op.kind == records.PICK:
+        rows.pick(op, step, task)
+
+
+@kernel
+def replay(address: int, thread: int, start: int) -> int:
+    """Work from op `start` on. Return the op at which waiting grew too long, or the tape's length."""
+    step = step_at(address)
+    for index in range(start, step.ops):
+        op = op_at(step.tape + index * _OP_BYTES)
+        height = step.picked_rows if op.picked else step.rows
+        tasks, done = _count_tasks(op, step, height), at(int64s(step.done), index)
+        for turn in range(step.threads):
+            if observe(done) == tasks:
+                break
+            owner = (thread + turn) % step.threads
+            first, stop = tasks * owner // step.threads, tasks * (owner + 1) // step.threads
+            claimed, finished = at(int64s(step.claimed), owner * step.ops + index), 0
+            while first + observe(claimed) < stop:
+                task = first + fetch_add(claimed, 1)
+                if task < stop:
+                    _run_task(op, step, height, task, thread)
+                    finished += 1
+            if finished:
+                fetch_add(done, finished)
+        spins = 0
+        while observe(done) < tasks:
+            spins += 1
+            if spins > _SPINS:
+                return index
+            pause()
+    length: int = step.ops
+    return length

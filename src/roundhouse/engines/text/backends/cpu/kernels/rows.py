@@ -1,0 +1,100 @@
+"""The operations that work on one row at a time."""
+
+from roundhouse.engines.text.backends.cpu.kernels.vector import (
+    Pointer,
+    Record,
+    absolute,
+    at,
+    exp,
+    floats,
+    fma,
+    int16s,
+    int64s,
+    kernel,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    splat,
+    sqrt,
+    store,
+)
+from roundhouse.engines.text.backends.cpu.records import GROUP, LANES
+
+
+@kernel
+def row_of(address: int, stride: int, row: int) -> Pointer:
+    return at(floats(address), stride * row)
+
+
+@kernel
+def norm(op: Record, row: int) -> None:
+    for head in range(op.width // op.span):
+        x = at(row_of(op.x, op.x_stride, row), head * op.span)
+        out = at(row_of(op.out, op.out_stride, row), head * op.span)
+        squares = splat(0.0)
+        for i in range(0, op.span, LANES):
+            squares = fma(load(x, i), load(x, i), squares)
+        scale = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
+        for i in range(0, op.span, LANES):
+            store(out, i, load(x, i) * scale * load(floats(op.weight), i))
+
+
+@kernel
+def add(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i) + load(y, i))
+
+
+@kernel
+def swiglu(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        gate = load(x, i)
+        store(out, i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load(y, i))
+
+
+@kernel
+def rope(op: Record, row: int) -> None:
+    """`y` holds the row's cosines, then its sines."""
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    half = op.span // 2
+    for head in range(op.width // op.span):
+        low, high = head * op.span, head * op.span + half
+        whole = half - half % LANES
+        for i in range(0, whole, LANES):
+            first, second, cos, sin = load(x, low + i), load(x, high + i), load(y, i), load(y, half + i)
+            store(out, low + i, first * cos - second * sin)
+            store(out, high + i, second * cos + first * sin)
+        for i in range(whole, half):
+            out[low + i] = x[low + i] * y[i] - x[high + i] * y[half + i]
+            out[high + i] = x[high + i] * y[i] + x[low + i] * y[half + i]
+
+
+@kernel
+def pick(op: Record, step: Record, row: int) -> None:
+    x, out = row_of(op.x, op.x_stride, int64s(step.picked)[row]), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i))
+
+
+@kernel
+def quantize(op: Record, row: int) -> None:
+    """Write the row as [scale, unused to 64 bytes][int16 values, zeros to a whole group].
+
+    Sixteen bits keep the few huge activations of a language model from flattening all the others.
+    """
+    x = row_of(op.x, op.x_stride, row)
+    peaks, poison = splat(1e-30), splat(0.0)
+    for i in range(0, op.width, LANES):
+        peaks = larger(absolute(load(x, i)), peaks)
+        poison = poison + load(x, i) * splat(0.0)  # NaN if any input is not finite, which integers would hide
+    peak = lane_max(peaks)
+    row_of(op.out, op.out_stride, row)[0] = peak / 32767.0 + lane_sum(poison)
+    out = int16s(op.out + 4 * (op.out_stride * row + LANES))
+    factor = splat(32767.0 / peak)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i) * factor)
+    for i in range(op.width, op.width + -op.width % GROUP, LANES):
+        store(out, i, splat(0.0))

@@ -1,0 +1,37 @@
+"""The structures and layouts that Python and the kernels share. Pointers are stored as integers."""
+
+import numpy as np
+
+LANES = 16  # floats in a vector, whatever the registers hold; also columns in a panel and tokens in a page
+GROUP = 64  # inputs that share one int8 scale
+GROUP_BYTES = GROUP * LANES + 2 * LANES  # one group of one panel: its weights, then its bfloat16 scales
+COLUMNS = 64  # packed matrices are padded to a multiple of the widest tile
+
+# How the elements of a packed matrix or a page are stored.
+FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+
+NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND = range(9)
+
+_OPERANDS = ["x", "x_stride", "y", "y_stride", "out", "out_stride"]  # strides are in 4-byte units
+
+OP = np.dtype(
+    [(name, np.int64) for name in ("kind", "picked", *_OPERANDS, "width", "span", "storage", "weight", "bias")]
+    + [(name, np.int64) for name in ("keys", "values", "head_stride", "kv_heads", "window")]
+    + [("scalar", np.float64)]
+)
+"""One entry of the tape.
+
+`picked` says that it runs on the picked rows alone. `width` is the length of an input row. `span` is a head's
+width, or a matrix's padded outputs. `scalar` is a norm's epsilon or attention's scale.
+"""
+
+STEP = np.dtype(
+    [(name, np.int64) for name in ("tape", "ops", "threads", "claimed", "done", "scratch", "scratch_stride")]
+    + [(name, np.int64) for name in ("rows", "positions", "slots", "picked_rows", "picked", "pages", "tiles", "tile")]
+)
+"""One run of the tape. All of its arrays are int64.
+
+`claimed` counts the tasks taken, by thread and op; `done` counts the tasks finished, by op. `tile` lists `tiles`
+triples for attention: the first query (row * group + head in the group), how many, and where in `pages` their
+sequence's pages begin.
+"""

@@ -1,0 +1,85 @@
+"""A range of a model's slots on the `cpu` back end."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.backends.cpu import records
+from roundhouse.engines.text.backends.cpu.isa import Isa, choose
+from roundhouse.engines.text.backends.cpu.library import Library
+from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
+from roundhouse.engines.text.backends.cpu.packing import PackedWeights
+from roundhouse.engines.text.backends.cpu.tape import Tape
+from roundhouse.engines.text.backends.cpu.team import Job, Team
+from roundhouse.engines.text.batch import PAGE, Batch
+from roundhouse.engines.text.rope import RopeTable
+from roundhouse.engines.text.stage import StagePlan
+
+
+class CpuStage:
+    def __init__(self, plan: StagePlan, host: Host, isa: Isa | None = None) -> None:
+        model, int8 = plan.model, plan.segment.quantization == "i8"
+        self._isa = isa or choose()
+        self._threads = host.threads
+        self.backend = f"cpu ({self._isa.name})"
+        self._team = Team(Library(self._isa, host.cache, host.report))
+        weights = PackedWeights(plan.checkpoint, plan.weights(), int8, host.cache, host.report)
+        self._table = weights.table(model.embedding) if plan.first else None
+
+        self._tape = tape = Tape(weights, plan.rows, plan.pages, np.dtype(f"float{8 * plan.kv_element}"))
+        x = result = tape.embed(model.embedding) if plan.first else tape.input(model.embedding.width)
+        for slot in plan.slots:
+            result = model.forward(tape, slot, result)
+        tape.finish(result)
+        self._input, self._output, self._last = tape.view(x), tape.view(result), plan.last
+        self._angles = [(RopeTable(rope), tape.view(matrix)) for rope, matrix in tape.angles.items()]
+
+        attentions = plan.attentions()
+        groups = {attention.heads // attention.kv_heads for attention in attentions} or {1}
+        if len(groups) > 1:
+            raise ModelError("The cpu back end needs the same number of queries for each kv head in every layer.")
+        self._group = groups.pop()
+        head_width = max((attention.head_width for attention in attentions), default=0)
+        longest = round_up(min(model.context, plan.pages * PAGE), PAGE) + PAGE
+        self._scratch_stride = self._isa.float_rows * (2 * head_width + longest) + records.LANES
+        self._scratch = reserve(0, np.float32)
+
+    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        rows, threads, ops = len(batch.tokens), self._threads(), len(self._tape.ops)
+        self._input[:rows] = hidden if self._table is None else self._table[batch.tokens]
+        for table, view in self._angles:
+            view[:rows] = table.rows(batch.positions)
+        if len(self._scratch) < threads * self._scratch_stride:
+            self._scratch = reserve(threads * self._scratch_stride, np.float32)
+
+        pages, tiles = self._tiles(batch)
+        lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages, "tile": tiles}
+        arrays = {name: np.array(values, np.int64) for name, values in lists.items()}
+        arrays |= {"claimed": np.zeros(threads * ops, np.int64), "done": np.zeros(ops, np.int64)}
+        fields = {name: address(array) for name, array in arrays.items()} | {
+            "tape": address(self._tape.ops),
+            "ops": ops,
+            "threads": threads,
+            "scratch": address(self._scratch),
+            "scratch_stride": self._scratch_stride,
+            "rows": rows,
+            "picked_rows": len(batch.picked),
+            "tiles": len(tiles) // 3,
+        }
+        step = np.array([fields[name] for name in records.STEP.names or ()], np.int64)
+        self._team.run(Job(address(step), ops, (step, arrays, self._tape)), threads)
+        return self._output[: len(batch.picked) if self._last else rows]
+
+    def _tiles(self, batch: Batch) -> tuple[list[int], list[int]]:
+        """Cut each chunk's queries into attention tiles, in the form that `records.STEP` describes."""
+        pages: list[int] = []
+        tiles: list[int] = []
+        start, height = 0, self._isa.float_rows
+        for chunk in batch.chunks:
+            stop = start + len(chunk.tokens) * self._group
+            for first in range(start, stop, height):
+                tiles += (first, min(height, stop - first), len(pages))
+            pages += chunk.pages
+            start = stop
+        return pages, tiles

@@ -1,0 +1,147 @@
+"""Records an architecture's operations once, so that a step costs one native call instead of one for each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.backends.cpu import records
+from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
+from roundhouse.engines.text.backends.cpu.packing import PackedWeights
+from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, LANES
+from roundhouse.engines.text.batch import PAGE
+from roundhouse.engines.text.ops import Attention, Embedding, Linear, Norm
+from roundhouse.engines.text.rope import Rope
+
+assert PAGE == LANES, "the attention kernel holds a page's tokens in one vector"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Some columns of a buffer that has no memory yet."""
+
+    buffer: int
+    width: int
+    picked: bool
+    offset: int = 0
+
+
+class Tape:
+    """`Ops` that only takes notes. After `finish`, `ops` is what the kernels replay."""
+
+    def __init__(self, weights: PackedWeights, rows: int, pages: int, kv_dtype: np.dtype[Any]) -> None:
+        self._weights, self._rows, self._pages, self._kv_dtype = weights, rows, pages, kv_dtype
+        self._notes: list[dict[str, Any]] = []
+        self._strides: list[int] = []
+        self._inputs: list[Matrix] = []
+        self._memory: dict[int, NDArray[np.float32]] = {}
+        self._caches: list[NDArray[Any]] = []
+        self.angles: dict[Rope, Matrix] = {}
+        self.ops = np.zeros(0, records.OP)
+
+    def input(self, width: int) -> Matrix:
+        """A matrix that Python fills before each step."""
+        self._inputs.append(self._new(width, picked=False))
+        return self._inputs[-1]
+
+    def embed(self, table: Embedding) -> Matrix:
+        return self.input(table.width)
+
+    def norm(self, x: Matrix, norm: Norm) -> Matrix:
+        return self._map(records.NORM, x, span=norm.width, weight=self._weights.address(norm), scalar=norm.epsilon)
+
+    def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
+        storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
+        if storage == records.INT8:
+            quantized = self._new(LANES + round_up(x.width, GROUP) // 2, x.picked)
+            self._note(records.QUANTIZE, x, out=quantized)
+            x = replace(quantized, width=x.width)
+        out = self._new(columns, x.picked)
+        weight, bias = self._weights.address(linear), self._weights.bias(linear)
+        self._note(records.LINEAR, x, out=out, span=columns, storage=storage, weight=weight, bias=bias)
+        parts, offset = [], 0
+        for _, outputs in linear.parts:
+            parts.append(replace(out, width=outputs, offset=offset))
+            offset += outputs
+        return parts
+
+    def add(self, x: Matrix, y: Matrix) -> Matrix:
+        return self._map(records.ADD, x, y=y)
+
+    def swiglu(self, gate: Matrix, up: Matrix) -> Matrix:
+        return self._map(records.SWIGLU, gate, y=up)
+
+    def rope(self, x: Matrix, rope: Rope) -> Matrix:
+        if rope not in self.angles:
+            self.angles[rope] = self.input(rope.width)
+        return self._map(records.ROPE, x, y=self.angles[rope], span=rope.width)
+
+    def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
+        head_stride = self._pages * PAGE * attention.head_width
+        keys, values = (reserve(attention.kv_heads * head_stride, self._kv_dtype) for _ in range(2))
+        self._caches += [keys, values]
+        cache = {
+            "keys": address(keys),
+            "values": address(values),
+            "storage": records.FLOAT32 if self._kv_dtype == np.float32 else records.FLOAT16,
+            "head_stride": head_stride,
+            "kv_heads": attention.kv_heads,
+            "span": attention.head_width,
+        }
+        self._note(records.STORE, key, y=value, **cache)
+        return self._map(records.ATTEND, query, window=attention.window or 2**30, scalar=attention.head_width**-0.5, **cache)
+
+    def pick(self, x: Matrix) -> Matrix:
+        return self._map(records.PICK, replace(x, picked=True))
+
+    def finish(self, result: Matrix) -> None:
+        """Give each buffer memory, reusing that of buffers whose last reader has run, so that it stays in cache."""
+        operands = [[value for value in note.values() if isinstance(value, Matrix)] for note in self._notes]
+        last_use = {matrix.buffer: index for index, matrices in enumerate(operands) for matrix in matrices}
+        spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+
+        def allocate(buffer: int) -> None:
+            if buffer not in self._memory:
+                stride = self._strides[buffer]
+                self._memory[buffer] = spare[stride].pop() if spare[stride] else reserve(self._rows * stride, np.float32)
+
+        for matrix in (*self._inputs, result):
+            allocate(matrix.buffer)
+            last_use[matrix.buffer] = len(self._notes)
+        self.ops = np.zeros(len(self._notes), records.OP)
+        for index, (op, note) in enumerate(zip(self.ops, self._notes, strict=True)):
+            for name, value in note.items():
+                if isinstance(value, Matrix):
+                    allocate(value.buffer)
+                    op[name] = address(self._memory[value.buffer]) + 4 * value.offset
+                    op[f"{name}_stride"] = self._strides[value.buffer]
+                else:
+                    op[name] = value
+            for buffer in {matrix.buffer for matrix in operands[index] if last_use[matrix.buffer] == index}:
+                spare[self._strides[buffer]].append(self._memory[buffer])
+
+    def view(self, matrix: Matrix) -> NDArray[np.float32]:
+        return self._memory[matrix.buffer].reshape(self._rows, -1)[:, matrix.offset : matrix.offset + matrix.width]
+
+    def _new(self, width: int, picked: bool) -> Matrix:
+        # An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
+        self._strides.append((round_up(width, LANES) // LANES | 1) * LANES)
+        return Matrix(len(self._strides) - 1, width, picked)
+
+    def _map(self, kind: int, x: Matrix, **fields: Any) -> Matrix:
+        out = self._new(x.width, x.picked)
+        self._note(kind, x, out=out, **fields)
+        return out
+
+    def _note(self, kind: int, x: Matrix, **fields: Any) -> None:
+        for size in (x.width, fields.get("span", 0)):
+            if size % LANES:
+                raise ModelError(
+                    f"The cpu back end needs hidden, intermediate and head sizes that are multiples of {LANES}, "
+                    f"and this model has one of {size}. Use the strategy 'torch-cpu fp32'."
+                )
+        self._notes.append({"kind": kind, "x": x, "width": x.width, "picked": x.picked, **fields})

@@ -1,0 +1,126 @@
+"""The `torch` back end in its plain form: each operation is a few PyTorch calls."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError
+from roundhouse.core.events import Progress
+from roundhouse.engines.text.batch import PAGE, Batch
+from roundhouse.engines.text.ops import Attention, Embedding, Linear, Norm
+from roundhouse.engines.text.rope import Rope, RopeTable
+from roundhouse.engines.text.stage import StagePlan
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_GROWTH = 64 * PAGE  # the cache grows by at least this many tokens
+
+
+def best_gpu() -> str | None:
+    """The default strategy for this machine's GPU, if PyTorch sees one."""
+    if torch.cuda.is_available():
+        return "cuda bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "cuda fp16"
+    return "mps fp16" if torch.backends.mps.is_available() else None
+
+
+def _find_device(name: str) -> torch.device:
+    device = torch.device(name.removeprefix("torch-"))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ModelError(f"The strategy names {name}, but PyTorch finds {torch.cuda.device_count()} CUDA devices.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ModelError("The strategy names mps, but PyTorch finds no Apple GPU.")
+    return device
+
+
+class TorchStage:
+    """Both a `Stage` and the `Ops` that it runs its slots with."""
+
+    def __init__(self, plan: StagePlan, host: Host) -> None:
+        self._plan, self._threads = plan, host.threads
+        self._device, self._dtype = _find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
+        self.backend = f"torch ({self._device})"
+        names = {name: None for weight in plan.weights() for name, _ in weight.tensors()}
+        self._tensors: dict[str, Tensor] = {}
+        for name in names:
+            self._tensors[name] = self._upload(plan.checkpoint.read(name).astype(np.float32))
+            host.report(Progress("Loading weights", len(self._tensors), len(names)))
+        self._ropes: dict[Rope, RopeTable] = {}
+        self._caches = {  # [slot][key or value][kv head][dimension]
+            each.layer: torch.empty(0, 2, each.kv_heads, each.head_width, device=self._device, dtype=self._dtype)
+            for each in plan.attentions()
+        }
+
+    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        if torch.get_num_threads() != self._threads():
+            torch.set_num_threads(self._threads())
+        self._batch, self._angles = batch, dict[Rope, Tensor]()
+        self._slots = self._indices(batch.slots)
+        offsets = torch.arange(PAGE, device=self._device)
+        self._histories = [(self._indices(c.pages)[:, None] * PAGE + offsets).flatten()[: c.end] for c in batch.chunks]
+        self._grow_caches((max(batch.slots) // PAGE + 1) * PAGE)
+        model = self._plan.model
+        x = self.embed(model.embedding) if hidden is None else self._upload(hidden)
+        for slot in self._plan.slots:
+            x = model.forward(self, slot, x)
+        return x.float().cpu().numpy()
+
+    def embed(self, table: Embedding) -> Tensor:
+        return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)]
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        unit = functional.rms_norm(x.float().unflatten(1, (-1, norm.width)), (norm.width,), eps=norm.epsilon)
+        return (unit.to(self._dtype) * self._tensors[f"{norm.name}.weight"]).flatten(1)
+
+    def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
+        tensors = self._tensors
+        return [functional.linear(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name, _ in linear.parts]
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def rope(self, x: Tensor, rope: Rope) -> Tensor:
+        if rope not in self._angles:
+            table = self._ropes.setdefault(rope, RopeTable(rope))
+            self._angles[rope] = self._upload(table.rows(self._batch.positions))[:, None]
+        cos, sin = self._angles[rope].chunk(2, -1)
+        low, high = x.unflatten(1, (-1, rope.width)).chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        cache = self._caches[attention.layer]
+        cache[self._slots] = torch.stack([key, value], 1).unflatten(2, (-1, attention.head_width))
+        chunks, results = self._batch.chunks, []
+        queries = query.unflatten(1, (-1, attention.head_width)).split([len(chunk.tokens) for chunk in chunks])
+        for chunk, rows, history in zip(chunks, queries, self._histories, strict=True):
+            keys, values = cache[history].permute(1, 2, 0, 3)
+            positions = torch.arange(chunk.end, device=self._device)
+            distance = positions[chunk.start :, None] - positions
+            visible = (distance >= 0) & (distance < (attention.window or chunk.end))
+            heads = functional.scaled_dot_product_attention(
+                rows.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+            )
+            results.append(heads[0].transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def pick(self, x: Tensor) -> Tensor:
+        return x[self._indices(self._batch.picked)]
+
+    def _grow_caches(self, slots: int) -> None:
+        for layer, cache in self._caches.items():
+            if len(cache) < slots:
+                size = min(self._plan.pages * PAGE, slots + max(_GROWTH, slots // 2))
+                self._caches[layer] = cache.new_empty(size, *cache.shape[1:])
+                self._caches[layer][: len(cache)] = cache
+
+    def _upload(self, array: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(array).to(self._device, self._dtype)
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)

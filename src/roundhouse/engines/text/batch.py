@@ -1,0 +1,37 @@
+"""The work of one step, as the scheduler hands it to the runner. Plain lists, no tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE = 16  # tokens in a KV page
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence: a part of its prompt, or its latest token."""
+
+    tokens: Sequence[int]
+    start: int  # the position of the first
+    pages: Sequence[int]  # the sequence's pages, through the last of these tokens
+    logits: int  # for how many of the last tokens logits are wanted
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Batch:
+    """Chunks laid end to end, one row for each token."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self.chunks = chunks
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.slots: list[int] = []  # where each row's key and value go: page * PAGE + offset
+        self.picked: list[int] = []
+        for chunk in chunks:
+            positions = range(chunk.start, chunk.end)
+            self.tokens += chunk.tokens
+            self.positions += positions
+            self.slots += [chunk.pages[position // PAGE] * PAGE + position % PAGE for position in positions]
+            self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))

@@ -1,0 +1,1 @@
+"""Start, talk to and stop an engine in another process."""
