@@ -1,5 +1,6 @@
 """Checks of single values, whose errors name the field."""
 
+from collections.abc import Collection, Mapping
 from reprlib import repr as brief
 
 from roundhouse.core import limits
@@ -42,3 +43,19 @@ def check_tokens(field: str, value: object, low: int, high: int) -> None:
     for token in value:
         if type(token) is not int or not 0 <= token < limits.TOKENS:
             raise InvalidRequest(f"{field} has {brief(token)}, which is not a token id.", field)
+
+
+def check_keys(field: str, value: object, known: Collection[str]) -> None:
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(f"{field or 'The body'} must map keys to values, not be {brief(value)}.", field or None)
+    for key in value:
+        if key not in known:
+            raise unknown_key(f"{field}.{key}" if field else key, key, known)
+
+
+def unknown_key(field: str, key: str, known: Collection[str]) -> InvalidRequest:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(key[:100].lower(), known, 1, 0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."
+    return InvalidRequest(f"{field:.100} is not a known key. {hint}", field[:100])

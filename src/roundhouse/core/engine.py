@@ -1,11 +1,12 @@
 """The one call shape, and what an engine is given when it loads."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from roundhouse.core.events import Event, ModelInfo, Progress
+from roundhouse.core.events import Event, Footprint, ModelInfo, Progress
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 
@@ -27,12 +28,23 @@ class Engine(Protocol):
 class Host:
     """What the surrounding process offers an engine."""
 
-    paths: Mapping[str, Path]  # where each file of the spec lies on this machine
-    cache: Path  # a folder for what can be made again
+    locate: Callable[[Mapping[str, str]], Mapping[str, Path]]  # from files' digests to where they lie here
+    cache: Path  # for what can be made again; `derived/<digest>` in it is removed together with that file
+    budget: Mapping[str, int]  # bytes for all models together, by resource
     report: Report
     threads: Callable[[], int]  # the cores granted right now
     call: Callable[[str, Request], Events]  # runs a request on another model, by name
+    working: Callable[[], AbstractContextManager[None]]  # wraps each step; one that never ends means a hung worker
 
 
-Loader = Callable[[ModelSpec, Host], Engine]
-"""What an entry point in the group `roundhouse.engines` names. It is called in a thread, and may block."""
+class Blueprint(Protocol):
+    """A model that has been checked and sized, but has taken no memory yet."""
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def load(self) -> Engine: ...
+
+
+Planner = Callable[[ModelSpec, Host], Blueprint]
+"""What an entry point in the group `roundhouse.engines` names. It and `load` run in a thread, and may block."""

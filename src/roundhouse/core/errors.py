@@ -1,5 +1,7 @@
 """The errors that may reach a user. Each dialect maps them once."""
 
+import logging
+import secrets
 from typing import ClassVar
 
 
@@ -32,6 +34,12 @@ class TooLarge(InvalidRequest):
     code = "request_too_large"
 
 
+class Unauthorized(RoundhouseError):
+    """The caller gave no valid key."""
+
+    code = "invalid_api_key"
+
+
 class Forbidden(RoundhouseError):
     """The caller may not do this."""
 
@@ -50,10 +58,23 @@ class Overloaded(RoundhouseError):
     code = "queue_full"
 
 
+class RateLimited(Overloaded):
+    """The key has made too many requests."""
+
+    code = "rate_limit_exceeded"
+    retry_after = 1  # seconds
+
+
 class ModelError(RoundhouseError):
     """A model cannot be found, read or run as it was asked to."""
 
     code = "model_error"
+
+
+class NoRoom(ModelError):
+    """The model cannot fit the memory budget."""
+
+    code = "insufficient_memory"
 
 
 class Unavailable(RoundhouseError):
@@ -70,3 +91,12 @@ def from_code(code: str, message: str, field: str | None) -> RoundhouseError:
             return kind(message, field)
         kinds.extend(kind.__subclasses__())
     return RoundhouseError(message, field)
+
+
+def fit_to_show(error: BaseException) -> RoundhouseError:
+    """An unexpected error may hold paths or other users' text, so it goes to the log and the client gets an id."""
+    if isinstance(error, RoundhouseError):
+        return error
+    error_id = secrets.token_hex(4)
+    logging.getLogger("roundhouse").error("Unexpected error %s", error_id, exc_info=error)
+    return RoundhouseError(f"An unexpected {type(error).__name__}. The server's log has it under the id {error_id}.")

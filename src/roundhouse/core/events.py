@@ -1,7 +1,7 @@
 """What engines yield."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["end", "stop", "length", "deadline"]
@@ -17,6 +17,16 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class Footprint:
+    """Bytes that a model or an adapter needs, by resource: "ram", "cuda:0", ..."""
+
+    private: Mapping[str, int]  # once loaded
+    growth: Mapping[str, int] = field(default_factory=dict)  # the most that it takes on top: KV cache and buffers
+    shared: Mapping[str, int] = field(default_factory=dict)  # mapped files, by a name for their content
+    capacity: Mapping[str, int] = field(default_factory=dict)  # of the GPUs that it uses
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     """How a loaded model runs."""
 
@@ -25,6 +35,8 @@ class ModelInfo:
     backend: str
     context: int
     chat: bool
+    reason: str = ""  # why this strategy
+    gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,4 +82,4 @@ class Usage:
     truncated_tokens: int
 
 
-Event = Progress | ModelInfo | Accepted | Delta | Finish | Usage
+Event = Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage

@@ -49,3 +49,8 @@ def _read(*paths: Path) -> str:
         return " ".join(path.read_text().strip() for path in paths)
     except OSError:
         return ""
+
+
+def default_budget(capacity: int) -> int:
+    """Leave a fifth to the system, to other programs, and to what no estimate foresees."""
+    return capacity * 4 // 5

@@ -85,6 +85,8 @@ class Generate:
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
     echo: bool = False
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
+    bulk: bool = False  # gives way to other requests
+    adapter: str | None = None  # the key of an attached adapter
 
     def __post_init__(self) -> None:
         if self.messages is not None:
@@ -132,4 +134,17 @@ def _check_template_options(options: Mapping[str, object]) -> None:
             check_number(where, value, -(2**53), 2**53)
 
 
-Request = Generate
+@dataclass(frozen=True, slots=True)
+class Attach:
+    """Load an adapter beside the model, for requests that name its key. Yields its `Footprint`."""
+
+    key: str
+    files: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Detach:
+    key: str
+
+
+Request = Generate | Attach | Detach

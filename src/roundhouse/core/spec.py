@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelSpec:
     """An immutable model. Files are named by SHA-256, since another machine has other paths."""
 
@@ -14,8 +15,19 @@ class ModelSpec:
     files: Mapping[str, str]
     strategy: str | None = None
     kv_cache: int | None = None  # bytes
+    adapter: Mapping[str, str] | None = None
 
-    @property
+    @cached_property
+    def base(self) -> "ModelSpec":
+        """What a worker loads. Adapters on the same base share its workers."""
+        return replace(self, adapter=None)
+
+    @cached_property
     def version(self) -> str:
         """A short name for everything here, the same on every machine."""
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:12]
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:12]
+
+    def to_json(self) -> str:
+        """Unset fields are left out, so that adding a field later renames no version."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return json.dumps({name: value for name, value in values.items() if value is not None}, sort_keys=True)

@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 PAGE = 16  # tokens in a KV page
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Stands for an attached adapter. Each stage keeps its share of the weights for as long as this lives."""
+
+    digest: bytes
 
 
 @dataclass(slots=True)
@@ -14,6 +22,7 @@ class Chunk:
     start: int  # the position of the first
     pages: Sequence[int]  # the sequence's pages, through the last of these tokens
     logits: int  # for how many of the last tokens logits are wanted
+    adapter: Adapter | None = None
 
     @property
     def end(self) -> int:
@@ -35,3 +44,13 @@ class Batch:
             self.positions += positions
             self.slots += [chunk.pages[position // PAGE] * PAGE + position % PAGE for position in positions]
             self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))
+
+    def adapted(self) -> list[tuple[Adapter, range]]:
+        """Runs of neighbouring rows that have the same adapter."""
+        runs, start = [], 0
+        for adapter, chunks in groupby(self.chunks, lambda chunk: chunk.adapter):
+            stop = start + sum(len(chunk.tokens) for chunk in chunks)
+            if adapter:
+                runs.append((adapter, range(start, stop)))
+            start = stop
+        return runs

@@ -14,13 +14,18 @@ from safetensors import SafetensorError, safe_open
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.ops import Weight
 
-_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
 
 
 class Checkpoint:
     def __init__(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> None:
         shards = sorted(name for name in paths if name.endswith(".safetensors"))
         self.digest = hashlib.sha256(json.dumps([digests[name] for name in shards]).encode()).hexdigest()
+        self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
         self._tensors: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
         for shard in shards:
             try:

@@ -49,7 +49,9 @@ def read_rope(config: Config, width: int, context: int, default_theta: float) ->
     theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
     config.only("partial_rotary_factor", 1)
     settings.only("partial_rotary_factor", 1)
-    trained = config.count("original_max_position_embeddings", settings.count("original_max_position_embeddings", context))
+    trained = config.count(
+        "original_max_position_embeddings", settings.count("original_max_position_embeddings", context)
+    )
     frequencies = theta ** -(np.arange(0, width, 2) / width)
     turns = trained * frequencies / (2 * math.pi)  # full rotations within the context it was first trained on
     magnitude = 1.0

@@ -1,48 +1,25 @@
-"""Places a model on back ends as its strategy says, and runs batches through them."""
+"""Runs batches through a model's stages."""
 
-import platform
-import shutil
-from collections.abc import Sequence
-from dataclasses import replace
-from importlib.util import find_spec
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roundhouse.core import machine, strategy
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError
-from roundhouse.core.extras import require
-from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.architectures import read_architecture
-from roundhouse.engines.text.batch import PAGE, Batch, Chunk
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
+from roundhouse.core.events import Footprint
+from roundhouse.engines.text.batch import Adapter, Batch, Chunk
+from roundhouse.engines.text.layout import Layout
+from roundhouse.engines.text.lora import read_lora
 from roundhouse.engines.text.stage import Stage, StagePlan
-
-MAX_RUNNING = 256  # sequences in one step
-_DEFAULT_TOKENS = 32_768  # in the KV cache, unless the model's context is longer
 
 
 class Runner:
-    def __init__(self, spec: ModelSpec, host: Host) -> None:
-        checkpoint = Checkpoint(host.paths, spec.files)
-        model = read_architecture(Config.load(host.paths, "config.json", required=True), checkpoint)
-        self.strategy = spec.strategy or default_strategy()
-        placed = strategy.place(strategy.parse(self.strategy), model.slots)
-        plans = [StagePlan(model, checkpoint, segment, slots) for segment, slots in placed]
-
-        page_bytes = sum(plan.page_bytes for plan in plans)
-        wanted = -(-max(model.context, _DEFAULT_TOKENS) // PAGE) * page_bytes
-        self.pages = (spec.kv_cache or min(wanted, machine.memory() // 4)) // page_bytes
-        if self.pages < 1:
-            raise ModelError(f"The KV cache needs at least {page_bytes} bytes, for one page of {PAGE} tokens.")
-        self.context = min(model.context, self.pages * PAGE)
-        self.vocabulary = model.embedding.tokens
-        # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
-        self.prefill = 128 if any(plan.segment.device.endswith("cpu") for plan in plans) else 1024
-        rows = self.prefill + MAX_RUNNING
-        self._stages = [_build(replace(plan, rows=rows, pages=self.pages), host) for plan in plans]
+    def __init__(self, layout: Layout, host: Host) -> None:
+        self.layout = layout
+        self._stages = [_build(plan, host) for plan in layout.plans]
         self.backend = " -> ".join(stage.backend for stage in self._stages)
 
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
@@ -53,27 +30,28 @@ class Runner:
         assert result is not None
         return result
 
+    def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
+        """Safe while another thread runs steps."""
+        plans = self.layout.plans
+        lora = read_lora(paths, (linear for plan in plans for linear in plan.adaptable()))
+        adapter, sizes = Adapter(hashlib.sha256(repr(sorted(digests.items())).encode()).digest()), Counter[str]()
+        for plan, stage in zip(plans, self._stages, strict=True):
+            sizes[plan.resource] += stage.attach(adapter, lora)
+        return adapter, Footprint(dict(sizes))
 
-def default_strategy() -> str:
-    # Importing PyTorch takes seconds, so it is asked only where a GPU is likely.
-    likely = shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    if likely and find_spec("torch"):
-        from roundhouse.engines.text.backends.pytorch import best_gpu
+    def gpu_memory(self) -> dict[str, int]:
+        if not self.layout.gpus:
+            return {}
+        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
 
-        return best_gpu() or "cpu fp32i8"
-    return "cpu fp32i8"
+        return {gpu: gpu_memory_used(gpu) for gpu in self.layout.gpus}
 
 
 def _build(plan: StagePlan, host: Host) -> Stage:
-    segment = plan.segment
-    if (segment.device, segment.dtype) == ("cpu", "fp32"):
+    if plan.native:
         from roundhouse.engines.text.backends.cpu.stage import CpuStage
 
         return CpuStage(plan, host)
-    name = f"The strategy '{segment.device} {segment.dtype}{segment.quantization or ''}'"
-    if segment.quantization:
-        raise ModelError(f"{name} is not implemented: 8-bit weights run only as 'cpu fp32i8'.")
-    require("torch", "torch", name)
     from roundhouse.engines.text.backends.pytorch import TorchStage
 
     return TorchStage(plan, host)

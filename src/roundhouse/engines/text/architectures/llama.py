@@ -31,7 +31,7 @@ FAMILIES = {
 
 # Configs also carry notes from training and export tools, so unknown keys cannot all be refused.
 # These are the ones known to change the computation, with the values that leave it as it is written here.
-_IMPLEMENTED = {
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "quantization_config": (),
     "quantization": (),

@@ -1,6 +1,7 @@
 """The `torch` back end in its plain form: each operation is a few PyTorch calls."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch.nn import functional
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
-from roundhouse.engines.text.batch import PAGE, Batch
+from roundhouse.engines.text.batch import PAGE, Adapter, Batch
+from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Attention, Embedding, Linear, Norm
 from roundhouse.engines.text.rope import Rope, RopeTable
 from roundhouse.engines.text.stage import StagePlan
@@ -27,6 +29,14 @@ def best_gpu() -> str | None:
     return "mps fp16" if torch.backends.mps.is_available() else None
 
 
+def gpu_capacity(name: str) -> int:
+    return int(torch.cuda.get_device_properties(_find_device(name)).total_memory)
+
+
+def gpu_memory_used(name: str) -> int:
+    return torch.cuda.memory_reserved(name)
+
+
 def _find_device(name: str) -> torch.device:
     device = torch.device(name.removeprefix("torch-"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -34,6 +44,10 @@ def _find_device(name: str) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise ModelError("The strategy names mps, but PyTorch finds no Apple GPU.")
     return device
+
+
+def _heads(x: Tensor, width: int) -> Tensor:
+    return torch.unflatten(x, -1, (x.shape[-1] // width, width))
 
 
 class TorchStage:
@@ -48,16 +62,24 @@ class TorchStage:
         for name in names:
             self._tensors[name] = self._upload(plan.checkpoint.read(name).astype(np.float32))
             host.report(Progress("Loading weights", len(self._tensors), len(names)))
+        self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
             each.layer: torch.empty(0, 2, each.kv_heads, each.head_width, device=self._device, dtype=self._dtype)
             for each in plan.attentions()
         }
 
+    def attach(self, adapter: Adapter, lora: Lora) -> int:
+        names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
+        factors = {name: (self._upload(lora[name].down), self._upload(lora[name].up)) for name in names}
+        self._adapters[adapter] = factors
+        return sum(down.nbytes + up.nbytes for down, up in factors.values())
+
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         if torch.get_num_threads() != self._threads():
             torch.set_num_threads(self._threads())
         self._batch, self._angles = batch, dict[Rope, Tensor]()
+        self._adapted = [(self._adapters[adapter], slice(rows.start, rows.stop)) for adapter, rows in batch.adapted()]
         self._slots = self._indices(batch.slots)
         offsets = torch.arange(PAGE, device=self._device)
         self._histories = [(self._indices(c.pages)[:, None] * PAGE + offsets).flatten()[: c.end] for c in batch.chunks]
@@ -72,12 +94,18 @@ class TorchStage:
         return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        unit = functional.rms_norm(x.float().unflatten(1, (-1, norm.width)), (norm.width,), eps=norm.epsilon)
+        unit = functional.rms_norm(_heads(x.float(), norm.width), (norm.width,), eps=norm.epsilon)
         return (unit.to(self._dtype) * self._tensors[f"{norm.name}.weight"]).flatten(1)
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
-        tensors = self._tensors
-        return [functional.linear(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name, _ in linear.parts]
+        results = []
+        for name, _ in linear.parts:
+            results.append(functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias")))
+            for factors, rows in self._adapted:
+                if name in factors:
+                    down, up = factors[name]
+                    results[-1][rows] += x[rows] @ down.T @ up.T
+        return results
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -90,14 +118,14 @@ class TorchStage:
             table = self._ropes.setdefault(rope, RopeTable(rope))
             self._angles[rope] = self._upload(table.rows(self._batch.positions))[:, None]
         cos, sin = self._angles[rope].chunk(2, -1)
-        low, high = x.unflatten(1, (-1, rope.width)).chunk(2, -1)
+        low, high = _heads(x, rope.width).chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         cache = self._caches[attention.layer]
-        cache[self._slots] = torch.stack([key, value], 1).unflatten(2, (-1, attention.head_width))
+        cache[self._slots] = _heads(torch.stack([key, value], 1), attention.head_width)
         chunks, results = self._batch.chunks, []
-        queries = query.unflatten(1, (-1, attention.head_width)).split([len(chunk.tokens) for chunk in chunks])
+        queries = torch.split(_heads(query, attention.head_width), [len(chunk.tokens) for chunk in chunks])
         for chunk, rows, history in zip(chunks, queries, self._histories, strict=True):
             keys, values = cache[history].permute(1, 2, 0, 3)
             positions = torch.arange(chunk.end, device=self._device)

@@ -35,14 +35,22 @@ class _Entry:
 class PackedWeights:
     """Without `int8`, a matrix keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], int8: bool, cache: Path, report: Report):
+    def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], int8: bool) -> None:
+        self._checkpoint = checkpoint
         self._entries: dict[Weight, _Entry] = {}
-        total = 0
+        self.size = 0
         for weight in weights:
             dtype = _stored_as(weight, checkpoint, int8)
-            self._entries[weight] = entry = _Entry(dtype, total, _size(weight, dtype))
+            self._entries[weight] = entry = _Entry(dtype, self.size, _size(weight, dtype))
             bias = 4 * round_up(weight.outputs, COLUMNS) if isinstance(weight, Linear) and weight.bias else 0
-            total = round_up(total + entry.size + bias, _ALIGNMENT)
+            self.size = round_up(self.size + entry.size + bias, _ALIGNMENT)
+        layout = [(list(weight.tensors()), entry.dtype.name, entry.offset) for weight, entry in self._entries.items()]
+        self.key = hashlib.sha256(
+            repr((_FORMAT, LANES, GROUP, COLUMNS, checkpoint.digest, layout)).encode()
+        ).hexdigest()[:32]
+
+    def open(self, cache: Path, report: Report) -> None:
+        checkpoint, total = self._checkpoint, self.size
 
         def write(file: BinaryIO) -> None:
             for weight, entry in self._entries.items():
@@ -53,9 +61,7 @@ class PackedWeights:
             file.truncate(total)
             report(Progress("Packing weights", total, total))
 
-        layout = [(list(weight.tensors()), entry.dtype.name, entry.offset) for weight, entry in self._entries.items()]
-        key = hashlib.sha256(repr((_FORMAT, LANES, GROUP, COLUMNS, layout)).encode()).hexdigest()[:16]
-        path = cache / "packed" / f"{checkpoint.digest[:32]}-{key}.bin"
+        path = cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin"
         with build_once(path, lambda path: path.stat().st_size == total, write).open("rb") as file:
             self._bytes = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 

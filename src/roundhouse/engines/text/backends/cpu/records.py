@@ -10,28 +10,33 @@ COLUMNS = 64  # packed matrices are padded to a multiple of the widest tile
 # How the elements of a packed matrix or a page are stored.
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 
-NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND = range(9)
+NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND, LORA = range(10)
 
 _OPERANDS = ["x", "x_stride", "y", "y_stride", "out", "out_stride"]  # strides are in 4-byte units
 
 OP = np.dtype(
     [(name, np.int64) for name in ("kind", "picked", *_OPERANDS, "width", "span", "storage", "weight", "bias")]
-    + [(name, np.int64) for name in ("keys", "values", "head_stride", "kv_heads", "window")]
+    + [(name, np.int64) for name in ("keys", "values", "head_stride", "kv_heads", "window", "part", "parts")]
     + [("scalar", np.float64)]
 )
 """One entry of the tape.
 
 `picked` says that it runs on the picked rows alone. `width` is the length of an input row. `span` is a head's
-width, or a matrix's padded outputs. `scalar` is a norm's epsilon or attention's scale.
+width, or a matrix's padded outputs. `scalar` is a norm's epsilon or attention's scale. A LoRA op covers
+`parts` entries of each adapter's table, from `part` on.
 """
 
 STEP = np.dtype(
     [(name, np.int64) for name in ("tape", "ops", "threads", "claimed", "done", "scratch", "scratch_stride")]
     + [(name, np.int64) for name in ("rows", "positions", "slots", "picked_rows", "picked", "pages", "tiles", "tile")]
+    + [(name, np.int64) for name in ("runs", "run")]
 )
 """One run of the tape. All of its arrays are int64.
 
 `claimed` counts the tasks taken, by thread and op; `done` counts the tasks finished, by op. `tile` lists `tiles`
 triples for attention: the first query (row * group + head in the group), how many, and where in `pages` their
-sequence's pages begin.
+sequence's pages begin. `run` lists `runs` triples for adapters: the first row, how many, and the adapter's table.
 """
+
+FACTORS = np.dtype([(name, np.int64) for name in ("rank", "down", "up", "column", "outputs", "storage")])
+"""One entry of an adapter's table: its two packed matrices for one projection, or rank 0 for none."""

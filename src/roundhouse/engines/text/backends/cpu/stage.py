@@ -1,18 +1,23 @@
 """A range of a model's slots on the `cpu` back end."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 from numpy.typing import NDArray
 
+from roundhouse.core import limits
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.cpu import records
+from roundhouse.engines.text.backends.cpu.adapters import PackedAdapter
 from roundhouse.engines.text.backends.cpu.isa import Isa, choose
 from roundhouse.engines.text.backends.cpu.library import Library
 from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.tape import Tape
 from roundhouse.engines.text.backends.cpu.team import Job, Team
-from roundhouse.engines.text.batch import PAGE, Batch
+from roundhouse.engines.text.batch import PAGE, Adapter, Batch
+from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.rope import RopeTable
 from roundhouse.engines.text.stage import StagePlan
 
@@ -24,7 +29,10 @@ class CpuStage:
         self._threads = host.threads
         self.backend = f"cpu ({self._isa.name})"
         self._team = Team(Library(self._isa, host.cache, host.report))
-        weights = PackedWeights(plan.checkpoint, plan.weights(), int8, host.cache, host.report)
+        weights = PackedWeights(plan.checkpoint, plan.weights(), int8)
+        weights.open(host.cache, host.report)
+        self._int8 = int8
+        self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
         self._table = weights.table(model.embedding) if plan.first else None
 
         self._tape = tape = Tape(weights, plan.rows, plan.pages, np.dtype(f"float{8 * plan.kv_element}"))
@@ -42,8 +50,14 @@ class CpuStage:
         self._group = groups.pop()
         head_width = max((attention.head_width for attention in attentions), default=0)
         longest = round_up(min(model.context, plan.pages * PAGE), PAGE) + PAGE
-        self._scratch_stride = self._isa.float_rows * (2 * head_width + longest) + records.LANES
+        self._scratch_stride = (
+            self._isa.float_rows * (2 * head_width + max(longest, limits.ADAPTER_RANK)) + records.LANES
+        )
         self._scratch = reserve(0, np.float32)
+
+    def attach(self, adapter: Adapter, lora: Lora) -> int:
+        self._adapters[adapter] = packed = PackedAdapter(lora, self._tape.adaptable, narrow=self._int8)
+        return packed.size
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         rows, threads, ops = len(batch.tokens), self._threads(), len(self._tape.ops)
@@ -54,7 +68,14 @@ class CpuStage:
             self._scratch = reserve(threads * self._scratch_stride, np.float32)
 
         pages, tiles = self._tiles(batch)
-        lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages, "tile": tiles}
+        lists = {
+            "positions": batch.positions,
+            "slots": batch.slots,
+            "picked": batch.picked,
+            "pages": pages,
+            "tile": tiles,
+        }
+        lists["run"] = runs = self._runs(batch)
         arrays = {name: np.array(values, np.int64) for name, values in lists.items()}
         arrays |= {"claimed": np.zeros(threads * ops, np.int64), "done": np.zeros(ops, np.int64)}
         fields = {name: address(array) for name, array in arrays.items()} | {
@@ -66,10 +87,20 @@ class CpuStage:
             "rows": rows,
             "picked_rows": len(batch.picked),
             "tiles": len(tiles) // 3,
+            "runs": len(runs) // 3,
         }
         step = np.array([fields[name] for name in records.STEP.names or ()], np.int64)
         self._team.run(Job(address(step), ops, (step, arrays, self._tape)), threads)
         return self._output[: len(batch.picked) if self._last else rows]
+
+    def _runs(self, batch: Batch) -> list[int]:
+        runs: list[int] = []
+        height = self._isa.float_rows
+        for adapter, rows in batch.adapted():
+            table = address(self._adapters[adapter].table)
+            for first in rows[::height]:
+                runs += (first, min(height, rows.stop - first), table)
+        return runs
 
     def _tiles(self, batch: Batch) -> tuple[list[int], list[int]]:
         """Cut each chunk's queries into attention tiles, in the form that `records.STEP` describes."""

@@ -40,6 +40,7 @@ class Tape:
         self._inputs: list[Matrix] = []
         self._memory: dict[int, NDArray[np.float32]] = {}
         self._caches: list[NDArray[Any]] = []
+        self.adaptable: list[Linear] = []  # in the order of an adapter's table
         self.angles: dict[Rope, Matrix] = {}
         self.ops = np.zeros(0, records.OP)
 
@@ -56,13 +57,18 @@ class Tape:
 
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
         storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
+        operand = x
         if storage == records.INT8:
-            quantized = self._new(LANES + round_up(x.width, GROUP) // 2, x.picked)
-            self._note(records.QUANTIZE, x, out=quantized)
-            x = replace(quantized, width=x.width)
+            operand = replace(self._new(LANES + round_up(x.width, GROUP) // 2, x.picked), width=x.width)
+            self._note(records.QUANTIZE, x, out=operand)
         out = self._new(columns, x.picked)
         weight, bias = self._weights.address(linear), self._weights.bias(linear)
-        self._note(records.LINEAR, x, out=out, span=columns, storage=storage, weight=weight, bias=bias)
+        self._note(records.LINEAR, operand, out=out, span=columns, storage=storage, weight=weight, bias=bias)
+        if not x.picked:
+            self._note(
+                records.LORA, x, out=out, part=sum(len(each.parts) for each in self.adaptable), parts=len(linear.parts)
+            )
+            self.adaptable.append(linear)
         parts, offset = [], 0
         for _, outputs in linear.parts:
             parts.append(replace(out, width=outputs, offset=offset))
@@ -93,7 +99,9 @@ class Tape:
             "span": attention.head_width,
         }
         self._note(records.STORE, key, y=value, **cache)
-        return self._map(records.ATTEND, query, window=attention.window or 2**30, scalar=attention.head_width**-0.5, **cache)
+        return self._map(
+            records.ATTEND, query, window=attention.window or 2**30, scalar=attention.head_width**-0.5, **cache
+        )
 
     def pick(self, x: Matrix) -> Matrix:
         return self._map(records.PICK, replace(x, picked=True))
@@ -107,7 +115,9 @@ class Tape:
         def allocate(buffer: int) -> None:
             if buffer not in self._memory:
                 stride = self._strides[buffer]
-                self._memory[buffer] = spare[stride].pop() if spare[stride] else reserve(self._rows * stride, np.float32)
+                self._memory[buffer] = (
+                    spare[stride].pop() if spare[stride] else reserve(self._rows * stride, np.float32)
+                )
 
         for matrix in (*self._inputs, result):
             allocate(matrix.buffer)

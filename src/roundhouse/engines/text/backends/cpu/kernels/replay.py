@@ -8,6 +8,7 @@ from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.kernels import rows
 from roundhouse.engines.text.backends.cpu.kernels.attention import attend, store_row
 from roundhouse.engines.text.backends.cpu.kernels.linear import TASK_COLUMNS, linear
+from roundhouse.engines.text.backends.cpu.kernels.lora import lora
 from roundhouse.engines.text.backends.cpu.kernels.vector import (
     Record,
     at,
@@ -33,15 +34,19 @@ def _count_tasks(op: Record, step: Record, height: int) -> int:
         tasks = op.span // TASK_COLUMNS
     elif op.kind == records.ATTEND:
         tasks = step.tiles * op.kv_heads
+    elif op.kind == records.LORA:
+        tasks = step.runs * op.parts
     return tasks
 
 
 @kernel
 def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> None:
+    scratch = rows.row_of(step.scratch, step.scratch_stride, thread)
     if op.kind == records.LINEAR:
         linear(op, height, task)
+    elif op.kind == records.LORA:
+        lora(op, step, task, scratch)
     elif op.kind == records.ATTEND:
-        scratch = rows.row_of(step.scratch, step.scratch_stride, thread)
         if op.storage == records.FLOAT32:
             attend(op, step, task, scratch, floats(op.keys), floats(op.values))
         else:

@@ -18,10 +18,10 @@ from roundhouse.engines.text.backends.cpu.kernels.vector import (
     call,
     f32,
     fetch,
+    i8,
     i16,
     i32,
     i64,
-    i8,
     lanes,
     multiply_add,
     primitive,
@@ -125,7 +125,9 @@ def int8_tile(b: Any, _: Any, *arguments: Value) -> None:
                     weights = [b.sext(values, lanes(i16, 2 * LANES)) for values in packed]
                     for row, panel in cells:
                         inputs = read(b, _offset(b, x, (x_stride, row), (group.index, GROUP), (k, 1)), i32)
-                        b.store(_add_pair_products(b, b.load(sums[row, panel]), inputs, weights[panel]), sums[row, panel])
+                        b.store(
+                            _add_pair_products(b, b.load(sums[row, panel]), inputs, weights[panel]), sums[row, panel]
+                        )
             for row, panel in cells:
                 scale = widen(b, BRAIN, b.gep(starts[panel], [i64(GROUP * LANES)]))
                 exact = b.sitofp(b.load(sums[row, panel]), lanes(f32))

@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Runs Roundhouse from a clone, setting up `.venv` first if it needs to.
+
+python3 run.py serve MODEL       or any other `roundhouse` command
+python3 run.py test [ARGUMENT]   the tests; arguments go to pytest
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def set_up(extras: str) -> None:
+    stamp = VENV / f"installed{extras}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing Roundhouse{extras} into {VENV} ...", file=sys.stderr, flush=True)
+    if not PYTHON.exists() or subprocess.call([PYTHON, "-m", "pip", "--version"], stdout=subprocess.DEVNULL):
+        venv.create(VENV, with_pip=True, clear=True, symlinks=os.name != "nt")
+    if subprocess.call(
+        [PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".{extras}"], cwd=ROOT, stdout=sys.stderr
+    ):
+        sys.exit("The installation failed; pip's message is above.")
+    stamp.write_text(wanted)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 (this script is what an older Python runs)
+        sys.exit("Roundhouse needs Python 3.11 or later.")
+    if sys.argv[1:2] == ["test"]:
+        set_up("[dev]")
+        os.chdir(ROOT)
+        command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
+    else:
+        set_up("")
+        command = [str(PYTHON), "-P", "-m", "roundhouse", *sys.argv[1:]]
+    if os.name != "nt":
+        os.execv(command[0], command)
+    sys.exit(subprocess.call(command))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Puts the routes and their guards together."""
+
+from collections.abc import Callable
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+
+from roundhouse.api import admin
+from roundhouse.api.access import Access
+from roundhouse.api.errors import error_response
+from roundhouse.api.exchange import Exchange
+from roundhouse.api.openai import routes as openai
+from roundhouse.api.policy import AccessOptions
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.pool import status
+from roundhouse.pool.pool import Pool
+
+
+def create_app(pool: Pool, access: AccessOptions, stop: Callable[[], None]) -> FastAPI:
+    guards = [Middleware(Exchange), Middleware(Access, pool.instance.database, access)]
+    if access.allowed_origins:
+        methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
+        cors = Middleware(CORSMiddleware, access.allowed_origins, methods, ["*"], expose_headers=exposed)
+        guards.insert(0, cors)
+    app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
+    openai.add_routes(app, pool)
+    admin.add_routes(app, pool, stop)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready(request: Request) -> Response:
+        if not (reasons := status.unready(pool)):
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "not ready", **({"models": reasons} if request.scope["trusted"] else {})}, 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"There is no route {request.method} {request.scope['path']:.200}."
+        response = error_response(InvalidRequest(message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    return app

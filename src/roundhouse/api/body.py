@@ -1,0 +1,95 @@
+"""Reads a JSON body within the limits, into a pydantic model, with errors that name the field."""
+
+import asyncio
+import json
+import re
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import Request
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest, TooLarge
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_KINDS = {"string": "text", "int": "a whole number", "float": "a number", "bool": "true or false", "list": "a list"}
+
+
+class Body(BaseModel):
+    """No field is ignored and no type is guessed. A null is the same as leaving the field out."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    too_large = TooLarge(f"The body is over the limit of {limits.BODY_BYTES} bytes.")
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    raw = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for piece in request.stream():
+                raw += piece
+                if len(raw) > limits.BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise InvalidRequest(f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
+    return parse_json(bytes(raw))
+
+
+def parse_json(raw: bytes) -> dict[str, Any]:
+    # Counted before parsing, which would hold up every other request for as long as it took.
+    if (
+        _separators(raw) > limits.JSON_VALUES
+        and _separators(_STRING.sub(b"", raw, limits.JSON_VALUES)) > limits.JSON_VALUES
+    ):
+        raise InvalidRequest(f"The body has more than {limits.JSON_VALUES} JSON values.")
+    too_deep = InvalidRequest(f"The body is nested more than {limits.JSON_DEPTH} levels deep.")
+    try:
+        body = json.loads(raw)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.") from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    level: list[Any] = [body]
+    for _ in range(limits.JSON_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return body
+    raise too_deep
+
+
+def validate(model: type[B], body: dict[str, Any]) -> B:
+    try:
+        return model.model_validate(body)
+    except ValidationError as failure:
+        problems = failure.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda each: len(each["loc"]))  # of a union's branches, the one that got furthest
+    field, value = "", body
+    for step in problem["loc"]:  # which also names a union's branches: keep only what is in the body
+        inside = step in value if isinstance(value, dict) else isinstance(value, list) and isinstance(step, int)
+        if inside or (problem["type"] == "missing" and step == problem["loc"][-1]):
+            field += f"[{step}]" if isinstance(step, int) else f".{step:.100}"
+            value = value[step] if inside else value  # type: ignore[index]
+    field = field.lstrip(".")
+    complaints = {"missing": "is required", "extra_forbidden": "is not a field that Roundhouse implements"}
+    complaints |= {f"{kind}_type": f"must be {words}" for kind, words in _KINDS.items()}
+    complaints["model_type"] = "must be an object"
+    detail = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be").rstrip(".")
+    raise InvalidRequest(
+        f"{field or 'The body'} {complaints.get(problem['type'], f'is wrong: {detail}')}.", field or None
+    )
+
+
+def _separators(raw: bytes) -> int:
+    return sum(map(raw.count, (b",", b"[", b"{")))

@@ -1,0 +1,37 @@
+"""Errors as HTTP answers, in OpenAI's shape, which the admin routes share."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from roundhouse.core import errors
+
+_STATUS: dict[type[Exception], int] = {
+    errors.InvalidRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.TooLarge: 413,
+    errors.Overloaded: 429,
+    errors.ModelError: 503,
+    errors.Unavailable: 503,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+
+
+def status_of(error: errors.RoundhouseError) -> int:
+    return next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), 500)
+
+
+def error_body(error: errors.RoundhouseError, status: int | None = None) -> dict[str, Any]:
+    status = status or status_of(error)
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    message, field = (text and text.encode(errors="replace").decode() for text in (error.message, error.field))
+    return {"error": {"message": message, "type": kind, "param": field, "code": error.code}}
+
+
+def error_response(error: errors.RoundhouseError, status: int | None = None) -> JSONResponse:
+    status = status or status_of(error)
+    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, errors.RateLimited) else _HEADERS.get(status)
+    return JSONResponse(error_body(error, status), status, headers)

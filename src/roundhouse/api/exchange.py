@@ -1,0 +1,78 @@
+"""What happens around every request: an id, one log line, errors made fit to show, and cancelling on a hang-up."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from roundhouse.api.errors import error_response
+from roundhouse.core import logs
+from roundhouse.core.errors import fit_to_show
+
+log = logging.getLogger(__name__)
+
+_HUNG_UP = 499  # as nginx logs it
+_POLLED = ("/health", "/ready", "/metrics", "/admin/models")
+_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
+}
+
+
+class Exchange:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        identity = given if re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else secrets.token_hex(8)
+        logs.request_id.set(identity)
+        facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these
+        began, status, complete = time.monotonic(), None, False
+        watcher: asyncio.Task[None] | None = None
+        patience = asyncio.timeout(None)
+
+        async def watch() -> None:
+            await receive()  # after the body, the only message left is the disconnect
+            if not complete:
+                patience.reschedule(0)
+
+        async def receiving() -> Message:
+            nonlocal watcher
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                watcher = asyncio.create_task(watch())
+            return message
+
+        async def sending(message: Message) -> None:
+            nonlocal status, complete
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message).update({"X-Request-Id": identity, **_HEADERS})
+            else:
+                complete = not message.get("more_body")
+            await send(message)
+
+        try:
+            async with patience:
+                try:
+                    await self._app(scope, receiving, sending)
+                finally:
+                    if watcher:
+                        watcher.cancel()
+        except Exception as error:
+            if patience.expired() or isinstance(error, ClientDisconnect):
+                status = _HUNG_UP
+            else:
+                shown = fit_to_show(error)
+                facts["error"] = shown.code
+                if status is None:
+                    await error_response(shown)(scope, receive, sending)
+        finally:
+            if not (scope["method"] == "GET" and scope["path"] in _POLLED and status in (200, 503)):
+                log.info("Request", extra={**facts, "status": status, "seconds": round(time.monotonic() - began, 3)})

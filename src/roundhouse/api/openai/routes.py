@@ -1,0 +1,82 @@
+"""`/v1/models`, `/v1/chat/completions` and `/v1/completions`."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from roundhouse.api.body import read_json, validate
+from roundhouse.api.errors import error_body
+from roundhouse.api.openai.replies import ChatReply, CompletionReply, Json, Reply
+from roundhouse.api.openai.schema import ChatBody, CompletionBody
+from roundhouse.api.streaming import Stream
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import fit_to_show
+from roundhouse.core.events import Delta, Finish, Usage
+from roundhouse.pool.names import Name
+from roundhouse.pool.pool import Pool
+
+
+def add_routes(app: FastAPI, pool: Pool) -> None:
+    @app.get("/v1/models")
+    async def models() -> Response:
+        usable = [name for _, name in sorted(pool.names.items()) if name.record or name.changes]
+        return JSONResponse({"object": "list", "data": [_model(name) for name in usable]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse(_model(pool.find(name)))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await _generate(pool, request, validate(ChatBody, await read_json(request)), ChatReply)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await _generate(pool, request, validate(CompletionBody, await read_json(request)), CompletionReply)
+
+
+def _model(name: Name) -> Json:
+    created = name.serving[0].created if name.record else 0
+    return {"id": name.name, "object": "model", "created": created, "owned_by": "roundhouse"}
+
+
+async def _generate(pool: Pool, http: Request, body: ChatBody | CompletionBody, kind: type[Reply]) -> Response:
+    request, facts = body.request(), http.scope["facts"]
+    async with AsyncExitStack() as resources:
+        facts["model"] = pool.find(body.model).name
+        facts["version"], events = await resources.enter_async_context(pool.run(body.model, request))
+        await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
+        reply = kind(body.model, facts["version"], request.choices, request.top_logprobs is not None)
+        headers = {"X-Roundhouse-Version": facts["version"]}
+        if body.stream:
+            pieces = _server_events(reply, events, body.stream_options.include_usage, facts)
+            return Stream(pieces, "text/event-stream", headers, resources.pop_all())
+        received = [event async for event in events]
+    facts.update(asdict(received[-1]))
+    return JSONResponse(reply.whole(received), headers=headers)
+
+
+async def _server_events(reply: Reply, events: Events, with_usage: bool, facts: Json) -> AsyncGenerator[str, None]:
+    def line(data: Json) -> str:
+        return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+    blank = {"usage": None} if with_usage else {}
+    for chunk in reply.opening():
+        yield line(chunk | blank)
+    try:
+        async for event in events:
+            if isinstance(event, Delta | Finish):
+                yield line(reply.chunk(event) | blank)
+            elif isinstance(event, Usage):
+                facts.update(asdict(event))
+                if with_usage or event.truncated_tokens:  # a cut prompt is reported whether or not usage was asked for
+                    yield line(reply.chunk(event))
+    except Exception as error:
+        shown = fit_to_show(error)
+        facts["error"] = shown.code
+        yield line(error_body(shown))
+    yield "data: [DONE]\n\n"

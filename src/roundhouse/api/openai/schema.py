@@ -1,0 +1,148 @@
+"""The bodies of OpenAI's requests, and their translation. Ranges are checked by `core.requests`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from roundhouse.api.body import Body
+from roundhouse.core import limits
+from roundhouse.core.checks import check_whole
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.requests import Generate, Sampling, Stops
+
+
+def _only(*accepted: object) -> Any:
+    """For a feature that is not implemented, but that clients send with a value that switches it off."""
+
+    def check(value: object) -> object:
+        if value not in accepted:
+            raise ValueError("Roundhouse does not implement this")
+        return value
+
+    return AfterValidator(check)
+
+
+class Part(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=limits.MESSAGES)]
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Annotated[Any, _only([])] = None
+    annotations: Annotated[Any, _only([])] = None
+
+    def plain(self) -> dict[str, str]:
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Annotated[bool, _only(False)] = False
+
+
+class Common(Body):
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
+    seed: int | None = None
+    stop: Any = ()
+    service_tier: Literal["auto", "default", "priority", "scale", "flex"] = "auto"
+    # Beyond OpenAI's own
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    stop_token_ids: Any = ()
+    stop_token_sequences: Any = ()
+    encounters: Any = ()
+    max_time: float | None = None
+    ignore_eos: bool = False
+    truncate_prompt_tokens: int | None = None
+    # Labels for OpenAI's own records, which do not bear on the answer
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
+
+    def _generate(self, **fields: Any) -> Generate:
+        for token in self.logit_bias:
+            if not (token.isascii() and token.isdigit() and len(token) < 10):
+                raise InvalidRequest(f"logit_bias has the key {token!r:.40}, which is not a token id.", "logit_bias")
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=self.seed,
+        )
+        stops = Stops(
+            strings=[self.stop] if isinstance(self.stop, str) else self.stop,
+            token_ids=self.stop_token_ids,
+            sequences=self.stop_token_sequences,
+            encounters=self.encounters,
+            max_time=self.max_time,
+            ignore_eos=self.ignore_eos,
+        )
+        bulk, keep = self.service_tier == "flex", self.truncate_prompt_tokens
+        return Generate(n=self.n, sampling=sampling, stops=stops, truncate_prompt_tokens=keep, bulk=bulk, **fields)
+
+
+class ChatBody(Common):
+    messages: list[Message] = Field(fail_fast=True, max_length=limits.MESSAGES)
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tools: Annotated[Any, _only([])] = None
+    tool_choice: Annotated[Any, _only("none", "auto")] = None
+    parallel_tool_calls: bool = True
+    response_format: Annotated[Any, _only({"type": "text"})] = None
+    modalities: Annotated[Any, _only(["text"])] = None
+    store: Annotated[bool, _only(False)] = False
+
+    def request(self) -> Generate:
+        check_whole("max_completion_tokens", self.max_completion_tokens, 1, limits.TOKENS)
+        check_whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
+            raise InvalidRequest("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
+        return self._generate(
+            messages=[message.plain() for message in self.messages],
+            template_options=self.chat_template_kwargs,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+
+
+class CompletionBody(Common):
+    prompt: Any
+    max_tokens: int = 16
+    logprobs: int | None = None
+    echo: bool = False
+    best_of: int | None = None
+    suffix: Annotated[str, _only("")] = ""
+
+    def request(self) -> Generate:
+        check_whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of above n is not implemented.", "best_of")
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if several else [self.prompt]
+        return self._generate(prompts=prompts, max_tokens=self.max_tokens, top_logprobs=self.logprobs, echo=self.echo)

@@ -1,0 +1,36 @@
+"""A streamed answer that owns what it reads from."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import AsyncExitStack, aclosing
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from roundhouse.core import limits
+
+
+class Stream(Response):
+    """However it ends, `resources` are released at once: a lease must not wait for the garbage collector."""
+
+    def __init__(
+        self,
+        pieces: AsyncGenerator[str, None],
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+        resources: AsyncExitStack | None = None,
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})})
+        self._pieces, self._resources = pieces, resources or AsyncExitStack()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._resources, aclosing(self._pieces):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async for piece in self._pieces:
+                try:
+                    async with asyncio.timeout(limits.STALLED_CLIENT_SECONDS):
+                        await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+                except TimeoutError:
+                    return  # a client that stops reading would otherwise hold its version in memory for good
+        await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,27 @@
+"""The command-line application, and the options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+import roundhouse
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Source = Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.")]
+Name = Annotated[str, typer.Argument(help="A model's name.")]
+Port = Annotated[int | None, typer.Option("--port", "-p", help="The server's port.  [default: 8866]")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Strategy = Annotated[str | None, typer.Option(help="Where and how a model runs, such as 'cpu fp32i8' or 'cuda fp16'.")]
+Adapter = Annotated[str | None, typer.Option(help="A LoRA adapter for it, in PEFT's format.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(roundhouse.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def root(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+    """Serve language models, and swap them under traffic."""

@@ -1,0 +1,112 @@
+"""How commands reach the server on a port, or, if none runs, one that lasts for a single command."""
+
+import contextlib
+import http.client
+import json
+import logging
+import os
+import secrets
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from roundhouse.cli.config import Config, read_config
+from roundhouse.cli.display import Bars
+from roundhouse.core.errors import RoundhouseError, Unavailable, from_code
+from roundhouse.store import daemon
+from roundhouse.store.home import Home
+
+
+class Client:
+    def __init__(self, server: daemon.Daemon, timeout: float | None = None) -> None:
+        self.server, self._timeout = server, timeout
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        """The answer's JSON, with progress shown on the way."""
+        headers = {"Authorization": f"Bearer {self.server.token}", "Accept": "application/x-ndjson"}
+        try:
+            with contextlib.closing(self._connect()) as connection, Bars() as bars:
+                connection.request(method, quote(path), None if body is None else json.dumps(body), headers)
+                for line in connection.getresponse():
+                    answer = json.loads(line)
+                    if answer.keys() == {"error"}:
+                        raise from_code(*(answer["error"][key] for key in ("code", "message", "param")))
+                    if answer.keys() != {"progress"}:
+                        return answer
+                    bars.update(**answer["progress"])
+        except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
+            raise Unavailable(f"The server on port {self.server.port} does not answer: {error}.") from None
+        raise Unavailable(f"The server on port {self.server.port} ended before it answered.")
+
+    def _connect(self) -> http.client.HTTPConnection:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.server.host, self.server.host)
+        if not self.server.certificate:
+            return http.client.HTTPConnection(host, self.server.port, self._timeout)
+        # The certificate is for the name that others use, so it is trusted as itself rather than by this address.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(self.server.certificate)
+        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+        return http.client.HTTPSConnection(host, self.server.port, timeout=self._timeout, context=context)
+
+
+def running(port: int | None) -> daemon.Daemon:
+    home, port = Home.find(), read_config({"port": port}).port
+    if server := daemon.find(home, port):
+        return server
+    others = daemon.running_ports(home)
+    hint = (
+        f"There is one on {', '.join(map(str, others))}: add --port."
+        if others
+        else "Start one with 'roundhouse serve'."
+    )
+    raise Unavailable(f"No server runs on port {port}. {hint}")
+
+
+@contextlib.contextmanager
+def connect(port: int | None) -> Iterator[Client]:
+    config = read_config({"port": port})
+    if server := daemon.find(Home.find(), config.port):
+        yield Client(server)
+    else:
+        with _temporary(config, port) as client:
+            yield client
+
+
+@contextlib.contextmanager
+def _temporary(config: Config, port: int | None) -> Iterator[Client]:
+    from roundhouse.cli.server import Server, run_loop
+    from roundhouse.pool.pool import Pool, PoolOptions
+    from roundhouse.store.database import Database
+    from roundhouse.store.instance import Instance
+
+    database = Database(Home.find())
+    # The port of a stopped second server still names its instance.
+    named = port is not None and database.query("SELECT 1 FROM names WHERE instance = ?", str(port))
+    if not (instance := Instance.take(database, config.instance or (str(port) if named else "default"))):
+        running(port)
+        raise RoundhouseError("Another command is using this instance. Try again when it has ended.")
+    logging.getLogger("roundhouse.pool").setLevel(logging.CRITICAL)  # the command reports its own error
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        record = daemon.Daemon(
+            "127.0.0.1", bound.getsockname()[1], instance.name, os.getpid(), 0, secrets.token_urlsafe(32)
+        )
+        server = Server(Config(admin_key=record.token, drain_timeout=0), instance, record)
+
+        async def main() -> None:
+            pool = Pool(instance, PoolOptions(config.memory, config.threads, config.strategy))
+            try:
+                await server.listen(pool, bound)
+            finally:
+                await pool.close()
+
+        thread = threading.Thread(target=run_loop, args=[main()], daemon=True)
+        thread.start()
+        try:
+            yield Client(record)
+        finally:
+            server.stop()
+            thread.join()
+            instance.release()

@@ -1,0 +1,199 @@
+"""A server's settings: from flags, then `ROUNDHOUSE_*`, then `roundhouse.toml`."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core import limits, strategy
+from roundhouse.core.checks import check_list, check_number, check_text, check_whole, unknown_key
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.sizes import parse_size
+from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name
+from roundhouse.store.sources import anchored
+
+
+@dataclass(frozen=True)
+class Declared:
+    source: str
+    adapter: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    host: str = "127.0.0.1"
+    port: int = 8866
+    instance: str | None = None
+    strategy: str | None = None
+    memory: Mapping[str, int] = field(default_factory=dict)
+    threads: int | None = None
+    idle_timeout: float = 0
+    hang_timeout: float = 300
+    drain_timeout: float = 60
+    max_queue: int = limits.OPEN_REQUESTS
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    rate_limit: int | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    models: Mapping[str, Declared] = field(default_factory=dict)
+
+
+def read_config(flags: Mapping[str, Any], path: Path | None = None) -> Config:
+    named = path or os.environ.get("ROUNDHOUSE_CONFIG")
+    values = _read_file(Path(named or "roundhouse.toml")) if named or Path("roundhouse.toml").exists() else {}
+    for key, convert in _CONVERTERS.items():
+        if flags.get(key) is not None:
+            values[key] = convert(f"--{key.replace('_', '-')}", flags[key])
+        elif text := os.environ.get(variable := f"ROUNDHOUSE_{key.upper()}"):
+            values[key] = convert(variable, text)
+    return Config(**values)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limits.CONFIG_BYTES + 1)
+        if len(raw) > limits.CONFIG_BYTES:
+            raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
+        text = raw.decode(json.detect_encoding(raw))  # Notepad and PowerShell write UTF-16 and byte-order marks
+        document = tomllib.loads(text)
+    except OSError as error:
+        raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise InvalidRequest(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        hint = (
+            " Put a Windows path in single quotes." if "\\" in text and re.search("escap|hex", str(error), re.I) else ""
+        )
+        raise InvalidRequest(f"{path}: {error}.{hint}") from None
+
+    folder, values = path.absolute().parent, {}
+    where: list[str] = []
+    try:
+        for key, value in document.items():
+            where = [key]
+            if key == "models":
+                values[key] = _models(value, folder, where)
+            elif key == "pipelines":
+                raise InvalidRequest("This version of Roundhouse has no pipelines.")
+            elif key not in _CONVERTERS:
+                raise unknown_key(key, key, [each.name for each in fields(Config)])
+            else:
+                values[key] = _CONVERTERS[key](
+                    key, anchored(value, folder) if key.startswith("tls_") and isinstance(value, str) else value
+                )
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{path}, line {_line_of(text, where)}: {error}") from None
+    return values
+
+
+def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared]:
+    """Keeps `where` pointing at the key that it is reading."""
+    if not isinstance(table, dict):
+        raise InvalidRequest("Declare each model as a table: [models.NAME].")
+    models = {}
+    for name, entry in table.items():
+        where[1:] = [name]
+        check_name(name)
+        if not isinstance(entry, dict):
+            raise InvalidRequest(f"Declare {name} as a table, [models.NAME], with a source.")
+        for key, value in entry.items():
+            where[2:] = [key]
+            if key in ("source", "adapter"):
+                check_text(key, value)
+            elif key not in SETTING_KEYS and isinstance(value, dict) and "source" in value:
+                raise InvalidRequest(f'A name with a dot needs quotes: [models."{name}.{key}"].')
+            elif key not in SETTING_KEYS:
+                raise unknown_key(key, key, ["source", "adapter", *SETTING_KEYS])
+            elif key == "sampling" and isinstance(value, dict):
+                for inner in value:
+                    where[3:] = [inner]
+                    Settings().changed({key: {inner: value[inner]}})
+            else:
+                Settings().changed({key: value})
+        where[2:] = []
+        if "source" not in entry:
+            raise InvalidRequest(f"The model {name} has no source.")
+        source = anchored(entry["source"], folder)
+        adapter = anchored(entry["adapter"], folder) if "adapter" in entry else None
+        models[name] = Declared(source, adapter, {key: entry[key] for key in SETTING_KEYS if key in entry})
+    return models
+
+
+def _line_of(text: str, where: Sequence[str]) -> int:
+    """The parser keeps no positions, so find the first line by which the key is defined."""
+    lines, start = text.split("\n"), 1
+    for number in range(1, len(lines) + 1):
+        with suppress(tomllib.TOMLDecodeError):  # in the middle of a value that spans lines
+            table = tomllib.loads("\n".join(lines[:number]) + "\n")
+            with suppress(KeyError):
+                for key in where:
+                    table = table[key]
+                return start
+            start = number + 1
+    return start
+
+
+def _number(check: Callable[..., None], kind: type, low: float, high: float, name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = kind(value)
+    check(name, value, low, high)
+    return value
+
+
+def _text(name: str, value: Any) -> str:
+    check_text(name, value)
+    if not value.strip():
+        raise InvalidRequest(f"{name} is empty.", name)
+    return str(value).strip()
+
+
+def _strategy(name: str, value: Any) -> str:
+    strategy.parse(_text(name, value))
+    return str(value)
+
+
+def _list(name: str, value: Any) -> list[str]:
+    items = value.split(",") if isinstance(value, str) else value
+    check_list(name, items, 0, 1000)
+    if "*" in (names := [_text(name, item).lower().rstrip("/") for item in items]):
+        raise InvalidRequest(f"{name} takes no wildcard. Name each one.", name)
+    return names
+
+
+def _memory(name: str, value: Any) -> dict[str, int]:
+    """`8GiB`, `8GiB,cuda:0=20GiB`, or a table by resource."""
+    if not isinstance(value, dict):
+        parts = [part.rpartition("=") for part in str(value).split(",")]
+        value = {resource.strip() or "ram": size for resource, _, size in parts}
+    for resource in value:
+        if not re.fullmatch(r"ram|cuda(:\d+)?", resource):
+            raise InvalidRequest(f"{name} names {resource!r}, but a budget is for ram or for cuda:N.", name)
+    return {"cuda:0" if resource == "cuda" else resource: parse_size(name, size) for resource, size in value.items()}
+
+
+_whole, _seconds = partial(_number, check_whole, int), partial(_number, check_number, float)
+_CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(["host", "instance", "api_key", "admin_key", "tls_cert", "tls_key"], _text),
+    **dict.fromkeys(["allowed_hosts", "allowed_origins"], _list),
+    "port": partial(_whole, 0, 65535),
+    "strategy": _strategy,
+    "memory": _memory,
+    "threads": partial(_whole, 1, 1024),
+    "idle_timeout": partial(_seconds, 0, 365 * 86400),
+    "hang_timeout": partial(_seconds, 1, 86400),
+    "drain_timeout": partial(_seconds, 0, 86400),
+    "max_queue": partial(_whole, 1, 100_000),
+    "rate_limit": partial(_whole, 1, 10**7),
+}

@@ -1,0 +1,65 @@
+"""`roundhouse keys`. They belong to the home, and a running server sees a change at its next request."""
+
+import json
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roundhouse.cli.app import Json, app
+from roundhouse.cli.display import print_table
+
+if TYPE_CHECKING:
+    from roundhouse.store.database import Database
+
+group = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.", rich_markup_mode=None)
+app.add_typer(group, name="keys")
+
+KeyName = Annotated[str, typer.Argument(help="Who or what uses the key.")]
+
+
+def _database() -> "Database":
+    from roundhouse.store.database import Database
+    from roundhouse.store.home import Home
+
+    return Database(Home.find())
+
+
+@group.command()
+def create(
+    name: KeyName,
+    admin: Annotated[bool, typer.Option("--admin", help="Let it manage models too.")] = False,
+    rate: Annotated[int | None, typer.Option(help="The most requests a minute.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a new key, this once. From the first key on, every request needs one."""
+    from roundhouse.store import keys
+
+    secret = keys.create(_database(), name, "admin" if admin else "inference", rate)
+    print(json.dumps({"name": name, "key": secret}) if as_json else secret)
+
+
+@group.command("list")
+def list_keys(as_json: Json = False) -> None:
+    """List the keys' names."""
+    from roundhouse.store import keys
+
+    found = keys.read(_database())
+    if as_json:
+        print(
+            json.dumps(
+                {"keys": [{"name": k.name, "role": k.role, "rate": k.rate, "created": k.created} for k in found]}
+            )
+        )
+    else:
+        rows = [[key.name, key.role, key.rate, datetime.fromtimestamp(key.created).date()] for key in found]
+        print_table(["NAME", "ROLE", "RATE", "CREATED"], rows)
+
+
+@group.command()
+def revoke(name: KeyName, as_json: Json = False) -> None:
+    """Make a key invalid."""
+    from roundhouse.store import keys
+
+    keys.revoke(_database(), name)
+    print(json.dumps({"name": name}) if as_json else f"Revoked {name}.")

@@ -1,0 +1,205 @@
+"""Runs a server in this process, from binding its port to the last worker's exit."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Coroutine, Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+import psutil
+
+from roundhouse.api.policy import AccessOptions, is_loopback
+from roundhouse.cli.config import Config
+from roundhouse.cli.display import Bars, StderrHandler
+from roundhouse.core import logs
+from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.pool import status
+from roundhouse.pool.pool import Change, Pool, PoolOptions
+from roundhouse.store import daemon, keys
+from roundhouse.store.database import Database
+from roundhouse.store.home import Home
+from roundhouse.store.instance import Instance
+
+log = logging.getLogger(__name__)
+
+
+def bind(config: Config, database: Database) -> socket.socket:
+    """Everything that can be refused before a model is touched."""
+    try:
+        addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(f"The host {config.host!r} is unknown: {error}.") from None
+    family, _, _, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+    if not is_loopback(str(address[0])) and not (config.api_key or config.admin_key or keys.read(database)):
+        raise InvalidRequest(
+            f"Listening on {config.host} would let anyone on the network in. "
+            "Give --api-key, or make a key with 'roundhouse keys create NAME'."
+        )
+    if config.tls_cert or config.tls_key:
+        _check_certificate(config)
+    try:
+        return socket.create_server(address[:2], family=family, backlog=2048)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise InvalidRequest(
+                f"Cannot listen on {config.host}:{config.port}: {os.strerror(error.errno or 0)}."
+            ) from None
+        ours = daemon.is_running(database.home, config.port)
+        owner = f"a Roundhouse server ('roundhouse stop --port {config.port}' ends it)" if ours else "another program"
+        raise InvalidRequest(f"Port {config.port} is in use by {owner}. Choose another with --port.") from None
+
+
+def url_of(config: Config, port: int) -> str:
+    return (
+        f"{'https' if config.tls_cert else 'http'}://{f'[{config.host}]' if ':' in config.host else config.host}:{port}"
+    )
+
+
+def run(config: Config, named: Mapping[str, str], *, quiet: bool) -> None:
+    """`named` are the models of the command line, by name."""
+    database = Database(Home.find())
+    with bind(config, database) as bound:
+        host, port = bound.getsockname()[:2]
+        logs.start(database.home.log(port), None if quiet else StderrHandler())
+        instance = _take_instance(database, config.instance, port)
+        certificate = config.tls_cert and os.path.abspath(config.tls_cert)
+        identity = (os.getpid(), psutil.Process().create_time(), secrets.token_urlsafe(32))
+        record = daemon.Daemon(host, port, instance.name, *identity, certificate)
+        with daemon.owning(database.home, record):
+            try:
+                run_loop(Server(config, instance, record).run(bound, named, quiet))
+            finally:
+                instance.release()
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    if sys.platform == "win32":
+        asyncio.run(main)
+    else:
+        import uvloop
+
+        uvloop.run(main)
+
+
+class Server:
+    def __init__(self, config: Config, instance: Instance, record: daemon.Daemon) -> None:
+        self._config, self._instance, self._record = config, instance, record
+        self._stopping = asyncio.Event()
+        self._listener: Any = None
+
+    async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool) -> None:
+        config = self._config
+        options = PoolOptions(
+            config.memory, config.threads, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
+        )
+        pool = Pool(self._instance, options)
+        with self._handling_signals():
+            starting = asyncio.create_task(self._start_models(pool, named, quiet))
+            try:
+                await self.listen(pool, bound)
+            finally:
+                starting.cancel()
+                await pool.close()
+            if starting.done() and not starting.cancelled():
+                starting.result()
+        log.info("Stopped")
+
+    async def listen(self, pool: Pool, bound: socket.socket) -> None:
+        # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
+        await asyncio.to_thread(import_module, "roundhouse.api.app")
+        from roundhouse.api.app import create_app
+        from roundhouse.api.listener import Listener
+
+        config = self._config
+        access = AccessOptions(
+            token=self._record.token,
+            api_key=config.api_key,
+            admin_key=config.admin_key,
+            rate_limit=config.rate_limit,
+            public=not is_loopback(self._record.host),
+            allowed_hosts=config.allowed_hosts,
+            allowed_origins=config.allowed_origins,
+        )
+        self._listener = Listener(
+            create_app(pool, access, self.stop), config.drain_timeout, config.tls_cert, config.tls_key
+        )
+        if not self._stopping.is_set():
+            await self._listener.listen(bound)
+
+    def stop(self) -> None:
+        """Take no new connection, and let the requests under way finish. Asked twice, stop at once."""
+        if self._listener:
+            self._listener.should_exit, self._listener.force_exit = True, self._stopping.is_set()
+        if not self._stopping.is_set():
+            log.info("Stopping once the open requests have ended")
+        self._stopping.set()
+
+    async def _start_models(self, pool: Pool, named: Mapping[str, str], quiet: bool) -> None:
+        changes = {
+            name: Change(each.source, each.adapter, each.settings, declared=True)
+            for name, each in self._config.models.items()
+        }
+        changes |= {name: Change(source) for name, source in named.items()}
+        loads = {name: pool.change(name, change) for name, change in changes.items()}
+        loads |= {
+            name: pool.load(name) for name, each in pool.names.items() if each.settings.pinned and name not in loads
+        }
+        for name in loads:
+            pool.names[name].required = True
+        url = url_of(self._config, self._record.port)
+        log.info("Listening on %s", url)
+        with Bars() as bars:
+            while loads and (await asyncio.wait(loads.values(), timeout=0.1))[1]:
+                for name in loads.keys() & pool.names.keys():
+                    if not quiet and (progress := status.progress_of(pool, pool.names[name])):
+                        bars.update(f"{name}: {progress.task}", progress.done, progress.total)
+        errors = [error for load in loads.values() if (error := load.exception())]
+        if (
+            named
+            and len(errors) == len(loads)
+            and not any(pool.names[name].record for name in loads.keys() & pool.names.keys())
+        ):
+            self.stop()  # most likely a typing mistake, which a server that sits there would hide
+            raise errors[-1]
+        if not errors:
+            log.info("Ready. OpenAI clients use the base URL %s/v1", url)
+
+    @contextlib.contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        numbers = [signal.SIGINT, signal.SIGTERM, *([signal.SIGBREAK] if hasattr(signal, "SIGBREAK") else [])]
+        before = {number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop)) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _take_instance(database: Database, asked: str | None, port: int) -> Instance:
+    if instance := Instance.take(database, asked or "default"):
+        return instance
+    if not asked and (instance := Instance.take(database, str(port))):
+        log.warning(
+            "Another server holds the instance 'default', so this one takes '%s', which has its own names", port
+        )
+        return instance
+    raise RoundhouseError(f"Another server holds the instance {asked or port!r}. Stop it, or give another --instance.")
+
+
+def _check_certificate(config: Config) -> None:
+    import ssl
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert or "", config.tls_key, password="")
+    except OSError as error:
+        raise InvalidRequest(
+            f"--tls-cert and --tls-key must be PEM files, with a key that has no password: {error.strerror or error}."
+        ) from None

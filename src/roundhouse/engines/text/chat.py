@@ -1,0 +1,84 @@
+"""Renders a conversation with the model's own chat template."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.engines.text.config import Config
+from roundhouse.engines.text.sandbox import Template
+from roundhouse.engines.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class ChatFormat:
+    """Only the template can write a special token. A message that spells one cannot end its turn or forge another."""
+
+    def __init__(self, paths: Mapping[str, Path], tokenizer: Tokenizer, named: Mapping[str, str] | None = None) -> None:
+        config = Config.load(paths, "tokenizer_config.json")
+        self._tokenizer = tokenizer
+        self.named_tokens = dict(named or {})
+        for key, value in {**Config.load(paths, "special_tokens_map.json").values, **config.values}.items():
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(spelling, str):
+                self.named_tokens[key] = spelling
+        try:
+            source = _find_template(paths, config)
+            self._template = Template(source) if source else None
+        except (TemplateError, UnicodeError, RecursionError) as error:
+            raise ModelError(f"The chat template cannot be read: {error}") from None
+        spellings = sorted(tokenizer.special, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
+
+    @property
+    def available(self) -> bool:
+        return self._template is not None
+
+    def render(self, messages: Messages, options: Mapping[str, object]) -> str:
+        """The prompt, in a form that only `encode` understands."""
+        if self._template is None:
+            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
+        if "messages" in options:
+            raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
+        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self.named_tokens}
+        try:
+            return self._template.render(variables | self._masked({**options, "messages": list(messages)}))
+        except Exception as error:  # a template can fail in any way that Python can
+            cause = str(error).replace(self._mask, "")[:500]
+            raise InvalidRequest(f"The model's chat template refused these messages: {cause}", "messages") from None
+
+    def encode(self, rendered: str) -> list[int]:
+        if self._mask not in rendered:
+            return self._tokenizer.encode(rendered)
+        tokens: list[int] = []
+        for index, part in enumerate(self._special.split(rendered)):
+            if index % 2:
+                tokens.append(self._tokenizer.special[part])
+            else:
+                tokens += self._tokenizer.encode_literally(part.replace(self._mask, ""))
+        return tokens
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda match: match[0][0] + self._mask + match[0][1:], value)
+        if isinstance(value, Mapping):
+            return {key: self._masked(item) for key, item in value.items()}
+        return [self._masked(item) for item in value] if isinstance(value, list) else value
+
+
+def _find_template(paths: Mapping[str, Path], config: Config) -> str | None:
+    if "chat_template.jinja" in paths:
+        return paths["chat_template.jinja"].read_text("utf-8-sig")
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        named = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
+        source = next(named, {}).get("template", source)
+    if source is not None and not isinstance(source, str):
+        raise config.wrong("chat_template", "text, or a list with a template named 'default'")
+    return source

@@ -1,0 +1,91 @@
+"""The text engine as an `Engine`: requests come from the event loop, and steps run in a thread of their own."""
+
+import asyncio
+import threading
+import time
+from queue import SimpleQueue
+
+from roundhouse.core import limits
+from roundhouse.core.engine import Events, Host
+from roundhouse.core.errors import Overloaded
+from roundhouse.core.events import Accepted, Event, Footprint, ModelInfo, Usage
+from roundhouse.core.requests import Attach, Generate, Request
+from roundhouse.engines.text.generation import Generation
+from roundhouse.engines.text.intake import Intake
+from roundhouse.engines.text.runner import Runner
+from roundhouse.engines.text.stepper import Stepper
+
+Mailbox = asyncio.Queue[Event | Exception]
+
+
+class TextEngine:
+    def __init__(self, intake: Intake, runner: Runner, host: Host) -> None:
+        layout, chat = runner.layout, intake.chat.available
+        self.info = ModelInfo(
+            "text", layout.strategy, runner.backend, layout.context, chat, layout.reason, runner.gpu_memory()
+        )
+        self._runner, self._host, self._stepper = runner, host, Stepper(runner)
+        self._intakes: dict[str | None, Intake] = {None: intake}  # by adapter, which may bring its own template
+        self._sequences = 0
+        self._inbox: SimpleQueue[Generation] = SimpleQueue()
+        self._outbox: list[tuple[Mailbox, Event | Exception]] = []
+        self._thread: threading.Thread | None = None
+
+    def run(self, request: Request) -> Events:
+        return self._generate(request) if isinstance(request, Generate) else self._adapt(request)
+
+    async def _adapt(self, request: Request) -> Events:
+        assert not isinstance(request, Generate)
+        if isinstance(request, Attach):
+            self._intakes[request.key], footprint = await asyncio.to_thread(self._attach, request)
+            yield footprint
+        else:
+            self._intakes.pop(request.key, None)
+
+    def _attach(self, request: Attach) -> tuple[Intake, Footprint]:
+        paths = self._host.locate(request.files)
+        adapter, footprint = self._runner.attach(paths, request.files)
+        return self._intakes[None].adapted(adapter, paths), footprint
+
+    async def _generate(self, request: Generate) -> Events:
+        if self._sequences + request.choices > limits.OPEN_SEQUENCES:
+            raise Overloaded(f"The model's queue is full: it holds {limits.OPEN_SEQUENCES} choices. Try again shortly.")
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, args=[asyncio.get_running_loop()], daemon=True)
+            self._thread.start()
+        mailbox, generation = Mailbox(), None
+        self._sequences += request.choices
+        try:
+            intake = self._intakes[request.adapter]
+            generation = await asyncio.to_thread(self._prepare, intake, request, time.monotonic(), mailbox)
+            self._inbox.put(generation)
+            event: Event | Exception = Accepted()
+            while not isinstance(event, Exception):
+                yield event
+                if isinstance(event, Usage):
+                    return
+                event = await mailbox.get()
+            raise event
+        finally:
+            self._sequences -= request.choices
+            if generation:
+                generation.cancelled = True
+
+    def _prepare(self, intake: Intake, request: Generate, arrived: float, mailbox: Mailbox) -> Generation:
+        order = intake.prepare(request, self._runner.layout.vocabulary, self._runner.layout.context)
+        return Generation(order, intake.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event)))
+
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            while not (self._stepper.open and self._inbox.empty()):
+                self._stepper.add(self._inbox.get())
+            with self._host.working():
+                self._stepper.step()
+            if self._outbox:  # the loop is woken once for a whole step
+                outbox, self._outbox = self._outbox, []
+                loop.call_soon_threadsafe(_deliver, outbox)
+
+
+def _deliver(outbox: list[tuple[Mailbox, Event | Exception]]) -> None:
+    for mailbox, event in outbox:
+        mailbox.put_nowait(event)

@@ -1,0 +1,95 @@
+"""A request while it runs: its choices turn logits into events."""
+
+from collections.abc import Callable
+
+from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, Usage
+from roundhouse.engines.text.intake import Order, Prompt
+from roundhouse.engines.text.sampling import Logits, Sampler, score
+from roundhouse.engines.text.scheduler import Sequence
+from roundhouse.engines.text.stops import Pattern
+from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.engines.text.transcript import Transcript
+
+
+class Generation:
+    def __init__(self, order: Order, tokenizer: Tokenizer, arrived: float, emit: Callable[[Event | Exception], None]):
+        self.order, self.tokenizer, self.emit = order, tokenizer, emit
+        max_time, n = order.request.stops.max_time, order.request.n
+        self.deadline = None if max_time is None else arrived + max_time
+        self.cancelled = False
+        self.choices = [Choice(self, order.prompts[index // n], index) for index in range(order.request.choices)]
+        self.unfinished = len(self.choices)
+
+    def usage(self) -> Usage:
+        """Each prompt counts once, however many choices share it."""
+        prompts, firsts = self.order.prompts, self.choices[:: self.order.request.n]
+        return Usage(
+            prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
+            completion_tokens=sum(choice.generated for choice in self.choices),
+            cached_tokens=sum(choice.cached or 0 for choice in firsts),
+            truncated_tokens=sum(prompt.truncated for prompt in prompts),
+        )
+
+
+class Choice(Sequence):
+    def __init__(self, generation: Generation, prompt: Prompt, index: int) -> None:
+        order, request = generation.order, generation.order.request
+        scored = request.echo and request.top_logprobs is not None
+        super().__init__(list(prompt.tokens), score_prompt=scored, bulk=request.bulk, adapter=order.adapter)
+        self.generation, self.finished = generation, False
+        self._prompt, self._index, self._top = prompt, index, request.top_logprobs
+        self._sampler = Sampler(order.sampling, prompt.tokens, index % request.n)
+        strip_space = request.messages is not None and generation.tokenizer.strips_space
+        self._transcript = Transcript(order.text_stops, order.token_stops, strip_space)
+        self._echoed = not request.echo
+        first = prompt.tokens[0]
+        self._prompt_logprobs = (
+            [Logprob(first, generation.tokenizer.piece(first), None)] if self._top is not None else []
+        )
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self._prompt.tokens)
+
+    def consume(self, logits: Logits, position: int) -> None:
+        """Take the logits that follow the token at `position`."""
+        if position + 1 < len(self.tokens):
+            self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
+            return
+        self._echo()
+        if self._prompt.max_tokens == 0:
+            self.finish("length")
+            return
+        token = self._sampler.pick(logits)
+        self.tokens.append(token)
+        if token in self.generation.order.end_tokens:
+            self.finish("end")
+            return
+        logprob = None if self._top is None else self._logprob(logits, token)
+        if stop := self._transcript.push(token, self.generation.tokenizer.visible_piece(token), logprob):
+            self.finish("stop", stop)
+        elif self.generated == self._prompt.max_tokens:
+            self.finish("length")
+        else:
+            self._send(*self._transcript.take())
+
+    def finish(self, reason: FinishReason, pattern: Pattern | None = None) -> None:
+        self._echo()
+        self._send(*self._transcript.take(final=True))
+        self.finished = True
+        self.generation.unfinished -= 1
+        self.generation.emit(Finish(self._index, reason, pattern.stop if pattern else None))
+
+    def _echo(self) -> None:
+        if not self._echoed:
+            self._echoed = True
+            self._send(self._prompt.echo, self._prompt_logprobs)
+
+    def _send(self, text: str, logprobs: list[Logprob]) -> None:
+        if text or logprobs:
+            self.generation.emit(Delta(self._index, text, logprobs))
+
+    def _logprob(self, logits: Logits, token: int) -> Logprob:
+        piece = self.generation.tokenizer.piece
+        (_, chosen), *top = score(logits, token, self._top or 0)
+        return Logprob(token, piece(token), chosen, [Logprob(each, piece(each), value) for each, value in top])

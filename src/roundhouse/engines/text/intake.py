@@ -1,0 +1,114 @@
+"""Holds a request against one model (its vocabulary, context and defaults), and makes it ready to run."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundhouse.core.errors import ContextOverflow, InvalidRequest
+from roundhouse.core.requests import Generate, Sampling
+from roundhouse.engines.text.batch import Adapter
+from roundhouse.engines.text.chat import ChatFormat
+from roundhouse.engines.text.defaults import Defaults
+from roundhouse.engines.text.stops import Pattern, compile_stops
+from roundhouse.engines.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    truncated: int
+    max_tokens: int
+    echo: str
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Generate
+    adapter: Adapter | None
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    end_tokens: frozenset[int]
+    text_stops: Sequence[Pattern]
+    token_stops: Sequence[Pattern]
+
+
+class Intake:
+    def __init__(self, paths: Mapping[str, Path], tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._adapter: Adapter | None = None
+        self.chat = ChatFormat(paths, self.tokenizer)
+        self._defaults = Defaults(paths)
+
+    def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "Intake":
+        """For an adapter, whose own chat template, if it has one, is what it was trained with."""
+        intake = copy.copy(self)
+        intake._adapter = adapter
+        if (chat := ChatFormat(paths, self.tokenizer, self.chat.named_tokens)).available:
+            intake.chat = chat
+        return intake
+
+    def prepare(self, request: Generate, vocabulary: int, context: int) -> Order:
+        stops = request.stops
+        _check_ids("logit_bias", request.sampling.logit_bias, vocabulary)
+        _check_ids("stop_token_ids", stops.token_ids, vocabulary)
+        _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocabulary)
+        chat = None if request.messages is None else self.chat.render(request.messages, request.template_options)
+        # Many tuned models name their turn's end only in the tokenizer's config.
+        named = self.tokenizer.special.get(self.chat.named_tokens.get("eos_token", ""))
+        ends = [] if stops.ignore_eos else [*self._defaults.end_tokens, *([] if named is None else [named])]
+        return Order(
+            request,
+            self._adapter,
+            [
+                self._prompt(request, each, vocabulary, context)
+                for each in (request.prompts if chat is None else [chat])
+            ],
+            self._defaults.fill(request.sampling, request.n),
+            frozenset(ends),
+            *compile_stops(stops, self.tokenizer.special),
+        )
+
+    def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
+        field = "prompt" if request.messages is None else "messages"
+        keep = request.truncate_prompt_tokens
+        if not isinstance(given, str):
+            tokens = list(given)
+        elif keep is None and len(given) > 16 * context and len(given) > self.tokenizer.longest_piece * context:
+            raise ContextOverflow(
+                f"The prompt has {len(given)} characters, far more than fit the context of {context} tokens.", field
+            )
+        elif request.messages is not None:
+            tokens = self.chat.encode(given)
+        else:
+            tokens = self.tokenizer.encode(given, add_special=True)
+        if not tokens:
+            raise InvalidRequest("The prompt is empty, and this model has no start token to continue from.", field)
+        _check_ids(field, tokens, vocabulary)
+
+        answer = 1 if request.max_tokens is None else request.max_tokens
+        if answer >= context:
+            raise ContextOverflow(f"max_tokens is {answer}, but the context is {context} tokens in all.", "max_tokens")
+        size = len(tokens)
+        if keep is not None:
+            tokens = tokens[-min(context - answer, context if keep == -1 else keep) :]
+        if len(tokens) + answer > context:
+            raise ContextOverflow(
+                f"The prompt has {size} tokens and the answer needs {answer} more, but the context is {context}. "
+                "Shorten either, or set truncate_prompt_tokens to -1 to drop the prompt's start.",
+                "max_tokens" if size < context else field,
+            )
+        room = context - len(tokens)
+        max_tokens = min(room, self._defaults.max_tokens or room) if request.max_tokens is None else answer
+        echo = ""
+        if request.echo:
+            whole = isinstance(given, str) and len(tokens) == size
+            echo = str(given) if whole else b"".join(map(self.tokenizer.piece, tokens)).decode(errors="replace")
+        return Prompt(tokens, size - len(tokens), max_tokens, echo)
+
+
+def _check_ids(field: str, tokens: Iterable[int], vocabulary: int) -> None:
+    if (highest := max(tokens, default=0)) >= vocabulary:
+        raise InvalidRequest(
+            f"{field} has the token id {highest}, but this model's ids end at {vocabulary - 1}.", field
+        )

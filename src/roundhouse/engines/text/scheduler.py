@@ -1,0 +1,113 @@
+"""Decides which tokens each step computes. Prefill, decoding and cache hits are one case: catch a sequence up."""
+
+from bisect import bisect_right, insort_left, insort_right
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from roundhouse.engines.text.batch import PAGE, Adapter, Chunk
+from roundhouse.engines.text.pages import Pages, chain
+
+
+class Sequence:
+    def __init__(
+        self, tokens: list[int], *, score_prompt: bool = False, bulk: bool = False, adapter: Adapter | None = None
+    ) -> None:
+        self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
+        self.unscored = 0 if score_prompt else len(tokens) - 1  # the first position whose logits are still needed
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.pages: list[int] = []
+        self.cached: int | None = None  # tokens that the prefix cache had when it first ran
+        self._hashes = [adapter.digest if adapter else b""]  # the root of the chain, then one for each page
+
+    def hash(self, page: int) -> bytes:
+        for index in range(len(self._hashes) - 1, page + 1):
+            self._hashes.append(chain(self._hashes[-1], self.tokens[index * PAGE : (index + 1) * PAGE]))
+        return self._hashes[page + 1]
+
+    def reusable_hashes(self) -> Iterator[bytes]:
+        return map(self.hash, range(self.unscored // PAGE))
+
+
+S = TypeVar("S", bound=Sequence)
+_RANK = attrgetter("bulk")
+
+
+class Scheduler(Generic[S]):
+    """First come, first served, with bulk work behind the rest.
+
+    A step gives each running sequence one token, and shares out `prefill` more.
+    """
+
+    def __init__(self, pages: int, prefill: int, max_running: int) -> None:
+        self.pages = Pages(pages)
+        self.waiting: list[S] = []
+        self.running: list[S] = []
+        self._prefill, self._max_running = prefill, max_running
+
+    def add(self, sequence: S) -> None:
+        insort_right(self.waiting, sequence, key=_RANK)
+
+    def remove(self, sequence: S) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def schedule(self) -> list[tuple[S, Chunk]]:
+        """The next step, booked as done: the caller must run it, or throw this scheduler away."""
+        work: list[tuple[S, Chunk]] = []
+        budget = self._prefill
+        while (budget and self._admit(len(work))) or len(work) < len(self.running):
+            sequence = self.running[len(work)]
+            end = min(len(sequence.tokens), sequence.computed + 1 + budget)
+            if _pages_for(end) - len(sequence.pages) > self.pages.available:
+                self._preempt()
+                budget = 0
+                continue
+            budget -= end - sequence.computed - 1
+            work.append((sequence, self._advance(sequence, end)))
+        return work
+
+    def _admit(self, position: int) -> bool:
+        """Start the first waiting sequence, if it belongs at this position among the running, and fits."""
+        if not self.waiting:
+            return False
+        sequence = self.waiting[0]
+        if position != bisect_right(self.running, sequence.bulk, key=_RANK):
+            return False
+        shared = self.pages.share(sequence.reusable_hashes())
+        needed = _pages_for(len(sequence.tokens)) - len(shared)
+        while needed > self.pages.available or len(self.running) >= self._max_running:
+            if position == len(self.running):
+                self.pages.release(shared)
+                return False
+            self._preempt()
+        sequence.pages, sequence.computed = shared, len(shared) * PAGE
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        self.running.insert(position, self.waiting.pop(0))
+        return True
+
+    def _preempt(self) -> None:
+        """The last gives way. It is computed again later, mostly from the prefix cache."""
+        sequence = self.running.pop()
+        self._release(sequence)
+        insort_left(self.waiting, sequence, key=_RANK)
+
+    def _advance(self, sequence: S, end: int) -> Chunk:
+        start, sequence.computed = sequence.computed, end
+        sequence.pages += [self.pages.take() for _ in range(len(sequence.pages), _pages_for(end))]
+        # Each layer stores all of a step's keys before any query reads them, so a page can be shared
+        # in the very step that fills it: requests that arrive together compute their common prefix once.
+        for index in range(start // PAGE, end // PAGE):
+            self.pages.publish(sequence.pages[index], sequence.hash(index))
+        logits = max(0, end - sequence.unscored)
+        sequence.unscored += logits
+        return Chunk(sequence.tokens[start:end], start, sequence.pages, logits, sequence.adapter)
+
+    def _release(self, sequence: S) -> None:
+        self.pages.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)

@@ -1,0 +1,132 @@
+"""A base model's workers, and the adapters attached to each."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from roundhouse.core import limits
+from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.events import Footprint, ModelInfo, Progress
+from roundhouse.core.requests import Attach, Detach
+from roundhouse.core.spec import ModelSpec
+from roundhouse.pool import budget
+from roundhouse.store.instance import Claims
+from roundhouse.workers.process import Worker
+
+State = Literal["unloaded", "loading", "ready", "draining", "failed"]
+
+
+@dataclass
+class Demand:
+    """What the names that point at one base ask of it, taken together."""
+
+    names: set[str] = field(default_factory=set)
+    pinned_by: set[str] = field(default_factory=set)
+    versions: set[str] = field(default_factory=set)
+    workers: int = 1
+    idle_timeout: float = 0  # infinite for never
+
+
+class Replica:
+    """One worker, from the moment that memory is set aside for it until its process is gone."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        self.id, self.footprint = secrets.token_hex(6), footprint
+        self.worker: Worker | None = None
+        self.life: asyncio.Task[None]
+        self.ready_at: float | None = None
+        self.retiring = False  # takes no new lease, and stops after its last
+        self.stopping = False
+        self.leases = Counter[str]()  # by version
+        self.adapters: dict[str, asyncio.Task[Footprint]] = {}  # least recently used first
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.ready_at and self.worker and self.worker.alive and not self.retiring)
+
+    def claims(self) -> Claims:
+        attached = [budget.claims_of(self.adapters[key].result(), f"{self.id} {key}") for key in self.attached()]
+        return budget.merge([budget.claims_of(self.footprint, self.id), *attached])
+
+    def attached(self) -> list[str]:
+        return [key for key, task in self.adapters.items() if _succeeded(task)]
+
+    async def attach(self, spec: ModelSpec) -> None:
+        task = self.adapters.pop(spec.version, None)
+        if task is None or (task.done() and not _succeeded(task)):
+            task = asyncio.create_task(self._attach(spec))
+        self.adapters[spec.version] = task
+        await asyncio.shield(task)
+
+    def detach(self, wanted: set[str], keep: int = limits.IDLE_ADAPTERS) -> None:
+        """Let go of idle adapters: those that are not wanted, and all but the `keep` most recent."""
+        idle = [key for key, task in self.adapters.items() if task.done() and not self.leases[key]]
+        for index, key in enumerate(idle):
+            if key not in wanted or index < len(idle) - keep:
+                assert self.worker
+                if _succeeded(self.adapters.pop(key)):
+                    self.worker.notify(Detach(key))
+
+    async def _attach(self, spec: ModelSpec) -> Footprint:
+        assert self.worker and spec.adapter
+        async with contextlib.aclosing(self.worker.run(Attach(spec.version, spec.adapter))) as events:
+            [footprint] = [event async for event in events if isinstance(event, Footprint)]
+        return footprint
+
+
+def _succeeded(task: asyncio.Task[Footprint]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is None
+
+
+class Deployment:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.label = spec.version  # for logs and metrics: the name that it was last loaded for
+        self.demand: Demand | None = None
+        self.replicas: list[Replica] = []
+        self.footprint: Footprint | None = None
+        self.info: ModelInfo | None = None
+        self.progress: Progress | None = None
+        self.sizing: asyncio.Task[None] | None = None
+        self.spare: Worker | None = None  # the process that sized the model, if it can go straight on to load it
+        self.resident = False  # whether its workers are kept up, and restarted if they die
+        self.yielding = False  # takes no new lease, since another model waits for its memory
+        self.last_used = time.monotonic()
+        self.failure: RoundhouseError | None = None
+        self.failures = 0  # in a row
+        self.retry_at = 0.0
+
+    @property
+    def leases(self) -> int:
+        return sum(replica.leases.total() for replica in self.replicas)
+
+    @property
+    def loading(self) -> bool:
+        return bool(self.sizing) or any(not each.ready_at and not each.retiring for each in self.replicas)
+
+    def claims(self) -> Claims:
+        """Of the replicas that are not already on their way out."""
+        return budget.merge(replica.claims() for replica in self.replicas if not replica.stopping)
+
+    def pick(self, arrived: float) -> Replica | None:
+        """The least busy replica. One that yields still serves all who were waiting when it became ready."""
+        open_ = [r for r in self.replicas if r.serving and (not self.yielding or arrived <= (r.ready_at or 0))]
+        return min(open_, key=lambda replica: replica.leases.total(), default=None)
+
+    def state(self) -> State:
+        if any(replica.serving for replica in self.replicas):
+            return "draining" if self.yielding else "ready"
+        if self.loading:
+            return "loading"
+        if self.failure:
+            return "failed"
+        return "draining" if self.replicas else "unloaded"
+
+    def retire(self) -> None:
+        self.resident = False
+        for replica in self.replicas:
+            replica.retiring = True

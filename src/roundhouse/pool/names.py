@@ -1,0 +1,59 @@
+"""A name: its stored record, and what is happening to it right now."""
+
+import asyncio
+import math
+from dataclasses import replace
+
+from roundhouse.core import limits
+from roundhouse.core.errors import NotFound, RoundhouseError
+from roundhouse.core.events import Progress
+from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.settings import Settings
+from roundhouse.store.instance import NameRecord, Version
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Name:
+    def __init__(self, name: str, record: NameRecord | None = None) -> None:
+        self.name = name
+        self.record = record
+        self.lock = asyncio.Lock()  # orders changes, first come first served
+        self.changes = 0  # under way or waiting for the lock
+        self.incoming: ModelSpec | None = None
+        self.progress: Progress | None = None
+        self.error: RoundhouseError | None = None  # of the last change
+        self.open_requests = 0
+        self.required = False  # named at start, so readiness waits for it
+        self.has_served = False
+        self._draws = 0
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.record.settings) if self.record else Settings()
+
+    @property
+    def serving(self) -> tuple[Version, ...]:
+        """The versions that get traffic: one, or two during a split, the newer last."""
+        return self.record.versions[-1 if self.record.split is None else -2 :] if self.record else ()
+
+    def draw(self) -> float:
+        """Numbers that fill [0, 1) evenly from the start, so that a split holds over few requests too."""
+        self._draws += 1
+        return self._draws * _GOLDEN % 1
+
+    def route(self, draw: float) -> ModelSpec | None:
+        """None while the first version is on its way."""
+        if self.record:
+            return self.serving[-1 if self.record.split is None or draw < self.record.split else 0].spec
+        if self.changes:
+            return None
+        raise self.error or NotFound(f"The model {self.name!r} was removed.", "model")
+
+    def with_version(self, version: Version, split: float | None) -> NameRecord:
+        """The record once `version` serves. It takes the place of a version that was only on trial."""
+        record = self.record or NameRecord((), {})
+        settled = record.versions if record.split is None else record.versions[:-1]
+        if settled and settled[-1].spec == version.spec:
+            return replace(record, versions=settled, split=None)
+        return replace(record, versions=(*settled, version)[-limits.HISTORY - 1 :], split=split if settled else None)

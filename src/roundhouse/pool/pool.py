@@ -1,0 +1,322 @@
+"""Names, the requests that are made to them, and the changes that are made to them meanwhile."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from roundhouse.core import limits, machine
+from roundhouse.core.checks import check_number
+from roundhouse.core.engine import Events, Report
+from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, RoundhouseError, fit_to_show
+from roundhouse.core.progress import reporting
+from roundhouse.core.requests import Generate, Request
+from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.deployment import Demand, Deployment
+from roundhouse.pool.fleet import Fleet, Ticket
+from roundhouse.pool.meter import Meter
+from roundhouse.pool.metrics import Metrics
+from roundhouse.pool.names import Name
+from roundhouse.pool.settings import Settings, check_name
+from roundhouse.pool.supervisor import Supervisor
+from roundhouse.store import garbage, sources
+from roundhouse.store.instance import Instance, NameRecord, Version
+from roundhouse.workers.process import HANG_SECONDS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    memory: Mapping[str, int] = field(default_factory=dict)  # by resource; what is left out comes from the machine
+    threads: int | None = None
+    strategy: str | None = None
+    idle_timeout: float = 0
+    hang_timeout: float = HANG_SECONDS
+    max_queue: int = limits.OPEN_REQUESTS
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a name should become. Without a source, it keeps its weights."""
+
+    source: str | None = None
+    adapter: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    split: float | None = None
+    refresh: bool = False  # ask the hub for newer files
+    declared: bool = False  # it comes from the config file: it is complete, and applies only if that was edited
+
+
+class Pool:
+    def __init__(self, instance: Instance, options: PoolOptions) -> None:
+        self.instance, self.metrics, self._options = instance, Metrics(), options
+        memory = {"ram": machine.default_budget(machine.memory()), **options.memory}
+        supervisor = Supervisor(instance.database.home, memory, options.hang_timeout, self._call, self.metrics)
+        self.fleet = Fleet(instance, supervisor, memory, options.threads or machine.cores())
+        self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._configure()
+
+    def find(self, name: str) -> Name:
+        if name not in self.names:
+            known = f"There is: {', '.join(sorted(self.names)[:20])}." if self.names else "This server has none yet."
+            raise NotFound(f"There is no model {name!r:.{limits.NAME_LENGTH + 2}}. {known}", "model")
+        return self.names[name]
+
+    @contextlib.asynccontextmanager
+    async def run(self, model: str, request: Generate) -> AsyncIterator[tuple[str, Events]]:
+        """The version that answers, and its events. The version stays loaded until the block ends."""
+        name = self.find(model)
+        with Meter(self.metrics, model) as meter:
+            if name.open_requests >= self._options.max_queue:
+                raise Overloaded(
+                    f"The model's queue is full: it holds {self._options.max_queue} requests. Try again shortly."
+                )
+            draw = name.draw()
+            name.open_requests += 1
+            try:
+                async with self.fleet.lease(Ticket(model, lambda: name.route(draw), request.bulk)) as lease:
+                    assert lease.replica.worker
+                    name.has_served = True
+                    request = name.settings.apply(request)
+                    if lease.spec.adapter:
+                        request = replace(request, adapter=lease.spec.version)
+                    async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request))) as events:
+                        yield lease.spec.version, events
+            finally:
+                name.open_requests -= 1
+
+    def change(self, model: str, change: Change) -> asyncio.Task[None]:
+        """Create, swap or configure a name. The task ends once that serves, whether or not anyone waits for it."""
+        check_name(model)
+        Settings().changed(change.settings)
+        check_number("split", change.split, 0, 1)
+        if change.split is not None and not (model in self.names and self.names[model].record):
+            raise InvalidRequest("A split needs a version that already serves this name.", "split")
+        name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
+        return self._in_turn(name, lambda: self._apply(name, change))
+
+    def rollback(self, model: str) -> asyncio.Task[None]:
+        name = self.find(model)
+
+        async def go_back() -> None:
+            if not name.record or len(name.record.versions) < 2:
+                raise InvalidRequest(f"{model} has no earlier version.", "name")
+            earlier = name.record.versions[-2].spec
+            settings = name.settings.changed({"kv_cache": earlier.kv_cache})
+            if earlier.strategy != name.record.versions[-1].spec.strategy:
+                settings = settings.changed({"strategy": earlier.strategy})
+            await self._swap(
+                name, replace(name.record, versions=name.record.versions[:-1], split=None, settings=asdict(settings))
+            )
+
+        return self._in_turn(name, go_back)
+
+    def split(self, model: str, weight: float) -> asyncio.Task[None]:
+        """Move a split. At 1 the newer version has won, and at 0 it is dropped."""
+        name = self.find(model)
+        check_number("weight", weight, 0, 1, required=True)
+
+        async def move() -> None:
+            if not name.record or name.record.split is None:
+                raise InvalidRequest(f"{model} has no split. A swap with a split starts one.", "name")
+            versions = name.record.versions[: None if weight else -1]
+            self._commit(name, replace(name.record, versions=versions, split=weight if 0 < weight < 1 else None))
+
+        return self._in_turn(name, move)
+
+    def load(self, model: str) -> asyncio.Task[None]:
+        name = self.find(model)
+        return self._in_turn(name, lambda: self._load(name))
+
+    def unload(self, model: str) -> asyncio.Task[None]:
+        name = self.find(model)
+        return self._in_turn(name, lambda: self._drain(name, name.serving))
+
+    async def remove(self, model: str) -> int:
+        """Forget a name once its running requests end. Returns the bytes freed on disk."""
+        name, versions = self.find(model), list[Version]()
+
+        async def forget() -> None:
+            serving = name.serving
+            versions.extend(name.record.versions if name.record else ())
+            name.error, name.required = None, False
+            self._commit(name, None)
+            await self._drain(name, serving)
+
+        await asyncio.shield(self._in_turn(name, forget))
+        digests = garbage.digests_of(version.spec for version in versions)
+        return await asyncio.to_thread(garbage.collect, self.instance.database, digests)
+
+    async def prune(self, keep: int | None) -> int:
+        """Free all that no name needs, after cutting each name's history to `keep` earlier versions."""
+        for name in self.names.values():
+            if keep is not None and name.record and not name.changes:
+                self._commit(name, replace(name.record, versions=name.record.versions[-len(name.serving) - keep :]))
+        return await asyncio.to_thread(garbage.collect, self.instance.database)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.fleet.close()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _call(self, model: str, request: Request) -> Events:
+        """A worker's call to another model."""
+        if not isinstance(request, Generate):
+            raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
+        async with self.run(model, request) as (_, events):
+            async for event in events:
+                yield event
+
+    def _in_turn(self, name: Name, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        async def take_turn() -> None:
+            try:
+                async with name.lock:
+                    await work()
+            except Exception as error:
+                shown = fit_to_show(error)
+                if not isinstance(shown, InvalidRequest):
+                    name.error = shown
+                raise shown from None
+            finally:
+                name.changes -= 1
+                if not (name.record or name.changes or name.error):
+                    del self.names[name.name]
+                self.fleet.reconcile()
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                log.warning("Not changed: %s", error, extra={"model": name.name})
+
+        name.changes += 1
+        task = asyncio.create_task(take_turn())
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    async def _apply(self, name: Name, change: Change) -> None:
+        old = name.record
+        settings = (Settings() if change.declared else name.settings).changed(change.settings)
+        strategy = settings.strategy or self._options.strategy
+        if change.source is not None:
+            found = await self._resolve(name, change.source, change)
+            spec = ModelSpec("text", found.files, strategy, settings.kv_cache, found.adapter)
+            version = Version(spec, found.source, found.adapter_source, int(time.time()))
+        elif not old:
+            raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
+        elif (settings.strategy, settings.kv_cache) == (name.settings.strategy, name.settings.kv_cache):
+            self._commit(name, replace(old, settings=asdict(settings)))
+            return await self._load(name) if settings.pinned else None
+        elif old.split is not None:
+            raise InvalidRequest("End the split before changing the strategy or the KV cache.", "strategy")
+        else:
+            spec = replace(old.versions[-1].spec, strategy=strategy, kv_cache=settings.kv_cache)
+            version = replace(old.versions[-1], spec=spec, created=int(time.time()))
+        record = replace(
+            name.with_version(version, None if change.split == 1 else change.split), settings=asdict(settings)
+        )
+        if change.declared:
+            record = replace(record, declared=json.dumps([spec.version, record.settings], sort_keys=True))
+            if old and old.declared == record.declared:
+                return await self._load(name)  # swaps and settings made since then stand
+        await self._swap(name, record)
+        return None
+
+    async def _resolve(self, name: Name, source: str, change: Change) -> sources.Resolved:
+        found: list[sources.Resolved] = []
+
+        def work(report: Report) -> None:
+            found.append(
+                sources.resolve(self.instance.database, source, change.adapter, report, refresh=change.refresh)
+            )
+
+        try:
+            async with contextlib.aclosing(reporting(work)) as progress:
+                async for name.progress in progress:
+                    pass
+        finally:
+            name.progress = None
+        return found[0]
+
+    async def _swap(self, name: Name, record: NameRecord) -> None:
+        """Load and warm the record's last version, then flip to it. What it replaces drains by itself."""
+        spec, before = record.versions[-1].spec, name.serving
+        were_loaded = [each for each in before if self.fleet.deployment(each.spec).resident]
+        is_new = not before or before[-1].spec != spec
+        name.incoming = spec
+        try:
+            with self.instance.holding(spec):
+                async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
+                    self._commit(name, record)
+        except Exception:
+            self.metrics.swaps.labels(name.name, "failed").inc()
+            for version in were_loaded:  # it may have been unloaded to make room
+                with contextlib.suppress(RoundhouseError):
+                    await self._touch(name, version.spec)
+            raise
+        finally:
+            name.incoming = None
+        name.error, name.has_served = None, True
+        if is_new:
+            self.metrics.swaps.labels(name.name, "ok").inc()
+            log.info("Serving", extra={"model": name.name, "version": spec.version})
+        while lease.deployment.loading:  # noqa: ASYNC110 (its further replicas may load, fail or be evicted)
+            await asyncio.sleep(0.02)
+
+    async def _load(self, name: Name) -> None:
+        if not name.record:
+            raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
+        for version in name.serving:
+            await self._touch(name, version.spec)
+        name.error, name.has_served = None, True
+
+    async def _touch(self, name: Name, spec: ModelSpec) -> None:
+        async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)):
+            pass
+
+    async def _drain(self, name: Name, versions: tuple[Version, ...]) -> None:
+        """Unload these versions. A base stays if it is only an adapter's name that goes, or a name that was removed."""
+        lives = []
+        for version in versions:
+            deployment = self.fleet.deployment(version.spec)
+            others = deployment.demand.names - {name.name} if deployment.demand else set()
+            if others and (version.spec.adapter or not name.record):
+                for replica in deployment.replicas:
+                    replica.detach(replica.adapters.keys() - {version.spec.version})
+            else:
+                deployment.retire()
+                deployment.failure = None
+                lives += [replica.life for replica in deployment.replicas]
+        self.fleet.reconcile()
+        if lives:
+            await asyncio.wait(lives)
+
+    def _commit(self, name: Name, record: NameRecord | None) -> None:
+        """On disk first, so that whatever a client has seen comes back after a crash."""
+        if record != name.record:
+            self.instance.write_name(name.name, record)
+        name.record = record
+        self._configure()
+
+    def _configure(self) -> None:
+        demands: dict[Deployment, Demand] = {}
+        for name in self.names.values():
+            settings = name.settings
+            timeout = self._options.idle_timeout if settings.idle_timeout is None else settings.idle_timeout
+            for version in name.serving:
+                demand = demands.setdefault(self.fleet.deployment(version.spec), Demand())
+                demand.names.add(name.name)
+                demand.versions.add(version.spec.version)
+                demand.workers = max(demand.workers, settings.workers)
+                demand.idle_timeout = max(demand.idle_timeout, timeout or math.inf)
+                if settings.pinned:
+                    demand.pinned_by.add(name.name)
+        self.fleet.configure(demands)

@@ -1,0 +1,117 @@
+"""The pool as admins and monitors see it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from roundhouse.core.events import Progress
+from roundhouse.pool import budget
+from roundhouse.pool.deployment import Deployment, State
+from roundhouse.pool.names import Name
+from roundhouse.pool.pool import Pool
+from roundhouse.store.instance import Version
+
+
+def describe(pool: Pool, name: Name) -> dict[str, Any]:
+    record, deployments = name.record, pool.fleet.deployments
+    current = name.serving[0] if record else None
+    deployment = deployments.get(current.spec.base.version) if current else None
+    info = deployment.info if deployment else None
+    workers = [replica.worker for replica in deployment.replicas if replica.worker] if deployment else []
+    progress = progress_of(pool, name)
+    error = (deployment.failure if deployment else None) or name.error
+    state = _state(name, deployment)
+    return {
+        "name": name.name,
+        **_version(current),
+        "state": state,
+        "changing": name.changes > 0,
+        "error": error.message if error else None,
+        "progress": asdict(progress) if progress else None,
+        "engine": current.spec.engine if current else None,
+        "strategy": info.strategy if info else current and current.spec.strategy,
+        "backend": info.backend if info else None,
+        "reason": info.reason if info else None,
+        "context": info.context if info else None,
+        "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
+        "memory": dict(budget.usage(deployment.claims())) if deployment else {},
+        "requests": name.open_requests,
+        "settings": asdict(name.settings),
+        "split": {**_version(name.serving[1]), "weight": record.split} if record and record.split is not None else None,
+        "history": [_version(each) for each in reversed(record.versions[: -len(name.serving)])] if record else [],
+    }
+
+
+def progress_of(pool: Pool, name: Name) -> Progress | None:
+    specs = [name.incoming] if name.incoming else [version.spec for version in name.serving]
+    deployments = (pool.fleet.deployments.get(spec.base.version) for spec in specs)
+    return name.progress or next((each.progress for each in deployments if each and each.progress), None)
+
+
+def overview(pool: Pool) -> dict[str, Any]:
+    used = budget.usage(pool.fleet.claims(), pool.instance.others_claims())
+    return {
+        "instance": pool.instance.name,
+        "models": [describe(pool, name) for _, name in sorted(pool.names.items())],
+        # Versions that no name points at any more, and that are finishing their last requests.
+        "draining": [
+            {"name": each.label, "version": each.spec.version, "requests": each.leases}
+            | {"pids": [replica.worker.pid for replica in each.replicas if replica.worker]}
+            for each in pool.fleet.deployments.values()
+            if not each.demand and each.replicas and not each.loading
+        ],
+        "memory": {
+            resource: {"budget": limit, "used": used[resource]} for resource, limit in pool.fleet.limits.items()
+        },
+    }
+
+
+def unready(pool: Pool) -> dict[str, str]:
+    """What keeps the server from being ready. A model that was evicted or idle still answers, so it does not."""
+    reasons = {}
+    for name in pool.names.values():
+        deployments = [pool.fleet.deployment(version.spec) for version in name.serving]
+        down = any(
+            each.failure and each.state() != "ready" and (each.resident or name.required) for each in deployments
+        )
+        if down or (name.required and not name.has_served):
+            reasons[name.name] = describe(pool, name)["error"] or "It is loading."
+    return reasons
+
+
+def exposition(pool: Pool) -> bytes:
+    metrics, status = pool.metrics, overview(pool)
+    for gauge in (metrics.open, metrics.waiting, metrics.workers, metrics.memory):
+        gauge.clear()
+    for model in status["models"]:
+        name = model["name"]
+        metrics.open.labels(name).set(model["requests"])
+        metrics.waiting.labels(name).set(sum(ticket.name == name and not ticket.swap for ticket in pool.fleet.tickets))
+        metrics.workers.labels(name).set(len(model["pids"]) if model["state"] == "ready" else 0)
+        for resource, size in model["memory"].items():
+            metrics.memory.labels(name, resource).set(size)
+    for resource, memory in status["memory"].items():
+        metrics.budget.labels(resource).set(memory["budget"])
+        metrics.reserved.labels(resource).set(memory["used"])
+    return generate_latest(metrics.registry)
+
+
+def _state(name: Name, deployment: Deployment | None) -> State:
+    if not deployment:
+        return "loading" if name.changes else "failed"
+    state, spec = deployment.state(), name.serving[0].spec
+    if state == "ready" and spec.adapter and not any(spec.version in each.attached() for each in deployment.replicas):
+        return "unloaded"
+    return state
+
+
+def _version(version: Version | None) -> dict[str, Any]:
+    if not version:
+        return dict.fromkeys(["version", "source", "adapter", "created"])
+    return {
+        "version": version.spec.version,
+        "source": version.source,
+        "adapter": version.adapter,
+        "created": version.created,
+    }

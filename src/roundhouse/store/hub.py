@@ -1,0 +1,85 @@
+"""Downloads from Hugging Face, into its usual cache, which other tools share."""
+
+import io
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, hf_hub_download, scan_cache_dir, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
+
+from roundhouse.core.engine import Report
+from roundhouse.core.errors import ModelError
+from roundhouse.core.events import Progress
+from roundhouse.store.layout import model_files
+
+
+def download(repository: str, revision: str | None, report: Report) -> tuple[dict[str, Path], str | None]:
+    """The model's files, and their commit if no other tool had downloaded the weights before."""
+    try:
+        info = HfApi().model_info(repository, revision=revision, timeout=60)
+    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
+        if isinstance(error, errors.RevisionNotFoundError) or not (cached := _cached(repository, revision)):
+            raise _explain(repository, error) from error
+        return cached, None
+    fetch = partial(_fetch, repository, info.sha, report)
+    present = {sibling.rfilename for sibling in info.siblings or () if "/" not in sibling.rfilename}
+    names = model_files(repository, present, fetch)
+    had = isinstance(
+        try_to_load_from_cache(
+            repository, max(names, key=lambda name: name.endswith(".safetensors")), revision=info.sha
+        ),
+        str,
+    )
+    return {name: fetch(name) for name in names}, None if had else info.sha
+
+
+def forget(commits: list[str]) -> int:
+    """Remove these revisions from the cache, and return the bytes freed."""
+    try:
+        removal = scan_cache_dir().delete_revisions(*commits)
+    except errors.CacheNotFound:
+        return 0
+    removal.execute()
+    return removal.expected_freed_size
+
+
+def _cached(repository: str, revision: str | None) -> dict[str, Path] | None:
+    """What another tool has downloaded, for a machine that is offline."""
+    try:
+        folder = Path(
+            snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=["config.json"])
+        )
+        present = {path.name for path in folder.iterdir()}
+        return {name: folder / name for name in model_files(repository, present, folder.joinpath)}
+    except (OSError, ValueError, ModelError):
+        return None
+
+
+def _fetch(repository: str, commit: str | None, report: Report, name: str) -> Path:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options |= {"file": io.StringIO(), "disable": False, "name": None}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.total:
+                report(Progress(f"Downloading {name}", int(self.n), int(self.total)))
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=commit, tqdm_class=Bar))
+    except Exception as error:
+        raise _explain(repository, error) from error
+
+
+def _explain(repository: str, error: Exception) -> ModelError:
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(f"{repository} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(f"{repository} has no such revision.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return ModelError(
+            f"{repository} is neither a folder nor a model on Hugging Face. If it is private, set HF_TOKEN."
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return ModelError(f"{repository} is not a folder here, and could not be fetched from Hugging Face: {cause}")

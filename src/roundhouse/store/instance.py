@@ -1,0 +1,112 @@
+"""An instance: the names that one server owns, and what it claims from a home that others share."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from filelock import BaseFileLock
+
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.spec import ModelSpec
+from roundhouse.store import blobs, locks
+from roundhouse.store.database import Database
+
+Claims = Mapping[str, tuple[str, int]]
+"""Resource and bytes, by a key. Claims with one key are for the same memory, and count once."""
+
+
+@dataclass(frozen=True)
+class Version:
+    spec: ModelSpec
+    source: str
+    adapter: str | None
+    created: int
+
+
+@dataclass(frozen=True)
+class NameRecord:
+    versions: tuple[Version, ...]  # oldest first
+    settings: Mapping[str, Any]
+    split: float | None = None  # the share of traffic that the last version gets, while the one before has the rest
+    declared: str | None = None  # what the config file last said about this name
+
+
+class Instance:
+    def __init__(self, database: Database, name: str, lock: BaseFileLock) -> None:
+        self.database, self.name, self._lock = database, name, lock
+        self._forget_claims()
+
+    @classmethod
+    def take(cls, database: Database, name: str) -> "Instance | None":
+        """None if another server holds it."""
+        if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
+            raise InvalidRequest("An instance's name has up to 64 small letters, digits, dots and dashes.", "instance")
+        lock = locks.take(database.home.instance_lock(name))
+        return cls(database, name, lock) if lock else None
+
+    def release(self) -> None:
+        self._forget_claims()
+        self._lock.release()
+
+    def read_names(self) -> dict[str, NameRecord]:
+        query, records = self.database.query, {}
+        for name, settings, split, declared in query(
+            "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", self.name
+        ):
+            rows = query(
+                "SELECT spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? ORDER BY position",
+                *(self.name, name),
+            )
+            versions = tuple(Version(ModelSpec(**json.loads(spec)), *rest) for spec, *rest in rows)
+            records[name] = NameRecord(versions, json.loads(settings), split, declared)
+        return records
+
+    def write_name(self, name: str, record: NameRecord | None) -> None:
+        query = self.database.query
+        with self.database.transaction():
+            query("DELETE FROM names WHERE instance = ? AND name = ?", self.name, name)
+            if record:
+                settings = json.dumps(record.settings)
+                query(
+                    "INSERT INTO names VALUES (?, ?, ?, ?, ?)", self.name, name, settings, record.split, record.declared
+                )
+                for position, each in enumerate(record.versions):
+                    row = (position, each.spec.to_json(), each.source, each.adapter, each.created)
+                    query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
+
+    @contextmanager
+    def holding(self, spec: ModelSpec) -> Iterator[None]:
+        """Keep a version's files from being collected until a name refers to it."""
+        rows: list[tuple[int]] = []
+        with self.database.transaction():
+            for files in (spec.files, spec.adapter or {}):
+                blobs.locate(self.database.home, files)
+                for digest in files.values():
+                    rows += self.database.query("INSERT INTO holds VALUES (?, ?) RETURNING rowid", self.name, digest)
+        try:
+            yield
+        finally:
+            self.database.query("DELETE FROM holds WHERE rowid BETWEEN ? AND ?", rows[0][0], rows[-1][0])
+
+    def others_claims(self) -> Claims:
+        rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)
+        running = running_instances(self.database, (row[0] for row in rows))
+        return {key: (resource, size) for instance, key, resource, size in rows if instance in running}
+
+    def reserve(self, claims: Claims) -> None:
+        """Replace this instance's reservations. Call it inside a transaction."""
+        self.database.query("DELETE FROM reservations WHERE instance = ?", self.name)
+        for key, (resource, size) in claims.items():
+            self.database.query("INSERT INTO reservations VALUES (?, ?, ?, ?)", self.name, key, resource, size)
+
+    def _forget_claims(self) -> None:
+        with self.database.transaction():
+            self.database.query("DELETE FROM holds WHERE instance = ?", self.name)
+            self.reserve({})
+
+
+def running_instances(database: Database, names: Iterable[str]) -> set[str]:
+    return {name for name in set(names) if locks.is_held(database.home.instance_lock(name))}

@@ -1,0 +1,129 @@
+"""From a source, as a user writes it, to stored files."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundhouse.core.engine import Report
+from roundhouse.core.errors import ModelError
+from roundhouse.store import blobs
+from roundhouse.store.database import Database
+from roundhouse.store.layout import ADAPTER_CONFIG, model_files
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+
+Files = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    source: str
+    files: Files
+    adapter_source: str | None = None
+    adapter: Files | None = None
+
+
+def default_name(source: str) -> str:
+    hub_id = _hub_id(source)
+    return hub_id["repository"] if hub_id else Path(source).expanduser().resolve().name
+
+
+def anchored(source: str, folder: Path | None = None) -> str:
+    """A local source as an absolute path, so that it means the same to a process with another working folder."""
+    path = (folder or Path.cwd()) / Path(source).expanduser() if source else None
+    return str(path.resolve()) if path and _is_local(str(path)) else source
+
+
+def resolve(database: Database, source: str, adapter: str | None, report: Report, *, refresh: bool = False) -> Resolved:
+    """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
+    files = _store(database, source, report, refresh)
+    if ADAPTER_CONFIG in files:
+        base = _named_base(database, files)
+        if adapter or not base:
+            raise ModelError(f"{source} is an adapter. Give its base as the source, and it as the adapter.")
+        source, adapter, files = base, source, _store(database, base, report, refresh)
+    if ADAPTER_CONFIG in files:
+        raise ModelError(f"The base of {adapter}, {source}, is an adapter itself.")
+    if adapter is None:
+        return Resolved(source, files)
+    adapter_files = _store(database, adapter, report, refresh)
+    if ADAPTER_CONFIG not in adapter_files:
+        raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    if (base := _named_base(database, adapter_files)) and _is_another(database, base, source, files):
+        raise ModelError(f"The adapter is for another base: its {ADAPTER_CONFIG} names {base}, not {source}.")
+    return Resolved(source, files, adapter, adapter_files)
+
+
+def _named_base(database: Database, files: Files) -> str | None:
+    try:
+        base = json.loads(blobs.locate(database.home, files)[ADAPTER_CONFIG].read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None  # the engine says what is wrong with the file
+    return base if isinstance(base, str) else None
+
+
+def _is_another(database: Database, named: str, source: str, files: Files) -> bool:
+    """Whether it is certain that `named` is not this base. Otherwise only the tensors' shapes can tell."""
+    if named == source:
+        return False
+    theirs, ours = _hub_id(named), _hub_id(source)
+    if theirs and ours and theirs["repository"].split("/")[1].lower() == ours["repository"].split("/")[1].lower():
+        return False  # the same model, perhaps from a mirror
+    weights = {digest for name, digest in files.items() if name.endswith(".safetensors")}
+    if _is_local(named):
+        known = {blobs.digest(database.home, path) for path in Path(named).expanduser().glob("model*.safetensors")}
+    else:
+        known = set((_pulled(database, named) or {}).values())
+    return not weights <= known if known else bool(theirs and ours)
+
+
+def _store(database: Database, source: str, report: Report, refresh: bool) -> Files:
+    try:
+        if hub_id := _hub_id(source):
+            return (not refresh and _pulled(database, source)) or _pull(database, hub_id, report)
+        if not _is_local(source):
+            raise ModelError(f"{source!r:.300} is neither a folder nor a Hugging Face id such as org/name[@revision].")
+        folder = Path(source).expanduser()
+        if not folder.is_dir():
+            raise ModelError(f"{source} is a file. Name the folder that holds config.json and the safetensors files.")
+        present = {path.name for path in folder.iterdir() if path.is_file()}
+        names = model_files(source, present, folder.joinpath)
+        return {name: blobs.add(database.home, folder / name, report) for name in names}
+    except OSError as error:
+        raise ModelError(f"{source} could not be stored: {error.strerror or error}.") from error
+
+
+def _hub_id(source: str) -> re.Match[str] | None:
+    return None if _is_local(source) else _HUB_ID.fullmatch(source)
+
+
+def _is_local(source: str) -> bool:
+    try:
+        return bool(source) and Path(source).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:
+    from roundhouse.store import hub  # slow to import
+
+    paths, revision = hub.download(hub_id["repository"], hub_id["revision"], report)
+    files = {name: blobs.add_from_hub(database.home, path, report) for name, path in paths.items()}
+    with database.transaction():
+        for old_files, old_revision in database.query("SELECT files, revision FROM pulls WHERE source = ?", hub_id[0]):
+            if json.loads(old_files) == files:
+                revision = revision or old_revision
+            elif old_revision:  # keep it known, so that it can be removed once no version uses it
+                pinned = f"{hub_id['repository']}@{old_revision}"
+                database.query("REPLACE INTO pulls VALUES (?, ?, ?)", pinned, old_files, old_revision)
+        database.query("REPLACE INTO pulls VALUES (?, ?, ?)", hub_id[0], json.dumps(files), revision)
+    return files
+
+
+def _pulled(database: Database, source: str) -> Files | None:
+    for (text,) in database.query("SELECT files FROM pulls WHERE source = ?", source):
+        files: Files = json.loads(text)
+        if all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
+            return files
+    return None

@@ -1,0 +1,129 @@
+"""The inside of a worker process: it loads one engine and answers calls on its standard streams."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report
+from roundhouse.core.errors import ModelError
+from roundhouse.core.progress import reporting
+from roundhouse.core.requests import Request
+from roundhouse.store import blobs
+from roundhouse.store.home import Home
+from roundhouse.workers import lifetime
+from roundhouse.workers.link import Link
+from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan
+
+
+class Child:
+    def __init__(self, home: Home, pipe: BinaryIO) -> None:
+        self._home, self._pipe = home, pipe
+        self._blueprint: Blueprint
+        self._engine: Engine
+        self._report: Report = lambda _: None
+        self._threads = 1
+        self._working_since: dict[int, float] = {}  # by thread
+        self.link = Link(self._write, self._answer)
+
+    def _answer(self, message: Plan | Load | Grant | Ping | Request) -> AsyncGenerator[Any, None]:
+        if isinstance(message, Load):
+            return self._load()
+        return self._control(message) if isinstance(message, Plan | Grant | Ping) else self._engine.run(message)
+
+    async def _control(self, message: Plan | Grant | Ping) -> AsyncGenerator[Any, None]:
+        if isinstance(message, Grant):
+            self._threads = message.threads
+        elif isinstance(message, Ping):
+            now = time.monotonic()
+            yield now - min([now, *self._working_since.values()])
+        else:
+            await asyncio.to_thread(self._plan, message)
+            yield self._blueprint.footprint
+
+    def _plan(self, message: Plan) -> None:
+        host = Host(
+            locate=partial(blobs.locate, self._home),
+            cache=self._home.cache,
+            budget=message.budget,
+            report=lambda progress: self._report(progress),
+            threads=lambda: self._threads,
+            call=self._call,
+            working=self._working,
+        )
+        with self._working():
+            self._blueprint = _find_planner(message.spec.engine)(message.spec, host)
+
+    async def _load(self) -> Events:
+        def load(report: Report) -> None:
+            self._report = report
+            self._engine = self._blueprint.load()
+
+        async with aclosing(reporting(load)) as progress:
+            async for event in progress:
+                yield event
+        yield self._engine.info
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self._working_since[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._working_since[threading.get_ident()]
+
+    def _call(self, model: str, request: Request) -> Events:
+        return self.link.call(Forward(model, request))
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._pipe.write(data)
+            self._pipe.flush()
+        except OSError:
+            os._exit(0)
+
+
+def _find_planner(engine: str) -> Planner:
+    installed = entry_points(group="roundhouse.engines")
+    if engine not in installed.names:
+        raise ModelError(f"No engine named {engine!r} is installed; there is {', '.join(sorted(installed.names))}.")
+    planner: Planner = installed[engine].load()
+    return planner
+
+
+async def _serve(home: Home, incoming: int, outgoing: BinaryIO) -> None:
+    loop, child = asyncio.get_running_loop(), Child(home, outgoing)
+
+    def listen() -> None:  # a thread, since Windows cannot wait on an inherited pipe in an event loop
+        while data := os.read(incoming, 2**16):
+            loop.call_soon_threadsafe(child.link.receive, data)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    await asyncio.Event().wait()
+
+
+def main() -> None:
+    lifetime.die_with_parent()
+    # Ctrl-C and a service manager's SIGTERM reach the whole group; the parent drains first, then stops its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # The pipe becomes private: whatever an engine prints goes to the log, and it reads nothing.
+    incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    asyncio.run(_serve(Home(Path(sys.argv[1])), incoming, outgoing))
+
+
+if __name__ == "__main__":
+    main()

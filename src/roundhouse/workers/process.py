@@ -1,0 +1,168 @@
+"""An engine in a child process, seen from its parent."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import psutil
+
+from roundhouse.core.engine import Events, Report
+from roundhouse.core.errors import NotFound, Unavailable
+from roundhouse.core.events import Footprint, ModelInfo
+from roundhouse.core.requests import Request
+from roundhouse.core.spec import ModelSpec
+from roundhouse.store.home import Home
+from roundhouse.workers import lifetime
+from roundhouse.workers.link import Link
+from roundhouse.workers.wire import Grant, Load, Ping, Plan
+
+Caller = Callable[[str, Request], Events]
+log = logging.getLogger(__name__)
+
+HANG_SECONDS = 300.0  # a step of a large model on a small CPU can take minutes
+_SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
+
+# The engine decides how many threads run. These libraries would each start one for every core.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def _no_other_models(model: str, _: Request) -> Events:
+    raise NotFound(f"There is no model {model!r} here.")
+
+
+class Worker:
+    """An `Engine`, once `plan` has made it and `load` has returned."""
+
+    footprint: Footprint
+    info: ModelInfo
+
+    def __init__(self, process: asyncio.subprocess.Process, call: Caller, hang_timeout: float) -> None:
+        self._process, self._hang_timeout, self._threads = process, hang_timeout, 0
+        self._cause: str | None = None
+        self._link = Link(self._write, lambda forward: call(forward.model, forward.request))
+        self.exited = asyncio.create_task(self._listen())
+        """Done once the process is gone, with a sentence on how."""
+
+    @classmethod
+    async def plan(
+        cls,
+        spec: ModelSpec,
+        home: Home,
+        budget: Mapping[str, int],
+        call: Caller = _no_other_models,
+        hang_timeout: float = HANG_SECONDS,
+    ) -> "Worker":
+        """Start a process that has checked and sized the model."""
+        command = [sys.executable, "-P", "-m", "roundhouse.workers.child", str(home.path)]
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
+        try:
+            process = await asyncio.create_subprocess_exec(*command, env=os.environ | _ENVIRONMENT, **pipes)
+        except OSError as error:
+            raise Unavailable(f"No worker could be started: {error.strerror}.") from error
+        lifetime.adopt(process.pid)
+        worker = cls(process, call, hang_timeout)
+        try:
+            [worker.footprint] = [event async for event in worker._link.call(Plan(spec, dict(budget)))]
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    async def load(self, report: Report) -> None:
+        patience, loop = _SILENT_LOAD * self._hang_timeout, asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(patience) as silence, contextlib.aclosing(self._link.call(Load())) as events:
+                async for event in events:
+                    silence.reschedule(loop.time() + patience)
+                    if isinstance(event, ModelInfo):
+                        self.info = event
+                    else:
+                        report(event)
+        except BaseException as error:
+            await self.stop()
+            if isinstance(error, TimeoutError):
+                raise Unavailable(f"The model made no progress in loading for {patience:g} seconds.") from None
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._cause is None and self._process.returncode is None
+
+    def run(self, request: Request) -> Events:
+        return self._link.call(request)
+
+    def notify(self, request: Request) -> None:
+        """Send a request whose answer does not matter."""
+        self._link.notify(request)
+
+    def grant(self, threads: int) -> None:
+        if threads != self._threads:
+            self._threads = threads
+            self._link.notify(Grant(threads))
+
+    def private_memory(self) -> int | None:
+        """Resident bytes that are not mapped files."""
+        try:
+            process = psutil.Process(self.pid)
+            if sys.platform == "linux":
+                memory = process.memory_info()
+                return memory.rss - memory.shared
+            return max(0, process.memory_info().rss - sum(self.footprint.shared.values()))
+        except psutil.Error:
+            return None
+
+    async def stop(self) -> None:
+        """Returns once the process is gone. A worker has nothing to save, so it is simply killed."""
+        self._kill("The model was unloaded.")
+        await asyncio.shield(self.exited)
+
+    def _kill(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    def _write(self, data: bytes) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(data)
+
+    async def _listen(self) -> str:
+        assert self._process.stdout and self._process.stdin
+        watching, relaying = asyncio.create_task(self._watch()), asyncio.create_task(self._relay_log())
+        try:
+            while data := await self._process.stdout.read(2**16):
+                self._link.receive(data)
+        except Exception as error:
+            self._kill(f"The model's worker sent what cannot be read ({type(error).__name__}).")
+        self._process.stdin.close()
+        status = await self._process.wait()
+        if status == -9:
+            self._cause = self._cause or "The model's worker was killed, perhaps for lack of memory."
+        self._cause = self._cause or f"The model's worker ended with status {status}; the server's log may say why."
+        watching.cancel()
+        self._link.close(Unavailable(self._cause))
+        await asyncio.wait([relaying], timeout=1)
+        return self._cause
+
+    async def _watch(self) -> None:
+        """A worker has hung if it does not answer, or if it answers that one step is taking too long."""
+        with contextlib.suppress(TimeoutError):
+            stalled = 0.0
+            while stalled < self._hang_timeout:
+                await asyncio.sleep(min(5, self._hang_timeout / 4))
+                async with asyncio.timeout(self._hang_timeout):
+                    [stalled] = [seconds async for seconds in self._link.call(Ping())]
+        self._kill(f"The model's worker hung for {self._hang_timeout:g} seconds, and was stopped.")
+
+    async def _relay_log(self) -> None:
+        assert self._process.stderr
+        while data := await self._process.stderr.read(2**16):
+            log.warning("%s", data.decode(errors="replace").rstrip(), extra={"pid": self.pid})

@@ -1,0 +1,72 @@
+"""How requests and events are written on a worker's pipe: msgpack, with a closed set of dataclasses. No pickle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import msgpack
+
+from roundhouse.core import events, requests
+from roundhouse.core.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The first call to a worker. It yields the model's `Footprint`."""
+
+    spec: ModelSpec
+    budget: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The second call. It yields `Progress`, then `ModelInfo`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """The cores that the worker may use from its next step on."""
+
+    threads: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Yields the seconds for which the worker has been in one step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """A worker's call to another model."""
+
+    model: str
+    request: requests.Request
+
+
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (*vars(events).values(), *vars(requests).values(), ModelSpec, Plan, Load, Grant, Ping, Forward)
+    if isinstance(kind, type) and is_dataclass(kind)
+}
+_DATACLASS = 1
+
+
+def pack(value: object) -> bytes:
+    return bytes(msgpack.packb(value, default=_to_extension))
+
+
+def unpacker() -> Any:
+    """Feed it bytes as they come, and iterate over it for whole values."""
+    return msgpack.Unpacker(ext_hook=_from_extension, strict_map_key=False, max_buffer_size=2**30)
+
+
+def _to_extension(value: Any) -> Any:
+    name = type(value).__name__
+    if _TYPES.get(name) is not type(value):
+        raise TypeError(f"A {name} cannot be sent to another process.")
+    return msgpack.ExtType(_DATACLASS, pack([name, *(getattr(value, field) for field in value.__match_args__)]))
+
+
+def _from_extension(_: int, data: bytes) -> Any:
+    name, *fields = msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
+    return _TYPES[name](*fields)
