@@ -29,18 +29,20 @@ def _drive(function: Callable[[Callable[[Any], Any]], R]) -> Generator[Any, Any,
     outward: SimpleQueue[tuple[int, Any]] = SimpleQueue()
     inward: SimpleQueue[tuple[int, Any]] = SimpleQueue()
     turn, closed = threading.Lock(), threading.Event()
-    told: set[threading.Thread] = set()
+    told = False  # whether the function's own thread has been given GeneratorExit
     ignored = RuntimeError("The function ignored GeneratorExit and called back again.")
 
     def callback(value: Any = None) -> Any:
+        nonlocal told
+        own = threading.current_thread() is thread
         with turn:  # the function may report from several threads
-            if threading.current_thread() in told:
+            if own and told:
                 outward.put((_RAISE, ignored))
             if not closed.is_set():
                 outward.put((_YIELD, value))
                 kind, reply = inward.get()
             if closed.is_set():
-                told.add(threading.current_thread())
+                told |= own
                 raise GeneratorExit
         if kind == _RAISE:
             raise reply

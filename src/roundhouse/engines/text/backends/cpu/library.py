@@ -19,7 +19,7 @@ from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
-from roundhouse.engines.text.backends.cpu.isa import Isa, target_machine
+from roundhouse.engines.text.backends.cpu.isa import Isa, runnable, target_machine
 
 ENTRY = "roundhouse_replay"
 BUILD_STAGES = 40
@@ -58,8 +58,9 @@ def compile_kernels(isa: Isa, triple: str, report: Report, *, assembly: bool = F
     """Numba fixes its target when it is imported and never returns its memory, so it gets its own process."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
         "ROUNDHOUSE_KERNEL_TARGET": json.dumps({"isa": asdict(isa), "triple": triple}),
+        # Numba also compiles each function for itself. That code never runs, but all its instructions must exist.
         "NUMBA_CPU_NAME": "generic",
-        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in isa.features),
+        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in {*isa.features, *runnable()[0].features}),
         "NUMBA_OPT": "0",  # the whole program is optimised once, at the end
     }
     command = [sys.executable, "-P", "-m", f"{__package__}.kernels.build", *(["--assembly"] if assembly else [])]

@@ -1,0 +1,116 @@
+"""Small generated models, saved as `transformers` and PEFT save real ones."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from roundhouse.core.engine import Host
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.text.batch import PAGE, Chunk
+from roundhouse.engines.text.layout import Layout
+from roundhouse.engines.text.runner import Runner
+from roundhouse.store.blobs import digest
+from roundhouse.store.home import Home
+
+SMALL, REAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SPECIAL = ["<|start|>", "<|end|>"]
+VOCABULARY = 259  # two special tokens, the bytes, and a row of padding
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer():
+    spellings = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: i for i, each in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    return tokenizer
+
+
+def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", **settings):
+    """Every parameter is random, norms and biases too, so that leaving one out shows.
+
+    Matrices lie on a grid that int8 holds exactly, so the int8 kernels can be held to a tight tolerance too.
+    """
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 96,
+        "intermediate_size": 176,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings, bos_token_id=0, eos_token_id=1, pad_token_id=1)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        if parameter.ndim == 2:
+            parameter.data = (parameter.data * 256).round().clamp(-127, 127) / 256
+            parameter.data[:, ::64] = parameter.data[:, ::64].ge(0) * (254 / 256) - 127 / 256
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
+    return folder
+
+
+def make_adapter(folder, base, *, seed=0, spread=0.1, **settings):
+    import peft
+
+    torch.manual_seed(seed)
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
+    model = peft.get_peft_model(reference(base), peft.LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, spread)
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit(path, **changes):
+    """Change keys of a JSON file; `...` removes one."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def reference(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def reference_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def files_of(folder, cache):
+    paths = {path.name: path for path in Path(folder).iterdir() if path.is_file()}
+    return paths, {name: digest(Home(cache.parent), path) for name, path in paths.items()}
+
+
+def host_for(folder, cache, threads=lambda: 2, report=lambda _: None):
+    paths, digests = files_of(folder, cache)
+    return Host(lambda _: paths, cache, {"ram": 2**33}, report, threads, None, nullcontext), digests
+
+
+def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, **host):
+    host, digests = host_for(folder, cache, **host)
+    return Runner(Layout(ModelSpec("text", digests, strategy, kv_cache), host), host)
+
+
+def logits_of(runner, tokens, step=128, adapter=None):
+    pages = range(len(tokens) // PAGE + 1)
+    chunks = [(tokens[start : start + step], start) for start in range(0, len(tokens), step)]
+    return np.vstack([runner.forward([Chunk(part, at, pages, len(part), adapter)]).copy() for part, at in chunks])
+
+
+def some_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, VOCABULARY, count).tolist()

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+
+from tests.checkpoints import REAL, SMALL, make_adapter, make_model
+
+pytest.register_assert_rewrite("tests.servers")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared") / "cache"
+    (folder / "kernels").mkdir(parents=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def new_home(tmp_path_factory, cache):
+    """Empty homes, which share only the compiled kernels."""
+
+    def make():
+        home = tmp_path_factory.mktemp("home")
+        (home / "cache").mkdir()
+        (home / "cache" / "kernels").symlink_to(cache / "kernels", target_is_directory=True)
+        return home
+
+    return make
+
+
+@pytest.fixture
+def home(new_home, monkeypatch):
+    path = new_home()
+    monkeypatch.setenv("ROUNDHOUSE_HOME", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("other"), seed=1, max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory, tiny):
+    return [make_adapter(tmp_path_factory.mktemp("adapter"), tiny, seed=seed) for seed in range(2)]
+
+
+def _download(repository):
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+
+
+@pytest.fixture(scope="session")
+def small():
+    return _download(SMALL)
+
+
+@pytest.fixture(scope="session")
+def real():
+    return _download(REAL)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -1,0 +1,113 @@
+"""The engine's loop, one step at a time."""
+
+import random
+import time
+
+import pytest
+
+from roundhouse.core.events import Delta, Finish, Usage
+from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.engines.text.generation import Generation
+from roundhouse.engines.text.intake import Intake
+from roundhouse.engines.text.stepper import Stepper
+from roundhouse.engines.text.tokenizer import Tokenizer
+from tests.checkpoints import open_runner, some_tokens
+
+ENDLESS = Stops(ignore_eos=True)
+
+
+class Bench:
+    def __init__(self, folder, cache, **options):
+        self.runner = open_runner(folder, cache, "cpu fp32i8", **options)
+        self.stepper, paths = Stepper(self.runner), self.runner.layout.paths
+        self._intake = Intake(paths, Tokenizer(paths))
+
+    def add(self, request):
+        events, layout = [], self.runner.layout
+        order = self._intake.prepare(request, layout.vocabulary, layout.context)
+        generation = Generation(order, self._intake.tokenizer, time.monotonic(), events.append)
+        self.stepper.add(generation)
+        return generation, events
+
+    def finish(self):
+        while self.stepper.open:
+            self.stepper.step()
+        assert self.stepper.scheduler.pages.available == self.runner.layout.pages
+
+
+def answer(events):
+    """Everything but the order of the choices and the count of cached tokens; log-probabilities to the last bit."""
+    *rest, usage = events
+    return sorted(rest, key=lambda event: event.choice), usage.prompt_tokens, usage.completion_tokens
+
+
+def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(tiny, cache):
+    rng, stem = random.Random(0), some_tokens(150)
+    requests = [
+        Generate(
+            prompts=[stem[: rng.randint(1, 150)] + some_tokens(rng.randint(0, 9), seed)],
+            max_tokens=rng.randint(1, 60),
+            n=rng.randint(1, 3),
+            sampling=Sampling(temperature=rng.choice([0, 1]), top_p=0.9, frequency_penalty=0.3, seed=seed),
+            stops=Stops(["e"], encounters=[2]),
+            top_logprobs=2,
+            echo=seed % 5 == 0,
+            bulk=seed % 3 == 0,
+        )
+        for seed in range(24)
+    ]
+    alone = []
+    for request in requests:
+        bench = Bench(tiny, cache)
+        _, events = bench.add(request)
+        bench.finish()
+        alone.append(answer(events))
+
+    for kv_cache in (None, 16 * 16 * 384):  # ample, and 16 pages: room for one long sequence
+        bench, streams = Bench(tiny, cache, kv_cache=kv_cache), []
+        for request in requests * 2:
+            streams.append(bench.add(request)[1])
+            for _ in range(rng.randrange(3)):
+                bench.stepper.step()
+        bench.finish()
+        assert [answer(events) for events in streams] == alone * 2
+        assert sum(events[-1].cached_tokens for events in streams) > 0
+
+
+@pytest.mark.parametrize("steps", [0, 1, 5], ids=["queued", "in its prompt", "decoding"])
+def test_a_cancelled_request_is_gone_within_a_step(steps, tiny, cache):
+    bench = Bench(tiny, cache)
+    generation, events = bench.add(Generate(prompts=[some_tokens(300)], n=2, stops=ENDLESS))
+    for _ in range(steps):
+        bench.stepper.step()
+    generation.cancelled, before = True, len(events)
+    bench.stepper.step()
+    scheduler = bench.stepper.scheduler
+    assert (scheduler.running, scheduler.waiting, len(events)) == ([], [], before)
+    assert scheduler.pages.available == scheduler.pages.total
+
+
+def test_a_deadline_ends_running_and_queued_requests(tiny, cache):
+    bench = Bench(tiny, cache)
+    (running, talk), (_, queued) = (
+        bench.add(Generate(prompts=["a"], stops=Stops(max_time=t, ignore_eos=True))) for t in (999, 0)
+    )
+    for _ in range(30):
+        bench.stepper.step()
+    running.deadline = 0
+    bench.finish()
+    assert queued == [Finish(0, "deadline"), Usage(1, 0, 0, 0)]
+    assert isinstance(talk[0], Delta) and talk[-2:] == [Finish(0, "deadline"), Usage(1, 30, 0, 0)]
+
+
+def test_a_failed_step_ends_its_requests_and_poisons_no_later_one(tiny, cache, monkeypatch):
+    request, healthy, bench = Generate(prompts=[some_tokens(50)], max_tokens=9), Bench(tiny, cache), Bench(tiny, cache)
+    _, expected = healthy.add(request)
+    healthy.finish()
+    _, failed = bench.add(request)
+    with monkeypatch.context() as patch:
+        patch.setattr(bench.runner, "forward", lambda _: 1 / 0)
+        bench.finish()
+    _, later = bench.add(request)
+    bench.finish()
+    assert isinstance(failed[0], ZeroDivisionError) and later == expected

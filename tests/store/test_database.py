@@ -1,0 +1,60 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from roundhouse.core.errors import RoundhouseError
+from roundhouse.pool.settings import Settings
+from roundhouse.store import keys
+from roundhouse.store.database import MIGRATIONS, Database
+from roundhouse.store.home import Home
+from roundhouse.store.instance import Instance
+
+NEXT = ["ALTER TABLE keys ADD COLUMN note TEXT DEFAULT 'migrated'"]
+
+
+def test_every_schema_has_a_stored_sample():
+    assert len(list(Path(__file__).parent.glob("schema-*.sql"))) == len(MIGRATIONS)
+
+
+@pytest.mark.parametrize("dump", sorted(Path(__file__).parent.glob("schema-*.sql")), ids=lambda path: path.stem)
+def test_what_any_release_stored_opens_whole(dump, tmp_path):
+    with sqlite3.connect(tmp_path / "roundhouse.db") as connection:
+        connection.executescript(dump.read_text())
+    database = Database(Home(tmp_path))
+    record = Instance.take(database, "default").read_names()["team/support:v2"]
+    assert Settings(**record.settings) == Settings(workers=2, pinned=True, sampling={"temperature": 0.5})
+    assert [(each.spec.version, each.adapter) for each in record.versions] == [
+        ("99391a5bf322", None),
+        ("036410dbf815", "org/lora"),
+    ]
+    assert record.split == 0.25
+    assert [(key.name, key.hash, key.role, key.rate) for key in keys.read(database)] == [
+        ("ops", keys.fingerprint("rh-sample"), "admin", 60)
+    ]
+
+
+def test_a_migration_keeps_the_data_and_runs_once_under_concurrent_starts(tmp_path):
+    keys.create(Database(Home(tmp_path)), "app", "inference", None)
+    with ThreadPoolExecutor(6) as pool:
+        found = pool.map(
+            lambda _: Database(Home(tmp_path), [*MIGRATIONS, NEXT]).query("SELECT name, note FROM keys"), range(6)
+        )
+    assert list(found) == [[("app", "migrated")]] * 6
+    with pytest.raises(RoundhouseError, match="newer Roundhouse"):
+        Database(Home(tmp_path))
+
+
+def test_a_failed_migration_changes_nothing(tmp_path):
+    Database(Home(tmp_path))
+    with pytest.raises(RoundhouseError, match="syntax"):
+        Database(Home(tmp_path), [*MIGRATIONS, [*NEXT, "NONSENSE"]])
+    assert "note" not in [column[1] for column in Database(Home(tmp_path)).query("PRAGMA table_info(keys)")]
+
+
+def test_a_damaged_file_is_named_and_left_alone(tmp_path):
+    (tmp_path / "roundhouse.db").write_text("not a database" * 100)
+    with pytest.raises(RoundhouseError, match=r"roundhouse\.db cannot be opened"):
+        Database(Home(tmp_path))
+    assert (tmp_path / "roundhouse.db").read_text() == "not a database" * 100

@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import pytest
+
+from roundhouse.core.errors import ModelError
+from roundhouse.core.spec import ModelSpec
+from roundhouse.store import blobs, garbage, hub, sources
+from roundhouse.store.database import Database
+from roundhouse.store.home import Home
+from roundhouse.store.instance import Instance
+from tests.checkpoints import REAL, SMALL, edit
+
+
+@pytest.fixture
+def database(home):
+    return Database(Home(home))
+
+
+def resolve(database, source, adapter=None):
+    return sources.resolve(database, str(source), adapter and str(adapter), lambda _: None)
+
+
+def test_a_pulled_model_needs_no_network(database, monkeypatch):
+    pulled = resolve(database, SMALL)
+    assert "model.safetensors" in pulled.files and "vocab.json" not in pulled.files
+    monkeypatch.delattr(hub, "download")
+    assert resolve(database, SMALL) == pulled
+
+
+def test_an_adapter_that_names_another_hub_model_is_refused(database, adapters, tmp_path):
+    edit(shutil.copytree(adapters[0], tmp_path / "a") / "adapter_config.json", base_model_name_or_path=REAL)
+    with pytest.raises(ModelError, match=f"names {REAL}, not {SMALL}"):
+        resolve(database, SMALL, tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "no config.json"),
+        ({"config.json": "{}", "pytorch_model.bin": ""}, "Pickled"),
+        ({"adapter_config.json": "{}", "adapter_model.bin": ""}, "Pickled"),
+        ({"adapter_config.json": "{}", "adapter_model.safetensors": ""}, "is an adapter"),
+        ({"config.json": "{}", "model.safetensors.index.json": "[]"}, "weight_map"),
+        (
+            {
+                "config.json": "{}",
+                "model.safetensors.index.json": json.dumps({"weight_map": {"a": "../x.safetensors"}}),
+            },
+            "lacks",
+        ),
+    ],
+)
+def test_a_folder_that_is_no_model_says_why(database, tmp_path, files, cause):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ModelError, match=cause):
+        resolve(database, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "source", ["", "./absent", "one-word", "a/b/c", "a\0b", "x" * 5000, "~nobody-at-all/x"], ids=range(7)
+)
+def test_what_is_no_source_says_so(database, source):
+    with pytest.raises(ModelError, match="neither a folder nor"):
+        resolve(database, sources.anchored(source))
+
+
+def test_files_that_are_being_loaded_are_not_collected(database, tiny):
+    instance, spec = Instance.take(database, "default"), ModelSpec("text", resolve(database, tiny).files)
+    with instance.holding(spec):
+        assert garbage.collect(database) == 0
+        blobs.locate(database.home, spec.files)
+    assert garbage.collect(database) == sum((tiny / name).stat().st_size for name in spec.files)
+    assert resolve(database, tiny).files == spec.files and blobs.locate(database.home, spec.files)

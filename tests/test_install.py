@@ -1,0 +1,45 @@
+"""The base install, as users get it, run outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.servers import environment
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **options)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", "run.py"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Add everything"]):
+        run(*git, *arguments, cwd=folder)
+    return folder
+
+
+def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
+    venv.create(tmp_path / "venv", with_pip=True)
+    scripts, options = tmp_path / "venv" / "bin", {"cwd": tmp_path, "env": environment(tmp_path / "home")}
+    for origin, flags in (
+        (next(tmp_path.glob("*.whl")).as_uri(), []),
+        (f"git+{clone.as_uri()}", ["--force-reinstall", "--no-deps"]),
+    ):
+        run(scripts / "pip", "install", "--no-compile", *flags, origin)
+        assert "Packing" in run(scripts / "roundhouse", "run", tiny, "Hi", "--max-tokens", 9, **options).stderr
+        with pytest.raises(subprocess.CalledProcessError) as failure:
+            run(scripts / "roundhouse", "run", tiny, "Hi", "--strategy", "cuda fp16", **options)
+        assert f'pip install "roundhouse-server[torch] @ {origin}' in failure.value.stderr
+        run(scripts / "roundhouse", "prune", **options)
