@@ -189,7 +189,7 @@ class Fleet:
         need = budget.claims_of(deployment.footprint, "new")
         if budget.short_of(self.limits, need, self.claims(), self._instance.others_claims()):
             return False
-        with self._instance.database.transaction():  # another server may be about to take the same memory
+        with self._instance.database.transaction(durable=False):  # another server may be about to take the same memory
             if budget.short_of(self.limits, need, self.claims(), self._instance.others_claims()):
                 return False
             self._supervisor.start(deployment)
@@ -239,7 +239,7 @@ class Fleet:
 
     def _publish(self) -> None:
         if (claims := self.claims()) != self._reserved:
-            with self._instance.database.transaction():
+            with self._instance.database.transaction(durable=False):
                 self._instance.reserve(claims)
             self._reserved = claims
 

@@ -24,7 +24,7 @@ from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.pool.supervisor import Supervisor
-from roundhouse.store import garbage, sources
+from roundhouse.store import blobs, garbage, sources
 from roundhouse.store.instance import Instance, NameRecord, Version
 from roundhouse.workers.process import HANG_SECONDS
 
@@ -255,6 +255,7 @@ class Pool:
         try:
             with self.instance.holding(spec):
                 async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
+                    await asyncio.to_thread(blobs.sync, self.instance.database.home, (spec.adapter or {}).values())
                     self._commit(name, record)
         except Exception:
             self.metrics.swaps.labels(name.name, "failed").inc()

@@ -4,17 +4,20 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Mapping
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
-from roundhouse.core.files import replacing
 from roundhouse.store.home import Home
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
-_PIECE = 4 * 2**20
+_PIECE = 2**20
 
 
 def path_of(home: Home, sha256: str) -> Path:
@@ -51,27 +54,62 @@ def add_from_hub(home: Home, path: Path, report: Report) -> str:
     return target.name
 
 
-def add(home: Home, path: Path, report: Report) -> str:
-    """Copy a file in, unless it is unchanged since it last was."""
+def add(home: Home, path: Path, report: Report, *, wait: bool = True) -> str:
+    """Copy a file in, unless it is unchanged since it last was.
+
+    Waiting for the disk takes as long as loading an adapter. Without `wait` the two overlap, and the caller must
+    call `sync` before it records the blob anywhere.
+    """
     identity = _identity(path)
     if (known := _recall(home, identity)) and path_of(home, known).exists():
         return known
-    hasher, size = hashlib.sha256(), identity[1]
+    home.blobs.mkdir(parents=True, exist_ok=True)
     incoming = home.blobs / f"{secrets.token_hex(8)}.part"
     try:
-        with path.open("rb") as source, replacing(incoming) as copy:
-            while piece := source.read(_PIECE):
-                hasher.update(piece)
-                copy.write(piece)
-                if size > _PIECE:
-                    report(Progress(f"Copying {path.name}", min(size, copy.tell()), size))
+        found = _copy(path, incoming, report)
         if _identity(path) != identity:
             raise ModelError(f"{path.name} changed while it was being read. Try again once it is written.")
-        if not (blob := path_of(home, hasher.hexdigest())).exists():
-            incoming.replace(blob)
+        if wait := wait or path_of(home, found).exists():
+            _flush(incoming)
+        incoming.replace(path_of(home, found))  # also mends a blob that lost power before it was ever recorded
     finally:
         incoming.unlink(missing_ok=True)
-    return _remember(home, identity, hasher.hexdigest())
+
+    def settle() -> None:
+        with suppress(OSError):  # `sync` reports it
+            sync(home, [found])
+            _remember(home, identity, found)
+
+    if wait:
+        _remember(home, identity, found)
+    else:
+        threading.Thread(target=settle).start()
+    return found
+
+
+def sync(home: Home, digests: Iterable[str]) -> None:
+    for sha256 in digests:
+        with suppress(PermissionError):  # a link into a read-only cache, which was not written here
+            _flush(path_of(home, sha256))
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _copy(path: Path, target: Path, report: Report) -> str:
+    hasher, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb") as source, target.open("wb") as copy, ThreadPoolExecutor(1) as thread:
+        hashing: deque[Future[None]] = deque()
+        while piece := source.read(_PIECE):
+            hashing.append(thread.submit(hasher.update, piece))
+            copy.write(piece)
+            if len(hashing) > 4:
+                hashing.popleft().result()
+            if size > 64 * _PIECE:
+                report(Progress(f"Copying {path.name}", min(size, copy.tell()), size))
+    return hasher.hexdigest()
 
 
 def digest(home: Home, path: Path) -> str:

@@ -51,14 +51,20 @@ class Database:
         return self._connection.execute(statement, values).fetchall()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Takes the write lock at once, so what is read inside stays true."""
+    def transaction(self, *, durable: bool = True) -> Iterator[None]:
+        """Takes the write lock at once, so what is read inside stays true.
+
+        What only matters while a server runs need not be `durable`, and then does not wait for the disk.
+        """
+        if not durable:
+            self.query("PRAGMA synchronous = NORMAL")
         self.query("BEGIN IMMEDIATE")
         try:
             yield
             self.query("COMMIT")
         finally:
             self._connection.rollback()
+            self.query("PRAGMA synchronous = FULL")
 
     @property
     def _connection(self) -> sqlite3.Connection:

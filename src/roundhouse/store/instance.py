@@ -81,7 +81,7 @@ class Instance:
     def holding(self, spec: ModelSpec) -> Iterator[None]:
         """Keep a version's files from being collected until a name refers to it."""
         rows: list[tuple[int]] = []
-        with self.database.transaction():
+        with self.database.transaction(durable=False):
             for files in (spec.files, spec.adapter or {}):
                 blobs.locate(self.database.home, files)
                 for digest in files.values():
@@ -89,7 +89,8 @@ class Instance:
         try:
             yield
         finally:
-            self.database.query("DELETE FROM holds WHERE rowid BETWEEN ? AND ?", rows[0][0], rows[-1][0])
+            with self.database.transaction(durable=False):
+                self.database.query("DELETE FROM holds WHERE rowid BETWEEN ? AND ?", rows[0][0], rows[-1][0])
 
     def others_claims(self) -> Claims:
         rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)
@@ -103,7 +104,7 @@ class Instance:
             self.database.query("INSERT INTO reservations VALUES (?, ?, ?, ?)", self.name, key, resource, size)
 
     def _forget_claims(self) -> None:
-        with self.database.transaction():
+        with self.database.transaction(durable=False):
             self.database.query("DELETE FROM holds WHERE instance = ?", self.name)
             self.reserve({})
 

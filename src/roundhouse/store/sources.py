@@ -1,6 +1,7 @@
 """From a source, as a user writes it, to stored files."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,13 +27,13 @@ class Resolved:
 
 def default_name(source: str) -> str:
     hub_id = _hub_id(source)
-    return hub_id["repository"] if hub_id else Path(source).expanduser().resolve().name
+    return hub_id["repository"] if hub_id else os.path.basename(os.path.abspath(os.path.expanduser(source)))
 
 
 def anchored(source: str, folder: Path | None = None) -> str:
     """A local source as an absolute path, so that it means the same to a process with another working folder."""
-    path = (folder or Path.cwd()) / Path(source).expanduser() if source else None
-    return str(path.resolve()) if path and _is_local(str(path)) else source
+    path = os.path.join(folder or "", os.path.expanduser(source))
+    return os.path.realpath(path) if source and os.path.exists(path) else source
 
 
 def resolve(database: Database, source: str, adapter: str | None, report: Report, *, refresh: bool = False) -> Resolved:
@@ -89,7 +90,8 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
             raise ModelError(f"{source} is a file. Name the folder that holds config.json and the safetensors files.")
         present = {path.name for path in folder.iterdir() if path.is_file()}
         names = model_files(source, present, folder.joinpath)
-        return {name: blobs.add(database.home, folder / name, report) for name in names}
+        wait = ADAPTER_CONFIG not in names
+        return {name: blobs.add(database.home, folder / name, report, wait=wait) for name in names}
     except OSError as error:
         raise ModelError(f"{source} could not be stored: {error.strerror or error}.") from error
 
@@ -99,10 +101,7 @@ def _hub_id(source: str) -> re.Match[str] | None:
 
 
 def _is_local(source: str) -> bool:
-    try:
-        return bool(source) and Path(source).expanduser().exists()
-    except (OSError, RuntimeError):
-        return False
+    return os.path.exists(os.path.expanduser(source))
 
 
 def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:

@@ -26,8 +26,14 @@ log = logging.getLogger(__name__)
 HANG_SECONDS = 300.0  # a step of a large model on a small CPU can take minutes
 _SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
 
-# The engine decides how many threads run. These libraries would each start one for every core.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ENVIRONMENT = {
+    # The engine decides how many threads run. These libraries would each start one for every core.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc would otherwise map and fault in fresh pages for each short-lived array of 128 KiB or more.
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * 2**20),
+}
 
 
 def _no_other_models(model: str, _: Request) -> Events:

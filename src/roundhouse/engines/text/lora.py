@@ -5,16 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.ops import Linear
 
@@ -29,16 +26,27 @@ _FACTOR = re.compile(r"base_model\.model\.(?P<projection>.+)\.lora_[AB]\.weight"
 
 @dataclass(frozen=True)
 class Factors:
-    """A projection gains `x @ down.T @ up.T`. The adapter's scaling is part of `up`."""
+    """A projection gains `x @ down.T @ up.T`. Each is read when it is packed, while it still fits the cache."""
 
-    down: NDArray[np.float32]
-    up: NDArray[np.float32]
+    tensors: Checkpoint
+    name: str
+    rank: int
+    scale: float
+
+    def key(self, letter: str) -> str:
+        return f"base_model.model.{self.name}.lora_{letter}.weight"
+
+    def down(self) -> NDArray[np.float32]:
+        return self.tensors.read(self.key("A"))
+
+    def up(self) -> NDArray[np.float32]:
+        return self.tensors.read(self.key("B")) * np.float32(self.scale)
 
 
 Lora = Mapping[str, Factors]
 
 
-def read_lora(paths: Mapping[str, Path], linears: Iterable[Linear]) -> Lora:
+def read_lora(paths: Mapping[str, Path], tensors: Checkpoint, linears: Iterable[Linear]) -> Lora:
     config = Config.load(paths, "adapter_config.json", required=True)
     config.only("peft_type", "LORA")
     config.only("task_type", "CAUSAL_LM")
@@ -47,10 +55,6 @@ def read_lora(paths: Mapping[str, Path], linears: Iterable[Linear]) -> Lora:
     rank_of, alpha_of = _ByPattern(config, "r", "rank_pattern"), _ByPattern(config, "lora_alpha", "alpha_pattern")
     stabilized = config.flag("use_rslora")
     config.refuse_unread([*_HARMLESS, *(key for key, value in config.values.items() if not value)])
-    try:
-        tensors = load_file(paths["adapter_model.safetensors"])
-    except (SafetensorError, TypeError, AttributeError) as error:
-        raise ModelError(f"adapter_model.safetensors is damaged or incomplete: {error}.") from None
 
     shapes = {name: (outputs, linear.inputs) for linear in linears for name, outputs in linear.parts}
     lora: dict[str, Factors] = {}
@@ -63,25 +67,21 @@ def read_lora(paths: Mapping[str, Path], linears: Iterable[Linear]) -> Lora:
             )
         if name not in lora:
             rank, (outputs, inputs) = int(rank_of(name)), shapes[name]
-            if rank > limits.ADAPTER_RANK:
+            if not 1 <= rank <= limits.ADAPTER_RANK:
                 raise ModelError(f"The adapter's rank is {rank}; the limit is {limits.ADAPTER_RANK}.")
-            down = _factor(tensors, f"base_model.model.{name}.lora_A.weight", (rank, inputs))
-            up = _factor(tensors, f"base_model.model.{name}.lora_B.weight", (outputs, rank))
-            lora[name] = Factors(down, up * np.float32(alpha_of(name) / (math.sqrt(rank) if stabilized else rank)))
+            lora[name] = Factors(tensors, name, rank, alpha_of(name) / (math.sqrt(rank) if stabilized else rank))
+            _check(tensors, lora[name].key("A"), (rank, inputs))
+            _check(tensors, lora[name].key("B"), (outputs, rank))
     if not lora:
         raise ModelError("The adapter holds no tensors.")
     return lora
 
 
-def _factor(tensors: Mapping[str, NDArray[Any]], key: str, shape: tuple[int, int]) -> NDArray[np.float32]:
+def _check(tensors: Checkpoint, key: str, shape: tuple[int, int]) -> None:
     if key not in tensors:
         raise ModelError(f"The adapter lacks the tensor {key}.")
-    if (found := tensors[key].shape) != shape:
+    if (found := tensors.shape(key)) != shape:
         raise ModelError(f"The adapter is for another base: {key} has the shape {found}, and this one needs {shape}.")
-    matrix = tensors[key].astype(np.float32, copy=False)
-    if not np.isfinite(matrix).all():
-        raise ModelError(f"The tensor {key} holds NaN or infinity.")
-    return matrix
 
 
 class _ByPattern:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Footprint
 from roundhouse.engines.text.batch import Adapter, Batch, Chunk
+from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.layout import Layout
 from roundhouse.engines.text.lora import read_lora
 from roundhouse.engines.text.stage import Stage, StagePlan
@@ -33,7 +34,7 @@ class Runner:
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
         plans = self.layout.plans
-        lora = read_lora(paths, (linear for plan in plans for linear in plan.adaptable()))
+        lora = read_lora(paths, Checkpoint(paths, digests), (linear for plan in plans for linear in plan.adaptable()))
         adapter, sizes = Adapter(hashlib.sha256(repr(sorted(digests.items())).encode()).digest()), Counter[str]()
         for plan, stage in zip(plans, self._stages, strict=True):
             sizes[plan.resource] += stage.attach(adapter, lora)

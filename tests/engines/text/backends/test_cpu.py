@@ -130,7 +130,7 @@ def test_concurrent_first_starts_build_once_and_damage_is_rebuilt(tiny, tmp_path
     assert answer == answers[0] and b"Compiling kernels" in log and b"Packing weights" in log
 
 
-def test_the_cpu_path_imports_neither_torch_nor_numba(tiny, cache):
+def test_the_cpu_path_imports_neither_torch_nor_numba():
     script = """
 import sys, roundhouse.api.app, roundhouse.cli.server
 assert not {"torch", "numba", "numpy"} & set(sys.modules)

@@ -60,7 +60,7 @@ class TorchStage:
         names = {name: None for weight in plan.weights() for name, _ in weight.tensors()}
         self._tensors: dict[str, Tensor] = {}
         for name in names:
-            self._tensors[name] = self._upload(plan.checkpoint.read(name).astype(np.float32))
+            self._tensors[name] = self._upload(plan.checkpoint.read(name))
             host.report(Progress("Loading weights", len(self._tensors), len(names)))
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
@@ -71,7 +71,7 @@ class TorchStage:
 
     def attach(self, adapter: Adapter, lora: Lora) -> int:
         names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
-        factors = {name: (self._upload(lora[name].down), self._upload(lora[name].up)) for name in names}
+        factors = {name: (self._upload(lora[name].down()), self._upload(lora[name].up())) for name in names}
         self._adapters[adapter] = factors
         return sum(down.nbytes + up.nbytes for down, up in factors.values())
 

@@ -17,10 +17,16 @@ from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.memory import address, round_up
 from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, GROUP_BYTES, LANES
 from roundhouse.engines.text.checkpoint import Checkpoint
+from roundhouse.engines.text.floats import BFLOAT16, narrow
 from roundhouse.engines.text.ops import Embedding, Linear, Norm, Weight
 
 _FORMAT = 1  # of the packed file; raise it with any change to what is written
-_STORAGE = {"float32": records.FLOAT32, "float16": records.FLOAT16, "bfloat16": records.BFLOAT16, "int8": records.INT8}
+_STORAGE = {
+    "float32": records.FLOAT32,
+    "float16": records.FLOAT16,
+    BFLOAT16.name: records.BFLOAT16,
+    "int8": records.INT8,
+}
 _SLAB = 512  # rows that are converted at a time
 _ALIGNMENT = 64
 
@@ -99,16 +105,16 @@ def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
 
 def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
     if isinstance(weight, Norm):
-        yield checkpoint.read(f"{weight.name}.weight").astype(dtype)
+        yield checkpoint.read(f"{weight.name}.weight")
     elif isinstance(weight, Embedding):
         for start in range(0, weight.tokens, _SLAB):
-            yield checkpoint.read(f"{weight.name}.weight", start, start + _SLAB)
+            yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), dtype)
     else:
         for slab in _slabs(weight, checkpoint):
             panels = slab.reshape(-1, LANES, weight.inputs)
-            yield _quantize(panels) if dtype == np.int8 else panels.transpose(0, 2, 1).astype(dtype)
+            yield _quantize(panels) if dtype == np.int8 else narrow(panels, dtype).transpose(0, 2, 1)
         if weight.bias:
-            bias = np.concatenate([checkpoint.read(f"{name}.bias").astype(np.float32) for name, _ in weight.parts])
+            bias = np.concatenate([checkpoint.read(f"{name}.bias") for name, _ in weight.parts])
             yield np.pad(bias, (0, -len(bias) % COLUMNS))
 
 
@@ -117,7 +123,7 @@ def _slabs(linear: Linear, checkpoint: Checkpoint) -> Iterator[NDArray[np.float3
     rest = np.empty((0, linear.inputs), np.float32)
     for name, outputs in linear.parts:
         for start in range(0, outputs, _SLAB):
-            rows = np.vstack([rest, checkpoint.read(f"{name}.weight", start, start + _SLAB).astype(np.float32)])
+            rows = np.vstack([rest, checkpoint.read(f"{name}.weight", start, start + _SLAB)])
             slab, rest = np.split(rows, [len(rows) - len(rows) % COLUMNS])
             if len(slab):
                 yield slab

@@ -17,6 +17,7 @@ from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.tape import Tape
 from roundhouse.engines.text.backends.cpu.team import Job, Team
 from roundhouse.engines.text.batch import PAGE, Adapter, Batch
+from roundhouse.engines.text.floats import widen
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.rope import RopeTable
 from roundhouse.engines.text.stage import StagePlan
@@ -61,7 +62,7 @@ class CpuStage:
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         rows, threads, ops = len(batch.tokens), self._threads(), len(self._tape.ops)
-        self._input[:rows] = hidden if self._table is None else self._table[batch.tokens]
+        self._input[:rows] = hidden if self._table is None else widen(self._table[batch.tokens])
         for table, view in self._angles:
             view[:rows] = table.rows(batch.positions)
         if len(self._scratch) < threads * self._scratch_stride:

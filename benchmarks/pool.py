@@ -1,0 +1,123 @@
+"""Swaps, adapters, sharing, start-up and kills, on real models.
+
+python -m benchmarks.pool swaps swaps-in-one-slot adapters sharing kills
+python -m benchmarks.pool start --ollama PROGRAM --gguf SmolLM2-360M-Instruct-Q8_0.gguf
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks import load, peers
+from benchmarks.traffic import kill_at_random, swap_under_traffic
+from tests.servers import COMMAND, Server, command, free_port
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+DECODING = load.Workload(clients=8, requests=8, words=5, max_tokens=96)
+
+
+def swaps(home: Path, _: Any, memory: str = "8GiB") -> dict[str, Any]:
+    with Server(home, "--memory", memory) as server:
+        return swap_under_traffic(server, [SMALL, LARGE], 50, {"kv_cache": "128MiB"})
+
+
+def swaps_in_one_slot(home: Path, options: Any) -> dict[str, Any]:
+    return swaps(home, options, "900MiB")
+
+
+def kills(home: Path, _: Any) -> dict[str, Any]:
+    return kill_at_random(home, [SMALL, LARGE], 100)
+
+
+def adapters(home: Path, _: Any) -> dict[str, Any]:
+    """Rank 16 on every projection, with random weights."""
+    from tests.checkpoints import make_adapter
+
+    folders = [make_adapter(home / f"adapter-{seed}", LARGE, seed=seed, r=16, spread=0.005) for seed in range(8)]
+    os.sync()
+    with Server(home, f"base={LARGE}") as server:
+
+        def swap_time(name: str, folder: Path) -> float:
+            began = time.perf_counter()
+            server.put(name, LARGE, adapter=str(folder))
+            return 1000 * (time.perf_counter() - began)
+
+        result = {"swap_ms_from_a_new_folder": _spread([swap_time("m", folder) for folder in folders])}
+        result["swap_ms_once_stored"] = _spread([swap_time("m", folder) for folder in folders * 2])
+        names = [f"tuned-{index}" for index in range(8)]
+        for name, folder in zip(names, folders, strict=True):
+            swap_time(name, folder)
+        result["swap_ms_when_another_name_has_it"] = _spread([swap_time("m", folder) for folder in folders * 2])
+        for label, workload in (("crowd", load.WORKLOADS["crowd"]), ("decoding", DECODING)):
+            rates = [[load.rate(server.port, each, workload, seed) for each in (["base"], names)] for seed in range(3)]
+            result[f"{label}_share_of_base"] = _spread([tuned / base for base, tuned in rates])
+    return result
+
+
+def sharing(home: Path, _: Any) -> dict[str, Any]:
+    """The smaller model gets more requests, so that both stay busy for about as long."""
+    work = {"small": load.Workload(8, 40, 40, 48), "large": load.Workload(8, 16, 40, 48)}
+    ratios = []
+    with Server(home, f"small={SMALL}", f"large={LARGE}") as server, ThreadPoolExecutor(2) as pool:
+        for seed in range(3):
+            apart = sum(load.run(server.port, [name], work[name], seed)[1] for name in work)
+            runs = [pool.submit(load.run, server.port, [name], work[name], 100 + seed) for name in work]
+            ratios.append(apart / max(each.result()[1] for each in runs))
+    return {"together_share_of_apart": _spread(ratios)}
+
+
+def start(home: Path, options: Any) -> dict[str, Any]:
+    """From starting the server's process to the first token of an answer. Both have loaded the model before."""
+    port = free_port()
+    env = {"ROUNDHOUSE_HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_MODELS": str(home / "ollama")}
+    env["OLLAMA_NO_CLOUD"] = "1"
+    (home / "Modelfile").write_text(f"FROM {options.gguf.absolute()}\n")
+    with peers.serving([options.ollama, "serve"], port, "/", env):
+        create = [options.ollama, "create", "m", "-f", home / "Modelfile"]
+        subprocess.run(create, env=os.environ | env, check=True, capture_output=True)
+    command(home, "pull", LARGE, "--name", "m", "--port", port)
+    commands = {"roundhouse": [*COMMAND, "serve", f"m={LARGE}", "--port", port], "ollama": [options.ollama, "serve"]}
+
+    def first_token(arguments: list[Any]) -> float:
+        began = time.perf_counter()
+        with peers.started(arguments, env):
+            for _ in range(10_000):
+                try:
+                    chunks = load.stream(port, "m", "What is the capital of France?", 4)
+                    next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
+                    return time.perf_counter() - began
+                except ConnectionRefusedError:
+                    time.sleep(0.005)
+        raise TimeoutError(arguments)
+
+    rounds = [{name: first_token(arguments) for name, arguments in commands.items()} for _ in range(8)][1:]
+    return {f"{name}_seconds": _spread([each[name] for each in rounds]) for name in commands}
+
+
+def _spread(values: list[float]) -> str:
+    return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def main() -> None:
+    parts = {
+        each.__name__.replace("_", "-"): each for each in (swaps, swaps_in_one_slot, adapters, sharing, start, kills)
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--ollama", default="ollama")
+    parser.add_argument("--gguf", type=Path)
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as home:
+            print(part, json.dumps(parts[part](Path(home), options)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
