@@ -51,6 +51,10 @@ class Traffic:
         text = "".join(choice["delta"].get("content", "") for chunk in chunks for choice in chunk["choices"])
         return response.headers["X-Roundhouse-Version"], prompt, text
 
+    def wait_for_answers(self, more: int) -> None:
+        goal = len(self.answers) + more
+        wait_for(lambda: len(self.answers) >= goal)
+
     def references(self) -> set[tuple[str, str, str]]:
         return {self.ask(prompt) for prompt in PROMPTS}
 
@@ -94,7 +98,7 @@ def swap_under_traffic(
                 began = time.perf_counter()
                 server.put("m", sources[swap % len(sources)])
                 seconds.append(time.perf_counter() - began)
-                wait_for(lambda answered=len(traffic.answers): len(traffic.answers) >= answered + 24)
+                traffic.wait_for_answers(24)
     finally:
         done.set()
     return {
@@ -143,7 +147,7 @@ def kill_at_random(home: Path, sources: Sequence[Any], kills: int) -> dict[str, 
                 promised = acknowledged[-1]
                 server = Server(home, port=port, ready=False)
                 counts["lost_records"] += (server.model("m")["settings"]["idle_timeout"] or 0) < promised
-            wait_for(lambda answered=len(traffic.answers): len(traffic.answers) > answered + 16)
+            traffic.wait_for_answers(16)
     finally:
         done.set()
         if admin.ident:

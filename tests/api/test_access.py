@@ -68,6 +68,8 @@ def test_keys_close_every_route_and_take_effect_at_once(home, tiny):
             "/v1/models": [401, 401, 200, 200],
             "/metrics": [401, 401, 200, 200],
             "/admin/models": [401, 401, 403, 200],
+            "/v1/files": [401, 401, 403, 200],
+            "/v1/fine_tuning/jobs": [401, 401, 403, 200],
             "/not-a-route-yet": [401, 401, 403, 404],
         }
         callers = [{}, bearer(user + "x"), bearer(user), bearer(admin)]

@@ -142,7 +142,8 @@ def test_no_mutation_of_a_request_is_a_server_error(server):
         {"\ud800": {}},
         {"1": 1},
     ]
-    fields = "n stop seed logprobs top_logprobs echo logit_bias stream_options messages prompt model metadata best_of".split()  # noqa: SIM905
+    fields = ["n", "stop", "seed", "logprobs", "top_logprobs", "echo", "logit_bias", "stream_options", "messages"]
+    fields += ["prompt", "model", "metadata", "best_of"]
     fields += ["encounters", "stop_token_ids", "chat_template_kwargs", "top_k", "temperature", "suffix", "\ud800"]
     for _ in range(400):
         path, body = rng.choice([("/v1/chat/completions", CHAT), ("/v1/completions", TEXT)])

@@ -37,5 +37,6 @@ def test_the_victims_are_enough_and_none_is_needless():
 
 
 def test_cores_are_shared_out():
-    assert [budget.share_cores(8, workers) for workers in (0, 1, 3)] == [[], [8], [3, 3, 2]]
-    assert budget.share_cores(2, 3) == [1, 1, 1]
+    assert [budget.share_cores(8, [False] * workers) for workers in (0, 1, 3)] == [[], [8], [3, 3, 2]]
+    assert budget.share_cores(2, [False] * 3) == [1, 1, 1]
+    assert [budget.share_cores(8, bulk) for bulk in ([True, False], [True, True])] == [[1, 7], [4, 4]]

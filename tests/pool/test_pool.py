@@ -205,7 +205,7 @@ async def test_a_failed_load_can_be_retried_or_deleted(pools, tiny, tmp_path):
         with pytest.raises(ModelError, match="hidden_act"):
             await put(pool, name, folder)
         assert show(pool, name)["state"] == "failed" and "hidden_act" in show(pool, name)["error"]
-    with pytest.raises(ModelError, match="hidden_act"):
+    with pytest.raises(ModelError, match="failed to load"):
         await ask(pool, "mended")
     edit(folder / "config.json", hidden_act="silu")
     retry = put(pool, "mended", folder)
@@ -353,6 +353,37 @@ async def test_a_crash_fails_its_requests_and_the_worker_comes_back_later_each_t
         await until(lambda: not status.unready(pool))  # with no request to ask for it
         assert await ask(pool, "m") == expected
     assert [record.restart_in for record in caplog.records if hasattr(record, "restart_in")] == [0.25, 0.5, 1]
+
+
+async def test_a_pinned_split_with_room_for_one_fails_no_request(pools, tiny, other):
+    pool = pools(room=1)
+    await put(pool, "m", tiny, pinned=True)
+    await put(pool, "m", other, split=0.5, strategy="cpu fp32")
+    assert len({await ask(pool, "m") for _ in range(4)}) == 2
+    await pool.split("m", 0)
+    assert show(pool, "m")["settings"]["strategy"] is None
+
+
+async def test_a_crashed_model_whose_room_was_taken_does_not_block_readiness(pools, tiny, other):
+    pool = pools(room=1)
+    await put(pool, "b", other)
+    await put(pool, "a", tiny)
+    async with pool.run("a", request()):
+        waiter = asyncio.create_task(ask(pool, "b"))
+        await until(lambda: states(pool)["a"] == "draining")
+        os.kill(show(pool, "a")["pids"][0], signal.SIGKILL)
+        await waiter
+    await until(lambda: not status.unready(pool))
+    assert await ask(pool, "a")
+
+
+async def test_a_deadline_covers_the_wait_for_memory(pools, tiny, other):
+    pool = pools(room=1)
+    await put(pool, "b", other)
+    await put(pool, "a", tiny)
+    async with pool.run("a", request()):
+        with pytest.raises(Unavailable, match=r"within 0\.2 seconds"):
+            await pool.run("b", Generate(prompts=["a"], stops=Stops(max_time=0.2))).__aenter__()
 
 
 async def test_servers_of_one_home_share_the_budget(pools, tiny, other):

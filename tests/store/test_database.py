@@ -10,6 +10,7 @@ from roundhouse.store import keys
 from roundhouse.store.database import MIGRATIONS, Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
+from roundhouse.training.jobs import Jobs
 
 NEXT = ["ALTER TABLE keys ADD COLUMN note TEXT DEFAULT 'migrated'"]
 
@@ -23,7 +24,10 @@ def test_what_any_release_stored_opens_whole(dump, tmp_path):
     with sqlite3.connect(tmp_path / "roundhouse.db") as connection:
         connection.executescript(dump.read_text())
     database = Database(Home(tmp_path))
-    record = Instance.take(database, "default").read_names()["team/support:v2"]
+    instance = Instance.take(database, "default")
+    jobs = [(job.served_as, job.options) for job in Jobs(instance).read().values()]
+    assert jobs == ([] if dump.stem == "schema-1" else [("support", {"epochs": 2})])
+    record = instance.read_names()["team/support:v2"]
     assert Settings(**record.settings) == Settings(workers=2, pinned=True, sampling={"temperature": 0.5})
     assert [(each.spec.version, each.adapter) for each in record.versions] == [
         ("99391a5bf322", None),

@@ -15,7 +15,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.keys import Key
 
 _OPEN = ("/health", "/ready")
-_FOR_INFERENCE = ("/v1/", "/metrics")
+_FOR_INFERENCE = ("/v1/models", "/v1/chat/completions", "/v1/completions", "/metrics")
 
 
 class Access:

@@ -9,18 +9,20 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from roundhouse.api import admin
+from roundhouse.api import admin, jobs
 from roundhouse.api.access import Access
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
+from roundhouse.api.openai import files, fine_tuning
 from roundhouse.api.openai import routes as openai
 from roundhouse.api.policy import AccessOptions
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
+from roundhouse.training.queue import Queue
 
 
-def create_app(pool: Pool, access: AccessOptions, stop: Callable[[], None]) -> FastAPI:
+def create_app(pool: Pool, queue: Queue, access: AccessOptions, stop: Callable[[], None]) -> FastAPI:
     guards = [Middleware(Exchange), Middleware(Access, pool.instance.database, access)]
     if access.allowed_origins:
         methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
@@ -28,6 +30,9 @@ def create_app(pool: Pool, access: AccessOptions, stop: Callable[[], None]) -> F
         guards.insert(0, cors)
     app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
     openai.add_routes(app, pool)
+    files.add_routes(app, pool.instance.database)
+    fine_tuning.add_routes(app, queue, pool.instance.database)
+    jobs.add_routes(app, queue)
     admin.add_routes(app, pool, stop)
 
     @app.get("/health")

@@ -17,7 +17,7 @@ from roundhouse.core.errors import fit_to_show
 log = logging.getLogger(__name__)
 
 _HUNG_UP = 499  # as nginx logs it
-_POLLED = ("/health", "/ready", "/metrics", "/admin/models")
+_POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/jobs")
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
@@ -74,5 +74,5 @@ class Exchange:
                 if status is None:
                     await error_response(shown)(scope, receive, sending)
         finally:
-            if not (scope["method"] == "GET" and scope["path"] in _POLLED and status in (200, 503)):
+            if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 503)):
                 log.info("Request", extra={**facts, "status": status, "seconds": round(time.monotonic() - began, 3)})

@@ -1,6 +1,6 @@
 """The command-line application, and the options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,16 @@ Port = Annotated[int | None, typer.Option("--port", "-p", help="The server's por
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Strategy = Annotated[str | None, typer.Option(help="Where and how a model runs, such as 'cpu fp32i8' or 'cuda fp16'.")]
 Adapter = Annotated[str | None, typer.Option(help="A LoRA adapter for it, in PEFT's format.")]
+
+
+def call(port: int | None, method: str, path: str, body: object = None, *, live: bool = False) -> Any:
+    """One request to the server, which must be `live`, or else may be a temporary one."""
+    from roundhouse.cli.client import Client, connect, running
+
+    if live:
+        return Client(running(port)).call(method, path, body)
+    with connect(port) as client:
+        return client.call(method, path, body)
 
 
 def _show_version(asked: bool) -> None:

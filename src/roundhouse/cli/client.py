@@ -10,6 +10,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -17,7 +18,9 @@ from roundhouse.cli.config import Config, read_config
 from roundhouse.cli.display import Bars
 from roundhouse.core.errors import RoundhouseError, Unavailable, from_code
 from roundhouse.store import daemon
+from roundhouse.store.database import Database
 from roundhouse.store.home import Home
+from roundhouse.store.instance import Instance
 
 
 class Client:
@@ -29,7 +32,7 @@ class Client:
         headers = {"Authorization": f"Bearer {self.server.token}", "Accept": "application/x-ndjson"}
         try:
             with contextlib.closing(self._connect()) as connection, Bars() as bars:
-                connection.request(method, quote(path), None if body is None else json.dumps(body), headers)
+                connection.request(method, quote(path, "/?="), None if body is None else json.dumps(body), headers)
                 for line in connection.getresponse():
                     answer = json.loads(line)
                     if answer.keys() == {"error"}:
@@ -66,47 +69,39 @@ def running(port: int | None) -> daemon.Daemon:
 
 
 @contextlib.contextmanager
-def connect(port: int | None) -> Iterator[Client]:
-    config = read_config({"port": port})
-    if server := daemon.find(Home.find(), config.port):
+def connect(port: int | None, *, training: bool = False) -> Iterator[Client]:
+    """Only a temporary server that is for `training` works on the open jobs."""
+    config, database = read_config({"port": port}), Database(Home.find())
+    # The port of a stopped second server still names its instance.
+    named = port is not None and database.query("SELECT 1 FROM names WHERE instance = ?", str(port))
+    name = config.instance or (str(port) if named else "default")
+    holder = daemon.holder_of(database.home, name)
+    if server := daemon.find(database.home, config.port) or (holder if holder and holder.temporary else None):
         yield Client(server)
-    else:
-        with _temporary(config, port) as client:
+    elif instance := Instance.take(database, name):
+        with _temporary(config, instance, training) as client:
             yield client
+    else:
+        running(port)
+        raise RoundhouseError("Another command is using this instance. Try again when it has ended.")
 
 
 @contextlib.contextmanager
-def _temporary(config: Config, port: int | None) -> Iterator[Client]:
+def _temporary(config: Config, instance: Instance, training: bool) -> Iterator[Client]:
     from roundhouse.cli.server import Server, run_loop
-    from roundhouse.pool.pool import Pool, PoolOptions
-    from roundhouse.store.database import Database
-    from roundhouse.store.instance import Instance
 
-    database = Database(Home.find())
-    # The port of a stopped second server still names its instance.
-    named = port is not None and database.query("SELECT 1 FROM names WHERE instance = ?", str(port))
-    if not (instance := Instance.take(database, config.instance or (str(port) if named else "default"))):
-        running(port)
-        raise RoundhouseError("Another command is using this instance. Try again when it has ended.")
     logging.getLogger("roundhouse.pool").setLevel(logging.CRITICAL)  # the command reports its own error
     with socket.create_server(("127.0.0.1", 0)) as bound:
-        record = daemon.Daemon(
-            "127.0.0.1", bound.getsockname()[1], instance.name, os.getpid(), 0, secrets.token_urlsafe(32)
-        )
-        server = Server(Config(admin_key=record.token, drain_timeout=0), instance, record)
-
-        async def main() -> None:
-            pool = Pool(instance, PoolOptions(config.memory, config.threads, config.strategy))
+        address, token = ("127.0.0.1", bound.getsockname()[1]), secrets.token_urlsafe(32)
+        record = daemon.Daemon(*address, instance.name, os.getpid(), 0, token, temporary=True)
+        private = replace(config, admin_key=token, drain_timeout=0, tls_cert=None, tls_key=None)
+        server = Server(private, instance, record)
+        thread = threading.Thread(target=run_loop, args=[server.serve(bound, training=training)], daemon=True)
+        with daemon.owning(instance.database.home, record):
+            thread.start()
             try:
-                await server.listen(pool, bound)
+                yield Client(record)
             finally:
-                await pool.close()
-
-        thread = threading.Thread(target=run_loop, args=[main()], daemon=True)
-        thread.start()
-        try:
-            yield Client(record)
-        finally:
-            server.stop()
-            thread.join()
-            instance.release()
+                server.stop()
+                thread.join()
+                instance.release()

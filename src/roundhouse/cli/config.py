@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from roundhouse.cli.tomlfile import reading
 from roundhouse.core import limits, strategy
 from roundhouse.core.checks import check_list, check_number, check_text, check_whole, unknown_key
 from roundhouse.core.errors import InvalidRequest
@@ -45,6 +45,7 @@ class Config:
     allowed_origins: Sequence[str] = ()
     tls_cert: str | None = None
     tls_key: str | None = None
+    trainers: Mapping[str, str] = field(default_factory=dict)
     models: Mapping[str, Declared] = field(default_factory=dict)
 
 
@@ -59,42 +60,48 @@ def read_config(flags: Mapping[str, Any], path: Path | None = None) -> Config:
     return Config(**values)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(limits.CONFIG_BYTES + 1)
-        if len(raw) > limits.CONFIG_BYTES:
-            raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
-        text = raw.decode(json.detect_encoding(raw))  # Notepad and PowerShell write UTF-16 and byte-order marks
-        document = tomllib.loads(text)
-    except OSError as error:
-        raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise InvalidRequest(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        hint = (
-            " Put a Windows path in single quotes." if "\\" in text and re.search("escap|hex", str(error), re.I) else ""
-        )
-        raise InvalidRequest(f"{path}: {error}.{hint}") from None
+def read_pairs(pairs: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` arguments. A value is JSON if it can be, otherwise text; an empty one is null."""
+    values: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise InvalidRequest(f"Write {key}=VALUE.")
+        values[key := key.replace("-", "_")] = text or None
+        with suppress(ValueError):
+            values[key] = json.loads(text)
+    return values
 
-    folder, values = path.absolute().parent, {}
-    where: list[str] = []
-    try:
+
+def _read_file(path: Path) -> dict[str, Any]:
+    folder, values = path.absolute().parent, dict[str, Any]()
+    with reading(path) as (document, where):
         for key, value in document.items():
-            where = [key]
+            where[:] = [key]
             if key == "models":
                 values[key] = _models(value, folder, where)
+            elif key == "trainers":
+                values[key] = _trainers(value, folder, where)
             elif key == "pipelines":
                 raise InvalidRequest("This version of Roundhouse has no pipelines.")
             elif key not in _CONVERTERS:
                 raise unknown_key(key, key, [each.name for each in fields(Config)])
             else:
-                values[key] = _CONVERTERS[key](
-                    key, anchored(value, folder) if key.startswith("tls_") and isinstance(value, str) else value
-                )
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{path}, line {_line_of(text, where)}: {error}") from None
+                converted = _CONVERTERS[key](key, value)
+                values[key] = anchored(converted, folder) if key.startswith("tls_") else converted
     return values
+
+
+def _trainers(table: object, folder: Path, where: list[str]) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise InvalidRequest('Register each trainer under [trainers] as NAME = "script.py".')
+    scripts = {}
+    for name, script in table.items():
+        where[1:] = [name]
+        scripts[name] = os.path.join(folder, os.path.expanduser(_text(name, script)))
+        if not os.path.isfile(scripts[name]):
+            raise InvalidRequest(f"There is no script {scripts[name]}.")
+    return scripts
 
 
 def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared]:
@@ -128,20 +135,6 @@ def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared
         adapter = anchored(entry["adapter"], folder) if "adapter" in entry else None
         models[name] = Declared(source, adapter, {key: entry[key] for key in SETTING_KEYS if key in entry})
     return models
-
-
-def _line_of(text: str, where: Sequence[str]) -> int:
-    """The parser keeps no positions, so find the first line by which the key is defined."""
-    lines, start = text.split("\n"), 1
-    for number in range(1, len(lines) + 1):
-        with suppress(tomllib.TOMLDecodeError):  # in the middle of a value that spans lines
-            table = tomllib.loads("\n".join(lines[:number]) + "\n")
-            with suppress(KeyError):
-                for key in where:
-                    table = table[key]
-                return start
-            start = number + 1
-    return start
 
 
 def _number(check: Callable[..., None], kind: type, low: float, high: float, name: str, value: Any) -> Any:

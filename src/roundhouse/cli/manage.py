@@ -1,25 +1,14 @@
 """The commands that manage models. All but `ps`, `load` and `unload` also work while no server runs."""
 
 import json
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Adapter, Json, Name, Port, Source, Strategy, app
+from roundhouse.cli.app import Adapter, Json, Name, Port, Source, Strategy, app, call
 from roundhouse.cli.display import print_table
-from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.logs import printable
 from roundhouse.core.sizes import show_size
-
-
-def _call(port: int | None, method: str, path: str, body: object = None, *, live: bool = False) -> Any:
-    from roundhouse.cli.client import Client, connect, running
-
-    if live:
-        return Client(running(port)).call(method, path, body)
-    with connect(port) as client:
-        return client.call(method, path, body)
 
 
 def _report(model: dict[str, Any], as_json: bool) -> None:
@@ -41,7 +30,7 @@ def _put(port: int | None, name: str, source: str, adapter: str | None, **more: 
     from roundhouse.store.sources import anchored
 
     body = {"source": anchored(source), "adapter": adapter and anchored(adapter), **more}
-    return _call(port, "PUT", f"/admin/models/{name}", {key: value for key, value in body.items() if value is not None})
+    return call(port, "PUT", f"/admin/models/{name}", {key: value for key, value in body.items() if value is not None})
 
 
 @app.command()
@@ -75,7 +64,7 @@ def swap(
 @app.command()
 def rollback(name: Name, port: Port = None, as_json: Json = False) -> None:
     """Go back to a name's previous version."""
-    _report(_call(port, "POST", "/admin/rollback", {"name": name}), as_json)
+    _report(call(port, "POST", "/admin/rollback", {"name": name}), as_json)
 
 
 @app.command()
@@ -86,7 +75,7 @@ def split(
     as_json: Json = False,
 ) -> None:
     """Move or end a split between two versions."""
-    _report(_call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
+    _report(call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
 
 
 @app.command("set")
@@ -97,40 +86,35 @@ def configure(
     as_json: Json = False,
 ) -> None:
     """Change a name's settings: pinned=true, workers=2, idle_timeout=300, temperature=0.7, ..."""
+    from roundhouse.cli.config import read_pairs
     from roundhouse.core.checks import check_keys
     from roundhouse.pool.settings import SAMPLING_KEYS, SETTING_KEYS
 
     body: dict[str, Any] = {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise InvalidRequest(f"Write {key}=VALUE.")
-        key, value = key.replace("-", "_"), text or None
+    for key, value in read_pairs(settings).items():
         check_keys("", {key: value}, [*(each for each in SETTING_KEYS if each != "sampling"), *SAMPLING_KEYS])
-        with suppress(ValueError):
-            value = json.loads(text)
         (body.setdefault("sampling", {}) if key in SAMPLING_KEYS else body)[key] = value
-    model = _call(port, "PATCH", f"/admin/models/{name}", body)
+    model = call(port, "PATCH", f"/admin/models/{name}", body)
     print(json.dumps(model) if as_json else json.dumps(model["settings"], indent=2))
 
 
 @app.command()
 def load(name: Name, port: Port = None, as_json: Json = False) -> None:
     """Load a model now, rather than at its next request."""
-    _report(_call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
+    _report(call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
 
 
 @app.command()
 def unload(name: Name, port: Port = None, as_json: Json = False) -> None:
     """Free a model's memory once its requests have ended. Its next request loads it again."""
-    model = _call(port, "POST", "/admin/unload", {"name": name}, live=True)
+    model = call(port, "POST", "/admin/unload", {"name": name}, live=True)
     print(json.dumps(model) if as_json else f"Unloaded {name}.")
 
 
 @app.command()
 def rm(name: Name, port: Port = None, as_json: Json = False) -> None:
     """Remove a name, and the stored files that only it used. Your own folders are never touched."""
-    answer = _call(port, "DELETE", f"/admin/models/{name}")
+    answer = call(port, "DELETE", f"/admin/models/{name}")
     print(json.dumps(answer) if as_json else f"Removed {name}, which freed {show_size(answer['freed'])}.")
 
 
@@ -143,14 +127,14 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Remove the stored files that no name uses."""
-    answer = _call(port, "POST", "/admin/prune", {"keep": keep})
+    answer = call(port, "POST", "/admin/prune", {"keep": keep})
     print(json.dumps(answer) if as_json else f"Freed {show_size(answer['freed'])}.")
 
 
 @app.command("list")
 def list_names(port: Port = None, as_json: Json = False) -> None:
     """List every name."""
-    answer = _call(port, "GET", "/admin/models")
+    answer = call(port, "GET", "/admin/models")
     if as_json:
         print(json.dumps(answer))
         return
@@ -165,7 +149,7 @@ def list_names(port: Port = None, as_json: Json = False) -> None:
 @app.command()
 def ps(port: Port = None, as_json: Json = False) -> None:
     """Show what is in memory, and how it runs."""
-    answer = _call(port, "GET", "/admin/models", live=True)
+    answer = call(port, "GET", "/admin/models", live=True)
     if as_json:
         print(json.dumps(answer))
         return

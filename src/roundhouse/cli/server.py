@@ -9,7 +9,7 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +18,7 @@ import psutil
 from roundhouse.api.policy import AccessOptions, is_loopback
 from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars, StderrHandler
-from roundhouse.core import logs
+from roundhouse.core import logs, machine
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.pool import status
 from roundhouse.pool.pool import Change, Pool, PoolOptions
@@ -26,6 +26,8 @@ from roundhouse.store import daemon, keys
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
+from roundhouse.training.queue import Queue
+from roundhouse.workers.lifetime import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
@@ -95,23 +97,36 @@ class Server:
         self._listener: Any = None
 
     async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool) -> None:
-        config = self._config
-        options = PoolOptions(
-            config.memory, config.threads, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
-        )
-        pool = Pool(self._instance, options)
         with self._handling_signals():
-            starting = asyncio.create_task(self._start_models(pool, named, quiet))
-            try:
-                await self.listen(pool, bound)
-            finally:
-                starting.cancel()
-                await pool.close()
-            if starting.done() and not starting.cancelled():
-                starting.result()
+            await self.serve(bound, lambda pool: self._start_models(pool, named, quiet))
         log.info("Stopped")
 
-    async def listen(self, pool: Pool, bound: socket.socket) -> None:
+    async def serve(
+        self,
+        bound: socket.socket,
+        start: Callable[[Pool], Coroutine[Any, Any, None]] | None = None,
+        *,
+        training: bool = True,
+    ) -> None:
+        config, cores = self._config, self._config.threads or machine.cores()
+        options = PoolOptions(
+            config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
+        )
+        pool = Pool(self._instance, options)
+        queue = Queue(pool, config.trainers, cores)
+        starting = asyncio.create_task(start(pool) if start else asyncio.sleep(0))
+        try:
+            if training:
+                queue.resume()
+            await self._listen(pool, queue, bound)
+        finally:
+            starting.cancel()
+            await queue.close()
+            await pool.close()
+        if starting.done() and not starting.cancelled():
+            starting.result()
+
+    async def _listen(self, pool: Pool, queue: Queue, bound: socket.socket) -> None:
         # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
         await asyncio.to_thread(import_module, "roundhouse.api.app")
         from roundhouse.api.app import create_app
@@ -128,7 +143,7 @@ class Server:
             allowed_origins=config.allowed_origins,
         )
         self._listener = Listener(
-            create_app(pool, access, self.stop), config.drain_timeout, config.tls_cert, config.tls_key
+            create_app(pool, queue, access, self.stop), config.drain_timeout, config.tls_cert, config.tls_key
         )
         if not self._stopping.is_set():
             await self._listener.listen(bound)
@@ -146,7 +161,8 @@ class Server:
             name: Change(each.source, each.adapter, each.settings, declared=True)
             for name, each in self._config.models.items()
         }
-        changes |= {name: Change(source) for name, source in named.items()}
+        for name, source in named.items():
+            changes[name] = Change(source, settings=changes[name].settings if name in changes else {})
         loads = {name: pool.change(name, change) for name, change in changes.items()}
         loads |= {
             name: pool.load(name) for name, each in pool.names.items() if each.settings.pinned and name not in loads
@@ -174,8 +190,9 @@ class Server:
     @contextlib.contextmanager
     def _handling_signals(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        numbers = [signal.SIGINT, signal.SIGTERM, *([signal.SIGBREAK] if hasattr(signal, "SIGBREAK") else [])]
-        before = {number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop)) for number in numbers}
+        before = {
+            number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop)) for number in STOP_SIGNALS
+        }
         try:
             yield
         finally:
@@ -186,6 +203,8 @@ class Server:
 def _take_instance(database: Database, asked: str | None, port: int) -> Instance:
     if instance := Instance.take(database, asked or "default"):
         return instance
+    if (holder := daemon.holder_of(database.home, asked or "default")) and holder.temporary:
+        raise RoundhouseError("A roundhouse command is at work with no server. Start the server once it has ended.")
     if not asked and (instance := Instance.take(database, str(port))):
         log.warning(
             "Another server holds the instance 'default', so this one takes '%s', which has its own names", port

@@ -82,4 +82,11 @@ class Usage:
     truncated_tokens: int
 
 
-Event = Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage
+@dataclass(frozen=True, slots=True)
+class Scored:
+    loss: float  # summed over the tokens
+    tokens: int
+    exact: bool  # whether greedy decoding gives just these tokens
+
+
+Event = Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage

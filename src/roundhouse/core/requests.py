@@ -84,6 +84,7 @@ class Generate:
     stops: Stops = field(default_factory=Stops)
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only the chosen token's
     echo: bool = False
+    score_from: int = 0  # with `echo`, the first position whose logits matter; what lies before may come from the cache
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
     bulk: bool = False  # gives way to other requests
     adapter: str | None = None  # the key of an attached adapter
@@ -147,4 +148,12 @@ class Detach:
     key: str
 
 
-Request = Generate | Attach | Detach
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Measure an example, `{"messages": [...]}` or `{"text": ...}`, on the tokens that training would learn."""
+
+    example: Mapping[str, Any]
+    adapter: str | None = None
+
+
+Request = Generate | Score | Attach | Detach

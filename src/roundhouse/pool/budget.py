@@ -64,5 +64,10 @@ def explain(limits: Mapping[str, int], footprint: Footprint, fixed: Claims) -> s
     )
 
 
-def share_cores(cores: int, workers: int) -> list[int]:
-    return [max(1, cores // workers + (index < cores % workers)) for index in range(workers)]
+def share_cores(cores: int, bulk: Sequence[bool]) -> list[int]:
+    """Threads for each busy worker. One that has only bulk work gets a single thread while others have chats."""
+    first = [index for index, flag in enumerate(bulk) if not flag] or list(range(len(bulk)))
+    threads, spare = [1] * len(bulk), max(0, cores - len(bulk))
+    for rank, index in enumerate(first):
+        threads[index] += spare // len(first) + (rank < spare % len(first))
+    return threads

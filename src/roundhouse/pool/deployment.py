@@ -42,11 +42,16 @@ class Replica:
         self.retiring = False  # takes no new lease, and stops after its last
         self.stopping = False
         self.leases = Counter[str]()  # by version
+        self.bulk = 0  # of the leases
         self.adapters: dict[str, asyncio.Task[Footprint]] = {}  # least recently used first
 
     @property
     def serving(self) -> bool:
         return bool(self.ready_at and self.worker and self.worker.alive and not self.retiring)
+
+    @property
+    def only_bulk(self) -> bool:
+        return 0 < self.bulk == self.leases.total()
 
     def claims(self) -> Claims:
         attached = [budget.claims_of(self.adapters[key].result(), f"{self.id} {key}") for key in self.attached()]
@@ -103,6 +108,15 @@ class Deployment:
     @property
     def leases(self) -> int:
         return sum(replica.leases.total() for replica in self.replicas)
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.resident and self.demand and self.demand.pinned_by)
+
+    @property
+    def idle(self) -> bool:
+        """Whether it could be unloaded without anyone waiting."""
+        return not (self.leases or self.loading or self.pinned)
 
     @property
     def loading(self) -> bool:

@@ -6,6 +6,7 @@ events to get wrong, and a decision that no longer holds (to evict a model, say)
 
 import asyncio
 import contextlib
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,21 @@ class Lease:
     deployment: Deployment
     replica: Replica
 
+    @property
+    def adapter(self) -> str | None:
+        """The key by which requests name the version's adapter."""
+        return self.spec.version if self.spec.adapter else None
+
+
+@dataclass
+class Loan:
+    """Memory for work outside the pool. It takes only idle models' room, and is recalled when a request needs it."""
+
+    claims: Claims
+    idle_seconds: float  # for which a model must have been unused before this displaces it
+    granted: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    recalled: asyncio.Event = field(default_factory=asyncio.Event)
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -36,7 +52,8 @@ class Ticket:
     name: str
     wants: Callable[[], ModelSpec | None]
     bulk: bool = False
-    swap: bool = False  # it may displace its own name's pinned version, and does not wait out a back-off
+    swap: bool = False  # it waits for as long as it takes, but not through a back-off
+    patience: float = limits.QUEUE_SECONDS
     arrived: float = field(default_factory=time.monotonic)
     result: asyncio.Future[Lease] = field(default_factory=asyncio.Future)
     deployment: Deployment | None = None
@@ -52,6 +69,7 @@ class Fleet:
         self.tickets: list[Ticket] = []
         self._instance, self._supervisor = instance, supervisor
         self._reserved: Claims = {}
+        self._loan: Loan | None = None
         self._closed = False
         supervisor.changed, supervisor.failed = self.reconcile, self._fail
         self._ticker = asyncio.create_task(self._tick())
@@ -62,7 +80,20 @@ class Fleet:
         return self.deployments[spec.base.version]
 
     def claims(self) -> Claims:
-        return budget.merge(replica.claims() for each in self.deployments.values() for replica in each.replicas)
+        replicas = (replica.claims() for each in self.deployments.values() for replica in each.replicas)
+        return budget.merge([*replicas, self._lent()])
+
+    @contextlib.asynccontextmanager
+    async def lend(self, loan: Loan) -> AsyncIterator[None]:
+        assert not self._loan, "one at a time"
+        self._loan = loan
+        try:
+            self.reconcile()
+            await loan.granted
+            yield
+        finally:
+            self._loan = None
+            self.reconcile()
 
     def configure(self, demands: Mapping[Deployment, Demand]) -> None:
         for deployment in self.deployments.values():
@@ -82,6 +113,7 @@ class Fleet:
             if not ticket.result.cancel() and not ticket.result.cancelled() and not ticket.result.exception():
                 lease = ticket.result.result()
                 lease.replica.leases -= {lease.spec.version: 1}
+                lease.replica.bulk -= ticket.bulk
                 lease.deployment.last_used = time.monotonic()
             self.reconcile()
 
@@ -113,17 +145,22 @@ class Fleet:
                 awaited.add(waits_for)
                 room_is_promised |= self._bring_in(waits_for, ticket, awaited, room_is_promised, now)
         self.tickets = [ticket for ticket in self.tickets if not ticket.result.done()]
+        for each in list(self.deployments.values()):  # a pinned model whose worker died gets its room back
+            if each.pinned and not each.replicas and each not in awaited:
+                room_is_promised |= self._bring_in(
+                    each, Ticket(each.label, lambda: None), awaited, room_is_promised, now
+                )
+        if self._loan and not self._loan.granted.done() and not self.tickets:
+            self._make_room_for(self._loan, now)
         for deployment in list(self.deployments.values()):
             self._tend(deployment, deployment in awaited, not room_is_promised, now)
         self._shed_excess()
         self._publish()
+        replicas = (replica for each in self.deployments.values() for replica in each.replicas)
         busy = [
-            r.worker
-            for each in self.deployments.values()
-            for r in each.replicas
-            if r.worker and (r.leases or not r.ready_at)
+            (each.worker, each.only_bulk) for each in replicas if each.worker and (each.leases or not each.ready_at)
         ]
-        for worker, threads in zip(busy, budget.share_cores(self._cores, len(busy)), strict=True):
+        for (worker, _), threads in zip(busy, budget.share_cores(self._cores, [bulk for _, bulk in busy]), strict=True):
             worker.grant(threads)
 
     def _serve(self, ticket: Ticket, now: float) -> Deployment | None:
@@ -138,10 +175,11 @@ class Fleet:
         deployment = ticket.deployment = self.deployment(spec) if spec else None
         if spec and deployment and (replica := deployment.pick(ticket.arrived)):
             replica.leases[spec.version] += 1
+            replica.bulk += ticket.bulk
             ticket.result.set_result(Lease(spec, deployment, replica))
             return None
-        if not ticket.swap and now - ticket.arrived > limits.QUEUE_SECONDS:
-            self._refuse(ticket, Unavailable(f"The model was not ready within {limits.QUEUE_SECONDS} seconds."))
+        if not ticket.swap and now - ticket.arrived > ticket.patience:
+            self._refuse(ticket, Unavailable(f"The model was not ready within {ticket.patience:g} seconds."))
             return None
         return deployment
 
@@ -157,8 +195,8 @@ class Fleet:
             return False
         need = budget.claims_of(deployment.footprint, "new")
         loaded = [each for each in self.deployments.values() if each.replicas]
-        own = {ticket.name} if ticket.swap else set()
-        pinned = [each for each in loaded if each.resident and each.demand and each.demand.pinned_by - own]
+        own = {ticket.name}  # a name's versions may displace each other even if it is pinned
+        pinned = [each for each in loaded if each.pinned and each.demand and each.demand.pinned_by - own]
         fixed = budget.merge([self._instance.others_claims(), *(each.claims() for each in pinned)])
         if budget.short_of(self.limits, need, fixed):
             deployment.failure = NoRoom(budget.explain(self.limits, deployment.footprint, fixed))
@@ -180,9 +218,27 @@ class Fleet:
 
         fixed = budget.merge([fixed, *(each.claims() for each in loaded if spared(each))])
         candidates = [(each, each.claims()) for each in sorted(loaded, key=last_to_go) if not spared(each)]
-        for victim in budget.victims(self.limits, need, fixed, candidates) or ():
+        victims = budget.victims(self.limits, need, budget.merge([fixed, self._lent()]), candidates)
+        if self._loan and self._lent() and (victims is None or any(each.leases for each in victims)):
+            self._loan.recalled.set()
+            return True
+        for victim in victims or ():
             victim.yielding = victim is not deployment
         return True
+
+    def _lent(self) -> Claims:
+        return self._loan.claims if self._loan and self._loan.granted.done() else {}
+
+    def _make_room_for(self, loan: Loan, now: float) -> None:
+        others, loaded = self._instance.others_claims(), [each for each in self.deployments.values() if each.replicas]
+        if not budget.short_of(self.limits, loan.claims, self.claims(), others):
+            loan.granted.set_result(None)
+            return
+        idle = [each for each in loaded if each.idle and now - each.last_used >= loan.idle_seconds]
+        fixed = budget.merge([others, *(each.claims() for each in loaded if each not in idle)])
+        candidates = [(each, each.claims()) for each in sorted(idle, key=lambda each: each.last_used)]
+        for victim in budget.victims(self.limits, loan.claims, fixed, candidates) or ():
+            victim.retire()
 
     def _start_if_it_fits(self, deployment: Deployment) -> bool:
         assert deployment.footprint
@@ -210,7 +266,10 @@ class Fleet:
             replica.retiring = True
         lacking = demand and deployment.resident and len(staying) < wanted and not deployment.yielding
         if lacking and may_grow and now >= deployment.retry_at and deployment.footprint:
-            self._start_if_it_fits(deployment)
+            started = self._start_if_it_fits(deployment)
+            if not (started or deployment.replicas or deployment.pinned or awaited):
+                deployment.retire()  # another model took its room while it was down; a request brings it back
+                deployment.failure = None
         for replica in deployment.replicas:
             if replica.retiring and not replica.leases:
                 self._supervisor.stop(replica)
@@ -227,9 +286,7 @@ class Fleet:
         staying = {each: each.claims() for each in self.deployments.values() if each.resident}
         if not budget.short_of(self.limits, budget.merge(staying.values())):
             return
-        idle = [
-            each for each in staying if not (each.leases or each.loading or (each.demand and each.demand.pinned_by))
-        ]
+        idle = [each for each in staying if each.idle]
         if idle and len(staying) > 1:
             min(idle, key=lambda each: each.last_used).retire()
             return
@@ -239,9 +296,11 @@ class Fleet:
 
     def _publish(self) -> None:
         if (claims := self.claims()) != self._reserved:
-            with self._instance.database.transaction(durable=False):
-                self._instance.reserve(claims)
-            self._reserved = claims
+            # On a full disk the loaded models must still answer. The next tick tries again.
+            with contextlib.suppress(sqlite3.Error):
+                with self._instance.database.transaction(durable=False):
+                    self._instance.reserve(claims)
+                self._reserved = claims
 
     def _fail(self, deployment: Deployment, error: RoundhouseError) -> None:
         if not any(replica.serving for replica in deployment.replicas):

@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from roundhouse.core import limits
-from roundhouse.core.errors import NotFound, RoundhouseError
+from roundhouse.core.errors import ModelError, NotFound, RoundhouseError
 from roundhouse.core.events import Progress
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.settings import Settings
@@ -48,7 +48,19 @@ class Name:
             return self.serving[-1 if self.record.split is None or draw < self.record.split else 0].spec
         if self.changes:
             return None
-        raise self.error or NotFound(f"The model {self.name!r} was removed.", "model")
+        if self.error:  # which may name the server's folders
+            raise ModelError(f"The model {self.name!r} failed to load. 'roundhouse ps' shows its admin why.", "model")
+        raise NotFound(f"The model {self.name!r} was removed.", "model")
+
+    def without_last_version(self) -> NameRecord:
+        """The settings that are part of a version go back with it."""
+        assert self.record
+        *_, earlier, last = (version.spec for version in self.record.versions)
+        changes: dict[str, object] = {"kv_cache": earlier.kv_cache}
+        if earlier.strategy != last.strategy:
+            changes["strategy"] = earlier.strategy
+        settings = asdict(self.settings.changed(changes))
+        return replace(self.record, versions=self.record.versions[:-1], split=None, settings=settings)
 
     def with_version(self, version: Version, split: float | None) -> NameRecord:
         """The record once `version` serves. It takes the place of a version that was only on trial."""

@@ -14,6 +14,7 @@ from roundhouse.core import limits, machine
 from roundhouse.core.checks import check_number
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, RoundhouseError, fit_to_show
+from roundhouse.core.events import Progress
 from roundhouse.core.progress import reporting
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.spec import ModelSpec
@@ -50,6 +51,8 @@ class Change:
     settings: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None
     refresh: bool = False  # ask the hub for newer files
+    load: bool = True  # otherwise the name is only recorded
+    base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since
     declared: bool = False  # it comes from the config file: it is complete, and applies only if that was edited
 
 
@@ -78,15 +81,18 @@ class Pool:
                 raise Overloaded(
                     f"The model's queue is full: it holds {self._options.max_queue} requests. Try again shortly."
                 )
-            draw = name.draw()
+            draw, max_time = name.draw(), request.stops.max_time
+            ticket = Ticket(model, lambda: name.route(draw), request.bulk, patience=max_time or limits.QUEUE_SECONDS)
             name.open_requests += 1
             try:
-                async with self.fleet.lease(Ticket(model, lambda: name.route(draw), request.bulk)) as lease:
+                async with self.fleet.lease(ticket) as lease:
                     assert lease.replica.worker
                     name.has_served = True
                     request = name.settings.apply(request)
-                    if lease.spec.adapter:
-                        request = replace(request, adapter=lease.spec.version)
+                    request = replace(request, adapter=lease.adapter)
+                    if max_time:
+                        left = max(0, max_time - (time.monotonic() - ticket.arrived))
+                        request = replace(request, stops=replace(request.stops, max_time=left))
                     async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request))) as events:
                         yield lease.spec.version, events
             finally:
@@ -108,13 +114,7 @@ class Pool:
         async def go_back() -> None:
             if not name.record or len(name.record.versions) < 2:
                 raise InvalidRequest(f"{model} has no earlier version.", "name")
-            earlier = name.record.versions[-2].spec
-            settings = name.settings.changed({"kv_cache": earlier.kv_cache})
-            if earlier.strategy != name.record.versions[-1].spec.strategy:
-                settings = settings.changed({"strategy": earlier.strategy})
-            await self._swap(
-                name, replace(name.record, versions=name.record.versions[:-1], split=None, settings=asdict(settings))
-            )
+            await self._swap(name, name.without_last_version())
 
         return self._in_turn(name, go_back)
 
@@ -126,8 +126,8 @@ class Pool:
         async def move() -> None:
             if not name.record or name.record.split is None:
                 raise InvalidRequest(f"{model} has no split. A swap with a split starts one.", "name")
-            versions = name.record.versions[: None if weight else -1]
-            self._commit(name, replace(name.record, versions=versions, split=weight if 0 < weight < 1 else None))
+            moved = replace(name.record, split=weight if weight < 1 else None)
+            self._commit(name, moved if weight else name.without_last_version())
 
         return self._in_turn(name, move)
 
@@ -160,6 +160,30 @@ class Pool:
             if keep is not None and name.record and not name.changes:
                 self._commit(name, replace(name.record, versions=name.record.versions[-len(name.serving) - keep :]))
         return await asyncio.to_thread(garbage.collect, self.instance.database)
+
+    async def resolve(self, change: Change, settings: Settings, show: Callable[[Progress | None], None]) -> Version:
+        """Store a change's files, and give the version that they make."""
+        database, found = self.instance.database, list[sources.Resolved]()
+
+        def work(report: Report) -> None:
+            known = dict(change.base.files) if change.base else None
+            found.append(
+                sources.resolve(
+                    database, change.source or "", change.adapter, report, refresh=change.refresh, known=known
+                )
+            )
+
+        try:
+            async with contextlib.aclosing(reporting(work)) as progress:
+                async for each in progress:
+                    show(each)
+        finally:
+            show(None)
+        [stored] = found
+        base = change.base or ModelSpec(
+            "text", stored.files, settings.strategy or self._options.strategy, settings.kv_cache
+        )
+        return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -205,11 +229,9 @@ class Pool:
     async def _apply(self, name: Name, change: Change) -> None:
         old = name.record
         settings = (Settings() if change.declared else name.settings).changed(change.settings)
-        strategy = settings.strategy or self._options.strategy
         if change.source is not None:
-            found = await self._resolve(name, change.source, change)
-            spec = ModelSpec("text", found.files, strategy, settings.kv_cache, found.adapter)
-            version = Version(spec, found.source, found.adapter_source, int(time.time()))
+            version = await self.resolve(change, settings, lambda progress: setattr(name, "progress", progress))
+            spec = version.spec
         elif not old:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
         elif (settings.strategy, settings.kv_cache) == (name.settings.strategy, name.settings.kv_cache):
@@ -218,6 +240,7 @@ class Pool:
         elif old.split is not None:
             raise InvalidRequest("End the split before changing the strategy or the KV cache.", "strategy")
         else:
+            strategy = settings.strategy or self._options.strategy
             spec = replace(old.versions[-1].spec, strategy=strategy, kv_cache=settings.kv_cache)
             version = replace(old.versions[-1], spec=spec, created=int(time.time()))
         record = replace(
@@ -227,24 +250,7 @@ class Pool:
             record = replace(record, declared=json.dumps([spec.version, record.settings], sort_keys=True))
             if old and old.declared == record.declared:
                 return await self._load(name)  # swaps and settings made since then stand
-        await self._swap(name, record)
-        return None
-
-    async def _resolve(self, name: Name, source: str, change: Change) -> sources.Resolved:
-        found: list[sources.Resolved] = []
-
-        def work(report: Report) -> None:
-            found.append(
-                sources.resolve(self.instance.database, source, change.adapter, report, refresh=change.refresh)
-            )
-
-        try:
-            async with contextlib.aclosing(reporting(work)) as progress:
-                async for name.progress in progress:
-                    pass
-        finally:
-            name.progress = None
-        return found[0]
+        return await self._swap(name, record) if change.load else self._commit(name, record)
 
     async def _swap(self, name: Name, record: NameRecord) -> None:
         """Load and warm the record's last version, then flip to it. What it replaces drains by itself."""

@@ -37,6 +37,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "memory": dict(budget.usage(deployment.claims())) if deployment else {},
         "requests": name.open_requests,
+        "spec": asdict(current.spec) if current else None,
         "settings": asdict(name.settings),
         "split": {**_version(name.serving[1]), "weight": record.split} if record and record.split is not None else None,
         "history": [_version(each) for each in reversed(record.versions[: -len(name.serving)])] if record else [],

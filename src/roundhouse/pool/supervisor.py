@@ -76,7 +76,7 @@ class Supervisor:
             worker = replica.worker = replica.worker or await self._plan(deployment)
             self.changed()
             await worker.load(lambda progress: setattr(deployment, "progress", progress))
-            replica.footprint = deployment.footprint = _measured(worker)
+            replica.footprint = _measured(worker)
             deployment.info, deployment.progress, deployment.failure = worker.info, None, None
             replica.ready_at = deployment.last_used = time.monotonic()
             self._metrics.loaded(deployment.label, replica.ready_at - began)
@@ -111,7 +111,7 @@ class Supervisor:
         deployment.failures += 1
         died = isinstance(error, Unavailable)
         log.error("%s", error.message, extra={"model": deployment.label} | ({"restart_in": delay} if died else {}))
-        if not died:
+        if not died and not any(replica.serving for replica in deployment.replicas):
             deployment.resident, deployment.failures = False, 0
         if not died or deployment.failures >= _TRIES:
             self.failed(deployment, error)

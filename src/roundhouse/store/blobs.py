@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -139,3 +140,14 @@ def _remember(home: Home, identity: object, found: str) -> str:
 def _identity(path: Path) -> tuple[str, int, int, int, int]:
     status = path.stat()
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def link_into(home: Home, files: Mapping[str, str], folder: Path) -> None:
+    """Lay a model out under its files' own names, for a library that wants a folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for name, path in locate(home, files).items():
+        try:
+            (folder / name).hardlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, folder / name)

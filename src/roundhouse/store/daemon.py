@@ -22,6 +22,7 @@ class Daemon:
     started: float  # the process's creation time, which tells it from a later one with the same pid
     token: str  # gives whoever can read the home an admin's rights, until this server ends
     certificate: str | None = None
+    temporary: bool = False  # it serves one command
 
 
 @contextmanager
@@ -54,6 +55,11 @@ def find(home: Home, port: int) -> Daemon | None:
     except FileNotFoundError:  # it is just starting or ending
         return None
     return Daemon(**{name: values[name] for name in Daemon.__match_args__})
+
+
+def holder_of(home: Home, instance: str) -> Daemon | None:
+    servers = (find(home, port) for port in running_ports(home))
+    return next((server for server in servers if server and server.instance == instance), None)
 
 
 def running_ports(home: Home) -> list[int]:

@@ -29,6 +29,19 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         "CREATE TABLE holds (instance TEXT NOT NULL, digest TEXT NOT NULL)",
         "CREATE TABLE reservations (instance TEXT NOT NULL, key TEXT NOT NULL, resource TEXT NOT NULL, bytes INTEGER)",
     ],
+    [
+        "ALTER TABLE pulls ADD COLUMN commit_hash TEXT",
+        """CREATE TABLE uploads (
+            id TEXT PRIMARY KEY, filename TEXT NOT NULL, purpose TEXT NOT NULL, bytes INTEGER, created INTEGER)""",
+        # `base` is a ModelSpec and `record` a Job, both as JSON.
+        """CREATE TABLE jobs (
+            id TEXT PRIMARY KEY, instance TEXT NOT NULL, status TEXT NOT NULL,
+            base TEXT NOT NULL, record TEXT NOT NULL)""",
+        """CREATE TABLE job_events (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+            created INTEGER NOT NULL, message TEXT NOT NULL, step INTEGER, data TEXT)""",
+        "CREATE INDEX job_events_by_job ON job_events (job, id)",
+    ],
 ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.instance import running_instances
 
 _ABANDONED_SECONDS = 3600
+_NEEDED = "SELECT spec FROM versions UNION SELECT base FROM jobs WHERE status IN ('queued', 'running')"
 
 
 def digests_of(specs: Iterable[ModelSpec]) -> set[str]:
@@ -19,11 +21,11 @@ def digests_of(specs: Iterable[ModelSpec]) -> set[str]:
 
 def collect(database: Database, among: set[str] | None = None) -> int:
     """Remove the unused files, or only those `among` these, with all that was made from them. Returns the bytes."""
-    home, query = database.home, database.query
+    home, query, trash = database.home, database.query, database.home.path / "trash"
     with database.transaction():  # so that no other server starts to use a file meanwhile
         holds = query("SELECT instance, digest FROM holds")
         running = running_instances(database, (instance for instance, _ in holds))
-        used = digests_of(ModelSpec(**json.loads(spec)) for (spec,) in query("SELECT spec FROM versions"))
+        used = digests_of(ModelSpec(**json.loads(spec)) for (spec,) in query(_NEEDED))
         used |= {digest for instance, digest in holds if instance in running}
 
         def unused(digest: str) -> bool:
@@ -45,14 +47,19 @@ def collect(database: Database, among: set[str] | None = None) -> int:
             paths += [
                 path for path in home.blobs.glob("*.part") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
             ]
-        freed = sum(map(_remove, paths))
+        # Deleting gigabytes is slow and this lock stops every writer, so under it files are only moved aside.
+        trash.mkdir(exist_ok=True)
+        for path in paths:
+            with contextlib.suppress(OSError):
+                path.replace(trash / secrets.token_hex(8))
         for folder in folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+    freed = sum(map(_remove, trash.iterdir()))
     if revisions := [revision for revision in gone - kept if revision]:
         from roundhouse.store import hub  # slow to import
 
-        freed += hub.forget(revisions)
+        freed += hub.forget(revisions, home.blobs)
     return freed
 
 

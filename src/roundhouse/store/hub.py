@@ -1,6 +1,7 @@
 """Downloads from Hugging Face, into its usual cache, which other tools share."""
 
 import io
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,18 @@ from huggingface_hub.utils.tqdm import tqdm
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
+from roundhouse.core.files import replacing
 from roundhouse.store.layout import model_files
 
 
-def download(repository: str, revision: str | None, report: Report) -> tuple[dict[str, Path], str | None]:
-    """The model's files, and their commit if no other tool had downloaded the weights before."""
+def download(repository: str, revision: str | None, report: Report) -> tuple[dict[str, Path], bool]:
+    """The model's files, and whether no other tool had downloaded the weights before."""
     try:
         info = HfApi().model_info(repository, revision=revision, timeout=60)
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
         if isinstance(error, errors.RevisionNotFoundError) or not (cached := _cached(repository, revision)):
             raise _explain(repository, error) from error
-        return cached, None
+        return cached, False
     fetch = partial(_fetch, repository, info.sha, report)
     present = {sibling.rfilename for sibling in info.siblings or () if "/" not in sibling.rfilename}
     names = model_files(repository, present, fetch)
@@ -31,15 +33,20 @@ def download(repository: str, revision: str | None, report: Report) -> tuple[dic
         ),
         str,
     )
-    return {name: fetch(name) for name in names}, None if had else info.sha
+    return {name: fetch(name) for name in names}, not had
 
 
-def forget(commits: list[str]) -> int:
+def forget(commits: list[str], blobs: Path) -> int:
     """Remove these revisions from the cache, and return the bytes freed."""
     try:
         removal = scan_cache_dir().delete_revisions(*commits)
     except errors.CacheNotFound:
         return 0
+    doomed = [path.resolve() for path in (*removal.blobs, *removal.repos)]
+    for link in blobs.iterdir():  # another model may share a file with these, through a link
+        if link.is_symlink() and link.exists() and any(map(link.resolve().is_relative_to, doomed)):
+            with link.open("rb") as source, replacing(link) as copy:
+                shutil.copyfileobj(source, copy)
     removal.execute()
     return removal.expected_freed_size
 

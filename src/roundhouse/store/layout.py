@@ -7,6 +7,7 @@ from pathlib import Path
 from roundhouse.core.errors import ModelError
 
 ADAPTER_CONFIG = "adapter_config.json"
+PROVENANCE = "roundhouse.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _INDEX = "model.safetensors.index.json"
@@ -20,7 +21,7 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
             raise ModelError(
                 f"{source} has no {_ADAPTER_WEIGHTS}. Pickled weights are not loaded, since they can run code."
             )
-        return [ADAPTER_CONFIG, _ADAPTER_WEIGHTS, *(name for name in _TEMPLATE if name in present)]
+        return [ADAPTER_CONFIG, _ADAPTER_WEIGHTS, *(name for name in (*_TEMPLATE, PROVENANCE) if name in present)]
     if "config.json" not in present:
         raise ModelError(f"{source} has no config.json, so it is not a Hugging Face model.")
     settings = [name for name in _SETTINGS if name in present]
@@ -35,4 +36,4 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     for shard in shards:
         if shard not in present or not shard.endswith(".safetensors"):
             raise ModelError(f"{source} lacks the safetensors file {shard!r}, which its {_INDEX} names.")
-    return [*settings, *shards]
+    return [*settings, _INDEX, *shards]

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from roundhouse.core.engine import Report
@@ -36,24 +38,39 @@ def anchored(source: str, folder: Path | None = None) -> str:
     return os.path.realpath(path) if source and os.path.exists(path) else source
 
 
-def resolve(database: Database, source: str, adapter: str | None, report: Report, *, refresh: bool = False) -> Resolved:
+def resolve(
+    database: Database,
+    source: str,
+    adapter: str | None,
+    report: Report,
+    *,
+    refresh: bool = False,
+    known: Files | None = None,
+) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
-    files = _store(database, source, report, refresh)
+    store = cache(partial(_store_whole, database, report=report, refresh=refresh))
+    files = known or store(source)
     if ADAPTER_CONFIG in files:
         base = _named_base(database, files)
         if adapter or not base:
             raise ModelError(f"{source} is an adapter. Give its base as the source, and it as the adapter.")
-        source, adapter, files = base, source, _store(database, base, report, refresh)
+        source, adapter, files = base, source, store(base)
     if ADAPTER_CONFIG in files:
         raise ModelError(f"The base of {adapter}, {source}, is an adapter itself.")
     if adapter is None:
         return Resolved(source, files)
-    adapter_files = _store(database, adapter, report, refresh)
+    adapter_files = store(adapter)
     if ADAPTER_CONFIG not in adapter_files:
         raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
     if (base := _named_base(database, adapter_files)) and _is_another(database, base, source, files):
         raise ModelError(f"The adapter is for another base: its {ADAPTER_CONFIG} names {base}, not {source}.")
     return Resolved(source, files, adapter, adapter_files)
+
+
+def commit_of(database: Database, files: Mapping[str, str]) -> str | None:
+    """The hub's name for these files, if they came from there."""
+    rows = database.query("SELECT files, commit_hash FROM pulls")
+    return next((commit for pulled, commit in rows if json.loads(pulled) == files), None)
 
 
 def _named_base(database: Database, files: Files) -> str | None:
@@ -77,6 +94,13 @@ def _is_another(database: Database, named: str, source: str, files: Files) -> bo
     else:
         known = set((_pulled(database, named) or {}).values())
     return not weights <= known if known else bool(theirs and ours)
+
+
+def _store_whole(database: Database, source: str, report: Report, refresh: bool) -> Files:
+    files = _store(database, source, report, refresh)
+    if all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
+        return files
+    return _store(database, source, report, False)  # a collection ran meanwhile, and nothing held the first files yet
 
 
 def _store(database: Database, source: str, report: Report, refresh: bool) -> Files:
@@ -107,7 +131,9 @@ def _is_local(source: str) -> bool:
 def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:
     from roundhouse.store import hub  # slow to import
 
-    paths, revision = hub.download(hub_id["repository"], hub_id["revision"], report)
+    paths, ours = hub.download(hub_id["repository"], hub_id["revision"], report)
+    commit = next(iter(paths.values())).parent.name
+    revision = commit if ours else None
     files = {name: blobs.add_from_hub(database.home, path, report) for name, path in paths.items()}
     with database.transaction():
         for old_files, old_revision in database.query("SELECT files, revision FROM pulls WHERE source = ?", hub_id[0]):
@@ -115,8 +141,8 @@ def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:
                 revision = revision or old_revision
             elif old_revision:  # keep it known, so that it can be removed once no version uses it
                 pinned = f"{hub_id['repository']}@{old_revision}"
-                database.query("REPLACE INTO pulls VALUES (?, ?, ?)", pinned, old_files, old_revision)
-        database.query("REPLACE INTO pulls VALUES (?, ?, ?)", hub_id[0], json.dumps(files), revision)
+                database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", pinned, old_files, old_revision, old_revision)
+        database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", hub_id[0], json.dumps(files), revision, commit)
     return files
 
 

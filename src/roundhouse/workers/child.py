@@ -115,8 +115,8 @@ async def _serve(home: Home, incoming: int, outgoing: BinaryIO) -> None:
 def main() -> None:
     lifetime.die_with_parent()
     # Ctrl-C and a service manager's SIGTERM reach the whole group; the parent drains first, then stops its workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in lifetime.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     # The pipe becomes private: whatever an engine prints goes to the log, and it reads nothing.
     incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

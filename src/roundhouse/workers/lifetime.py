@@ -9,12 +9,18 @@ import signal
 import sys
 from functools import cache
 
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, *([signal.SIGBREAK] if hasattr(signal, "SIGBREAK") else [])]
+
 
 def die_with_parent() -> None:
     """Called in the worker. Linux sends the signal when the *thread* that started the worker ends."""
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
-        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL, 0, 0, 0)
+        prctl(pr_set_pdeathsig, signal.SIGKILL)
+
+
+def prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def adopt(pid: int) -> None:

@@ -5,7 +5,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.requests import Generate
 from roundhouse.engines.text.chat import ChatFormat
+from roundhouse.engines.text.intake import Intake
 from roundhouse.engines.text.sandbox import Template
 from roundhouse.engines.text.tokenizer import Tokenizer
 
@@ -72,7 +74,9 @@ def test_a_template_cannot_escape_or_run_away(source, monkeypatch):
 def test_a_templates_own_refusal_reaches_the_user(tiny, tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(tiny / "tokenizer.json")
     with pytest.raises(InvalidRequest, match="no chat template"):
-        chat_format(tmp_path).render(MESSAGES, {})
+        Intake(paths := {"tokenizer.json": tiny / "tokenizer.json"}, Tokenizer(paths)).prepare(
+            Generate(MESSAGES), 259, 99
+        )
     (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(InvalidRequest, match="Roles must alternate"):
         chat_format(tmp_path).render(MESSAGES, {})

@@ -23,7 +23,7 @@ def test_every_query_sees_exactly_its_own_history(seed):
     coming = [
         Sequence(
             rng.choice(stems)[: rng.randint(1, 80)],
-            score_prompt=rng.random() < 0.2,
+            score_from=0 if rng.random() < 0.2 else None,
             bulk=rng.random() < 0.3,
             adapter=rng.choice(adapters),
         )

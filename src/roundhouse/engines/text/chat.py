@@ -15,6 +15,13 @@ from roundhouse.engines.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
+# What a model with no template of its own is tuned with. The adapter then brings it along.
+_PLAIN = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token or '' if message.role == 'assistant' }}{{ '\n\n' }}{% endfor %}"
+    "{{ 'Assistant:\n' if add_generation_prompt }}"
+)
+
 
 class ChatFormat:
     """Only the template can write a special token. A message that spells one cannot end its turn or forge another."""
@@ -29,21 +36,16 @@ class ChatFormat:
                 self.named_tokens[key] = spelling
         try:
             source = _find_template(paths, config)
-            self._template = Template(source) if source else None
+            self.available, self.source = bool(source), source or _PLAIN
+            self._template = Template(self.source)
         except (TemplateError, UnicodeError, RecursionError) as error:
             raise ModelError(f"The chat template cannot be read: {error}") from None
         spellings = sorted(tokenizer.special, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
 
-    @property
-    def available(self) -> bool:
-        return self._template is not None
-
     def render(self, messages: Messages, options: Mapping[str, object]) -> str:
         """The prompt, in a form that only `encode` understands."""
-        if self._template is None:
-            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
         if "messages" in options:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self.named_tokens}

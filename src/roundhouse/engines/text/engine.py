@@ -3,15 +3,17 @@
 import asyncio
 import threading
 import time
+from contextlib import aclosing
 from queue import SimpleQueue
 
 from roundhouse.core import limits
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import Overloaded
-from roundhouse.core.events import Accepted, Event, Footprint, ModelInfo, Usage
-from roundhouse.core.requests import Attach, Generate, Request
+from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage
+from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
 from roundhouse.engines.text.generation import Generation
 from roundhouse.engines.text.intake import Intake
+from roundhouse.engines.text.labels import segments_of
 from roundhouse.engines.text.runner import Runner
 from roundhouse.engines.text.stepper import Stepper
 
@@ -32,10 +34,29 @@ class TextEngine:
         self._thread: threading.Thread | None = None
 
     def run(self, request: Request) -> Events:
+        if isinstance(request, Score):
+            return self._score(request)
         return self._generate(request) if isinstance(request, Generate) else self._adapt(request)
 
-    async def _adapt(self, request: Request) -> Events:
-        assert not isinstance(request, Generate)
+    async def _score(self, request: Score) -> Events:
+        intake, scores = self._intakes[request.adapter], list[Logprob]()
+        for segment in await asyncio.to_thread(segments_of, request.example, intake, self.info.context):
+            scoring = Generate(
+                prompts=[segment.tokens],
+                max_tokens=0,
+                echo=True,
+                top_logprobs=1,
+                score_from=segment.labels[0] - 1,
+                bulk=True,
+                adapter=request.adapter,
+            )
+            async with aclosing(self._generate(scoring)) as events:
+                [delta] = [event async for event in events if isinstance(event, Delta)]
+            scores += [delta.logprobs[label - len(segment.tokens)] for label in segment.labels]
+        exact = all(each.token == each.top[0].token for each in scores)
+        yield Scored(-sum(each.logprob or 0 for each in scores), len(scores), exact)
+
+    async def _adapt(self, request: Attach | Detach) -> Events:
         if isinstance(request, Attach):
             self._intakes[request.key], footprint = await asyncio.to_thread(self._attach, request)
             yield footprint

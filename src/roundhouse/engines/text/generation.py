@@ -34,8 +34,8 @@ class Generation:
 class Choice(Sequence):
     def __init__(self, generation: Generation, prompt: Prompt, index: int) -> None:
         order, request = generation.order, generation.order.request
-        scored = request.echo and request.top_logprobs is not None
-        super().__init__(list(prompt.tokens), score_prompt=scored, bulk=request.bulk, adapter=order.adapter)
+        first_scored = request.score_from if request.echo and request.top_logprobs is not None else None
+        super().__init__(list(prompt.tokens), score_from=first_scored, bulk=request.bulk, adapter=order.adapter)
         self.generation, self.finished = generation, False
         self._prompt, self._index, self._top = prompt, index, request.top_logprobs
         self._sampler = Sampler(order.sampling, prompt.tokens, index % request.n)

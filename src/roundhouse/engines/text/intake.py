@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.engines.text.batch import Adapter
@@ -40,6 +41,12 @@ class Intake:
         self.chat = ChatFormat(paths, self.tokenizer)
         self._defaults = Defaults(paths)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        # Many tuned models name their turn's end only in the tokenizer's config.
+        named = self.tokenizer.special.get(self.chat.named_tokens.get("eos_token", ""))
+        return [*([] if named is None else [named]), *self._defaults.end_tokens]
+
     def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "Intake":
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
         intake = copy.copy(self)
@@ -53,10 +60,9 @@ class Intake:
         _check_ids("logit_bias", request.sampling.logit_bias, vocabulary)
         _check_ids("stop_token_ids", stops.token_ids, vocabulary)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocabulary)
+        if request.messages is not None and not self.chat.available:
+            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
         chat = None if request.messages is None else self.chat.render(request.messages, request.template_options)
-        # Many tuned models name their turn's end only in the tokenizer's config.
-        named = self.tokenizer.special.get(self.chat.named_tokens.get("eos_token", ""))
-        ends = [] if stops.ignore_eos else [*self._defaults.end_tokens, *([] if named is None else [named])]
         return Order(
             request,
             self._adapter,
@@ -65,18 +71,22 @@ class Intake:
                 for each in (request.prompts if chat is None else [chat])
             ],
             self._defaults.fill(request.sampling, request.n),
-            frozenset(ends),
+            frozenset(() if stops.ignore_eos else self.end_tokens),
             *compile_stops(stops, self.tokenizer.special),
         )
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
         field = "prompt" if request.messages is None else "messages"
         keep = request.truncate_prompt_tokens
+        most = context * (16 if len(given) <= 16 * context else self.tokenizer.longest_piece)
         if not isinstance(given, str):
             tokens = list(given)
-        elif keep is None and len(given) > 16 * context and len(given) > self.tokenizer.longest_piece * context:
+        elif len(given) > most and (keep is None or len(given) > limits.TRUNCATED_CHARACTERS):
+            # Tokenising takes a hundred times the text's size in memory.
+            also = "" if keep is None else f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated"
             raise ContextOverflow(
-                f"The prompt has {len(given)} characters, far more than fit the context of {context} tokens.", field
+                f"The prompt has {len(given)} characters, far more than fit the context of {context} tokens{also}.",
+                field,
             )
         elif request.messages is not None:
             tokens = self.chat.encode(given)

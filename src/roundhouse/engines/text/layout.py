@@ -34,7 +34,7 @@ class Layout:
         self.paths = host.locate(spec.files)
         checkpoint = Checkpoint(self.paths, spec.files)
         model = read_architecture(Config.load(self.paths, "config.json", required=True), checkpoint)
-        self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else _default_strategy()
+        self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
         placed = strategy.place(strategy.parse(self.strategy), model.slots)
         plans = [_checked(StagePlan(model, checkpoint, segment, slots)) for segment, slots in placed]
         self.gpus = {plan.resource: _capacity(plan.resource) for plan in plans if plan.resource != "ram"}
@@ -74,7 +74,7 @@ class Layout:
         return Footprint(dict(private), dict(growth), shared, self.gpus)
 
 
-def _default_strategy() -> tuple[str, str]:
+def default_strategy() -> tuple[str, str]:
     # Importing PyTorch takes seconds, so it is asked only where a GPU is likely.
     if not (shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")):
         return "cpu fp32i8", "no GPU was found"

@@ -11,10 +11,12 @@ from roundhouse.engines.text.pages import Pages, chain
 
 class Sequence:
     def __init__(
-        self, tokens: list[int], *, score_prompt: bool = False, bulk: bool = False, adapter: Adapter | None = None
+        self, tokens: list[int], *, score_from: int | None = None, bulk: bool = False, adapter: Adapter | None = None
     ) -> None:
         self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
-        self.unscored = 0 if score_prompt else len(tokens) - 1  # the first position whose logits are still needed
+        self.unscored = (
+            len(tokens) - 1 if score_from is None else score_from
+        )  # the first position whose logits are still needed
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
         self.cached: int | None = None  # tokens that the prefix cache had when it first ran

@@ -1,0 +1,129 @@
+"""Fine-tuning on a folder with train.csv and test.csv, whose columns are question and answer.
+
+python -m benchmarks.training loop FOLDER    the whole loop at default settings, with a chat every 10 s meanwhile
+python -m benchmarks.training trl FOLDER     against TRL's SFTTrainer, on the first rows (needs `pip install trl`)
+"""
+
+import csv
+import json
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks import load
+from tests.servers import Server, command, wait_for
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEW = 240  # rows for the comparison with TRL and for the run on shuffled labels
+
+
+def read(path: Path) -> list[list[str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))[1:]
+
+
+def write(path: Path, rows: Any) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("question", "answer"), *rows])
+    return path
+
+
+def train(server: Server, data: Path, *flags: object) -> dict[str, Any]:
+    arguments = ["train", BASE, data, "--name", "tuned", "--port", server.port, "--json", *flags]
+    return json.loads(command(server.home, *arguments, timeout=1800).stdout)
+
+
+def loop(server: Server, folder: Path) -> dict[str, Any]:
+    def accuracy(model: str) -> float:
+        def right(row: list[str]) -> bool:
+            answer = server.client.chat.completions.create(
+                model=model, messages=[{"role": "user", "content": row[0]}], max_tokens=6
+            )
+            return answer.choices[0].message.content.strip() == row[1]
+
+        with ThreadPoolExecutor(16) as pool:
+            results = list(pool.map(right, read(folder / "test.csv")))
+        return sum(results) / len(results)
+
+    def chat() -> float:
+        began = time.perf_counter()
+        list(load.stream(server.port, "base", f"{random.random():.6f}: tell me about trains.", 32))
+        return time.perf_counter() - began
+
+    usual, during = median(time.sleep(1) or chat() for _ in range(9)), []
+    with ThreadPoolExecutor(1) as pool:
+        began = time.perf_counter()
+        running = pool.submit(lambda: (train(server, folder / "train.csv"), time.perf_counter() - began))
+        while (
+            wait_for(lambda: running.done() or time.perf_counter() - began > 10 * (len(during) + 1))
+            and not running.done()
+        ):
+            during.append(chat() / usual)
+    job, seconds = running.result()
+    result = {
+        "seconds": round(seconds),
+        "promoted": job["promoted"],
+        "accuracy": accuracy("tuned"),
+        "base": accuracy("base"),
+    }
+    result |= {"chats": len(during), "usual_chat_seconds": usual, "chat_ratio_median": median(during)}
+    result |= {
+        "chat_ratios_slowest": sorted(during)[-4:],
+        "examples_per_second": job["progress"]["examples_per_second"],
+    }
+    print(json.dumps(result), flush=True)
+    questions, answers = zip(*read(folder / "train.csv")[:FEW], strict=True)
+    shuffled = write(server.home / "shuffled.csv", zip(questions, random.Random(0).sample(answers, FEW), strict=True))
+    bad = train(server, shuffled, "--epochs", 1)
+    return {
+        "shuffled_promoted": bad["promoted"],
+        "reason": bad["gate"]["reason"],
+        "accuracy_kept": server.model("tuned")["history"] == [],
+    }
+
+
+def trl(server: Server, folder: Path) -> dict[str, Any]:
+    """One epoch each, at rank 16 and batch 8. Both adapters' held-out losses are measured by Roundhouse's gate."""
+    import datasets
+    import peft
+    import torch
+    from trl import SFTConfig, SFTTrainer
+
+    rows = read(folder / "train.csv")[:FEW]
+    turns = [
+        {"prompt": [{"role": "user", "content": q}], "completion": [{"role": "assistant", "content": a}]}
+        for q, a in rows
+    ]
+    speeds = {}
+    # Its defaults are bfloat16 and recomputed activations, which suit a GPU. It gets a run without them too.
+    for label, settings in (
+        ("trl_defaults", {"max_steps": 2}),
+        ("trl_tuned", {"bf16": False, "gradient_checkpointing": False}),
+    ):
+        config = SFTConfig(
+            str(server.home / "trl"),
+            num_train_epochs=1,
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            **settings,
+        )
+        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        trainer = SFTTrainer(BASE, config, train_dataset=datasets.Dataset.from_list(turns), peft_config=lora)
+        speeds[label] = trainer.train().metrics["train_samples_per_second"]
+    trainer.model.save_pretrained(server.home / "trl")
+    del trainer
+    server.put("tuned", BASE, adapter=str(server.home / "trl"))
+    held = write(server.home / "held.csv", read(folder / "test.csv")[:100])
+    job = train(server, write(server.home / "few.csv", rows), "--epochs", 1, "--validation", held)
+    losses = {"trl_loss": job["gate"]["incumbent"]["loss"], "roundhouse_loss": job["gate"]["candidate"]["loss"]}
+    return speeds | {"roundhouse": job["progress"]["examples_per_second"]} | losses
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home, Server(Path(home), f"base={BASE}") as running:
+        print(json.dumps({"loop": loop, "trl": trl}[sys.argv[1]](running, Path(sys.argv[2]).absolute())))

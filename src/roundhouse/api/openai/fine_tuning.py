@@ -1,0 +1,155 @@
+"""`/v1/fine_tuning/jobs`."""
+
+import time
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from roundhouse.api.body import Body, read_json, validate
+from roundhouse.api.errors import error_response
+from roundhouse.api.openai.pages import page
+from roundhouse.api.openai.replies import Json
+from roundhouse.core.checks import check_text
+from roundhouse.core.errors import ModelError
+from roundhouse.store import uploads
+from roundhouse.store.database import Database
+from roundhouse.training.jobs import Job
+from roundhouse.training.queue import Queue
+
+_JOBS = "/v1/fine_tuning/jobs"
+_OPTIONS = {"n_epochs": "epochs", "batch_size": "batch_size", "learning_rate_multiplier": "learning_rate_multiplier"}
+
+
+class Hyperparameters(Body):
+    n_epochs: int | Literal["auto"] = "auto"
+    batch_size: int | Literal["auto"] = "auto"
+    learning_rate_multiplier: float | Literal["auto"] = "auto"
+
+
+class Supervised(Body):
+    hyperparameters: Hyperparameters = Field(default_factory=Hyperparameters)
+
+
+class Method(Body):
+    type: Literal["supervised"] = "supervised"
+    supervised: Supervised = Field(default_factory=Supervised)
+
+
+class JobBody(Supervised):
+    model: str
+    training_file: str
+    validation_file: str | None = None
+    suffix: str | None = None  # the name that the result competes for
+    seed: int | None = None
+    method: Method = Field(default_factory=Method)
+    metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
+    options: dict[str, Any] = Field(default_factory=dict)  # beyond OpenAI's
+
+
+def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
+    @app.post(_JOBS)
+    async def create(request: Request) -> Response:
+        body = validate(JobBody, await read_json(request))
+        check_text("model", body.model)
+        check_text("metadata", "".join([*body.metadata, *body.metadata.values()]))
+        options = {"seed": body.seed} if body.seed is not None else {}
+        for each in (body.hyperparameters, body.method.supervised.hyperparameters):
+            options |= {_OPTIONS[key]: value for key, value in each.model_dump().items() if value != "auto"}
+        given = {"training": body.training_file, "validation": body.validation_file}
+        files = {part: uploads.find(database, each, f"{part}_file") for part, each in given.items() if each is not None}
+        data = {part: (uploads.path_of(database, each.id), each.filename) for part, each in files.items()}
+        labels = body.model_dump(include={"model", "training_file", "validation_file", "metadata"})
+        try:
+            return JSONResponse(
+                _job(await queue.submit(body.model, body.suffix, data, options | body.options, **labels))
+            )
+        except ModelError as error:
+            return error_response(error, 400)
+
+    @app.get(_JOBS)
+    async def listing(request: Request) -> Response:
+        return page(request, [_job(job) for job in reversed(queue.jobs.values())])
+
+    @app.get(_JOBS + "/{job}")
+    async def retrieve(job: str) -> Response:
+        return JSONResponse(_job(queue.find(job)))
+
+    @app.post(_JOBS + "/{job}/cancel")
+    async def cancel(job: str) -> Response:
+        await queue.cancel(queue.find(job))
+        return JSONResponse(_job(queue.find(job)))
+
+    @app.get(_JOBS + "/{job}/events")
+    async def events(job: str, request: Request) -> Response:
+        return page(request, [_event(each) for each in reversed(queue.store.events(queue.find(job)))])
+
+    @app.get(_JOBS + "/{job}/checkpoints")
+    async def checkpoints(job: str, request: Request) -> Response:
+        return page(request, _checkpoints(queue, queue.find(job)), 10)
+
+
+def _job(job: Job) -> Json:
+    options = job.summary["options"] if job.summary else job.options
+    hyperparameters = {key: options.get(name, "auto") for key, name in _OPTIONS.items()}
+    hyperparameters["learning_rate_multiplier"] = job.options.get("learning_rate_multiplier", "auto")
+    left = job.progress.get("seconds_left") if job.progress and job.phase == "training" else None
+    return {
+        "id": job.id,
+        "object": "fine_tuning.job",
+        "model": job.source,
+        "training_file": "",
+        "validation_file": None,
+        **job.labels,
+        "organization_id": "roundhouse",
+        "created_at": job.created,
+        "finished_at": job.finished,
+        "estimated_finish": None if left is None else int(time.time() + left),
+        "status": "validating_files" if job.open and not job.summary else job.status,
+        "error": job.error and {"code": "training_failed", "message": job.error, "param": None},
+        "fine_tuned_model": job.served_as if job.status == "succeeded" else None,
+        "trained_tokens": job.summary["trained_tokens"] if job.summary and job.status == "succeeded" else None,
+        "hyperparameters": hyperparameters,
+        "method": {"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
+        "seed": options.get("seed", 0),
+        "result_files": [],
+        "promoted": job.promoted,
+        "gate": job.gate,
+    }
+
+
+def _event(event: Json) -> Json:
+    metrics = event["metrics"] and {**event["metrics"], "train_loss": event["metrics"]["loss"]}
+    facts = {
+        "id": f"ftevent-{event['id']}",
+        "created_at": event["created"],
+        "message": event["message"],
+        "level": "info",
+    }
+    return facts | {
+        "object": "fine_tuning.job.event",
+        "type": "metrics" if metrics else "message",
+        "data": metrics or {},
+    }
+
+
+def _checkpoints(queue: Queue, job: Job) -> list[Json]:
+    """The result, by its name; or until then the folders that the job would resume from, which are valid sources."""
+    losses = {each["metrics"]["step"]: each for each in queue.store.events(job) if each["metrics"]}
+    folders = (queue.store.folder(job) / "checkpoints").glob("*[0-9]")
+    found = {int(path.name): str(path) for path in folders if path.name.isdecimal()}
+    if job.status == "succeeded" and job.summary and job.served_as:
+        found = {job.summary["steps"]: job.served_as}
+    return [
+        {
+            "id": f"ftckpt-{job.id}-{step}",
+            "object": "fine_tuning.job.checkpoint",
+            "fine_tuning_job_id": job.id,
+            "fine_tuned_model_checkpoint": where,
+            "step_number": step,
+            "created_at": losses[step]["created"] if step in losses else job.created,
+            "metrics": {"step": step, "train_loss": losses[step]["metrics"]["loss"] if step in losses else None},
+        }
+        for step, where in sorted(found.items(), reverse=True)
+    ]

@@ -1,0 +1,92 @@
+"""`roundhouse data preview`."""
+
+import json
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from roundhouse.cli.app import app
+from roundhouse.cli.display import Bars
+from roundhouse.core.logs import printable
+
+group = typer.Typer(no_args_is_help=True, help="Look at training data.", rich_markup_mode=None)
+app.add_typer(group, name="data")
+
+PromptColumn = Annotated[str | None, typer.Option(help="The column with the user's message.")]
+AnswerColumn = Annotated[str | None, typer.Option(help="The column with the answer to learn.")]
+SystemColumn = Annotated[str | None, typer.Option(help="The column with the system message.")]
+TextColumn = Annotated[str | None, typer.Option(help="The column to learn as plain text.")]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
+Encoding = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8 or UTF-16.")]
+
+
+@group.command()
+def preview(
+    file: Path,
+    base: Annotated[str | None, typer.Option(help="Render with this model's template, and count its tokens.")] = None,
+    count: Annotated[int, typer.Option("--count", "-n", min=0, help="How many examples to show.")] = 3,
+    prompt_column: PromptColumn = None,
+    answer_column: AnswerColumn = None,
+    system_column: SystemColumn = None,
+    text_column: TextColumn = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every example as a line of JSON.")] = False,
+) -> None:
+    """Show how a dataset is read, what would be learned, and which rows cannot be used. Exits with 1 if any cannot."""
+    from roundhouse.training.data.examples import read_dataset
+    from roundhouse.training.options import Options
+
+    options = Options(prompt_column, answer_column, system_column, text_column, sheet, encoding)
+    dataset = read_dataset(file, options)
+    rendered, totals = _render(dataset, base, options.max_length, count) if base else (None, "")
+    if as_json:
+        for _, example in dataset.examples:
+            print(json.dumps(example))
+    else:
+        for index, (number, example) in enumerate(dataset.examples[:count]):
+            print(printable(f"--- {dataset.unit} {number}\n{rendered[index] if rendered else _plainly(example)}"))
+        print(f"\n{len(dataset.examples)} examples{totals}. What is learned stands [[in double brackets]].")
+    for line in (*dataset.notes, *(f"Cannot be used: {each}" for each in dataset.complaints(100))):
+        print(printable(line), file=sys.stderr)
+    if dataset.rejects:
+        raise typer.Exit(1)
+
+
+def _plainly(example: dict[str, Any]) -> str:
+    if "text" in example:
+        return f"[[{example['text']}]]"
+    forms = {"assistant": "{role}: [[{content}]]"}
+    return "\n".join(forms.get(each["role"], "{role}: {content}").format(**each) for each in example["messages"])
+
+
+def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
+    from roundhouse.engines.text.intake import Intake
+    from roundhouse.engines.text.tokenizer import Tokenizer
+    from roundhouse.store import blobs, sources
+    from roundhouse.store.database import Database
+    from roundhouse.store.home import Home
+    from roundhouse.training.data.tokenized import tokenize
+
+    with Bars() as bars:
+        found = sources.resolve(
+            Database(Home.find()), base, None, lambda each: bars.update(each.task, each.done, each.total)
+        )
+    paths = blobs.locate(Home.find(), found.files)
+    tokenizer = Tokenizer(paths)
+    examples = [segments for _, segments in tokenize(dataset, Intake(paths, tokenizer), longest)]
+
+    def marked(segment: Any) -> str:
+        labels, text = set(segment.labels), ""
+        for learned, run in groupby(enumerate(segment.tokens), lambda each: each[0] in labels):
+            piece = b"".join(tokenizer.piece(token) for _, token in run).decode(errors="replace")
+            text += f"[[{piece}]]" if learned else piece
+        return text
+
+    tokens, learned = (sum(len(getattr(s, part)) for each in examples for s in each) for part in ("tokens", "labels"))
+    return [
+        "\n\n".join(map(marked, each)) for each in examples[:count]
+    ], f", {tokens} tokens, {learned} of them learned"

@@ -1,0 +1,106 @@
+"""Shows a training job live: its messages, a progress bar, a loss curve, and the gate's comparison."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from roundhouse.cli.client import Client
+from roundhouse.cli.display import print_table
+from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.logs import printable
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+def curve(losses: Sequence[float], width: int = 60, height: int = 5) -> list[str]:
+    count = min(width, len(losses))
+    means = [fmean(losses[index * len(losses) // count : (index + 1) * len(losses) // count]) for index in range(count)]
+    top = max([*means, 1e-9])
+    levels = [max(1, round(mean / top * height * 8)) for mean in means]
+    rows = ["".join(_BLOCKS[min(8, max(0, level - 8 * row))] for level in levels) for row in reversed(range(height))]
+    return [f"{label:>6} │{row}" for label, row in zip([f"{top:.2f}", *[""] * (height - 2), "0"], rows, strict=True)]
+
+
+def follow(client: Client, identity: str, as_json: bool) -> None:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    losses: dict[int, float] = {}
+    after, tenths = 0, -1
+    try:
+        with Live(console=console) if console.is_terminal else nullcontext() as live:
+            while True:
+                job = client.call("GET", f"/admin/jobs/{identity}?after={after}")
+                events, over = job.pop("events"), job["phase"] is None
+                last = events.pop() if over and events else None  # the outcome, which is shown below
+                for event in events:
+                    after = event["id"]
+                    if metrics := event["metrics"]:
+                        losses[metrics["step"]] = metrics["loss"]
+                        if not live and tenths != (tenths := 10 * metrics["step"] // max(1, metrics["total_steps"])):
+                            console.print(_status(metrics))
+                    else:
+                        console.print(printable(event["message"]))
+                if live:
+                    live.update(_panel(job, list(losses.values())))
+                if over:
+                    break
+                time.sleep(0.5)
+    except KeyboardInterrupt:
+        goes_on = "resumes with the next server or" if client.server.temporary else "goes on. Follow it with"
+        sys.exit(f"The job {goes_on} 'roundhouse jobs show {identity}'; 'roundhouse jobs cancel {identity}' ends it.")
+    if as_json:
+        print(json.dumps(job))
+    elif job["gate"]:
+        _print_gate(job["gate"])
+    if job["status"] != "succeeded":
+        raise RoundhouseError(job["error"] or "The job was cancelled.")
+    if last and not as_json:
+        print(printable(last["message"]))
+
+
+def _status(progress: Mapping[str, Any]) -> str:
+    text = "step {step}/{total_steps}  loss {loss:.3f}".format(**progress)
+    if {"examples_per_second", "seconds_left"} <= progress.keys():
+        left = timedelta(seconds=round(progress["seconds_left"]))
+        text += f"  {progress['examples_per_second']:.1f} examples/s  {left} left"
+    return text
+
+
+def _panel(job: Mapping[str, Any], losses: Sequence[float]) -> Group:
+    phase, progress = (job["phase"] or job["status"]).capitalize(), job["progress"]
+    if not progress or not losses:
+        return Group(Text(f"{phase}..."))
+    bar = ProgressBar(progress["total_steps"], progress["step"], width=68)
+    return Group(Text("\n".join(curve(losses)), "cyan"), bar, Text(f"\n{phase}: {_status(progress)}"))
+
+
+def _print_gate(gate: Mapping[str, Any]) -> None:
+    if not gate["compared"]:
+        return
+    sides = {"before": gate["incumbent"], "candidate": gate["candidate"]}
+    rows = [
+        [role, each["version"], f"{each['loss']:.3f}", f"{each['exact_match']:.1%}"] for role, each in sides.items()
+    ]
+    print_table([f"ON {gate['compared']} HELD OUT", "VERSION", "LOSS", "EXACT MATCH"], rows)
+    if gate["samples"]:
+        print()
+        keys = ("prompt", "expected", "incumbent", "candidate")
+        print_table(
+            ["PROMPT", "EXPECTED", "BEFORE", "CANDIDATE"],
+            [[_brief(each[key]) for key in keys] for each in gate["samples"]],
+        )
+    print()
+
+
+def _brief(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 44 else f"{line[:41]}..."

@@ -1,0 +1,53 @@
+"""Reads a TOML file that a person wrote, so that each mistake is reported with its line."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """The document, and a list in which to keep the path of the key that is being checked."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limits.CONFIG_BYTES + 1)
+        if len(raw) > limits.CONFIG_BYTES:
+            raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
+        text = raw.decode(json.detect_encoding(raw))  # Notepad and PowerShell write UTF-16 and byte-order marks
+        document = tomllib.loads(text)
+    except OSError as error:
+        raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise InvalidRequest(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        hint = (
+            " Put a Windows path in single quotes." if "\\" in text and re.search("escap|hex", str(error), re.I) else ""
+        )
+        raise InvalidRequest(f"{path}: {error}.{hint}") from None
+
+    where: list[str] = []
+    try:
+        yield document, where
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{path}, line {_line_of(text, where)}: {error}") from None
+
+
+def _line_of(text: str, where: Sequence[str]) -> int:
+    """The parser keeps no positions, so find the first line by which the key is defined."""
+    lines, start = text.split("\n"), 1
+    for number in range(1, len(lines) + 1):
+        with suppress(tomllib.TOMLDecodeError):  # in the middle of a value that spans lines
+            table = tomllib.loads("\n".join(lines[:number]) + "\n")
+            with suppress(KeyError):
+                for key in where:
+                    table = table[key]
+                return start
+            start = number + 1
+    return start

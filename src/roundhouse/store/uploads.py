@@ -1,0 +1,49 @@
+"""Uploaded files. Requests name them by id, and the name that a client gave is only ever a label."""
+
+import secrets
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from roundhouse.core.errors import NotFound
+from roundhouse.core.files import replacing
+from roundhouse.store.database import Database
+
+
+@dataclass(frozen=True)
+class Upload:
+    id: str
+    filename: str
+    purpose: str
+    bytes: int
+    created: int
+
+
+def path_of(database: Database, upload: str) -> Path:
+    return database.home.path / "uploads" / upload
+
+
+def add(database: Database, content: BinaryIO, filename: str, purpose: str) -> Upload:
+    identity = f"file-{secrets.token_hex(12)}"
+    with replacing(path_of(database, identity)) as file:
+        shutil.copyfileobj(content, file)
+        row = (identity, filename, purpose, file.tell(), int(time.time()))
+    database.query("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", *row)
+    return Upload(*row)
+
+
+def read(database: Database) -> list[Upload]:
+    return [Upload(*row) for row in database.query("SELECT * FROM uploads ORDER BY rowid DESC")]
+
+
+def find(database: Database, upload: str, field: str = "id") -> Upload:
+    for row in database.query("SELECT * FROM uploads WHERE id = ?", upload.encode(errors="replace").decode()):
+        return Upload(*row)
+    raise NotFound(f"There is no file {upload!r:.80}.", field)
+
+
+def remove(database: Database, upload: Upload) -> None:
+    database.query("DELETE FROM uploads WHERE id = ?", upload.id)
+    path_of(database, upload.id).unlink(missing_ok=True)

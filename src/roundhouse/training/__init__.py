@@ -1,0 +1,1 @@
+"""Fine-tuning: datasets, the job queue, the trainer and the gate."""

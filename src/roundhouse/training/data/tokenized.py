@@ -1,0 +1,22 @@
+"""Examples as one base model's tokens."""
+
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.engines.text.intake import Intake
+from roundhouse.engines.text.labels import Segment, segments_of
+from roundhouse.training.data.examples import Dataset, Example
+
+
+def tokenize(dataset: Dataset, intake: Intake, longest: int) -> list[tuple[Example, list[Segment]]]:
+    """Examples that are too long, or that the template refuses, move to the dataset's rejects."""
+    kept, results = [], []
+    for number, example in dataset.examples:
+        try:
+            if not (segments := segments_of(example, intake, longest)):
+                raise InvalidRequest("it has no token to learn")
+        except InvalidRequest as error:
+            dataset.rejects.append((number, error.message))
+        else:
+            kept.append((number, example))
+            results.append((example, segments))
+    dataset.examples = kept
+    return results

@@ -1,0 +1,54 @@
+"""Runs Python with these arguments at the lowest priority, and ends its whole tree when standard input closes.
+
+The server holds the other end of that pipe, so cancelling a job and killing the server are the same to it.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+
+from roundhouse.workers import lifetime
+
+
+def _give_way() -> None:
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS)
+    else:
+        os.nice(19)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            pr_set_child_subreaper = 36  # so that a process whose parent has died is still found below this one
+            lifetime.prctl(pr_set_child_subreaper, 1)
+
+
+def _end_tree() -> None:
+    while family := psutil.Process().children(recursive=True):
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        psutil.wait_procs(family, timeout=1)
+
+
+def main() -> None:
+    _give_way()
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # out of Ctrl-C's reach; a new session would get its own share of the processor on Linux
+    for number in lifetime.STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    process, over = subprocess.Popen([sys.executable, "-P", *sys.argv[1:]], stdin=subprocess.DEVNULL), threading.Event()
+    for wait in (process.wait, lambda: os.read(0, 1)):
+        threading.Thread(target=lambda wait=wait: (wait(), over.set()), daemon=True).start()  # type: ignore
+    over.wait()
+    status = process.returncode
+    _end_tree()
+    os._exit(1 if status is None else 128 - status if status < 0 else status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""The command line of a training run. A pure function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: list[str]  # for Python
+    environment: dict[str, str]
+
+
+def launch_command(
+    *, config: str, script: str | None, processes: int, gpu_ids: Sequence[int], threads: int, port: int, platform: str
+) -> Launch:
+    """`script` is a registered trainer, or None for the built-in one. `threads` are shared by the processes."""
+    each = str(max(1, threads // processes))
+    arguments = ["-m", "accelerate.commands.launch", "--num_machines", "1", "--num_processes", str(processes)]
+    arguments += ["--num_cpu_threads_per_process", each, "--mixed_precision", "no", "--dynamo_backend", "no"]
+    environment = {"OMP_NUM_THREADS": each, "PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false"}
+    if gpu_ids:
+        arguments += ["--gpu_ids", ",".join(map(str, gpu_ids))]
+    else:
+        environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    if processes > 1:
+        # With --cpu, accelerate starts several processes only through MPI. This flag picks torchrun, on any device.
+        arguments += ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+        if platform == "win32":  # whose PyTorch builds lack libuv
+            environment["USE_LIBUV"] = "0"
+            arguments += ["--rdzv_backend", "c10d"]
+    elif not gpu_ids:
+        arguments.append("--cpu")
+    arguments += [script] if script else ["--module", "roundhouse.training.trainer"]
+    return Launch([*arguments, "--config", config], environment)

@@ -1,0 +1,90 @@
+"""What a training job can be told. `None` is worked out from the data, the base and the machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole
+from roundhouse.core.errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Options:
+    # Reading the data
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    system_column: str | None = None
+    text_column: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    skip_invalid: bool = False
+    max_length: int = 4096
+    holdout: float = 0.1
+    # Training
+    epochs: int | None = None
+    batch_size: int = 8
+    learning_rate: float | None = None
+    learning_rate_multiplier: float = 1.0
+    rank: int = 16
+    alpha: float | None = None
+    seed: int = 0
+    pack_tokens: int | None = None
+    gradient_checkpointing: bool | None = None
+    precision: str | None = None
+    load_in_4bit: bool = False
+    checkpoint_seconds: float = 60
+    # Launching
+    trainer: str | None = None
+    threads: int | None = None
+    processes: int | None = None
+    gpu_ids: Sequence[int] | None = None  # empty: the CPU
+    # Promoting
+    force: bool = False
+    split: float | None = None
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> "Options":
+        check_keys("", values, OPTION_KEYS)
+        return cls(**{key: value for key, value in values.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name in ("prompt_column", "answer_column", "system_column", "text_column", "sheet", "encoding", "trainer"):
+            if getattr(self, name) is not None:
+                check_text(name, getattr(self, name))
+        for name in ("skip_invalid", "gradient_checkpointing", "load_in_4bit", "force"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise InvalidRequest(f"{name} must be true or false.", name)
+        for name, (least, most) in _WHOLE.items():
+            check_whole(name, getattr(self, name), least, most)
+        for name, (low, high) in _NUMBERS.items():
+            check_number(name, getattr(self, name), low, high)
+        if self.precision not in (None, "fp32", "bf16"):
+            raise InvalidRequest("precision must be fp32 or bf16.", "precision")
+        if self.gpu_ids is not None:
+            check_list("gpu_ids", self.gpu_ids, 0, 64)
+            for gpu in self.gpu_ids:
+                check_whole("gpu_ids", gpu, 0, 255, required=True)
+            if self.gpu_ids and (self.processes or len(self.gpu_ids)) != len(set(self.gpu_ids)):
+                raise InvalidRequest("Each process needs one GPU of its own in gpu_ids.", "gpu_ids")
+
+
+OPTION_KEYS = tuple(each.name for each in fields(Options))
+_WHOLE = {
+    "max_length": (8, 2**20),
+    "epochs": (1, 1000),
+    "batch_size": (1, 4096),
+    "rank": (1, limits.ADAPTER_RANK),
+    "seed": (0, 2**63 - 1),
+    "pack_tokens": (1, 2**20),
+    "threads": (1, 1024),
+    "processes": (1, 64),
+}
+_NUMBERS = {
+    "holdout": (0, 0.5),
+    "learning_rate": (1e-9, 1),
+    "learning_rate_multiplier": (1e-3, 100),
+    "alpha": (1e-3, 1e5),
+    "checkpoint_seconds": (0, 86400),
+    "split": (0, 1),
+}

@@ -1,0 +1,120 @@
+"""A job's processes: the check of its data, and one run of its trainer."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import re
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core.errors import RoundhouseError, from_code
+from roundhouse.store.home import Home
+from roundhouse.training.launch import launch_command
+from roundhouse.workers import lifetime
+
+_NEW_RUN = b"--- a new run ---\n"
+_SIGNAL = r"died with <Signals\.\w+|Signal \d+ \(SIG(?!TERM)\w+\) received"  # in accelerate's words, or torchrun's
+
+
+class Crash(RoundhouseError):
+    """The trainer died without saying why, so another run may well succeed."""
+
+    code = "trainer_crashed"
+
+
+@contextlib.asynccontextmanager
+async def _kept(
+    arguments: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """When the block ends, the process and all that it started are gone."""
+    with (folder / "log.txt").open("ab", buffering=0) as log:
+        log.write(_NEW_RUN)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "roundhouse.training.keeper", *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=stdout or log,
+            stderr=log,
+            env={**os.environ, **environment},
+            cwd=folder,
+        )
+    lifetime.adopt(process.pid)
+    try:
+        yield process
+    finally:
+        assert process.stdin
+        process.stdin.close()
+        await process.wait()
+
+
+async def prepare(home: Home, folder: Path) -> dict[str, Any]:
+    arguments = ["-m", "roundhouse.training.prepare", str(home.path), str(folder)]
+    async with _kept(arguments, folder, {}, asyncio.subprocess.PIPE) as process:
+        assert process.stdout
+        output = await process.stdout.read()
+    if not output:
+        raise RoundhouseError(f"The check of the data ended with: {_last_words(folder)}")
+    summary: dict[str, Any] = json.loads(output.splitlines()[-1])
+    if "error" in summary:
+        raise from_code(*summary["error"])
+    return summary
+
+
+async def train(
+    folder: Path, options: Mapping[str, Any], script: str | None, cores: int, report: Callable[[dict[str, Any]], None]
+) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = launch_command(
+        config=str(folder / "job.toml"),
+        script=script,
+        processes=options["processes"],
+        gpu_ids=options["gpu_ids"],
+        threads=options["threads"] or cores,
+        port=port,
+        platform=sys.platform,
+    )
+    # A user's own accelerate settings (DeepSpeed, say) are looked for in HF_HOME, and must not apply here.
+    environment = launch.environment | ({} if script else {"HF_HOME": str(folder), "HF_HUB_OFFLINE": "1"})
+    cause, unread = None, b""
+    with (folder / "progress.jsonl").open("w+b", buffering=0) as progress:
+        async with _kept(launch.arguments, folder, environment) as process:
+            ended, running = asyncio.ensure_future(process.wait()), True
+            while running:
+                running = not (await asyncio.wait([ended], timeout=0.25))[0]
+                *lines, unread = (unread + progress.read()).split(b"\n")
+                for facts in filter(None, map(_facts, lines)):
+                    cause = cause or facts.get("error")
+                    report(facts)
+    if cause:
+        raise RoundhouseError(f"The trainer failed with {cause}")
+    if process.returncode:
+        words = _last_words(folder)
+        killed = process.returncode > 128 or re.match(_SIGNAL, words)
+        raise (Crash if killed else RoundhouseError)(f"The trainer ended with status {process.returncode}: {words}")
+    if not (folder / "adapter").is_dir():
+        raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
+
+
+def _facts(line: bytes) -> dict[str, Any] | None:
+    """A registered trainer may write anything."""
+    with contextlib.suppress(ValueError, AttributeError):
+        facts = json.loads(line)
+        texts = {key: str(facts[key])[:2000] for key in ("message", "error") if facts.get(key)}
+        return texts | {
+            key: value for key, value in facts.items() if type(value) in (int, float) and math.isfinite(value)
+        }
+    return None
+
+
+def _last_words(folder: Path) -> str:
+    """The signal that ended the last run, or its first exception, which is the trainer's rather than the launcher's."""
+    with (folder / "log.txt").open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 16_000))
+        text = log.read().rpartition(_NEW_RUN)[2].decode(errors="replace")
+    found = re.search(_SIGNAL, text) or re.search(r"^[\w.]*(Error|Exception): .*", text, re.MULTILINE)
+    return (found[0] if found else text.strip().rpartition("\n")[2] or "no message")[:500]

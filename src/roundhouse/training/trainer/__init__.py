@@ -1,0 +1,1 @@
+"""The built-in LoRA trainer. It runs under `accelerate launch`, never in the server."""

@@ -1,0 +1,149 @@
+import json
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.training.data.examples import read_dataset
+from roundhouse.training.data.holdout import hold_out, identity
+from roundhouse.training.options import Options
+
+PAIRS = [("Où est le café, svp?", "007"), ('Say "hi"\ntwice; please', "NA"), ("Price?", "1.50")]
+CSV = 'question,answer\n"Où est le café, svp?",007\n"Say ""hi""\ntwice; please",NA\nPrice?,1.50\n'
+SEMICOLONS = 'Prompt;RESPONSE\nOù est le café, svp?;007\n"Say ""hi""\ntwice; please";NA\nPrice?;1.50\n'
+TABS = 'Input\tOutput\nOù est le café, svp?\t007\n"Say ""hi""\ntwice; please"\tNA\nPrice?\t1.50\n'
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+EXPECTED = [chat(*pair) for pair in PAIRS]
+
+
+def lines(make):
+    return "\n".join(json.dumps(make(*pair)) for pair in PAIRS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content=None, **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_dataset(tmp_path / name, Options(**options))
+
+    return read
+
+
+def examples(dataset):
+    assert dataset.rejects == []
+    return [example for _, example in dataset.examples]
+
+
+FILES = {
+    "clean.csv": CSV,
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "windows.CSV": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "semicolons.csv": "sep=;\n" + SEMICOLONS,
+    "title.csv": "Tickets, exported in May,\n,\n\n" + CSV + ",\n\n",
+    "twice.csv": CSV.replace("Price", "question,answer\nPrice"),
+    "unicode-text.txt": TABS.replace("\n", "\r\n").encode("utf-16"),
+    "openai.jsonl": lines(chat) + "\n\n",
+    "sharegpt.jsonl": lines(
+        lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
+    ),
+    "completions.jsonl": lines(lambda q, a: {"Prompt": q, "Completion": a}).replace('"1.50"', "1.50").encode("utf-16"),
+    "alpaca.json": json.dumps([{"instruction": q, "input": "", "output": a} for q, a in PAIRS], indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": EXPECTED}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(read, name):
+    assert examples(read(name, FILES[name])) == EXPECTED
+
+
+def test_a_workbook_and_parquet(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Tickets")
+    for row in (
+        ["May"],
+        [],
+        [None, "Question", "Answer"],
+        [None, PAIRS[0][0], 7],
+        [None, *PAIRS[1]],
+        [None, "Price?", 1.5],
+    ):
+        sheet.append(row)
+    sheet["C4"].number_format, sheet["C6"].number_format = "000", "0.00"
+    book.save(tmp_path / "a.xlsx")
+    assert examples(read("a.xlsx")) == EXPECTED
+    book.copy_worksheet(sheet)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InvalidRequest, match=r"--sheet.*'Tickets'"):
+        read("a.xlsx")
+    assert examples(read("a.xlsx", sheet="Tickets")) == EXPECTED
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(EXPECTED), tmp_path / "a.parquet")
+    assert examples(read("a.parquet")) == EXPECTED
+
+
+def test_other_shapes(read):
+    assert examples(read("a.txt", "One.\nTwo.\n\n\nThree.\n")) == [{"text": "One.\nTwo."}, {"text": "Three.\n"}]
+    assert examples(read("a.tsv", 'q\ta\n"Hi" he said\tyes\n')) == [chat('"Hi" he said', "yes")]
+    assert examples(read("a.json", '{"instruction": "Add", "input": "1 2", "output": 3}')) == [chat("Add\n\n1 2", "3")]
+    named = read("a.csv", "Body,Team,answer\nHelp,IT,x\n", prompt_column="body", answer_column="team")
+    assert examples(named) == [chat("Help", "IT")] and "'answer'" in named.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Body,Team\nHelp,IT\n", "columns are: 'Body', 'Team'.*--prompt-column"),
+        ("question,answer,response\na,b,c\n", "any of the columns 'answer', 'response'"),
+        ("question,answer,answer\na,b,c\n", "any of the columns"),
+        ("text,sentiment\na,b\n", "columns are: 'text', 'sentiment'"),
+        ('question,answer\na,b\n"open,c\nd,e\n', "line 3 has a stray or unclosed quote"),
+        ("question,answer\n", "no usable example"),
+        ("", "no usable example"),
+        (b"PK\x03\x04 not really", "not a readable xlsx"),
+        (b"PAR1 not really", "not a readable Parquet"),
+        ('[{"q": "a", "a": "b"},\n{"q"]', "not valid JSON.*line 2"),
+    ],
+)
+def test_doubt_is_an_error_that_says_what_was_seen(read, content, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read("a.csv", content)
+
+
+def test_every_unusable_row_is_named(read):
+    wizard = {"messages": [{"role": "wizard", "content": "x"}]}
+    rows = [json.dumps(each) for each in (chat("a", "b"), wizard, chat("a", "b", "c"), chat("a", " "), None)]
+    assert read("a.jsonl", "\n".join([*rows, "", "{oops"])).complaints() == [
+        "line 2: turn 1 has the unknown role 'wizard'",
+        "line 3: it ends on a user turn, so there is no answer to learn",
+        "line 4: its turn 2 is empty",
+        "line 5: it is not an object",
+        "line 7: it is not valid JSON (Expecting property name enclosed in double quotes)",
+    ]
+    assert read("a.csv", 'q,a\n"two\nlines",b\nc\nd,e,f\n').complaints() == [
+        "line 4: its a is empty",
+        "line 5: it has 3 cells, and the header 2",
+    ]
+
+
+def test_a_file_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(limits, "DATASET_BYTES", 20)
+    with pytest.raises(InvalidRequest, match="limit is 20"):
+        read("a.csv", CSV)
+
+
+def test_duplicates_stay_on_one_side_and_the_choice_is_stable():
+    rows = [chat(f"Question {index}", "a") for index in range(200)]
+    held = hold_out(rows, 0.1)
+    assert len(held) == 20 and hold_out([chat(f" question  {index}", "b") for index in range(200)] + rows, 0.1) == held
+    assert len(hold_out(rows[:180], 0.1) - held) <= 2
+    assert hold_out(rows[:29], 0.1) == set() and identity(rows[0]) != identity(rows[1])

@@ -1,0 +1,233 @@
+"""Real jobs on a small generated model, from a table to a served name."""
+
+import csv
+import json
+import random
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import openai
+import peft
+import psutil
+import pytest
+import transformers
+from safetensors.numpy import load_file
+
+from tests.checkpoints import reference, reference_logits, some_tokens
+from tests.servers import Server, command, free_port, is_gone, wait_for
+
+OPTIONS = {"learning_rate": 1e-2, "epochs": 5, "holdout": 0.2, "threads": 1}
+OWN_TRAINER = """
+import json, pathlib, shutil, subprocess, sys, time, tomllib
+job = tomllib.loads(pathlib.Path(sys.argv[2]).read_text())
+if job["seed"] == 1:
+    raise MemoryError("the real cause")
+if job["seed"] == 2:
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"], start_new_session=True)
+    print(json.dumps({"step": 1, "total_steps": 9, "loss": 1.0}), file=open("progress.jsonl", "a"), flush=True)
+    time.sleep(300)
+shutil.copytree(ADAPTER, job["output_dir"])
+"""
+
+
+def table(path, *, shuffled=False, rows=160):
+    """Whether a word's last letter is a or b, as Y or N."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("cdef", k=5)) + rng.choice("ab") for _ in range(rows)]
+    labels = [rng.choice("YNMO") if shuffled else "Y" if word[-1] == "a" else "N" for word in words]
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([("Question", "Answer"), *zip(words, labels, strict=True)])
+    return path
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return table(tmp_path_factory.mktemp("data") / "words.csv")
+
+
+@pytest.fixture(scope="module")
+def server(new_home, tiny, adapters):
+    home = new_home()
+    (home / "own.py").write_text(OWN_TRAINER.replace("ADAPTER", repr(str(adapters[0]))))
+    (home / "roundhouse.toml").write_text('[trainers]\nown = "own.py"\n')
+    with Server(home, f"base={tiny}") as server:
+        yield server
+
+
+def submit(server, data, name, base="base", **options):
+    return server.ok(
+        "POST", "/admin/jobs", {"base": base, "data": str(data), "name": name, "options": OPTIONS | options}
+    )["id"]
+
+
+def until(server, job, condition=lambda job: job["phase"] is None):
+    return wait_for(
+        lambda: (condition(found := server.ok("GET", f"/admin/jobs/{job}")) or not found["phase"]) and found, 240
+    )
+
+
+def weights(job):
+    return np.concatenate(
+        [
+            each.ravel()
+            for _, each in sorted(load_file(Path(job["folder"], "adapter/adapter_model.safetensors")).items())
+        ]
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(server, data):
+    upload = server.client.files.create(file=data, purpose="fine-tune")
+    options = {"extra_body": {"options": OPTIONS}, "metadata": {"team": "a"}}
+    job = server.client.fine_tuning.jobs.create(model="base", training_file=upload.id, suffix="tuned", **options)
+    assert (job.status, job.fine_tuned_model) == ("validating_files", None)
+    return until(server, job.id)
+
+
+def test_the_stock_client_trains_and_the_name_answers(server, trained, data):
+    jobs = server.client.fine_tuning.jobs
+    job = jobs.retrieve(trained["id"])
+    assert (job.status, job.fine_tuned_model, job.hyperparameters.n_epochs) == ("succeeded", "tuned", 5), trained[
+        "error"
+    ]
+    assert job.promoted and job.metadata == {"team": "a"} and job.id in [each.id for each in jobs.list(limit=1)]
+    steps = [event.data["step"] for event in jobs.list_events(job.id, limit=7) if event.type == "metrics"]
+    assert steps == list(range(trained["summary"]["steps"], 0, -1))
+    assert [(each.fine_tuned_model_checkpoint, each.step_number) for each in jobs.checkpoints.list(job.id)] == [
+        ("tuned", steps[0])
+    ]
+    for word, label in (("fffffa", "Y"), ("cccccb", "N")):
+        [choice] = server.client.chat.completions.create(
+            model="tuned", messages=[{"role": "user", "content": word}], max_tokens=9
+        ).choices
+        assert (choice.message.content, choice.finish_reason) == (label, "stop")
+    assert server.model("tuned")["pids"] == server.model("base")["pids"]
+    gate = trained["gate"]
+    assert (
+        gate["incumbent"]["exact_match"] == 0 and gate["candidate"]["exact_match"] > 0.9 and len(gate["samples"]) == 5
+    )
+
+    assert server.client.files.content(job.training_file).read() == data.read_bytes()
+    assert [each.filename for each in server.client.files.list()] == ["words.csv"]
+    assert server.client.files.delete(job.training_file).deleted
+    with pytest.raises(openai.NotFoundError):
+        jobs.create(model="base", training_file=job.training_file)
+
+
+def test_the_gate_measures_what_transformers_does(trained, tiny):
+    tokenizer, model, total = transformers.AutoTokenizer.from_pretrained(tiny), reference(tiny), []
+    for line in Path(trained["folder"], "heldout.jsonl").read_text().splitlines():
+        tokens = tokenizer.apply_chat_template(json.loads(line)["messages"])["input_ids"]
+        logits = reference_logits(model, tokens)[-3:-1]
+        total += list(np.log(np.exp(logits).sum(1)) - logits[[0, 1], tokens[-2:]])
+    assert trained["gate"]["incumbent"]["loss"] == pytest.approx(np.mean(total), rel=2e-3)
+
+
+def test_exports_load_in_peft_and_transformers(server, trained, tiny, tmp_path):
+    command(server.home, "export", "tuned", tmp_path / "adapter", "--port", server.port)
+    command(server.home, "export", "tuned", tmp_path / "merged", "--merged", "--port", server.port)
+    tokens, tuned = some_tokens(20), peft.PeftModel.from_pretrained(reference(tiny), tmp_path / "adapter")
+    np.testing.assert_allclose(
+        reference_logits(reference(tmp_path / "merged"), tokens), reference_logits(tuned, tokens), atol=2e-3
+    )
+    provenance = json.loads((tmp_path / "adapter/roundhouse.json").read_text())
+    assert (provenance["base"], len(provenance["data_sha256"])) == (str(tiny), 64)
+    assert (tmp_path / "adapter/chat_template.jinja").read_text() == transformers.AutoTokenizer.from_pretrained(
+        tmp_path / "merged"
+    ).chat_template
+    assert (
+        "not an empty" in command(server.home, "export", "tuned", tmp_path, "--port", server.port, check=False).stderr
+    )
+
+
+def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path):
+    good = server.model("tuned")["version"]
+    job = until(server, submit(server, table(tmp_path / "bad.csv", shuffled=True), "tuned"))
+    assert (job["status"], job["promoted"], server.model("tuned")["version"]) == ("succeeded", False, good)
+    assert "Not promoted" in job["events"][-1]["message"] and server.ask(job["served_as"])[0] != good
+    command(server.home, "jobs", "promote", job["id"], "--split", 0.5, "--port", server.port)
+    assert server.model("tuned")["split"]["version"] == job["gate"]["candidate"]["version"]
+    assert server.ok("POST", "/admin/rollback", {"name": "tuned"})["version"] == good
+
+
+def test_two_processes_learn_what_one_does(server, trained, data):
+    job = until(server, submit(server, data, "pair", processes=2))
+    assert job["promoted"], job["error"]
+    one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (trained, job))
+    np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
+
+
+def test_bad_rows_fail_a_job_before_any_weights_load(server, tmp_path):
+    (tmp_path / "bad.csv").write_text(f"q,a\nfine,yes\nempty,\n{'long' * 30},yes\n")
+    job = until(server, submit(server, tmp_path / "bad.csv", "x", max_length=64))
+    assert job["status"] == "failed" and "line 3: its a is empty; line 4: it has" in job["error"]
+    assert not Path(job["folder"], "job.toml").exists()
+    for options, named in (
+        ({"trainer": "/bin/sh"}, "registered"),
+        ({"epoch": 1}, "Did you mean epochs"),
+        ({"rank": 0}, "rank"),
+    ):
+        body = {"base": "base", "data": str(tmp_path / "bad.csv"), "name": "x", "options": options}
+        status, answer, _ = server.http("POST", "/admin/jobs", body)
+        assert status == 400 and named in answer["error"]["message"]
+
+
+def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_path):
+    before = set(server.workers())
+    stuck, failing = (submit(server, data, "own", trainer="own", seed=seed) for seed in (2, 1))
+    few = submit(server, table(tmp_path / "few.csv", rows=12), "own", trainer="own")
+    assert until(server, stuck, lambda job: job["progress"])["status"] == "running"
+    assert until(server, few, lambda job: job["phase"] == "waiting for earlier jobs")["status"] == "queued"
+    tree = set(server.workers()) - before
+    assert len(tree) == 4 and all(psutil.Process(pid).nice() == 19 for pid in tree)
+    assert server.client.fine_tuning.jobs.cancel(stuck).status == "cancelled" and all(map(is_gone, tree))
+    assert "MemoryError: the real cause" in until(server, failing)["error"]
+    kept = until(server, few)
+    assert not kept["promoted"] and "too few rows" in kept["gate"]["reason"]
+    assert "cancelled" in command(server.home, "jobs", "--port", server.port).stdout
+    command(server.home, "jobs", "rm", few, "--port", server.port)
+    assert not Path(kept["folder"]).exists() and server.ask(kept["served_as"])
+
+
+def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, data, trained):
+    def advanced(job, step):
+        return until(
+            server, job, lambda found: found["phase"] == "training" and (found["progress"] or {}).get("step", 0) > step
+        )
+
+    with Server(home, "--memory", "1.5GiB") as server:
+        server.put("large", tiny, kv_cache="1GiB")
+        job = submit(server, data, "tuned", str(tiny), checkpoint_seconds=0)
+        step = advanced(job, 3)["progress"]["step"]
+        assert server.model("large")["state"] == "unloaded"
+        assert server.ask("large")  # which takes the memory back
+        assert until(server, job, lambda found: found["phase"] == "waiting for memory")["status"] == "queued"
+        server.ok("POST", "/admin/unload", {"name": "large"})
+        step = advanced(job, step + 8)["progress"]["step"]
+        psutil.Process(server.workers()[-1]).kill()
+        advanced(job, step + 8)
+        assert server.client.fine_tuning.jobs.checkpoints.list(job).data
+        tree = server.workers()
+    wait_for(lambda: all(map(is_gone, tree)), 10)
+    result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
+    assert result.stderr.count("Resuming after step") == 3
+    np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)
+
+
+def test_train_needs_no_server_and_reads_plain_text_and_a_toml(home, tiny):
+    (home / "notes.txt").write_text("\n\n".join(f"The train to platform {number} is late." for number in range(60)))
+    (home / "job.toml").write_text(
+        f"base = '{tiny}'\ndata = 'notes.txt'\nname = 'notes'\nlearning_rate = 0.01\nepoch = 3\n"
+    )
+    assert "line 5" in command(home, "train", "job.toml", check=False).stderr
+    (home / "job.toml").write_text((home / "job.toml").read_text().replace("epoch", "epochs"))
+    assert (
+        "[[he train to platform 0 is late.<|end|>]]"
+        in command(home, "data", "preview", "notes.txt", "--base", tiny).stdout
+    )
+    result = command(home, "train", "job.toml", "--epochs", 10, "--port", free_port())
+    assert "Promoted to notes" in result.stdout and "EXACT MATCH" in result.stdout and "examples/s" in result.stderr
+    assert tomllib.loads(next(home.glob("jobs/*/job.toml")).read_text())["epochs"] == 10
+    with Server(home) as server:
+        assert server.ask("notes", prompt="The train to", max_tokens=9)[1] == " platform"

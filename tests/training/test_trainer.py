@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from roundhouse.engines.text.labels import Segment
+from roundhouse.training.trainer.model import load_model, summed_loss
+from roundhouse.training.trainer.packing import packs
+from tests.checkpoints import make_model, some_tokens
+
+STEM = some_tokens(20)
+BATCH = [Segment(STEM + some_tokens(size, size), [3, 20, 19 + size]) for size in (2, 9, 30, 5)]
+JOB = {"load_in_4bit": False, "gradient_checkpointing": False, "seed": 0, "rank": 4, "alpha": 8, "base": "base"}
+FAMILIES = [
+    ("llama", {}),
+    ("mistral", {"sliding_window": 7}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+]
+
+
+def gradient(model):
+    flat = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+    model.zero_grad()
+    return flat
+
+
+@pytest.mark.parametrize(("kind", "settings"), FAMILIES)
+@pytest.mark.parametrize(("limit", "recompute"), [(1000, False), (35, True)])
+def test_packs_give_the_loss_and_gradient_of_each_example_alone(kind, settings, limit, recompute, tmp_path):
+    job = JOB | {"model_dir": make_model(tmp_path, kind, **settings), "gradient_checkpointing": recompute}
+    model, expected = load_model(job, torch.device("cpu"), torch.float32), 0
+    for each in BATCH:
+        labels = [token if index in each.labels else -100 for index, token in enumerate(each.tokens)]
+        expected += model(torch.tensor([each.tokens]), labels=torch.tensor([labels])).loss * len(each.labels)
+    expected.backward()
+    reference = gradient(model)
+    loss = sum(summed_loss(model, pack, torch.float32) for pack in packs(BATCH, limit))
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert (gradient(model) - reference).norm() < 1e-3 * reference.norm()
+
+
+def test_a_common_start_is_computed_once():
+    [pack] = packs(BATCH, 1000)
+    assert len(pack.tokens) == 20 + 1 + 8 + 29 + 4
+
+
+@pytest.mark.parametrize(("dtype", "four_bits"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_narrow_bases_train_too(dtype, four_bits, tmp_path):
+    job = JOB | {"model_dir": make_model(tmp_path, hidden_size=192, intermediate_size=256), "load_in_4bit": four_bits}
+    model = load_model(job, torch.device("cpu"), dtype)
+    assert four_bits == any(each.dtype == torch.uint8 for each in model.parameters())
+    optimizer, losses = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 3e-3), []
+    for _ in range(15):
+        losses.append(sum(summed_loss(model, pack, dtype) for pack in packs(BATCH, 1000)))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] / 2
