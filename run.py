@@ -40,7 +40,7 @@ def main() -> None:
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     else:
-        set_up("")
+        set_up("[train]" if sys.argv[1:2] in (["train"], ["data"], ["export"]) else "")
         command = [str(PYTHON), "-P", "-m", "roundhouse", *sys.argv[1:]]
     if os.name != "nt":
         os.execv(command[0], command)

@@ -83,7 +83,7 @@ def loop(server: Server, folder: Path) -> dict[str, Any]:
     return {
         "shuffled_promoted": bad["promoted"],
         "reason": bad["gate"]["reason"],
-        "accuracy_kept": server.model("tuned")["history"] == [],
+        "gate": {role: bad["gate"][role] for role in ("candidate", "incumbent")},
     }
 
 

@@ -35,7 +35,8 @@ def table(path, *, shuffled=False, rows=160):
     """Whether a word's last letter is a or b, as Y or N."""
     rng = random.Random(0)
     words = ["".join(rng.choices("cdef", k=5)) + rng.choice("ab") for _ in range(rows)]
-    labels = [rng.choice("YNMO") if shuffled else "Y" if word[-1] == "a" else "N" for word in words]
+    # Mostly one label, so that a model which always guesses it beats the good one on loss and on exact match.
+    labels = [rng.choice("YYYYYN") if shuffled else "Y" if word[-1] == "a" else "N" for word in words]
     with open(path, "w", newline="") as file:
         csv.writer(file).writerows([("Question", "Answer"), *zip(words, labels, strict=True)])
     return path
@@ -145,10 +146,16 @@ def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path
     good = server.model("tuned")["version"]
     job = until(server, submit(server, table(tmp_path / "bad.csv", shuffled=True), "tuned"))
     assert (job["status"], job["promoted"], server.model("tuned")["version"]) == ("succeeded", False, good)
-    assert "Not promoted" in job["events"][-1]["message"] and server.ask(job["served_as"])[0] != good
+    assert "as if labels were shuffled" in job["events"][-1]["message"] and server.ask(job["served_as"])[0] != good
     command(server.home, "jobs", "promote", job["id"], "--split", 0.5, "--port", server.port)
     assert server.model("tuned")["split"]["version"] == job["gate"]["candidate"]["version"]
     assert server.ok("POST", "/admin/rollback", {"name": "tuned"})["version"] == good
+
+
+def test_a_better_version_replaces_a_worse_one(server, trained, data, adapters):
+    server.put("worse", adapters[0])
+    job = until(server, submit(server, data, "worse", epochs=4))
+    assert job["promoted"] and len(server.model("worse")["history"]) == 1
 
 
 def test_two_processes_learn_what_one_does(server, trained, data):

@@ -35,9 +35,7 @@ def judge(candidate: Sequence[Scored], incumbent: Sequence[Scored]) -> Verdict:
             False,
             f"there are too few rows to judge by: that takes {3 * FEWEST} different ones, {FEWEST} of them held out",
         )
-    changes, rng = [new.loss - old.loss for new, old in zip(candidate, incumbent, strict=True)], random.Random(0)
-    means = sorted(sum(rng.choices(changes, k=count)) / count for _ in range(_RESAMPLES))
-    low, high = means[round((1 - _CONFIDENCE) * _RESAMPLES)], means[round(_CONFIDENCE * _RESAMPLES)]
+    low, high = _change_in_loss(candidate, incumbent)
     interval = f"it changes by {low:+.3f} to {high:+.3f} an example, with 95% confidence"
     new, old = (sum(each.exact for each in scores) for scores in (candidate, incumbent))
     if not high < 0:
@@ -47,8 +45,32 @@ def judge(candidate: Sequence[Scored], incumbent: Sequence[Scored]) -> Verdict:
     return Verdict(True, f"its held-out loss is lower ({interval}), and exact match did not fall")
 
 
+def _change_in_loss(new: Sequence[Scored], old: Sequence[Scored]) -> tuple[float, float]:
+    """The paired bootstrap's interval for the mean."""
+    changes, rng = [a.loss - b.loss for a, b in zip(new, old, strict=True)], random.Random(0)
+    means = sorted(sum(rng.choices(changes, k=len(changes))) / len(changes) for _ in range(_RESAMPLES))
+    return means[round((1 - _CONFIDENCE) * _RESAMPLES)], means[round(_CONFIDENCE * _RESAMPLES)]
+
+
+async def _ignores_prompts(
+    fleet: Fleet, name: str, spec: ModelSpec, held: Sequence[Example], own: Sequence[Any]
+) -> bool:
+    """Whether the answers are no likelier after their own prompts than after others'.
+
+    If a table's labels are shuffled, so are the held-out ones. On those, a model that guesses has a lower loss than
+    a good one that is confidently "wrong", and their exact matches differ only by chance.
+    """
+    chats = [(each["messages"], score) for each, score in zip(held, own, strict=True) if "messages" in each and score]
+    if len({messages[-1]["content"] for messages, _ in chats}) < 2:
+        return False
+    crossed = [{"messages": [*chats[index - 1][0][:-1], chats[index][0][-1]]} for index in range(len(chats))]
+    results = await _ask(fleet, name, spec, [_scoring(each) for each in crossed])
+    pairs = [(score, result) for (_, score), result in zip(chats, results, strict=True) if result]
+    return len(pairs) >= FEWEST and (await asyncio.to_thread(_change_in_loss, *zip(*pairs, strict=True)))[1] >= 0
+
+
 async def compare(
-    fleet: Fleet, name: str, candidate: ModelSpec, incumbent: ModelSpec, held: Sequence[Example]
+    fleet: Fleet, name: str, candidate: ModelSpec, incumbent: ModelSpec, held: Sequence[Example], *, replacing: bool
 ) -> dict[str, Any]:
     chats = [each["messages"] for each in held if "messages" in each][:_SAMPLES]
     report: dict[str, Any] = {"held_out": len(held)}
@@ -71,6 +93,8 @@ async def compare(
         for messages, new, old in zip(chats, answers["candidate"], answers["incumbent"], strict=True)
     ]
     verdict = await asyncio.to_thread(judge, *sides)
+    if verdict.better and replacing and await _ignores_prompts(fleet, name, candidate, held, scores["candidate"]):
+        verdict = Verdict(False, "its answers fit other rows' prompts as well as their own, as if labels were shuffled")
     return report | {"compared": len(pairs), "better": verdict.better, "reason": verdict.reason}
 
 

@@ -16,6 +16,7 @@ from roundhouse.core import limits, machine
 from roundhouse.core.errors import InvalidRequest, NoRoom, NotFound, Overloaded, fit_to_show
 from roundhouse.core.extras import require
 from roundhouse.core.sizes import show_size
+from roundhouse.core.spec import ModelSpec
 from roundhouse.pool import budget
 from roundhouse.pool.fleet import Loan
 from roundhouse.pool.pool import Change, Pool
@@ -215,7 +216,7 @@ class Queue:
         job.served_as = _kept_name(job.name, candidate.version)
         await pool.change(job.served_as, self._change(job, load=False))
 
-        def incumbent() -> Any:
+        def incumbent() -> ModelSpec:
             name = pool.names.get(job.name)
             return name.serving[0].spec if name and name.record else job.base
 
@@ -225,7 +226,8 @@ class Queue:
         while (
             not job.gate or job.gate["incumbent"]["version"] != incumbent().version
         ):  # the name may be swapped meanwhile
-            job.gate = await gate.compare(pool.fleet, job.name, candidate, incumbent(), held)
+            replacing = incumbent() != job.base
+            job.gate = await gate.compare(pool.fleet, job.name, candidate, incumbent(), held, replacing=replacing)
         if not (job.gate["better"] or options.force):
             kept = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
             return f"Not promoted: {job.gate['reason']}. {kept}"

@@ -77,10 +77,19 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 @pytest.mark.parametrize(("pages", "slots"), [(100, 8), (100, 1), (20, 8)])
 def test_chat_goes_before_bulk_work_that_has_already_begun(pages, slots):
-    scheduler, chat = Scheduler(pages, 300 if pages == 20 else 32, slots), Sequence([1] * 30)
+    scheduler, chat = Scheduler(pages, 1200 if pages == 20 else 32, slots), Sequence([1] * 30)
     scheduler.add(Sequence([2] * 300, bulk=True))
     scheduler.add(Sequence([3] * 300, bulk=True))
     step(scheduler)
     scheduler.add(chat)
     sequence, chunk = step(scheduler)[0]
     assert sequence is chat and chunk.logits == 1
+
+
+def test_bulk_work_barely_lengthens_a_chats_steps_but_still_advances():
+    scheduler = Scheduler(1000, 128, 64)
+    for index in range(20):
+        scheduler.add(Sequence([index] * 200, bulk=True))
+    assert [sum(len(chunk.tokens) for _, chunk in step(scheduler)) for _ in range(2)] == [33, 33]
+    scheduler.add(Sequence([99] * 5))
+    assert [[len(chunk.tokens) for _, chunk in step(scheduler)] for _ in range(2)] == [[5, 3], [1, 3]]

@@ -60,6 +60,13 @@ class Scheduler(Generic[S]):
         budget = self._prefill
         while (budget and self._admit(len(work))) or len(work) < len(self.running):
             sequence = self.running[len(work)]
+            if sequence.bulk and not (work and work[-1][0].bulk):
+                # Beside chats, bulk work gets the few rows that a memory-bound step carries for free. Alone, it
+                # keeps its steps short, since a chat that arrives must wait for the one under way.
+                budget = min(budget, max(1, self._prefill // (40 if work else 4)))
+            beside_chats = sequence.bulk and bool(work) and not work[0][0].bulk
+            if beside_chats and (budget := budget - 1) < 0:
+                break
             end = min(len(sequence.tokens), sequence.computed + 1 + budget)
             if _pages_for(end) - len(sequence.pages) > self.pages.available:
                 self._preempt()
