@@ -217,6 +217,7 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
         assert server.client.fine_tuning.jobs.checkpoints.list(job).data
         tree = server.workers()
     wait_for(lambda: all(map(is_gone, tree)), 10)
+    assert "waiting for a server" in command(home, "jobs", "--port", server.port).stdout
     result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
     assert result.stderr.count("Resuming after step") == 3
     np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)

@@ -8,58 +8,17 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
 
-from roundhouse.core import limits
 from roundhouse.core.errors import NoRoom, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool import budget
-from roundhouse.pool.deployment import Demand, Deployment, Replica
+from roundhouse.pool.deployment import Demand, Deployment
 from roundhouse.pool.supervisor import Supervisor
+from roundhouse.pool.tickets import Lease, Loan, Ticket
 from roundhouse.store.instance import Claims, Instance
 
 _TICK_SECONDS = 0.1
-_BULK_PATIENCE = 60  # seconds after which waiting bulk work takes its turn like any other
-
-
-@dataclass(frozen=True)
-class Lease:
-    spec: ModelSpec
-    deployment: Deployment
-    replica: Replica
-
-    @property
-    def adapter(self) -> str | None:
-        """The key by which requests name the version's adapter."""
-        return self.spec.version if self.spec.adapter else None
-
-
-@dataclass
-class Loan:
-    """Memory for work outside the pool. It takes only idle models' room, and is recalled when a request needs it."""
-
-    claims: Claims
-    idle_seconds: float  # for which a model must have been unused before this displaces it
-    granted: asyncio.Future[None] = field(default_factory=asyncio.Future)
-    recalled: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A wait for a lease. `wants` is asked anew each time, so waiting through a swap gives the new version."""
-
-    name: str
-    wants: Callable[[], ModelSpec | None]
-    bulk: bool = False
-    swap: bool = False  # it waits for as long as it takes, but not through a back-off
-    patience: float = limits.QUEUE_SECONDS
-    arrived: float = field(default_factory=time.monotonic)
-    result: asyncio.Future[Lease] = field(default_factory=asyncio.Future)
-    deployment: Deployment | None = None
-
-    def gives_way(self, now: float) -> bool:
-        return self.bulk and now - self.arrived < _BULK_PATIENCE
 
 
 class Fleet:

@@ -19,12 +19,13 @@ from roundhouse.core.progress import reporting
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.deployment import Demand, Deployment
-from roundhouse.pool.fleet import Fleet, Ticket
+from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.meter import Meter
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.pool.supervisor import Supervisor
+from roundhouse.pool.tickets import Ticket
 from roundhouse.store import blobs, garbage, sources
 from roundhouse.store.instance import Instance, NameRecord, Version
 from roundhouse.workers.process import HANG_SECONDS
@@ -250,7 +251,12 @@ class Pool:
             record = replace(record, declared=json.dumps([spec.version, record.settings], sort_keys=True))
             if old and old.declared == record.declared:
                 return await self._load(name)  # swaps and settings made since then stand
-        return await self._swap(name, record) if change.load else self._commit(name, record)
+        return await (self._swap if change.load else self._record)(name, record)
+
+    async def _record(self, name: Name, record: NameRecord) -> None:
+        adapter = record.versions[-1].spec.adapter or {}
+        await asyncio.to_thread(blobs.sync, self.instance.database.home, adapter.values())
+        self._commit(name, record)
 
     async def _swap(self, name: Name, record: NameRecord) -> None:
         """Load and warm the record's last version, then flip to it. What it replaces drains by itself."""
@@ -261,8 +267,7 @@ class Pool:
         try:
             with self.instance.holding(spec):
                 async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
-                    await asyncio.to_thread(blobs.sync, self.instance.database.home, (spec.adapter or {}).values())
-                    self._commit(name, record)
+                    await self._record(name, record)
         except Exception:
             self.metrics.swaps.labels(name.name, "failed").inc()
             for version in were_loaded:  # it may have been unloaded to make room

@@ -10,7 +10,8 @@ from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.events import Delta, Event, Scored
 from roundhouse.core.requests import Generate, Request, Sampling, Score
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.fleet import Fleet, Lease, Ticket
+from roundhouse.pool.fleet import Fleet
+from roundhouse.pool.tickets import Lease, Ticket
 from roundhouse.training.data.examples import Example
 from roundhouse.training.data.holdout import FEWEST
 

@@ -18,9 +18,9 @@ from roundhouse.core.extras import require
 from roundhouse.core.sizes import show_size
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool import budget
-from roundhouse.pool.fleet import Loan
 from roundhouse.pool.pool import Change, Pool
 from roundhouse.pool.settings import Settings, check_name
+from roundhouse.pool.tickets import Loan
 from roundhouse.store import blobs, sources
 from roundhouse.store.instance import Version
 from roundhouse.training import gate, run
@@ -42,11 +42,13 @@ class Queue:
         self._home = pool.instance.database.home
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._checking = asyncio.Lock()
+        for job in self.jobs.values():
+            if job.open:  # whatever was at work on it has ended
+                job.status, job.phase = "queued", "judging" if job.phase == "judging" else "waiting for a server"
 
     def resume(self) -> None:
         for job in self.jobs.values():
             if job.open:
-                job.status = "queued"
                 self._begin(job)
 
     async def close(self) -> None:
@@ -147,6 +149,7 @@ class Queue:
         folder = self.store.folder(job)
         try:
             if job.summary is None:
+                self._enter(job, "queued", "checking the data")
                 async with self._checking:
                     job.summary = await run.prepare(self._home, folder)
                 counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**job.summary)
