@@ -27,8 +27,8 @@ def test_a_real_model_chats_and_continues(home):
     with roundhouse.load(SMALL, progress=lambda task, *_: tasks.add(task)) as model:
         answer = finish(model.chat("What is the capital of France?", max_tokens=7))
         assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "length")
-        counted = finish(model.generate("one two three four five six", stop=" nine", max_tokens=30))
-        assert (counted.text, counted.finish_reason, model.context) == (" seven eight", "stop", 8192)
+        counted = finish(model.generate("1, 2, 3, 4, 5, 6,", stop=", 9", max_tokens=30))
+        assert (counted.text, counted.finish_reason, model.context) == (" 7, 8", "stop", 8192)
     assert "Packing weights" in tasks
     with pytest.raises(roundhouse.RoundhouseError, match="unloaded"):
         next(model.chat("Hello"))
