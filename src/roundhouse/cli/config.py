@@ -35,7 +35,7 @@ class Config:
     memory: Mapping[str, int] = field(default_factory=dict)
     threads: int | None = None
     idle_timeout: float = 0
-    hang_timeout: float = 300
+    hang_timeout: float = limits.HANG_SECONDS
     drain_timeout: float = 60
     max_queue: int = limits.OPEN_REQUESTS
     api_key: str | None = field(default=None, repr=False)

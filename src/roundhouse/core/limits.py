@@ -29,3 +29,4 @@ DATASET_BYTES = 512 * 2**20  # also once unpacked
 DATASET_ROWS = 2_000_000
 DATASET_COLUMNS = 1000
 OPEN_JOBS = 100
+HANG_SECONDS = 300.0  # by default; a step of a large model on a small CPU can take minutes

@@ -28,7 +28,6 @@ from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Ticket
 from roundhouse.store import blobs, garbage, sources
 from roundhouse.store.instance import Instance, NameRecord, Version
-from roundhouse.workers.process import HANG_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class PoolOptions:
     threads: int | None = None
     strategy: str | None = None
     idle_timeout: float = 0
-    hang_timeout: float = HANG_SECONDS
+    hang_timeout: float = limits.HANG_SECONDS
     max_queue: int = limits.OPEN_REQUESTS
 
 

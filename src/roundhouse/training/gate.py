@@ -13,7 +13,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.tickets import Lease, Ticket
 from roundhouse.training.data.examples import Example
-from roundhouse.training.data.holdout import FEWEST
+from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def judge(candidate: Sequence[Scored], incumbent: Sequence[Scored]) -> Verdict:
     if count < FEWEST:
         return Verdict(
             False,
-            f"there are too few rows to judge by: that takes {3 * FEWEST} different ones, {FEWEST} of them held out",
+            f"there are too few rows to judge by: that takes {FEWEST_IN_ALL} different ones, {FEWEST} of them held out",
         )
     low, high = _change_in_loss(candidate, incumbent)
     interval = f"it changes by {low:+.3f} to {high:+.3f} an example, with 95% confidence"

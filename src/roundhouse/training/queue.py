@@ -8,7 +8,6 @@ import secrets
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -247,7 +246,7 @@ class Queue:
         job.served_as, job.promoted = job.name, True
 
     def _change(self, job: Job, **more: Any) -> Change:
-        return replace(Change(job.source, str(self.store.folder(job) / "adapter"), base=job.base), **more)
+        return Change(job.source, str(self.store.folder(job) / "adapter"), base=job.base, **more)
 
     def _enter(self, job: Job, status: Status, phase: str | None) -> None:
         job.status, job.phase = status, phase

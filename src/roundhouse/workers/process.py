@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from roundhouse.core import limits
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import NotFound, Unavailable
 from roundhouse.core.events import Footprint, ModelInfo
@@ -23,7 +24,6 @@ from roundhouse.workers.wire import Grant, Load, Ping, Plan
 Caller = Callable[[str, Request], Events]
 log = logging.getLogger(__name__)
 
-HANG_SECONDS = 300.0  # a step of a large model on a small CPU can take minutes
 _SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
 
 _ENVIRONMENT = {
@@ -60,7 +60,7 @@ class Worker:
         home: Home,
         budget: Mapping[str, int],
         call: Caller = _no_other_models,
-        hang_timeout: float = HANG_SECONDS,
+        hang_timeout: float = limits.HANG_SECONDS,
     ) -> "Worker":
         """Start a process that has checked and sized the model."""
         command = [sys.executable, "-P", "-m", "roundhouse.workers.child", str(home.path)]

@@ -19,7 +19,6 @@ from roundhouse.engines.text.backends.cpu.isa import Isa
 from roundhouse.engines.text.backends.cpu.records import FACTORS, LANES, OP, STEP
 
 Pointer = Any
-Vector = Any
 Record = Any
 Value = Any  # of LLVM's IR
 Function = TypeVar("Function", bound=Callable[..., Any])
