@@ -7,6 +7,7 @@ python3 run.py test [ARGUMENT]   the tests; arguments go to pytest
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -32,11 +33,22 @@ def set_up(extras: str) -> None:
     stamp.write_text(wanted)
 
 
+def set_up_llama_server() -> None:
+    """The GGUF tests need it. Without it and without a conda program, they are skipped and say so."""
+    program = VENV / "llama.cpp" / "bin" / "llama-server"
+    if not (program.exists() or shutil.which("llama-server")):
+        for conda in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
+            options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            subprocess.call([conda, "create", *options, "--prefix", program.parents[1], "llama.cpp=*=cpu*"])
+            break
+
+
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 (this script is what an older Python runs)
         sys.exit("Roundhouse needs Python 3.11 or later.")
     if sys.argv[1:2] == ["test"]:
         set_up("[dev]")
+        set_up_llama_server()
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     else:

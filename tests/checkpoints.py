@@ -92,7 +92,7 @@ def reference_logits(model, tokens):
 
 
 def files_of(folder, cache):
-    paths = {path.name: path for path in Path(folder).iterdir() if path.is_file()}
+    paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
     return paths, {name: digest(Home(cache.parent), path) for name, path in paths.items()}
 
 

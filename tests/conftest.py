@@ -1,6 +1,8 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 
@@ -8,12 +10,17 @@ from tests.checkpoints import REAL, SMALL, make_adapter, make_model
 
 pytest.register_assert_rewrite("tests.servers")
 transformers.logging.disable_progress_bar()
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the hundreds of processes compiles the source anew
+# Tests run side by side, and threads that spin for each other on a full machine take many times as long.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shared") / "cache"
-    (folder / "kernels").mkdir(parents=True)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared" / "cache"
+    (folder / "kernels").mkdir(parents=True, exist_ok=True)
     return folder
 
 

@@ -52,12 +52,12 @@ def command(home, *arguments, check=True, env=None, **options):
 
 
 class Server:
-    def __init__(self, home, *arguments, port=None, key=None, ready=True):
+    def __init__(self, home, *arguments, port=None, key=None, ready=True, env=None, verb=("serve",)):
         self.home, self.port, self.key = home, port or free_port(), key
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*COMMAND, "serve", "--port", str(self.port), *map(str, arguments)],
-            env=environment(home),
+            [*COMMAND, *verb, "--port", str(self.port), *map(str, arguments)],
+            env=environment(home, **env or {}),
             cwd=home,
             stdout=self._output,
             stderr=self._output,
@@ -99,6 +99,17 @@ class Server:
         assert status == 200, answer
         return answer
 
+    def refused(self, path, body, status=400, method="POST"):
+        """The error's message."""
+        found, answer, _ = self.http(method, path, body)
+        assert found == status, answer
+        return answer["error"]["message"]
+
+    def predict(self, module, **arguments):
+        status, answer, _ = self.http("POST", f"/predict/{module}", arguments, {"Content-Type": "application/json"})
+        assert status == 200, answer
+        return answer
+
     def put(self, name, source, **more):
         return self.ok("PUT", f"/admin/models/{name}", {"source": str(source), **more})
 
@@ -137,4 +148,5 @@ class Server:
 
     def __exit__(self, *_):
         self.close()
-        assert "Traceback" not in self.output()
+        # Only a user's own code may leave a traceback in the log.
+        assert "Traceback" not in self.output().replace("The code raised\nTraceback", "")

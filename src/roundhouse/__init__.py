@@ -1,15 +1,30 @@
-"""Roundhouse serves language models. In Python, start with `load`."""
+"""Roundhouse serves models. In Python, start with `load`, or with `moduleinfo` to serve your own code."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from roundhouse.callbacks import iterate
+    from roundhouse.core.callbacks import iterate
     from roundhouse.core.errors import InvalidRequest, ModelError, RoundhouseError
     from roundhouse.local import Completion, Model, load
+    from roundhouse.module import Module, base64_to_cv2, cv2_to_base64, moduleinfo, runnable, serving
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "InvalidRequest", "Model", "ModelError", "RoundhouseError", "iterate", "load"]
+__all__ = [
+    "Completion",
+    "InvalidRequest",
+    "Model",
+    "ModelError",
+    "Module",
+    "RoundhouseError",
+    "base64_to_cv2",
+    "cv2_to_base64",
+    "iterate",
+    "load",
+    "moduleinfo",
+    "runnable",
+    "serving",
+]
 
 # Every worker and command imports this package, so its exports are imported on first use.
 _MODULES = {
@@ -18,7 +33,8 @@ _MODULES = {
     "Model": "local",
     "ModelError": "core.errors",
     "RoundhouseError": "core.errors",
-    "iterate": "callbacks",
+    "iterate": "core.callbacks",
+    **dict.fromkeys(["Module", "base64_to_cv2", "cv2_to_base64", "moduleinfo", "runnable", "serving"], "module"),
     "load": "local",
 }
 

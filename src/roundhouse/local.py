@@ -65,7 +65,7 @@ def load(
         strategies.parse(strategy)
     home = Home.find()
     found = sources.resolve(Database(home), os.fspath(source), None if adapter is None else os.fspath(adapter), report)
-    spec = ModelSpec("text", found.files, strategy, adapter=found.adapter)
+    spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url)
     starting = _submit(_start(spec, home, report))
     try:
         return Model(starting.result(), spec.version if spec.adapter else None)

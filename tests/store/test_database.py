@@ -6,7 +6,7 @@ import pytest
 
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.pool.settings import Settings
-from roundhouse.store import keys
+from roundhouse.store import keys, modules
 from roundhouse.store.database import MIGRATIONS, Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
@@ -27,6 +27,8 @@ def test_what_any_release_stored_opens_whole(dump, tmp_path):
     instance = Instance.take(database, "default")
     jobs = [(job.served_as, job.options) for job in Jobs(instance).read().values()]
     assert jobs == ([] if dump.stem == "schema-1" else [("support", {"epochs": 2})])
+    installed = [(each.name, each.version, each.files) for each in modules.read(database)]
+    assert installed == ([] if dump.stem < "schema-3" else [("shout", "1.2.0", {"shout/module.py": "ab" * 32})])
     record = instance.read_names()["team/support:v2"]
     assert Settings(**record.settings) == Settings(workers=2, pinned=True, sampling={"temperature": 0.5})
     assert [(each.spec.version, each.adapter) for each in record.versions] == [

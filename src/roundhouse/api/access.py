@@ -15,7 +15,10 @@ from roundhouse.store.database import Database
 from roundhouse.store.keys import Key
 
 _OPEN = ("/health", "/ready")
-_FOR_INFERENCE = ("/v1/models", "/v1/chat/completions", "/v1/completions", "/metrics")
+_FOR_INFERENCE = (
+    *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
+    *("/v1/classify", "/v1/audio/", "/predict/", "/BertService/", "/metrics"),
+)
 
 
 class Access:

@@ -1,7 +1,6 @@
 """The routes that manage models."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from roundhouse.api.asking import dump
 from roundhouse.api.body import Body, read_json, validate
 from roundhouse.api.errors import error_body, error_response, status_of
 from roundhouse.api.streaming import Stream
@@ -39,6 +39,8 @@ class Swap(Body):
     adapter: str | None = None
     split: float | None = None
     refresh: bool = False
+    engine: str | None = None
+    options: dict[str, Any] | None = None
 
 
 def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
@@ -58,7 +60,15 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
         asked = validate(Swap, body)
         check_text("source", asked.source)
         check_text("adapter", asked.adapter or "")
-        change = Change(asked.source, asked.adapter, settings, asked.split, asked.refresh)
+        change = Change(
+            asked.source,
+            asked.adapter,
+            settings,
+            asked.split,
+            asked.refresh,
+            engine=asked.engine,
+            options=asked.options,
+        )
         return await _answer(pool, request, name, pool.change(name, change))
 
     @app.patch("/admin/models/{name:path}")
@@ -102,17 +112,14 @@ async def _answer(pool: Pool, request: Request, model: str, change: asyncio.Task
     result: asyncio.Future[dict[str, Any]] = asyncio.Future()
     change.add_done_callback(lambda _: result.set_result(status.describe(pool, name)))  # before the next change
 
-    async def lines() -> AsyncGenerator[str, None]:
+    async def lines() -> AsyncGenerator[bytes, None]:
         shown = None
         while not (await asyncio.wait([result], timeout=0.1))[0]:
             if (progress := status.progress_of(pool, name)) and progress != shown:
                 shown = progress
-                yield json.dumps({"progress": asdict(progress)}) + "\n"
+                yield dump({"progress": asdict(progress)}) + b"\n"
         error = change.exception()
-        yield (
-            json.dumps(error_body(error, _status(error)) if isinstance(error, RoundhouseError) else result.result())
-            + "\n"
-        )
+        yield dump(error_body(error, _status(error)) if isinstance(error, RoundhouseError) else result.result()) + b"\n"
 
     if request.headers.get("accept") == _LINES:
         return Stream(lines(), _LINES)

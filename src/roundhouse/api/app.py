@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from roundhouse.api import admin, jobs
+from roundhouse.api import admin, jobs, paddlehub, scoring
 from roundhouse.api.access import Access
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
-from roundhouse.api.openai import files, fine_tuning
+from roundhouse.api.openai import audio, embeddings, files, fine_tuning
 from roundhouse.api.openai import routes as openai
 from roundhouse.api.policy import AccessOptions
 from roundhouse.core.errors import InvalidRequest
@@ -29,7 +29,8 @@ def create_app(pool: Pool, queue: Queue, access: AccessOptions, stop: Callable[[
         cors = Middleware(CORSMiddleware, access.allowed_origins, methods, ["*"], expose_headers=exposed)
         guards.insert(0, cors)
     app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
-    openai.add_routes(app, pool)
+    for dialect in (openai, embeddings, scoring, audio, paddlehub):
+        dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
     fine_tuning.add_routes(app, queue, pool.instance.database)
     jobs.add_routes(app, queue)

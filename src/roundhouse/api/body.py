@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import Request
 
 from roundhouse.core import limits
@@ -27,6 +27,17 @@ class Body(BaseModel):
 
 
 B = TypeVar("B", bound=Body)
+
+
+def only(*accepted: object) -> Any:
+    """For a feature that is not implemented, but that clients send with a value that switches it off."""
+
+    def check(value: object) -> object:
+        if value not in accepted:
+            raise ValueError("Roundhouse does not implement this")
+        return value
+
+    return AfterValidator(check)
 
 
 async def read_json(request: Request) -> dict[str, Any]:

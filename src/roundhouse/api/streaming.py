@@ -15,7 +15,7 @@ class Stream(Response):
 
     def __init__(
         self,
-        pieces: AsyncGenerator[str, None],
+        pieces: AsyncGenerator[bytes, None],
         media_type: str,
         headers: Mapping[str, str] | None = None,
         resources: AsyncExitStack | None = None,
@@ -30,7 +30,7 @@ class Stream(Response):
             async for piece in self._pieces:
                 try:
                     async with asyncio.timeout(limits.STALLED_CLIENT_SECONDS):
-                        await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
                 except TimeoutError:
                     return  # a client that stops reading would otherwise hold its version in memory for good
         await send({"type": "http.response.body", "body": b""})

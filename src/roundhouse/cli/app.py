@@ -8,7 +8,7 @@ import roundhouse
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Source = Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.")]
+Source = Annotated[str, typer.Argument(help="A Hugging Face id, a folder, a file, an installed module or a URL.")]
 Name = Annotated[str, typer.Argument(help="A model's name.")]
 Port = Annotated[int | None, typer.Option("--port", "-p", help="The server's port.  [default: 8866]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -34,4 +34,4 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def root(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
-    """Serve language models, and swap them under traffic."""
+    """Serve models, and swap them under traffic."""

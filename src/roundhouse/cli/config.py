@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -14,8 +13,8 @@ from roundhouse.cli.tomlfile import reading
 from roundhouse.core import limits, strategy
 from roundhouse.core.checks import check_list, check_number, check_text, check_whole, unknown_key
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import parse_size
-from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name
+from roundhouse.core.sizes import parse_memory
+from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
 from roundhouse.store.sources import anchored
 
 
@@ -24,6 +23,9 @@ class Declared:
     source: str
     adapter: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    engine: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    command: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -116,12 +118,16 @@ def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared
             raise InvalidRequest(f"Declare {name} as a table, [models.NAME], with a source.")
         for key, value in entry.items():
             where[2:] = [key]
-            if key in ("source", "adapter"):
+            if key in ("source", "adapter", "engine"):
                 check_text(key, value)
+            elif key == "options":
+                check_options(value)
+            elif key == "command":
+                _check_command(value, entry)
             elif key not in SETTING_KEYS and isinstance(value, dict) and "source" in value:
                 raise InvalidRequest(f'A name with a dot needs quotes: [models."{name}.{key}"].')
             elif key not in SETTING_KEYS:
-                raise unknown_key(key, key, ["source", "adapter", *SETTING_KEYS])
+                raise unknown_key(key, key, ["source", "adapter", "engine", "options", "command", *SETTING_KEYS])
             elif key == "sampling" and isinstance(value, dict):
                 for inner in value:
                     where[3:] = [inner]
@@ -129,12 +135,26 @@ def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared
             else:
                 Settings().changed({key: value})
         where[2:] = []
-        if "source" not in entry:
+        command = entry.get("command") and [_program(entry["command"][0], folder), *entry["command"][1:]]
+        if "source" not in entry and not command:
             raise InvalidRequest(f"The model {name} has no source.")
-        source = anchored(entry["source"], folder)
+        source = os.path.basename(command[0]) if command else anchored(entry["source"], folder)
         adapter = anchored(entry["adapter"], folder) if "adapter" in entry else None
-        models[name] = Declared(source, adapter, {key: entry[key] for key in SETTING_KEYS if key in entry})
+        settings = {key: entry[key] for key in SETTING_KEYS if key in entry}
+        models[name] = Declared(source, adapter, settings, entry.get("engine"), entry.get("options", {}), command)
     return models
+
+
+def _check_command(words: Any, entry: Mapping[str, Any]) -> None:
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words) or "{port}" not in str(words):
+        raise InvalidRequest('Write a command as a list with {port} in it: ["vllm", "serve", "M", "--port", "{port}"].')
+    if others := entry.keys() & {"source", "adapter", "engine"}:
+        raise InvalidRequest(f"A command names its own model, so there is no {others.pop()} beside it.")
+
+
+def _program(word: str, folder: Path) -> str:
+    """A bare name is looked for on the PATH."""
+    return os.path.join(folder, os.path.expanduser(word)) if os.path.dirname(word) else word
 
 
 def _number(check: Callable[..., None], kind: type, low: float, high: float, name: str, value: Any) -> Any:
@@ -165,24 +185,13 @@ def _list(name: str, value: Any) -> list[str]:
     return names
 
 
-def _memory(name: str, value: Any) -> dict[str, int]:
-    """`8GiB`, `8GiB,cuda:0=20GiB`, or a table by resource."""
-    if not isinstance(value, dict):
-        parts = [part.rpartition("=") for part in str(value).split(",")]
-        value = {resource.strip() or "ram": size for resource, _, size in parts}
-    for resource in value:
-        if not re.fullmatch(r"ram|cuda(:\d+)?", resource):
-            raise InvalidRequest(f"{name} names {resource!r}, but a budget is for ram or for cuda:N.", name)
-    return {"cuda:0" if resource == "cuda" else resource: parse_size(name, size) for resource, size in value.items()}
-
-
 _whole, _seconds = partial(_number, check_whole, int), partial(_number, check_number, float)
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["host", "instance", "api_key", "admin_key", "tls_cert", "tls_key"], _text),
     **dict.fromkeys(["allowed_hosts", "allowed_origins"], _list),
     "port": partial(_whole, 0, 65535),
     "strategy": _strategy,
-    "memory": _memory,
+    "memory": parse_memory,
     "threads": partial(_whole, 1, 1024),
     "idle_timeout": partial(_seconds, 0, 365 * 86400),
     "hang_timeout": partial(_seconds, 1, 86400),

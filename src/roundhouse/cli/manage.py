@@ -54,11 +54,16 @@ def swap(
     adapter: Adapter = None,
     strategy: Strategy = None,
     split: Annotated[float | None, typer.Option(help="Send it only this share of the requests, such as 0.1.")] = None,
+    engine: Annotated[str | None, typer.Option(help="Instead of the one that its files call for.")] = None,
+    option: Annotated[list[str] | None, typer.Option("--option", "-o", help="KEY=VALUE, for the engine.")] = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
     """Point a name, new or in use, at a model. No request fails meanwhile."""
-    _report(_put(port, name, source, adapter, strategy=strategy, split=split), as_json)
+    from roundhouse.cli.config import read_pairs
+
+    options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
+    _report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
 
 
 @app.command()

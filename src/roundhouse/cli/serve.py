@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections import deque
 from contextlib import suppress
@@ -18,7 +19,8 @@ from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable
 def serve(
     context: typer.Context,
     sources: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=]SOURCE...", help="Hugging Face ids or folders.")
+        list[str] | None,
+        typer.Argument(metavar="[NAME=]SOURCE...", help="Hugging Face ids, folders, files, modules or URLs."),
     ] = None,
     port: Port = None,
     host: Annotated[str | None, typer.Option(help="Beyond loopback, it needs a key.  [default: 127.0.0.1]")] = None,
@@ -45,7 +47,7 @@ def serve(
     from roundhouse.cli.config import read_config
 
     settings = read_config(context.params | {"port": detached_on or port}, config)
-    named = _named(sources or [])
+    named = name_sources(sources or [])
     if detach and not detached_on:
         from roundhouse.cli.detach import detach as start
 
@@ -56,14 +58,17 @@ def serve(
         run(settings, named, quiet=bool(detached_on))
 
 
-def _named(arguments: list[str]) -> dict[str, str]:
+def name_sources(arguments: list[str]) -> dict[str, str]:
+    """Several versions of one module are named `module:version`."""
     from roundhouse.pool.settings import is_name
-    from roundhouse.store.sources import anchored, default_name
+    from roundhouse.store.sources import anchored, default_name, is_url
 
-    named = {}
+    named, modules = {}, [each.partition("==")[0] for each in arguments if re.fullmatch("[^=]+==[^=]+", each)]
     for argument in arguments:
         name, _, source = argument.partition("=")
-        if not source or os.path.exists(argument):
+        if source.startswith("=") and modules.count(name) > 1:
+            name, source = f"{name}:{source[1:]}", argument
+        elif not source or source.startswith("=") or os.path.exists(argument) or is_url(argument):
             name, source = default_name(argument), argument
         if not is_name(name):
             raise InvalidRequest(f"{name!r} cannot be a model's name, which is [org/]name[:tag]. Write NAME=SOURCE.")

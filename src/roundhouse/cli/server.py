@@ -20,6 +20,7 @@ from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars, StderrHandler
 from roundhouse.core import logs, machine
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.lifetime import STOP_SIGNALS
 from roundhouse.pool import status
 from roundhouse.pool.pool import Change, Pool, PoolOptions
 from roundhouse.store import daemon, keys
@@ -27,7 +28,6 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
 from roundhouse.training.queue import Queue
-from roundhouse.workers.lifetime import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,17 @@ def url_of(config: Config, port: int) -> str:
     )
 
 
-def run(config: Config, named: Mapping[str, str], *, quiet: bool) -> None:
-    """`named` are the models of the command line, by name."""
+def run(
+    config: Config,
+    named: Mapping[str, str],
+    *,
+    quiet: bool,
+    alone: contextlib.AbstractContextManager[None] | None = None,
+) -> None:
+    """`named` are the models of the command line, by name.
+
+    With `alone`, which is entered while it runs, the server has no other names and ends if one of them fails to load.
+    """
     database = Database(Home.find())
     with bind(config, database) as bound:
         host, port = bound.getsockname()[:2]
@@ -74,9 +83,11 @@ def run(config: Config, named: Mapping[str, str], *, quiet: bool) -> None:
         certificate = config.tls_cert and os.path.abspath(config.tls_cert)
         identity = (os.getpid(), psutil.Process().create_time(), secrets.token_urlsafe(32))
         record = daemon.Daemon(host, port, instance.name, *identity, certificate)
-        with daemon.owning(database.home, record):
+        with daemon.owning(database.home, record), alone or contextlib.nullcontext():
             try:
-                run_loop(Server(config, instance, record).run(bound, named, quiet))
+                for name in instance.read_names() if alone else ():
+                    instance.write_name(name, None)
+                run_loop(Server(config, instance, record).run(bound, named, quiet, bool(alone)))
             finally:
                 instance.release()
 
@@ -96,9 +107,9 @@ class Server:
         self._stopping = asyncio.Event()
         self._listener: Any = None
 
-    async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool) -> None:
+    async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
         with self._handling_signals():
-            await self.serve(bound, lambda pool: self._start_models(pool, named, quiet))
+            await self.serve(bound, lambda pool: self._start_models(pool, named, quiet, strict))
         log.info("Stopped")
 
     async def serve(
@@ -156,9 +167,17 @@ class Server:
             log.info("Stopping once the open requests have ended")
         self._stopping.set()
 
-    async def _start_models(self, pool: Pool, named: Mapping[str, str], quiet: bool) -> None:
+    async def _start_models(self, pool: Pool, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
         changes = {
-            name: Change(each.source, each.adapter, each.settings, declared=True)
+            name: Change(
+                each.source,
+                each.adapter,
+                each.settings,
+                declared=True,
+                engine=each.engine,
+                options=each.options,
+                command=each.command,
+            )
             for name, each in self._config.models.items()
         }
         for name, source in named.items():
@@ -177,7 +196,7 @@ class Server:
                     if not quiet and (progress := status.progress_of(pool, pool.names[name])):
                         bars.update(f"{name}: {progress.task}", progress.done, progress.total)
         errors = [error for load in loads.values() if (error := load.exception())]
-        if (
+        if (errors and strict) or (
             named
             and len(errors) == len(loads)
             and not any(pool.names[name].record for name in loads.keys() & pool.names.keys())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from roundhouse.core.errors import WrongTask
 from roundhouse.core.events import Event, Footprint, ModelInfo, Progress
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
@@ -24,6 +25,10 @@ class Engine(Protocol):
         """Yield the request's events, or raise a `RoundhouseError`. Closing the stream cancels the work."""
 
 
+def _no_folder(_: Mapping[str, str]) -> Path:
+    raise NotImplementedError("This host cannot lay files out in a folder.")
+
+
 @dataclass(frozen=True)
 class Host:
     """What the surrounding process offers an engine."""
@@ -35,6 +40,9 @@ class Host:
     threads: Callable[[], int]  # the cores granted right now
     call: Callable[[str, Request], Events]  # runs a request on another model, by name
     working: Callable[[], AbstractContextManager[None]]  # wraps each step; one that never ends means a hung worker
+    folder: Callable[[Mapping[str, str]], Path] = _no_folder  # the same files in a folder, under their own names
+    replica: int = 0  # the lowest number that no other worker of this model had when this one started
+    cores: int = 1  # the most that can be granted, for a library whose threads are fixed when it loads
 
 
 class Blueprint(Protocol):
@@ -48,3 +56,20 @@ class Blueprint(Protocol):
 
 Planner = Callable[[ModelSpec, Host], Blueprint]
 """What an entry point in the group `roundhouse.engines` names. It and `load` run in a thread, and may block."""
+
+_TASKS = {
+    "generate": "chat and completions",
+    "embed": "embeddings",
+    "rerank": "reranking",
+    "classify": "classification",
+    "transcribe": "transcription",
+    "speak": "speech",
+    "call": "calls with named values (/predict)",
+    "adapt": "adapters",
+}
+
+
+def check_task(info: ModelInfo, task: str) -> None:
+    if info.tasks and task not in info.tasks:
+        offered = " and for ".join(_TASKS.get(each, each) for each in info.tasks if each != "adapt")
+        raise WrongTask(f"This model is for {offered}, not for {_TASKS.get(task, task)}.", "model")

@@ -34,6 +34,18 @@ class TooLarge(InvalidRequest):
     code = "request_too_large"
 
 
+class WrongTask(InvalidRequest):
+    """The model is of another kind than the request is for."""
+
+    code = "wrong_task"
+
+
+class CodeFailed(RoundhouseError):
+    """A user's own code raised, and the message is that of its exception."""
+
+    code = "code_failed"
+
+
 class Unauthorized(RoundhouseError):
     """The caller gave no valid key."""
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from roundhouse.core.arrays import Array
 
 FinishReason = Literal["end", "stop", "length", "deadline"]
 
@@ -37,6 +39,7 @@ class ModelInfo:
     chat: bool
     reason: str = ""  # why this strategy
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
+    tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,7 @@ class Finish:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The last event of a generation."""
+    """The last event of a request that has tokens."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -89,4 +92,68 @@ class Scored:
     exact: bool  # whether greedy decoding gives just these tokens
 
 
-Event = Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    """A float32 row for each input, and the tokens that were cut from each."""
+
+    rows: Array
+    truncated: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Relevance:
+    scores: Sequence[float]
+    truncated: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """For each input: its `label`, `score` and all `scores`; or its `entities`."""
+
+    items: Sequence[Mapping[str, Any]]
+    truncated: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    language: str
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Some speech. The fields from `window` on describe the 30 seconds that it was heard in."""
+
+    start: float
+    end: float
+    text: str
+    tokens: Sequence[int]
+    window: float
+    temperature: float
+    logprob: float
+    compression: float
+    silence: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sound:
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """JSON data, which may also hold bytes and `Array`s."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One value of a stream."""
+
+    value: Any
+
+
+Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage) | (
+    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece
+)

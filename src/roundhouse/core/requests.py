@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_list, check_number, check_text, check_tokens, check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.tasks import Task
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -73,8 +74,13 @@ class Stops:
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    """Answer one conversation, or continue each of several prompts, `n` times."""
+    """Answer one conversation, or continue each of several prompts, `n` times.
 
+    A message's content is text, or a list of texts and pictures: `{"type": "text", "text": ...}` and
+    `{"type": "image", "image": the file's bytes}`.
+    """
+
+    task: ClassVar[str] = "generate"
     messages: Sequence[Mapping[str, Any]] | None = None
     prompts: Sequence[str | Sequence[int]] = ()
     template_options: Mapping[str, str | int | float | bool | None] = field(default_factory=dict)
@@ -110,6 +116,15 @@ class Generate:
     def choices(self) -> int:
         return self.n * max(1, len(self.prompts))
 
+    @property
+    def pictures(self) -> list[bytes]:
+        return _pictures(self.messages or ())
+
+
+def _pictures(messages: Sequence[Mapping[str, Any]]) -> list[bytes]:
+    lists = (message["content"] for message in messages if not isinstance(message["content"], str))
+    return [part["image"] for parts in lists for part in parts if part["type"] == "image"]
+
 
 def _check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
     check_list("messages", messages, 1, limits.MESSAGES)
@@ -120,7 +135,25 @@ def _check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
         if message.get("role") not in ROLES:
             raise InvalidRequest(f"{where}.role must be one of {', '.join(ROLES)}.", f"{where}.role")
         for key in {"content", *message}:
-            check_text(f"{where}.{key}", message.get(key))
+            if key == "content" and isinstance(message.get(key), list):
+                _check_parts(f"{where}.content", message[key])
+            else:
+                check_text(f"{where}.{key}", message.get(key))
+    if (count := len(_pictures(messages))) > limits.PICTURES:
+        raise InvalidRequest(f"A request may have {limits.PICTURES} pictures, not {count}.", "messages")
+
+
+def _check_parts(field: str, parts: Sequence[object]) -> None:
+    for part in parts:
+        match part:
+            case {"type": "text", "text": text}:
+                check_text(field, text)
+            case {"type": "image", "image": bytes()}:
+                pass
+            case _:
+                raise InvalidRequest(f"{field} must be text, or a list of texts and pictures.", field)
+    if not _pictures([{"content": parts}]):
+        raise InvalidRequest(f"{field} must be text, unless it has a picture.", field)
 
 
 def _check_template_options(options: Mapping[str, object]) -> None:
@@ -139,12 +172,14 @@ def _check_template_options(options: Mapping[str, object]) -> None:
 class Attach:
     """Load an adapter beside the model, for requests that name its key. Yields its `Footprint`."""
 
+    task: ClassVar[str] = "adapt"
     key: str
     files: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Detach:
+    task: ClassVar[str] = "adapt"
     key: str
 
 
@@ -152,8 +187,12 @@ class Detach:
 class Score:
     """Measure an example, `{"messages": [...]}` or `{"text": ...}`, on the tokens that training would learn."""
 
+    task: ClassVar[str] = "adapt"
     example: Mapping[str, Any]
     adapter: str | None = None
 
 
-Request = Generate | Score | Attach | Detach
+Question = Generate | Task
+"""What clients may ask."""
+
+Request = Question | Score | Attach | Detach

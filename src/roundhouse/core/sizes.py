@@ -1,6 +1,7 @@
 """Amounts of memory as people write and read them."""
 
 import re
+from typing import Any
 
 from roundhouse.core.errors import InvalidRequest
 
@@ -22,3 +23,14 @@ def show_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.{2 if unit == 'GiB' else 0}f} {unit}"
     return f"{size / 1024:.0f} KiB"
+
+
+def parse_memory(name: str, value: Any) -> dict[str, int]:
+    """`8GiB`, `8GiB,cuda:0=20GiB`, or a table by resource."""
+    if not isinstance(value, dict):
+        parts = [part.rpartition("=") for part in str(value).split(",")]
+        value = {resource.strip() or "ram": size for resource, _, size in parts}
+    for resource in value:
+        if not re.fullmatch(r"ram|cuda(:\d+)?", resource):
+            raise InvalidRequest(f"{name} names {resource!r}, but a budget is for ram or for cuda:N.", name)
+    return {"cuda:0" if resource == "cuda" else resource: parse_size(name, size) for resource, size in value.items()}

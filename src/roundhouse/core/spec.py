@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class ModelSpec:
     strategy: str | None = None
     kv_cache: int | None = None  # bytes
     adapter: Mapping[str, str] | None = None
+    options: Mapping[str, Any] | None = None  # JSON data, which the engine reads
+    url: str | None = None  # of a server that runs the model
+    command: Sequence[str] | None = None  # that starts such a server; only the config file can give one
 
     @cached_property
     def base(self) -> "ModelSpec":

@@ -34,8 +34,8 @@ class Demand:
 class Replica:
     """One worker, from the moment that memory is set aside for it until its process is gone."""
 
-    def __init__(self, footprint: Footprint) -> None:
-        self.id, self.footprint = secrets.token_hex(6), footprint
+    def __init__(self, footprint: Footprint, number: int) -> None:
+        self.id, self.footprint, self.number = secrets.token_hex(6), footprint, number
         self.worker: Worker | None = None
         self.life: asyncio.Task[None]
         self.ready_at: float | None = None

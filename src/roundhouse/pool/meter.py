@@ -39,6 +39,7 @@ class Meter:
                     if first and event.completion_tokens > 1 and (seconds := time.monotonic() - first):
                         metrics.token_rate.labels(model).observe((event.completion_tokens - 1) / seconds)
                 yield event
+            self._outcome = "ok"
         except Exception as error:  # a dialect may put it in its stream instead of raising it
             self._failed(error)
             raise

@@ -6,24 +6,24 @@ import json
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from roundhouse.core import limits, machine
-from roundhouse.core.checks import check_number
+from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, RoundhouseError, fit_to_show
-from roundhouse.core.events import Progress
+from roundhouse.core.events import ModelInfo, Progress
 from roundhouse.core.progress import reporting
-from roundhouse.core.requests import Generate, Request
+from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.deployment import Demand, Deployment
 from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.meter import Meter
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
-from roundhouse.pool.settings import Settings, check_name
+from roundhouse.pool.settings import Settings, check_name, check_options
 from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Ticket
 from roundhouse.store import blobs, garbage, sources
@@ -54,14 +54,18 @@ class Change:
     load: bool = True  # otherwise the name is only recorded
     base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since
     declared: bool = False  # it comes from the config file: it is complete, and applies only if that was edited
+    engine: str | None = None  # instead of the one that the source's files call for
+    options: Mapping[str, Any] | None = None  # None keeps the last version's, if it has the same engine and URL
+    command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
 
 
 class Pool:
     def __init__(self, instance: Instance, options: PoolOptions) -> None:
         self.instance, self.metrics, self._options = instance, Metrics(), options
         memory = {"ram": machine.default_budget(machine.memory()), **options.memory}
-        supervisor = Supervisor(instance.database.home, memory, options.hang_timeout, self._call, self.metrics)
-        self.fleet = Fleet(instance, supervisor, memory, options.threads or machine.cores())
+        cores = options.threads or machine.cores()
+        supervisor = Supervisor(instance.database.home, memory, options.hang_timeout, self._call, self.metrics, cores)
+        self.fleet = Fleet(instance, supervisor, memory, cores)
         self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._configure()
@@ -73,7 +77,7 @@ class Pool:
         return self.names[name]
 
     @contextlib.asynccontextmanager
-    async def run(self, model: str, request: Generate) -> AsyncIterator[tuple[str, Events]]:
+    async def run(self, model: str, request: Question) -> AsyncIterator[tuple[str, Events]]:
         """The version that answers, and its events. The version stays loaded until the block ends."""
         name = self.find(model)
         with Meter(self.metrics, model) as meter:
@@ -81,27 +85,38 @@ class Pool:
                 raise Overloaded(
                     f"The model's queue is full: it holds {self._options.max_queue} requests. Try again shortly."
                 )
-            draw, max_time = name.draw(), request.stops.max_time
+            draw, max_time = name.draw(), request.stops.max_time if isinstance(request, Generate) else None
             ticket = Ticket(model, lambda: name.route(draw), request.bulk, patience=max_time or limits.QUEUE_SECONDS)
             name.open_requests += 1
             try:
                 async with self.fleet.lease(ticket) as lease:
                     assert lease.replica.worker
                     name.has_served = True
-                    request = name.settings.apply(request)
-                    request = replace(request, adapter=lease.adapter)
-                    if max_time:
-                        left = max(0, max_time - (time.monotonic() - ticket.arrived))
-                        request = replace(request, stops=replace(request.stops, max_time=left))
+                    if isinstance(request, Generate):
+                        request = replace(name.settings.apply(request), adapter=lease.adapter)
+                        if max_time:
+                            left = max(0, max_time - (time.monotonic() - ticket.arrived))
+                            request = replace(request, stops=replace(request.stops, max_time=left))
                     async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request))) as events:
                         yield lease.spec.version, events
             finally:
                 name.open_requests -= 1
 
+    async def info(self, model: str) -> ModelInfo:
+        """What a name's model is. That is known once it has been loaded, so this may load it."""
+        name = self.find(model)
+        if name.record and (known := self.fleet.deployment(name.serving[0].spec).info):
+            return known
+        async with self.fleet.lease(Ticket(model, lambda: name.route(1))) as lease:
+            assert lease.deployment.info
+            return lease.deployment.info
+
     def change(self, model: str, change: Change) -> asyncio.Task[None]:
         """Create, swap or configure a name. The task ends once that serves, whether or not anyone waits for it."""
         check_name(model)
         Settings().changed(change.settings)
+        check_text("engine", change.engine or "")
+        check_options(change.options or {})
         check_number("split", change.split, 0, 1)
         if change.split is not None and not (model in self.names and self.names[model].record):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
@@ -163,13 +178,22 @@ class Pool:
 
     async def resolve(self, change: Change, settings: Settings, show: Callable[[Progress | None], None]) -> Version:
         """Store a change's files, and give the version that they make."""
+        if change.command:
+            spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
+            return Version(spec, change.source or "", None, int(time.time()))
         database, found = self.instance.database, list[sources.Resolved]()
 
         def work(report: Report) -> None:
             known = dict(change.base.files) if change.base else None
             found.append(
                 sources.resolve(
-                    database, change.source or "", change.adapter, report, refresh=change.refresh, known=known
+                    database,
+                    change.source or "",
+                    change.adapter,
+                    report,
+                    refresh=change.refresh,
+                    known=known,
+                    engine=change.engine,
                 )
             )
 
@@ -180,8 +204,8 @@ class Pool:
         finally:
             show(None)
         [stored] = found
-        base = change.base or ModelSpec(
-            "text", stored.files, settings.strategy or self._options.strategy, settings.kv_cache
+        base = change.base or self._placed(
+            ModelSpec(stored.engine, stored.files, options=change.options or None, url=stored.url), settings
         )
         return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
 
@@ -191,9 +215,15 @@ class Pool:
         await self.fleet.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
+        """Code and other servers choose their own devices, so no strategy is part of their versions."""
+        if spec.engine in ("module", "external"):
+            return spec
+        return replace(spec, strategy=settings.strategy or self._options.strategy, kv_cache=settings.kv_cache)
+
     async def _call(self, model: str, request: Request) -> Events:
         """A worker's call to another model."""
-        if not isinstance(request, Generate):
+        if not isinstance(request, Question):
             raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
         async with self.run(model, request) as (_, events):
             async for event in events:
@@ -231,6 +261,10 @@ class Pool:
         settings = (Settings() if change.declared else name.settings).changed(change.settings)
         if change.source is not None:
             version = await self.resolve(change, settings, lambda progress: setattr(name, "progress", progress))
+            if old and change.options is None and not change.base:
+                last = old.versions[-1].spec
+                if (last.engine, last.url) == (version.spec.engine, version.spec.url):
+                    version = replace(version, spec=replace(version.spec, options=last.options))
             spec = version.spec
         elif not old:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
@@ -240,8 +274,7 @@ class Pool:
         elif old.split is not None:
             raise InvalidRequest("End the split before changing the strategy or the KV cache.", "strategy")
         else:
-            strategy = settings.strategy or self._options.strategy
-            spec = replace(old.versions[-1].spec, strategy=strategy, kv_cache=settings.kv_cache)
+            spec = self._placed(old.versions[-1].spec, settings)
             version = replace(old.versions[-1], spec=spec, created=int(time.time()))
         record = replace(
             name.with_version(version, None if change.split == 1 else change.split), settings=asdict(settings)

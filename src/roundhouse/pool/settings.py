@@ -1,5 +1,6 @@
 """A name's grammar, and its settings."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -13,6 +14,7 @@ from roundhouse.core.sizes import parse_size
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 _NAME = re.compile(rf"({_PART}/)?{_PART}(:{_PART})?")
+BERT_SERVICE = "bert_service"  # the name that answers on PaddleHub's route of that name
 SAMPLING_KEYS = tuple(each.name for each in fields(Sampling) if each.name != "logit_bias")
 
 
@@ -27,6 +29,16 @@ def check_name(name: str) -> None:
             "letters, digits, dots, dashes and underscores.",
             "name",
         )
+
+
+def check_options(options: object) -> None:
+    """An engine's options are stored, hashed and sent as they are, so they must be plain JSON."""
+    try:
+        text = json.dumps(options, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"options must be JSON data: {error!s:.200}.", "options") from None
+    if not isinstance(options, dict) or len(text) > limits.CONFIG_BYTES:
+        raise InvalidRequest(f"options must map names to values, in up to {limits.CONFIG_BYTES} bytes.", "options")
 
 
 @dataclass(frozen=True)

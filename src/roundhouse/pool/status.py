@@ -33,6 +33,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "strategy": info.strategy if info else current and current.spec.strategy,
         "backend": info.backend if info else None,
         "reason": info.reason if info else None,
+        "tasks": [task for task in info.tasks if task != "adapt"] if info else None,
         "context": info.context if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "memory": dict(budget.usage(deployment.claims())) if deployment else {},

@@ -22,14 +22,11 @@ _TRIES = 3  # deaths in a row that waiting requests sit through
 
 
 class Supervisor:
-    def __init__(self, home: Home, limits: dict[str, int], hang_timeout: float, call: Caller, metrics: Metrics) -> None:
-        self._home, self._limits, self._hang_timeout, self._call, self._metrics = (
-            home,
-            limits,
-            hang_timeout,
-            call,
-            metrics,
-        )
+    def __init__(
+        self, home: Home, limits: dict[str, int], hang_timeout: float, call: Caller, metrics: Metrics, cores: int
+    ) -> None:
+        self._home, self._limits, self._hang_timeout = home, limits, hang_timeout
+        self._call, self._metrics, self._cores = call, metrics, cores
         self._sizing = asyncio.Semaphore(2)  # these processes are small, but no budget covers them yet
         self.changed: Callable[[], None]
         self.failed: Callable[[Deployment, RoundhouseError], None]
@@ -39,7 +36,8 @@ class Supervisor:
 
     def start(self, deployment: Deployment) -> None:
         assert deployment.footprint
-        replica = Replica(deployment.footprint)
+        taken = {each.number for each in deployment.replicas if not each.stopping}
+        replica = Replica(deployment.footprint, min(set(range(len(taken) + 1)) - taken))
         replica.worker, deployment.spare, deployment.resident = deployment.spare, None, True
         deployment.replicas.append(replica)
         replica.life = asyncio.create_task(self._live(deployment, replica))
@@ -50,8 +48,10 @@ class Supervisor:
             # Later, because a task that is cancelled before its first turn never runs its clean-up.
             asyncio.get_running_loop().call_soon(replica.life.cancel)
 
-    async def _plan(self, deployment: Deployment) -> Worker:
-        return await Worker.plan(deployment.spec, self._home, self._limits, self._call, self._hang_timeout)
+    async def _plan(self, deployment: Deployment, replica: int = 0) -> Worker:
+        return await Worker.plan(
+            deployment.spec, self._home, self._limits, self._call, self._hang_timeout, replica, self._cores
+        )
 
     async def _size(self, deployment: Deployment) -> None:
         async with self._sizing:
@@ -73,7 +73,7 @@ class Supervisor:
         began = time.monotonic()
         error: RoundhouseError | None = None
         try:
-            worker = replica.worker = replica.worker or await self._plan(deployment)
+            worker = replica.worker = replica.worker or await self._plan(deployment, replica.number)
             self.changed()
             await worker.load(lambda progress: setattr(deployment, "progress", progress))
             replica.footprint = _measured(worker)

@@ -142,12 +142,14 @@ def _identity(path: Path) -> tuple[str, int, int, int, int]:
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def link_into(home: Home, files: Mapping[str, str], folder: Path) -> None:
+def link_into(home: Home, files: Mapping[str, str], folder: Path, *, copy: bool = False) -> None:
     """Lay a model out under its files' own names, for a library that wants a folder."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for name, path in locate(home, files).items():
-        try:
-            (folder / name).hardlink_to(path.resolve())
-        except OSError:
-            shutil.copyfile(path, folder / name)
+        (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not copy:
+            with suppress(OSError):
+                target.hardlink_to(path.resolve())
+        if not target.exists():
+            shutil.copyfile(path, target)

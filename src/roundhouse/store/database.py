@@ -42,6 +42,11 @@ MIGRATIONS: Sequence[Sequence[str]] = [
             created INTEGER NOT NULL, message TEXT NOT NULL, step INTEGER, data TEXT)""",
         "CREATE INDEX job_events_by_job ON job_events (job, id)",
     ],
+    [
+        """CREATE TABLE modules (
+            name TEXT NOT NULL, version TEXT NOT NULL, summary TEXT NOT NULL, files TEXT NOT NULL,
+            created INTEGER NOT NULL, PRIMARY KEY (name, version))""",
+    ],
 ]
 
 

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,27 +15,34 @@ from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.files import replacing
-from roundhouse.store.layout import model_files
+from roundhouse.store.layout import WEIGHTS, all_files, model_files, single_file
 
 
-def download(repository: str, revision: str | None, report: Report) -> tuple[dict[str, Path], bool]:
-    """The model's files, and whether no other tool had downloaded the weights before."""
+@dataclass(frozen=True)
+class Download:
+    paths: dict[str, Path]
+    commit: str
+    ours: bool  # no other tool had downloaded weights of this revision
+
+
+def download(repository: str, file: str | None, revision: str | None, report: Report) -> Download:
+    """A repository's model, or one `file` of it."""
     try:
         info = HfApi().model_info(repository, revision=revision, timeout=60)
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        if isinstance(error, errors.RevisionNotFoundError) or not (cached := _cached(repository, revision)):
+        if isinstance(error, errors.RevisionNotFoundError) or not (cached := _cached(repository, file, revision)):
             raise _explain(repository, error) from error
-        return cached, False
+        return cached
     fetch = partial(_fetch, repository, info.sha, report)
-    present = {sibling.rfilename for sibling in info.siblings or () if "/" not in sibling.rfilename}
-    names = model_files(repository, present, fetch)
-    had = isinstance(
-        try_to_load_from_cache(
-            repository, max(names, key=lambda name: name.endswith(".safetensors")), revision=info.sha
-        ),
-        str,
-    )
-    return {name: fetch(name) for name in names}, not had
+    present = {sibling.rfilename for sibling in info.siblings or ()}
+    names = _choose(repository, file, present, fetch)
+    weights = (name for name in present if name.endswith((*WEIGHTS, ".bin", ".pth")))
+    had = any(isinstance(try_to_load_from_cache(repository, name, revision=info.sha), str) for name in weights)
+    return Download({name: fetch(name) for name in names}, info.sha or "", not had)
+
+
+def _choose(repository: str, file: str | None, present: set[str], fetch: Callable[[str], Path]) -> list[str]:
+    return single_file(f"{repository}/{file}", file, present) if file else model_files(repository, present, fetch)
 
 
 def forget(commits: list[str], blobs: Path) -> int:
@@ -51,14 +60,17 @@ def forget(commits: list[str], blobs: Path) -> int:
     return removal.expected_freed_size
 
 
-def _cached(repository: str, revision: str | None) -> dict[str, Path] | None:
+def _cached(repository: str, file: str | None, revision: str | None) -> Download | None:
     """What another tool has downloaded, for a machine that is offline."""
     try:
         folder = Path(
-            snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=["config.json"])
+            snapshot_download(
+                repository, revision=revision, local_files_only=True, allow_patterns=[file or "config.json"]
+            )
         )
-        present = {path.name for path in folder.iterdir()}
-        return {name: folder / name for name in model_files(repository, present, folder.joinpath)}
+        present = set(all_files(folder))
+        paths = {name: folder / name for name in _choose(repository, file, present, folder.joinpath)}
+        return Download(paths, folder.name, ours=False)
     except (OSError, ValueError, ModelError):
         return None
 

@@ -90,7 +90,8 @@ class Instance:
             yield
         finally:
             with self.database.transaction(durable=False):
-                self.database.query("DELETE FROM holds WHERE rowid BETWEEN ? AND ?", rows[0][0], rows[-1][0])
+                for (row,) in rows:
+                    self.database.query("DELETE FROM holds WHERE rowid = ?", row)
 
     def others_claims(self) -> Claims:
         rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)

@@ -1,39 +1,102 @@
-"""Which files of a folder or repository make up a model or an adapter."""
+"""Which files of a folder or repository make up a model or an adapter. Names are paths with forward slashes."""
 
-import json
+import os
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
+from roundhouse.store.kinds import engine_for, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 PROVENANCE = "roundhouse.json"
+SINGLE_FILES = (".gguf", ".onnx")
+WEIGHTS = (".safetensors", *SINGLE_FILES)
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", *_TEMPLATE)
+_OTHER_SETTINGS = (
+    *("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "normalizer.json", "chat_template.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tokenizer.model", "source.spm", "target.spm"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def model_files(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
-    """Only these are fetched: repositories often hold the same weights in several formats."""
-    if ADAPTER_CONFIG in present and not ("model.safetensors" in present or _INDEX in present):
+    """Only these are fetched: repositories often hold the same weights in several formats. Code is never among them."""
+    whole = "model.safetensors" in present or _INDEX in present
+    if ADAPTER_CONFIG in present and not whole:
         if _ADAPTER_WEIGHTS not in present:
             raise ModelError(
                 f"{source} has no {_ADAPTER_WEIGHTS}. Pickled weights are not loaded, since they can run code."
             )
         return [ADAPTER_CONFIG, _ADAPTER_WEIGHTS, *(name for name in (*_TEMPLATE, PROVENANCE) if name in present)]
+    if not whole and (singles := sorted(filter(_stands_alone, present))):
+        if len(singles) > 1:
+            raise ModelError(f"{source} holds {len(singles)} models. Name one, such as {source}/{singles[0]}.")
+        return single_file(source, singles[0], present)
     if "config.json" not in present:
         raise ModelError(f"{source} has no config.json, so it is not a Hugging Face model.")
-    settings = [name for name in _SETTINGS if name in present]
-    if "model.safetensors" in present:
-        return [*settings, "model.safetensors"]
-    if _INDEX not in present:
+    if not whole:
         raise ModelError(f"{source} has no model.safetensors. Pickled weights are not loaded, since they can run code.")
+    names = [name for name in _SETTINGS if name in present]
+    if engine_for(source, present, fetch) != "text":
+        names += [name for name in _OTHER_SETTINGS if name in present]
+        steps = (name for name in present if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name))
+        names += sorted(steps) if "modules.json" in present else []
+    return [*names, *(["model.safetensors"] if "model.safetensors" in present else _shards(source, present, fetch))]
+
+
+def single_file(source: str, name: str, present: Collection[str]) -> list[str]:
+    """A GGUF or ONNX file, with what belongs to it: further parts, external weights, or a voice's settings."""
+    if name not in present:
+        raise ModelError(f"{source} does not exist.")
+    if part := _PART.search(name):
+        parts = [f"{name[: part.start()]}-{index + 1:05}-of-{part[1]}.gguf" for index in range(int(part[1]))]
+        for each in parts:
+            if each not in present:
+                raise ModelError(f"{source} lacks its part {each}.")
+        return parts
+    beside = (f"{name}.json", f"{name}_data", f"{name}.data") if name.endswith(".onnx") else ()
+    return [name, *(each for each in beside if each in present)]
+
+
+def list_folder(folder: Path) -> set[str]:
+    """What is in it, and one level below."""
+    names = {path.name for path in folder.iterdir() if path.is_file()}
+    return names | {f"{path.parent.name}/{path.name}" for path in folder.glob("[!.]*/*") if path.is_file()}
+
+
+def all_files(folder: Path) -> list[str]:
+    """Everything, for code that may read any of it; but no hidden folder, bytecode or virtual environment."""
+    names: list[str] = []
+    for root, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__pycache__")) and not Path(root, name, "pyvenv.cfg").exists()
+        ]
+        names += [path.relative_to(folder).as_posix() for name in files if (path := Path(root, name)).is_file()]
+        if len(names) > limits.FOLDER_FILES:
+            raise ModelError(f"{folder} has more than {limits.FOLDER_FILES} files.")
+    return sorted(names)
+
+
+def _stands_alone(name: str) -> bool:
+    later_part = _PART.search(name) and "-00001-of-" not in name
+    return name.endswith(SINGLE_FILES) and not later_part and "mmproj" not in name
+
+
+def _shards(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
     try:
-        shards = sorted(set(json.loads(fetch(_INDEX).read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError):
+        shards = sorted(set(read_json(fetch(_INDEX))["weight_map"].values()))
+    except (KeyError, TypeError, AttributeError):
         raise ModelError(f"{_INDEX} of {source} does not hold a weight_map from tensors to files.") from None
     for shard in shards:
         if shard not in present or not shard.endswith(".safetensors"):
             raise ModelError(f"{source} lacks the safetensors file {shard!r}, which its {_INDEX} names.")
-    return [*settings, _INDEX, *shards]
+    return [_INDEX, *shards]

@@ -3,18 +3,26 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from roundhouse.core.engine import Report
-from roundhouse.core.errors import ModelError
-from roundhouse.store import blobs
+from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.store import blobs, modules
 from roundhouse.store.database import Database
-from roundhouse.store.layout import ADAPTER_CONFIG, model_files
+from roundhouse.store.kinds import engine_for
+from roundhouse.store.layout import ADAPTER_CONFIG, SINGLE_FILES, all_files, list_folder, model_files, single_file
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx)))?"
+    r"(?:@(?P<revision>[\w./-]+))?",
+    re.ASCII,
+)
+_BUILT_IN = ("text", "encoder", "transformers", "whisper", "piper", "onnx", "gguf", "external", "module")
 
 Files = dict[str, str]
 
@@ -25,17 +33,37 @@ class Resolved:
     files: Files
     adapter_source: str | None = None
     adapter: Files | None = None
+    engine: str = "text"
+    url: str | None = None
 
 
 def default_name(source: str) -> str:
+    if is_url(source):
+        raise InvalidRequest("A URL needs a name of your choice. Write NAME=URL.", "name")
     hub_id = _hub_id(source)
-    return hub_id["repository"] if hub_id else os.path.basename(os.path.abspath(os.path.expanduser(source)))
+    if hub_id and not hub_id["file"]:
+        return hub_id["repository"]
+    if not _is_local(source) and (module := modules.REFERENCE.fullmatch(source)):
+        return module["name"]
+    path = Path(hub_id["file"] if hub_id else os.path.abspath(os.path.expanduser(source)))
+    return path.stem if hub_id or path.is_file() else path.name
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
 
 
 def anchored(source: str, folder: Path | None = None) -> str:
     """A local source as an absolute path, so that it means the same to a process with another working folder."""
     path = os.path.join(folder or "", os.path.expanduser(source))
-    return os.path.realpath(path) if source and os.path.exists(path) else source
+    return source if not (source and os.path.exists(path)) else _absolute(path)
+
+
+def _absolute(path: str) -> str:
+    """A file keeps its own name, which says what it is; in a Hugging Face cache it links to a bare digest."""
+    if os.path.isdir(path):
+        return os.path.realpath(path)
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def resolve(
@@ -46,9 +74,62 @@ def resolve(
     *,
     refresh: bool = False,
     known: Files | None = None,
+    engine: str | None = None,
 ) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
-    store = cache(partial(_store_whole, database, report=report, refresh=refresh))
+    if not known and (other := _not_a_model(database, source, engine, report)):
+        found = replace(other, adapter_source=adapter)
+    else:
+        found = _model(
+            database, source, adapter, cache(partial(_store_whole, database, report=report, refresh=refresh)), known
+        )
+        paths = blobs.locate(database.home, found.files)
+        found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
+    if found.adapter_source and found.engine != "text":
+        raise ModelError(f"{found.source} runs on the {found.engine} engine, and only the text engine takes adapters.")
+    return found
+
+
+def _not_a_model(database: Database, source: str, engine: str | None, report: Report) -> Resolved | None:
+    """A server, a module, or a folder for another package's engine. No download is ever taken for code."""
+    folder = Path(source).expanduser() if _is_local(source) else None
+    if is_url(source):
+        return Resolved(source, {}, engine=engine or "external", url=_checked_url(source))
+    if not folder and (installed := modules.matching(database, source)):
+        return Resolved(f"{installed[-1].name}=={installed[-1].version}", installed[-1].files, engine="module")
+    if not folder:
+        if engine == "module":
+            raise ModelError(f"{source!r:.300} is neither a folder nor an installed module.")
+        return None
+    with _storing(source):
+        is_module = (folder / "module.py").is_file() and not (folder / "config.json").exists()
+        if engine == "module" or (is_module and not engine):
+            return Resolved(source, modules.store_folder(database, folder, report), engine="module")
+        if engine and engine not in _BUILT_IN:
+            paths = {name: folder / name for name in all_files(folder)} if folder.is_dir() else {folder.name: folder}
+            files = {name: blobs.add(database.home, path, report) for name, path in paths.items()}
+            return Resolved(source, files, engine=engine)
+    return None
+
+
+def _checked_url(source: str) -> str:
+    try:
+        parts = urlsplit(source)
+        valid = parts.hostname and parts.port != 0 and source.isprintable() and " " not in source
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment or "@" in parts.netloc:
+        raise InvalidRequest(
+            "A server's URL is http(s)://HOST[:PORT][/PATH], with no password or query. The option api_key_env names "
+            "a variable that holds its key.",
+            "source",
+        )
+    return source.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+
+def _model(
+    database: Database, source: str, adapter: str | None, store: Callable[[str], Files], known: Files | None
+) -> Resolved:
     files = known or store(source)
     if ADAPTER_CONFIG in files:
         base = _named_base(database, files)
@@ -104,18 +185,32 @@ def _store_whole(database: Database, source: str, report: Report, refresh: bool)
 
 
 def _store(database: Database, source: str, report: Report, refresh: bool) -> Files:
-    try:
+    with _storing(source):
         if hub_id := _hub_id(source):
             return (not refresh and _pulled(database, source)) or _pull(database, hub_id, report)
         if not _is_local(source):
-            raise ModelError(f"{source!r:.300} is neither a folder nor a Hugging Face id such as org/name[@revision].")
+            raise ModelError(
+                f"{source!r:.300} is neither a folder, a file, an installed module, a URL, "
+                "nor a Hugging Face id such as org/name[@revision]."
+            )
         folder = Path(source).expanduser()
-        if not folder.is_dir():
-            raise ModelError(f"{source} is a file. Name the folder that holds config.json and the safetensors files.")
-        present = {path.name for path in folder.iterdir() if path.is_file()}
-        names = model_files(source, present, folder.joinpath)
+        if folder.is_dir():
+            names = model_files(source, list_folder(folder), folder.joinpath)
+        elif source.endswith(SINGLE_FILES):
+            folder, names = folder.parent, single_file(source, folder.name, os.listdir(folder.parent))
+        else:
+            raise ModelError(
+                f"{source} is a file, but neither GGUF nor ONNX. Name the folder that holds config.json and the "
+                "safetensors files."
+            )
         wait = ADAPTER_CONFIG not in names
         return {name: blobs.add(database.home, folder / name, report, wait=wait) for name in names}
+
+
+@contextmanager
+def _storing(source: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelError(f"{source} could not be stored: {error.strerror or error}.") from error
 
@@ -131,16 +226,15 @@ def _is_local(source: str) -> bool:
 def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:
     from roundhouse.store import hub  # slow to import
 
-    paths, ours = hub.download(hub_id["repository"], hub_id["revision"], report)
-    commit = next(iter(paths.values())).parent.name
-    revision = commit if ours else None
-    files = {name: blobs.add_from_hub(database.home, path, report) for name, path in paths.items()}
+    got = hub.download(hub_id["repository"], hub_id["file"], hub_id["revision"], report)
+    commit, revision = got.commit, got.commit if got.ours else None
+    files = {name: blobs.add_from_hub(database.home, path, report) for name, path in got.paths.items()}
     with database.transaction():
         for old_files, old_revision in database.query("SELECT files, revision FROM pulls WHERE source = ?", hub_id[0]):
             if json.loads(old_files) == files:
                 revision = revision or old_revision
             elif old_revision:  # keep it known, so that it can be removed once no version uses it
-                pinned = f"{hub_id['repository']}@{old_revision}"
+                pinned = f"{hub_id[0].partition('@')[0]}@{old_revision}"
                 database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", pinned, old_files, old_revision, old_revision)
         database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", hub_id[0], json.dumps(files), revision, commit)
     return files

@@ -118,6 +118,11 @@ class Queue:
             version = await self._pool.resolve(
                 Change(base), names[name].settings if name in names else Settings(), lambda _: None
             )
+        if version.spec.engine != "text":
+            raise InvalidRequest(
+                f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
+                "model",
+            )
         if version.adapter:
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version

@@ -12,10 +12,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core import lifetime
 from roundhouse.core.errors import RoundhouseError, from_code
+from roundhouse.core.keeper import keeping
 from roundhouse.store.home import Home
 from roundhouse.training.launch import launch_command
-from roundhouse.workers import lifetime
 
 _NEW_RUN = b"--- a new run ---\n"
 _SIGNAL = r"died with <Signals\.\w+|Signal \d+ \(SIG(?!TERM)\w+\) received"  # in accelerate's words, or torchrun's
@@ -35,7 +36,7 @@ async def _kept(
     with (folder / "log.txt").open("ab", buffering=0) as log:
         log.write(_NEW_RUN)
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "roundhouse.training.keeper", *arguments),
+            *keeping([sys.executable, "-P", *arguments], idle=True),
             stdin=asyncio.subprocess.PIPE,
             stdout=stdout or log,
             stderr=log,

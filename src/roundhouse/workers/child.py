@@ -14,13 +14,13 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report
+from roundhouse.core import lifetime
+from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report, check_task
 from roundhouse.core.errors import ModelError
 from roundhouse.core.progress import reporting
 from roundhouse.core.requests import Request
-from roundhouse.store import blobs
+from roundhouse.store import blobs, trees
 from roundhouse.store.home import Home
-from roundhouse.workers import lifetime
 from roundhouse.workers.link import Link
 from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan
 
@@ -38,7 +38,10 @@ class Child:
     def _answer(self, message: Plan | Load | Grant | Ping | Request) -> AsyncGenerator[Any, None]:
         if isinstance(message, Load):
             return self._load()
-        return self._control(message) if isinstance(message, Plan | Grant | Ping) else self._engine.run(message)
+        if isinstance(message, Plan | Grant | Ping):
+            return self._control(message)
+        check_task(self._engine.info, message.task)
+        return self._engine.run(message)
 
     async def _control(self, message: Plan | Grant | Ping) -> AsyncGenerator[Any, None]:
         if isinstance(message, Grant):
@@ -59,6 +62,9 @@ class Child:
             threads=lambda: self._threads,
             call=self._call,
             working=self._working,
+            folder=partial(trees.folder_of, self._home),
+            replica=message.replica,
+            cores=message.cores,
         )
         with self._working():
             self._blueprint = _find_planner(message.spec.engine)(message.spec, host)
@@ -121,6 +127,8 @@ def main() -> None:
     incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if sys.platform != "win32":  # a fork in a user's code must not keep the pipe open after this process has died
+        os.register_at_fork(after_in_child=lambda: os.dup2(0, outgoing.fileno(), inheritable=False))
     logging.basicConfig(format="%(levelname)s %(message)s")
     asyncio.run(_serve(Home(Path(sys.argv[1])), incoming, outgoing))
 

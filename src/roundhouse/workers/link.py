@@ -11,7 +11,7 @@ from contextlib import aclosing
 from itertools import count
 from typing import Any
 
-from roundhouse.core.errors import RoundhouseError, fit_to_show, from_code
+from roundhouse.core.errors import InvalidRequest, RoundhouseError, fit_to_show, from_code
 from roundhouse.workers import wire
 
 CALL, CREDIT, CANCEL, EVENT, END, ERROR = range(6)
@@ -35,7 +35,12 @@ class Link:
         if self._broken:
             raise from_code(*self._broken)
         call, kind = next(self._ids), EVENT
-        self._send(CALL, call, message)
+        try:
+            self._send(CALL, call, message)
+        except (OverflowError, UnicodeError, TypeError) as error:  # msgpack reports a huge integer as the last
+            raise InvalidRequest(
+                f"The request has a number beyond 64 bits, or text that is not Unicode: {error!s:.100}"
+            ) from None
         frames = self._calling[call] = asyncio.Queue[tuple[int, Any]]()
         try:
             for received in count(1):

@@ -10,14 +10,13 @@ from typing import Any
 
 import psutil
 
-from roundhouse.core import limits
+from roundhouse.core import lifetime, limits, machine
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import NotFound, Unavailable
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store.home import Home
-from roundhouse.workers import lifetime
 from roundhouse.workers.link import Link
 from roundhouse.workers.wire import Grant, Load, Ping, Plan
 
@@ -49,6 +48,7 @@ class Worker:
     def __init__(self, process: asyncio.subprocess.Process, call: Caller, hang_timeout: float) -> None:
         self._process, self._hang_timeout, self._threads = process, hang_timeout, 0
         self._cause: str | None = None
+        self._family: list[psutil.Process] = []  # what the worker had started: their memory is the model's too
         self._link = Link(self._write, lambda forward: call(forward.model, forward.request))
         self.exited = asyncio.create_task(self._listen())
         """Done once the process is gone, with a sentence on how."""
@@ -61,6 +61,8 @@ class Worker:
         budget: Mapping[str, int],
         call: Caller = _no_other_models,
         hang_timeout: float = limits.HANG_SECONDS,
+        replica: int = 0,
+        cores: int | None = None,
     ) -> "Worker":
         """Start a process that has checked and sized the model."""
         command = [sys.executable, "-P", "-m", "roundhouse.workers.child", str(home.path)]
@@ -72,7 +74,9 @@ class Worker:
         lifetime.adopt(process.pid)
         worker = cls(process, call, hang_timeout)
         try:
-            [worker.footprint] = [event async for event in worker._link.call(Plan(spec, dict(budget)))]
+            [worker.footprint] = [
+                event async for event in worker._link.call(Plan(spec, dict(budget), replica, cores or machine.cores()))
+            ]
         except BaseException:
             await worker.stop()
             raise
@@ -85,7 +89,7 @@ class Worker:
                 async for event in events:
                     silence.reschedule(loop.time() + patience)
                     if isinstance(event, ModelInfo):
-                        self.info = event
+                        self.info, self._family = event, self._descendants()
                     else:
                         report(event)
         except BaseException as error:
@@ -115,15 +119,20 @@ class Worker:
             self._link.notify(Grant(threads))
 
     def private_memory(self) -> int | None:
-        """Resident bytes that are not mapped files."""
+        """Resident bytes that are not mapped files, of the worker and of what it has started."""
         try:
-            process = psutil.Process(self.pid)
-            if sys.platform == "linux":
-                memory = process.memory_info()
-                return memory.rss - memory.shared
-            return max(0, process.memory_info().rss - sum(self.footprint.shared.values()))
+            sizes = [each.memory_info() for each in (psutil.Process(self.pid), *self._descendants())]
         except psutil.Error:
             return None
+        if sys.platform == "linux":
+            return sum(each.rss - each.shared for each in sizes)
+        return max(0, sum(each.rss for each in sizes) - sum(self.footprint.shared.values()))
+
+    def _descendants(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self.pid).children(recursive=True) if self._process.returncode is None else []
+        except psutil.Error:
+            return []
 
     async def stop(self) -> None:
         """Returns once the process is gone. A worker has nothing to save, so it is simply killed."""
@@ -132,6 +141,7 @@ class Worker:
 
     def _kill(self, cause: str) -> None:
         self._cause = self._cause or cause
+        self._family += self._descendants()
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
@@ -155,8 +165,18 @@ class Worker:
         self._cause = self._cause or f"The model's worker ended with status {status}; the server's log may say why."
         watching.cancel()
         self._link.close(Unavailable(self._cause))
+        await self._end_family()
         await asyncio.wait([relaying], timeout=1)
         return self._cause
+
+    async def _end_family(self) -> None:
+        """The youngest first, so that a keeper sees its tree end before it does."""
+        for member in reversed(self._family):
+            with contextlib.suppress(psutil.Error, TimeoutError):
+                member.kill()
+                async with asyncio.timeout(10):
+                    while member.is_running() and member.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110
+                        await asyncio.sleep(0.01)
 
     async def _watch(self) -> None:
         """A worker has hung if it does not answer, or if it answers that one step is taking too long."""

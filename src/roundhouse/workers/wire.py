@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from roundhouse.core import events, requests
+from roundhouse.core import events, requests, tasks
 from roundhouse.core.spec import ModelSpec
 
 
@@ -16,6 +16,8 @@ class Plan:
 
     spec: ModelSpec
     budget: Mapping[str, int]
+    replica: int = 0
+    cores: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,11 @@ class Forward:
 
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*vars(events).values(), *vars(requests).values(), ModelSpec, Plan, Load, Grant, Ping, Forward)
+    for kinds in (
+        *(vars(each).values() for each in (events, requests, tasks)),
+        (ModelSpec, Plan, Load, Grant, Ping, Forward),
+    )
+    for kind in kinds
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _DATACLASS = 1

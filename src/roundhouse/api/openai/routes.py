@@ -1,13 +1,12 @@
 """`/v1/models`, `/v1/chat/completions` and `/v1/completions`."""
 
-import json
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
-from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from roundhouse.api.asking import begin, note, server_event
 from roundhouse.api.body import read_json, validate
 from roundhouse.api.errors import error_body
 from roundhouse.api.openai.replies import ChatReply, CompletionReply, Json, Reply
@@ -45,38 +44,33 @@ def _model(name: Name) -> Json:
 
 
 async def _generate(pool: Pool, http: Request, body: ChatBody | CompletionBody, kind: type[Reply]) -> Response:
-    request, facts = body.request(), http.scope["facts"]
+    request = body.request()
     async with AsyncExitStack() as resources:
-        facts["model"] = pool.find(body.model).name
-        facts["version"], events = await resources.enter_async_context(pool.run(body.model, request))
+        events, headers = await begin(pool, http, body.model, request, resources)
         await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
-        reply = kind(body.model, facts["version"], request.choices, request.top_logprobs is not None)
-        headers = {"X-Roundhouse-Version": facts["version"]}
+        reply = kind(body.model, http.scope["facts"]["version"], request.choices, request.top_logprobs is not None)
         if body.stream:
-            pieces = _server_events(reply, events, body.stream_options.include_usage, facts)
+            pieces = _server_events(reply, events, body.stream_options.include_usage, http)
             return Stream(pieces, "text/event-stream", headers, resources.pop_all())
         received = [event async for event in events]
-    facts.update(asdict(received[-1]))
+    note(http, received[-1])
     return JSONResponse(reply.whole(received), headers=headers)
 
 
-async def _server_events(reply: Reply, events: Events, with_usage: bool, facts: Json) -> AsyncGenerator[str, None]:
-    def line(data: Json) -> str:
-        return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
+async def _server_events(reply: Reply, events: Events, with_usage: bool, http: Request) -> AsyncGenerator[bytes, None]:
     blank = {"usage": None} if with_usage else {}
     for chunk in reply.opening():
-        yield line(chunk | blank)
+        yield server_event(chunk | blank)
     try:
         async for event in events:
             if isinstance(event, Delta | Finish):
-                yield line(reply.chunk(event) | blank)
+                yield server_event(reply.chunk(event) | blank)
             elif isinstance(event, Usage):
-                facts.update(asdict(event))
+                note(http, event)
                 if with_usage or event.truncated_tokens:  # a cut prompt is reported whether or not usage was asked for
-                    yield line(reply.chunk(event))
+                    yield server_event(reply.chunk(event))
     except Exception as error:
         shown = fit_to_show(error)
-        facts["error"] = shown.code
-        yield line(error_body(shown))
-    yield "data: [DONE]\n\n"
+        http.scope["facts"]["error"] = shown.code
+        yield server_event(error_body(shown))
+    yield b"data: [DONE]\n\n"

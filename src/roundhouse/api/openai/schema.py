@@ -2,29 +2,32 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from roundhouse.api.body import Body
+from roundhouse.api.body import Body, only
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.uris import read_data_uri
 
 
-def _only(*accepted: object) -> Any:
-    """For a feature that is not implemented, but that clients send with a value that switches it off."""
-
-    def check(value: object) -> object:
-        if value not in accepted:
-            raise ValueError("Roundhouse does not implement this")
-        return value
-
-    return AfterValidator(check)
+class Picture(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
 class Part(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Picture | None = None
+
+    def plain(self, where: str) -> dict[str, Any]:
+        if self.model_fields_set != {"type", self.type}:
+            raise InvalidRequest(f"{where} must have {self.type} and no other content.", f"{where}.{self.type}")
+        if self.image_url:
+            return {"type": "image", "image": read_data_uri(f"{where}.image_url.url", self.image_url.url)}
+        return {"type": "text", "text": self.text}
 
 
 class Message(Body):
@@ -32,18 +35,22 @@ class Message(Body):
     content: str | Annotated[list[Part], Field(fail_fast=True, max_length=limits.MESSAGES)]
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[Any, _only([])] = None
-    annotations: Annotated[Any, _only([])] = None
+    tool_calls: Annotated[Any, only([])] = None
+    annotations: Annotated[Any, only([])] = None
 
-    def plain(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+    def plain(self, where: str) -> dict[str, Any]:
+        content: Any = self.content
+        if not isinstance(content, str):
+            content = [part.plain(f"{where}.content[{index}]") for index, part in enumerate(content)]
+            if all(part["type"] == "text" for part in content):
+                content = "\n".join(part["text"] for part in content)
         extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Annotated[bool, _only(False)] = False
+    include_obfuscation: Annotated[bool, only(False)] = False
 
 
 class Common(Body):
@@ -109,12 +116,12 @@ class ChatBody(Common):
     logprobs: bool = False
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    tools: Annotated[Any, _only([])] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
+    tools: Annotated[Any, only([])] = None
+    tool_choice: Annotated[Any, only("none", "auto")] = None
     parallel_tool_calls: bool = True
-    response_format: Annotated[Any, _only({"type": "text"})] = None
-    modalities: Annotated[Any, _only(["text"])] = None
-    store: Annotated[bool, _only(False)] = False
+    response_format: Annotated[Any, only({"type": "text"})] = None
+    modalities: Annotated[Any, only(["text"])] = None
+    store: Annotated[bool, only(False)] = False
 
     def request(self) -> Generate:
         check_whole("max_completion_tokens", self.max_completion_tokens, 1, limits.TOKENS)
@@ -124,7 +131,7 @@ class ChatBody(Common):
         if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
             raise InvalidRequest("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
         return self._generate(
-            messages=[message.plain() for message in self.messages],
+            messages=[message.plain(f"messages[{index}]") for index, message in enumerate(self.messages)],
             template_options=self.chat_template_kwargs,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
@@ -137,7 +144,7 @@ class CompletionBody(Common):
     logprobs: int | None = None
     echo: bool = False
     best_of: int | None = None
-    suffix: Annotated[str, _only("")] = ""
+    suffix: Annotated[str, only("")] = ""
 
     def request(self) -> Generate:
         check_whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)

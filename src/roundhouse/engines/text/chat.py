@@ -66,6 +66,10 @@ class ChatFormat:
                 tokens += self._tokenizer.encode_literally(part.replace(self._mask, ""))
         return tokens
 
+    def spelled(self, rendered: str) -> str:
+        """The prompt for another library to tokenise: a zero-width space breaks up what only spells a special token."""
+        return rendered.replace(self._mask, "\u200b")
+
     def _masked(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._special.sub(lambda match: match[0][0] + self._mask + match[0][1:], value)
@@ -77,7 +81,7 @@ class ChatFormat:
 def _find_template(paths: Mapping[str, Path], config: Config) -> str | None:
     if "chat_template.jinja" in paths:
         return paths["chat_template.jinja"].read_text("utf-8-sig")
-    source = config.get("chat_template")
+    source = Config.load(paths, "chat_template.json").get("chat_template") or config.get("chat_template")
     if isinstance(source, list):
         named = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
         source = next(named, {}).get("template", source)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +25,10 @@ class _Tensor(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> None:
-        shards = sorted(name for name in paths if name.endswith(".safetensors"))
+    def __init__(
+        self, paths: Mapping[str, Path], digests: Mapping[str, str], rename: Callable[[str], str] = str
+    ) -> None:
+        shards = sorted(name for name in paths if name.endswith(".safetensors") and "/" not in name)
         self.digest = hashlib.sha256(json.dumps([digests[name] for name in shards]).encode()).hexdigest()
         self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
         self._tensors: dict[str, _Tensor] = {}
@@ -40,7 +42,7 @@ class Checkpoint:
             header.pop("__metadata__", None)
             for name, entry in header.items():
                 offset = start + entry["data_offsets"][0]
-                self._tensors[name] = _Tensor(paths[shard], entry["dtype"], tuple(entry["shape"]), offset)
+                self._tensors[rename(name)] = _Tensor(paths[shard], entry["dtype"], tuple(entry["shape"]), offset)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -70,8 +72,8 @@ class Checkpoint:
             raise ModelError(f"The tensor {name} holds NaN or infinity, or is cut short.")
         return rows
 
-    def verify(self, weights: Iterable[Weight]) -> None:
-        """Hold the files to exactly the tensors that the architecture uses."""
+    def verify(self, weights: Iterable[Weight], *, others: bool = False) -> None:
+        """Hold the files to the tensors that the architecture uses, and unless it allows `others`, to just those."""
         expected = dict(tensor for weight in weights for tensor in weight.tensors())
         for name, shape in expected.items():
             if name not in self._tensors:
@@ -79,6 +81,6 @@ class Checkpoint:
             if (found := self.shape(name)) != shape:
                 raise ModelError(f"The tensor {name} has the shape {found}, but config.json calls for {shape}.")
             self.dtype(name)
-        for name in sorted(self._tensors.keys() - expected.keys()):
+        for name in () if others else sorted(self._tensors.keys() - expected.keys()):
             if not name.endswith("rotary_emb.inv_freq"):  # early Llama files store this, though it follows from config
                 raise ModelError(f"The weights have a tensor {name}, for which config.json has no use.")

@@ -27,10 +27,11 @@ _OFF: dict[str, tuple[Any, ...]] = {
 
 
 class Defaults:
-    def __init__(self, paths: Mapping[str, Path]) -> None:
+    def __init__(self, paths: Mapping[str, Path], *, strict: bool = True) -> None:
+        """Without `strict`, the caller sees to the keys that change the logits."""
         model = Config.load(paths, "config.json")
         config = Config.load(paths, "generation_config.json") if "generation_config.json" in paths else model
-        for key, values in _OFF.items():
+        for key, values in _OFF.items() if strict else ():
             config.only(key, *values)
         self._settings = {name: config.get(name) for name in _SETTINGS}
         try:

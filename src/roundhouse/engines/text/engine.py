@@ -24,7 +24,14 @@ class TextEngine:
     def __init__(self, intake: Intake, runner: Runner, host: Host) -> None:
         layout, chat = runner.layout, intake.chat.available
         self.info = ModelInfo(
-            "text", layout.strategy, runner.backend, layout.context, chat, layout.reason, runner.gpu_memory()
+            "text",
+            layout.strategy,
+            runner.backend,
+            layout.context,
+            chat,
+            layout.reason,
+            runner.gpu_memory(),
+            ("generate", "adapt"),
         )
         self._runner, self._host, self._stepper = runner, host, Stepper(runner)
         self._intakes: dict[str | None, Intake] = {None: intake}  # by adapter, which may bring its own template
@@ -36,7 +43,10 @@ class TextEngine:
     def run(self, request: Request) -> Events:
         if isinstance(request, Score):
             return self._score(request)
-        return self._generate(request) if isinstance(request, Generate) else self._adapt(request)
+        if isinstance(request, Generate):
+            return self._generate(request)
+        assert isinstance(request, Attach | Detach)
+        return self._adapt(request)
 
     async def _score(self, request: Score) -> Events:
         intake, scores = self._intakes[request.adapter], list[Logprob]()

@@ -38,14 +38,18 @@ class Choice(Sequence):
         super().__init__(list(prompt.tokens), score_from=first_scored, bulk=request.bulk, adapter=order.adapter)
         self.generation, self.finished = generation, False
         self._prompt, self._index, self._top = prompt, index, request.top_logprobs
-        self._sampler = Sampler(order.sampling, prompt.tokens, index % request.n)
-        strip_space = request.messages is not None and generation.tokenizer.strips_space
+        self._sampler = Sampler(order.sampling, prompt.tokens if order.continues else (), index % request.n)
+        strip_space = (request.messages is not None or not order.continues) and generation.tokenizer.strips_space
         self._transcript = Transcript(order.text_stops, order.token_stops, strip_space)
         self._echoed = not request.echo
         first = prompt.tokens[0]
         self._prompt_logprobs = (
             [Logprob(first, generation.tokenizer.piece(first), None)] if self._top is not None else []
         )
+
+    @property
+    def max_tokens(self) -> int:
+        return self._prompt.max_tokens
 
     @property
     def generated(self) -> int:

@@ -32,14 +32,22 @@ class Order:
     end_tokens: frozenset[int]
     text_stops: Sequence[Pattern]
     token_stops: Sequence[Pattern]
+    continues: bool  # whether the answer follows the prompt in one text, which an encoder-decoder's does not
 
 
 class Intake:
-    def __init__(self, paths: Mapping[str, Path], tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        tokenizer: Tokenizer,
+        defaults: Defaults | None = None,
+        *,
+        continues: bool = True,
+    ) -> None:
+        self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
         self.chat = ChatFormat(paths, self.tokenizer)
-        self._defaults = Defaults(paths)
+        self._defaults = defaults or Defaults(paths)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -60,6 +68,8 @@ class Intake:
         _check_ids("logit_bias", request.sampling.logit_bias, vocabulary)
         _check_ids("stop_token_ids", stops.token_ids, vocabulary)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocabulary)
+        if request.pictures:
+            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
         if request.messages is not None and not self.chat.available:
             raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
         chat = None if request.messages is None else self.chat.render(request.messages, request.template_options)
@@ -73,6 +83,7 @@ class Intake:
             self._defaults.fill(request.sampling, request.n),
             frozenset(() if stops.ignore_eos else self.end_tokens),
             *compile_stops(stops, self.tokenizer.special),
+            self._continues,
         )
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
@@ -99,16 +110,17 @@ class Intake:
         answer = 1 if request.max_tokens is None else request.max_tokens
         if answer >= context:
             raise ContextOverflow(f"max_tokens is {answer}, but the context is {context} tokens in all.", "max_tokens")
-        size = len(tokens)
+        size, fit = len(tokens), context - answer if self._continues else context
         if keep is not None:
-            tokens = tokens[-min(context - answer, context if keep == -1 else keep) :]
-        if len(tokens) + answer > context:
+            tokens = tokens[-min(fit, context if keep == -1 else keep) :]
+        if len(tokens) > fit:
+            needs = f" and the answer needs {answer} more" if self._continues else ""
             raise ContextOverflow(
-                f"The prompt has {size} tokens and the answer needs {answer} more, but the context is {context}. "
+                f"The prompt has {size} tokens{needs}, but the context is {context}. "
                 "Shorten either, or set truncate_prompt_tokens to -1 to drop the prompt's start.",
                 "max_tokens" if size < context else field,
             )
-        room = context - len(tokens)
+        room = context - (len(tokens) if self._continues else 1)
         max_tokens = min(room, self._defaults.max_tokens or room) if request.max_tokens is None else answer
         echo = ""
         if request.echo:

@@ -25,7 +25,7 @@ MAX_RUNNING = 256  # sequences in one step
 _DEFAULT_TOKENS = 32_768  # in the KV cache, unless the model's context is longer
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
-_WORKER_BYTES, _TORCH_BYTES, _CUDA_CONTEXT_BYTES = 60 * 2**20, 200 * 2**20, 512 * 2**20
+_WORKER_BYTES, _TORCH_BYTES, CUDA_CONTEXT_BYTES = 60 * 2**20, 200 * 2**20, 512 * 2**20
 _TOKENIZER_EXPANSION = 20
 
 
@@ -59,7 +59,7 @@ class Layout:
     def footprint(self) -> Footprint:
         tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
         private = Counter({"ram": _WORKER_BYTES + _TOKENIZER_EXPANSION * tokenizer})
-        growth, shared = Counter(dict.fromkeys(self.gpus, _CUDA_CONTEXT_BYTES)), {}
+        growth, shared = Counter(dict.fromkeys(self.gpus, CUDA_CONTEXT_BYTES)), {}
         if not all(plan.native for plan in self.plans):
             private["ram"] += _TORCH_BYTES
         for plan in self.plans:

@@ -32,6 +32,17 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class LayerNorm(Norm):
+    """Normalisation to mean 0 and variance 1, with a bias, in so many equal parts of a row of `width`."""
+
+    groups: int = 1
+
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield f"{self.name}.weight", (self.width,)
+        yield f"{self.name}.bias", (self.width,)
+
+
+@dataclass(frozen=True)
 class Linear:
     """Projections of one input, as (name, outputs), which a back end may fuse into one matrix product."""
 

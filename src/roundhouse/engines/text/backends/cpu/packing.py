@@ -94,7 +94,7 @@ def _stored_as(weight: Weight, checkpoint: Checkpoint, int8: bool) -> np.dtype[A
 
 def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
     if isinstance(weight, Norm):
-        return weight.width * dtype.itemsize
+        return len(list(weight.tensors())) * weight.width * dtype.itemsize
     if isinstance(weight, Embedding):
         return weight.tokens * weight.width * dtype.itemsize
     columns = round_up(weight.outputs, COLUMNS)
@@ -105,7 +105,7 @@ def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
 
 def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
     if isinstance(weight, Norm):
-        yield checkpoint.read(f"{weight.name}.weight")
+        yield from (checkpoint.read(name) for name, _ in weight.tensors())
     elif isinstance(weight, Embedding):
         for start in range(0, weight.tokens, _SLAB):
             yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), dtype)

@@ -10,7 +10,7 @@ COLUMNS = 64  # packed matrices are padded to a multiple of the widest tile
 # How the elements of a packed matrix or a page are stored.
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 
-NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND, LORA = range(10)
+NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND, LORA, LAYER_NORM, GELU = range(12)
 
 _OPERANDS = ["x", "x_stride", "y", "y_stride", "out", "out_stride"]  # strides are in 4-byte units
 

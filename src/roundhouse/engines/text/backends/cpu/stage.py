@@ -5,17 +5,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from roundhouse.core import limits
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
-from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.adapters import PackedAdapter
 from roundhouse.engines.text.backends.cpu.isa import Isa, choose
 from roundhouse.engines.text.backends.cpu.library import Library
-from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
+from roundhouse.engines.text.backends.cpu.memory import address
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
+from roundhouse.engines.text.backends.cpu.player import Player
 from roundhouse.engines.text.backends.cpu.tape import Tape
-from roundhouse.engines.text.backends.cpu.team import Job, Team
 from roundhouse.engines.text.batch import PAGE, Adapter, Batch
 from roundhouse.engines.text.floats import widen
 from roundhouse.engines.text.lora import Lora
@@ -27,9 +25,8 @@ class CpuStage:
     def __init__(self, plan: StagePlan, host: Host, isa: Isa | None = None) -> None:
         model, int8 = plan.model, plan.segment.quantization == "i8"
         self._isa = isa or choose()
-        self._threads = host.threads
         self.backend = f"cpu ({self._isa.name})"
-        self._team = Team(Library(self._isa, host.cache, host.report))
+        library = Library(self._isa, host.cache, host.report)
         weights = PackedWeights(plan.checkpoint, plan.weights(), int8)
         weights.open(host.cache, host.report)
         self._int8 = int8
@@ -50,48 +47,21 @@ class CpuStage:
             raise ModelError("The cpu back end needs the same number of queries for each kv head in every layer.")
         self._group = groups.pop()
         head_width = max((attention.head_width for attention in attentions), default=0)
-        longest = round_up(min(model.context, plan.pages * PAGE), PAGE) + PAGE
-        self._scratch_stride = (
-            self._isa.float_rows * (2 * head_width + max(longest, limits.ADAPTER_RANK)) + records.LANES
-        )
-        self._scratch = reserve(0, np.float32)
+        longest = min(model.context, plan.pages * PAGE)
+        self._player = Player(library, tape, host.threads, head_width, longest)
 
     def attach(self, adapter: Adapter, lora: Lora) -> int:
         self._adapters[adapter] = packed = PackedAdapter(lora, self._tape.adaptable, narrow=self._int8)
         return packed.size
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        rows, threads, ops = len(batch.tokens), self._threads(), len(self._tape.ops)
+        rows = len(batch.tokens)
         self._input[:rows] = hidden if self._table is None else widen(self._table[batch.tokens])
         for table, view in self._angles:
             view[:rows] = table.rows(batch.positions)
-        if len(self._scratch) < threads * self._scratch_stride:
-            self._scratch = reserve(threads * self._scratch_stride, np.float32)
-
         pages, tiles = self._tiles(batch)
-        lists = {
-            "positions": batch.positions,
-            "slots": batch.slots,
-            "picked": batch.picked,
-            "pages": pages,
-            "tile": tiles,
-        }
-        lists["run"] = runs = self._runs(batch)
-        arrays = {name: np.array(values, np.int64) for name, values in lists.items()}
-        arrays |= {"claimed": np.zeros(threads * ops, np.int64), "done": np.zeros(ops, np.int64)}
-        fields = {name: address(array) for name, array in arrays.items()} | {
-            "tape": address(self._tape.ops),
-            "ops": ops,
-            "threads": threads,
-            "scratch": address(self._scratch),
-            "scratch_stride": self._scratch_stride,
-            "rows": rows,
-            "picked_rows": len(batch.picked),
-            "tiles": len(tiles) // 3,
-            "runs": len(runs) // 3,
-        }
-        step = np.array([fields[name] for name in records.STEP.names or ()], np.int64)
-        self._team.run(Job(address(step), ops, (step, arrays, self._tape)), threads)
+        lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages}
+        self._player.play(rows, tile=tiles, run=self._runs(batch), **lists)
         return self._output[: len(batch.picked) if self._last else rows]
 
     def _runs(self, batch: Batch) -> list[int]:

@@ -14,7 +14,7 @@ from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, LANES
 from roundhouse.engines.text.batch import PAGE
-from roundhouse.engines.text.ops import Attention, Embedding, Linear, Norm
+from roundhouse.engines.text.ops import Attention, Embedding, LayerNorm, Linear, Norm
 from roundhouse.engines.text.rope import Rope
 
 assert PAGE == LANES, "the attention kernel holds a page's tokens in one vector"
@@ -39,7 +39,7 @@ class Tape:
         self._strides: list[int] = []
         self._inputs: list[Matrix] = []
         self._memory: dict[int, NDArray[np.float32]] = {}
-        self._caches: list[NDArray[Any]] = []
+        self._caches: dict[int, list[NDArray[Any]]] = {}
         self.adaptable: list[Linear] = []  # in the order of an adapter's table
         self.angles: dict[Rope, Matrix] = {}
         self.ops = np.zeros(0, records.OP)
@@ -54,6 +54,13 @@ class Tape:
 
     def norm(self, x: Matrix, norm: Norm) -> Matrix:
         return self._map(records.NORM, x, span=norm.width, weight=self._weights.address(norm), scalar=norm.epsilon)
+
+    def layer_norm(self, x: Matrix, norm: LayerNorm, plus: Matrix | None = None) -> Matrix:
+        fields = {"span": norm.width // norm.groups, "weight": self._weights.address(norm), "scalar": norm.epsilon}
+        return self._map(records.LAYER_NORM, x, y=plus or 0, **fields)
+
+    def gelu(self, x: Matrix) -> Matrix:
+        return self._map(records.GELU, x)
 
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
         storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
@@ -88,8 +95,11 @@ class Tape:
 
     def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
         head_stride = self._pages * PAGE * attention.head_width
-        keys, values = (reserve(attention.kv_heads * head_stride, self._kv_dtype) for _ in range(2))
-        self._caches += [keys, values]
+        if attention.layer not in self._caches:
+            self._caches[attention.layer] = [
+                reserve(attention.kv_heads * head_stride, self._kv_dtype) for _ in range(2)
+            ]
+        keys, values = self._caches[attention.layer]
         cache = {
             "keys": address(keys),
             "values": address(values),

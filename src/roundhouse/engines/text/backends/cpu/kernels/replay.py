@@ -60,6 +60,10 @@ def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> 
         rows.quantize(op, task)
     elif op.kind == records.NORM:
         rows.norm(op, task)
+    elif op.kind == records.LAYER_NORM:
+        rows.layer_norm(op, task)
+    elif op.kind == records.GELU:
+        rows.gelu(op, task)
     elif op.kind == records.ADD:
         rows.add(op, task)
     elif op.kind == records.SWIGLU:

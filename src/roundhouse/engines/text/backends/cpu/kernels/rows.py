@@ -41,6 +41,38 @@ def norm(op: Record, row: int) -> None:
 
 
 @kernel
+def layer_norm(op: Record, row: int) -> None:
+    """Of `x`, or of `x + y`. Every `span` values have their own mean and variance."""
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for first in range(0, op.width, op.span):
+        total = splat(0.0)
+        for i in range(first, first + op.span, LANES):
+            value = load(x, i) + load(row_of(op.y, op.y_stride, row), i) if op.y else load(x, i)
+            store(out, i, value)
+            total = total + value
+        mean, squares = splat(lane_sum(total) / op.span), splat(0.0)
+        for i in range(first, first + op.span, LANES):
+            squares = fma(load(out, i) - mean, load(out, i) - mean, squares)
+        scale = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
+        for i in range(first, first + op.span, LANES):
+            weight, bias = load(floats(op.weight), i), load(floats(op.weight), op.width + i)
+            store(out, i, fma((load(out, i) - mean) * scale, weight, bias))
+
+
+@kernel
+def gelu(op: Record, row: int) -> None:
+    """With the normal distribution's tail from Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8."""
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        value = load(x, i)
+        t = splat(1.0) / fma(absolute(value), splat(0.2316419), splat(1.0))
+        series = fma(fma(t, splat(1.330274429), splat(-1.821255978)), t, splat(1.781477937))
+        series = fma(fma(series, t, splat(-0.356563782)), t, splat(0.319381530)) * t
+        tail = series * splat(0.3989422804014327) * exp(value * value * splat(-0.5))
+        store(out, i, larger(value, splat(0.0)) - absolute(value) * tail)
+
+
+@kernel
 def add(op: Record, row: int) -> None:
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):

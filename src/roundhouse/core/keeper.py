@@ -1,6 +1,6 @@
-"""Runs Python with these arguments at the lowest priority, and ends its whole tree when standard input closes.
+"""Runs a command, and ends its whole tree when standard input closes.
 
-The server holds the other end of that pipe, so cancelling a job and killing the server are the same to it.
+Whoever starts it holds the other end of that pipe, so being asked to stop and losing that process are the same to it.
 """
 
 import contextlib
@@ -9,10 +9,16 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 
 import psutil
 
-from roundhouse.workers import lifetime
+from roundhouse.core import lifetime
+
+
+def keeping(command: Sequence[str], *, idle: bool = False) -> list[str]:
+    """The command line that runs `command` under a keeper, at the lowest priority if `idle`."""
+    return [sys.executable, "-P", "-m", "roundhouse.core.keeper", "idle" if idle else "usual", *command]
 
 
 def _give_way() -> None:
@@ -23,8 +29,6 @@ def _give_way() -> None:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-            pr_set_child_subreaper = 36  # so that a process whose parent has died is still found below this one
-            lifetime.prctl(pr_set_child_subreaper, 1)
 
 
 def _end_tree() -> None:
@@ -36,12 +40,16 @@ def _end_tree() -> None:
 
 
 def main() -> None:
-    _give_way()
+    if sys.argv[1] == "idle":
+        _give_way()
+    if sys.platform == "linux":
+        pr_set_child_subreaper = 36  # so that a process whose parent has died is still found below this one
+        lifetime.prctl(pr_set_child_subreaper, 1)
     if sys.platform != "win32":
         os.setpgid(0, 0)  # out of Ctrl-C's reach; a new session would get its own share of the processor on Linux
     for number in lifetime.STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    process, over = subprocess.Popen([sys.executable, "-P", *sys.argv[1:]], stdin=subprocess.DEVNULL), threading.Event()
+    process, over = subprocess.Popen(sys.argv[2:], stdin=subprocess.DEVNULL), threading.Event()
     for wait in (process.wait, lambda: os.read(0, 1)):
         threading.Thread(target=lambda wait=wait: (wait(), over.set()), daemon=True).start()  # type: ignore
     over.wait()

@@ -1,0 +1,70 @@
+"""Puts a request to a model, for any dialect, and writes JSON back."""
+
+import base64
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from roundhouse.core.arrays import Array
+from roundhouse.core.engine import Events
+from roundhouse.core.events import Event, Usage
+from roundhouse.core.requests import Question
+from roundhouse.pool.pool import Pool
+
+Json = dict[str, Any]
+Headers = dict[str, str]
+
+
+async def begin(
+    pool: Pool, http: Request, model: str, request: Question, resources: AsyncExitStack
+) -> tuple[Events, Headers]:
+    """The events, which last as long as `resources`, and the headers for their answer."""
+    facts = http.scope["facts"]
+    facts["model"] = pool.find(model).name
+    facts["version"], events = await resources.enter_async_context(pool.run(model, request))
+    return events, {"X-Roundhouse-Version": facts["version"]}
+
+
+async def ask(pool: Pool, http: Request, model: str, request: Question) -> tuple[list[Any], Headers]:
+    """All of the events."""
+    async with AsyncExitStack() as resources:
+        events, headers = await begin(pool, http, model, request, resources)
+        received = [event async for event in events]
+    for event in received[-1:]:
+        note(http, event)
+    return received, headers
+
+
+def note(http: Request, event: Event) -> None:
+    """Put a request's usage in its log line."""
+    if isinstance(event, Usage):
+        http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__})
+
+
+def dump(data: object) -> bytes:
+    """JSON has no NaN, which becomes null."""
+    return to_json(data, inf_nan_mode="null")
+
+
+def plain(value: Any) -> Any:
+    """A value of a user's code as JSON data: arrays as lists, and bytes in base64."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    if isinstance(value, Array):
+        return value.tolist()
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def reply(data: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    return Response(dump(data), status, headers, "application/json")
+
+
+def server_event(data: object) -> bytes:
+    """In ASCII, since some clients also end a line at Unicode's other line breaks."""
+    return b"data: " + to_json(data, inf_nan_mode="null", ensure_ascii=True) + b"\n\n"

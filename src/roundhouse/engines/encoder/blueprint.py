@@ -1,0 +1,43 @@
+"""The encoder engine's entry point: what the model is for, and which back end runs it."""
+
+from roundhouse.core import limits
+from roundhouse.core.engine import Host
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.encoder import bert
+from roundhouse.engines.encoder.engine import EncoderEngine
+from roundhouse.engines.encoder.native import NativeEncoder
+from roundhouse.engines.encoder.padded import PaddedEncoder
+from roundhouse.engines.encoder.recipe import POOLINGS, Recipe
+from roundhouse.engines.options import only_segment, read_options
+from roundhouse.engines.pretrained import usual_strategy
+from roundhouse.engines.text.config import Config
+
+_OUTPUTS = {"SequenceClassification": "sequence", "TokenClassification": "tokens", "ImageClassification": "picture"}
+
+
+class EncoderBlueprint:
+    def __init__(self, spec: ModelSpec, host: Host) -> None:
+        options, paths = read_options(spec, "batch_size", "pooling"), host.locate(spec.files)
+        self._host, self._config = host, Config.load(paths, "config.json", required=True)
+        architecture = str(self._config.get("architectures"))
+        self._recipe = recipe = Recipe(paths, spec.files, "ForCausalLM" in architecture)
+        self._output = next((output for name, output in _OUTPUTS.items() if name in architecture), "hidden")
+        if "modules.json" in paths and recipe.settings.get("model_type") != "CrossEncoder":
+            self._output = "hidden"
+        options.only("pooling", *([*POOLINGS, "pooler"] if self._output == "hidden" else []))
+        if pooling := options.get("pooling"):
+            self._output, recipe.modes = ("pooler", ["cls"]) if pooling == "pooler" else ("hidden", [pooling])
+        self._items = options.count("batch_size", 16 if self._output == "picture" else 64, most=limits.ITEMS)
+        usual, reason = ("", "asked for") if spec.strategy else usual_strategy()
+        segment = only_segment(spec, usual)
+        self._backend: NativeEncoder | PaddedEncoder
+        if (segment.device, segment.dtype) == ("cpu", "fp32") and bert.is_implemented(self._config, paths):
+            strategy = f"cpu fp32{segment.quantization or ''}"
+            self._backend = NativeEncoder(spec, host, recipe, self._output, self._items, strategy, reason)
+        else:
+            self._backend = PaddedEncoder(spec, host, recipe, self._output)
+        self.footprint = self._backend.footprint
+
+    def load(self) -> EncoderEngine:
+        self._backend.load()
+        return EncoderEngine(self._backend, self._output, self._recipe, self._config, self._items, self._host)

@@ -1,0 +1,85 @@
+"""The `gguf` engine's entry point: a managed `llama-server`."""
+
+import os
+import secrets
+import shutil
+
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError
+from roundhouse.core.events import Footprint, ModelInfo
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.external.gguf import read_metadata
+from roundhouse.engines.external.managed import Managed
+from roundhouse.engines.external.relay import Relay
+from roundhouse.engines.options import WORKER_BYTES, only_segment, read_options
+
+_USUAL_CONTEXT = 8192  # at most, unless an option says otherwise: llama-server takes the memory for all of it at once
+_BUFFER_BYTES = 300 * 2**20
+_RANKING = 4  # llama.cpp's pooling type for a reranker
+
+
+class GgufBlueprint:
+    def __init__(self, spec: ModelSpec, host: Host) -> None:
+        options, paths = read_options(spec, "context", "concurrency"), host.locate(spec.files)
+        if not (names := sorted(name for name in paths if name.endswith(".gguf"))):
+            raise ModelError("The gguf engine needs a .gguf file.")
+        metadata = read_metadata(paths[names[0]], names[0])
+        architecture = metadata.get("general.architecture")
+
+        def size(key: str, default: int) -> int:
+            return value if type(value := metadata.get(f"{architecture}.{key}")) is int and value > 0 else default
+
+        self._host, self._device = host, only_segment(spec, "cpu fp32").device if spec.strategy else None
+        self._context = options.count("context", min(size("context_length", 2048), _USUAL_CONTEXT))
+        pooling = size("pooling_type", 0)
+        self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
+        self._command = [
+            *(
+                _program(),
+                "--model",
+                str(host.folder(spec.files) / names[0]),
+                "--host",
+                "127.0.0.1",
+                "--port",
+                "{port}",
+            ),
+            *("--threads", str(host.cores), "--ctx-size", str(self._context), "--kv-unified"),
+            *("--parallel", str(options.count("concurrency", 4, most=256)), "--no-webui", "--no-slots"),
+            *("--cache-ram", "0"),  # or it keeps up to 8 GiB of old prompts, outside the budget
+            *self._task_flags(),
+        ]
+        heads = size("attention.head_count", 1)
+        width = size("attention.key_length", size("embedding_length", 0) // heads) * size(
+            "attention.head_count_kv", heads
+        )
+        cache = 4 * size("block_count", 0) * width * self._context
+        weights = {spec.files[name]: paths[name].stat().st_size for name in names}
+        self.footprint = Footprint({"ram": WORKER_BYTES + cache}, {"ram": _BUFFER_BYTES}, weights)
+
+    def _task_flags(self) -> list[str]:
+        if self._task == "generate":
+            return ["--jinja", "--reasoning-format", "none"]
+        whole_text = ["--batch-size", str(self._context), "--ubatch-size", str(self._context)]
+        return ["--reranking" if self._task == "rerank" else "--embeddings", *whole_text]
+
+    def load(self) -> Relay:
+        key, device = secrets.token_urlsafe(32), self._device  # other users of this machine can reach loopback too
+        environment, placement = {"LLAMA_API_KEY": key}, []
+        if device:
+            placement = ["--device", "none"] if device.endswith("cpu") else ["--n-gpu-layers", "999"]
+            placement += ["--device", f"CUDA{device[5:] or 0}"] if device.startswith("cuda") else []
+        self._server = Managed([*self._command, *placement], key, environment, quiet=True)
+        [model, *_] = self._server.wait(self._host.report)
+        strategy, reason, chat = device or "its own", "the file sets the precision", self._task == "generate"
+        info = ModelInfo("gguf", strategy, "llama-server", self._context, chat, reason, {}, [self._task])
+        return Relay(self._server.upstream, model["id"], info, llama=True)
+
+
+def _program() -> str:
+    if found := shutil.which(os.environ.get("ROUNDHOUSE_LLAMA_SERVER") or "llama-server"):
+        return found
+    raise ModelError(
+        "A GGUF file needs llama.cpp's llama-server, which is not on the server's PATH. Install it with "
+        "'conda install -c conda-forge llama.cpp', 'brew install llama.cpp' or 'winget install llama.cpp', "
+        "or give its path in ROUNDHOUSE_LLAMA_SERVER."
+    )

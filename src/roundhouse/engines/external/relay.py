@@ -1,0 +1,211 @@
+"""Requests as OpenAI's, and that server's answers as events."""
+
+import asyncio
+import base64
+import math
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import asdict, astuple
+from typing import Any
+
+from roundhouse.core.arrays import Array
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import InvalidRequest, Unavailable
+from roundhouse.core.events import Accepted, Delta, Event, Finish, Logprob, ModelInfo, Relevance, Usage, Vectors
+from roundhouse.core.requests import Generate, Request
+from roundhouse.core.tasks import Embed, Rerank, Tokens
+from roundhouse.engines.external.upstream import Upstream
+from roundhouse.engines.text.stops import compile_stops
+from roundhouse.engines.text.transcript import Transcript
+
+Json = dict[str, Any]
+
+
+class Relay:
+    """`llama` says that the server is `llama-server`, which passes over the fields that it does not know."""
+
+    def __init__(self, upstream: Upstream, model: str, info: ModelInfo, *, llama: bool = False) -> None:
+        self._upstream, self._model, self.info, self._llama = upstream, model, info, llama
+
+    def run(self, request: Request) -> Events:
+        if isinstance(request, Generate):
+            return self._generate(request)
+        if isinstance(request, Embed):
+            return self._embed(request)
+        assert isinstance(request, Rerank)
+        return self._rerank(request)
+
+    async def _embed(self, request: Embed) -> Events:
+        extras = {
+            "dimensions": request.dimensions,
+            "truncate_prompt_tokens": request.truncate,
+            "prompt_name": request.prompt_name,
+        }
+        self._refuse(extras if self._llama else {})
+        inputs = [each.ids if isinstance(each, Tokens) else each for each in request.inputs]
+        answer = await self._upstream.post("embeddings", self._body(input=inputs, encoding_format="float", **extras))
+        items = sorted(answer["data"], key=lambda each: each["index"])
+        data = b"".join(struct.pack(f"<{len(each['embedding'])}f", *each["embedding"]) for each in items)
+        rows = Array("float32", (len(inputs), len(data) // 4 // len(inputs)), data)
+        yield Vectors(rows, [each.get("truncated_tokens", 0) for each in items])
+        yield _usage(answer.get("usage") or {})
+
+    async def _rerank(self, request: Rerank) -> Events:
+        extras = {"max_tokens_per_doc": request.document_tokens}
+        self._refuse(extras if self._llama else {})
+        body = self._body(query=request.query, documents=request.documents, **extras)
+        answer = await self._upstream.post("rerank", body)
+        items = sorted(answer["results"], key=lambda each: each["index"])
+        yield Relevance(
+            [each["relevance_score"] for each in items], [each.get("truncated_tokens", 0) for each in items]
+        )
+        yield _usage(answer.get("usage") or {})
+
+    async def _generate(self, request: Generate) -> Events:
+        """Each choice is a request of its own, since not every server takes `n` or several prompts."""
+        news: asyncio.Queue[Event | asyncio.Task[Usage]] = asyncio.Queue()
+        bodies = [self._generation(request, index) for index in range(request.choices)]
+        tasks = [asyncio.create_task(self._choice(request, *each, news.put_nowait)) for each in enumerate(bodies)]
+        try:
+            for task in tasks:
+                task.add_done_callback(news.put_nowait)
+            left, accepted = len(tasks), False
+            while left:
+                if isinstance(event := await news.get(), asyncio.Task):
+                    event.result()
+                    left -= 1
+                elif not (accepted and isinstance(event, Accepted)):
+                    accepted = True
+                    yield event
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        prompts, _, cached, truncated = map(
+            sum, zip(*(astuple(task.result()) for task in tasks[:: request.n]), strict=True)
+        )
+        yield Usage(prompts, sum(task.result().completion_tokens for task in tasks), cached, truncated)
+
+    async def _choice(self, request: Generate, index: int, body: Json, emit: Callable[[Event], None]) -> Usage:
+        route = "completions" if request.messages is None else "chat/completions"
+        transcript = Transcript(compile_stops(request.stops, {})[0] if request.stops.encounters else (), ())
+        finish, usage, pieces, logprobs = None, None, 0, list[Logprob]()
+        timings: Json = {}
+        try:
+            async with asyncio.timeout(request.stops.max_time), aclosing(self._upstream.stream(route, body)) as chunks:
+                async for chunk in chunks:
+                    if not pieces:
+                        emit(Accepted())
+                    usage, timings = chunk.get("usage") or usage, chunk.get("timings") or timings
+                    if not chunk.get("choices"):
+                        continue
+                    choice = chunk["choices"][0]
+                    text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+                    pieces += bool(text)
+                    if stop := transcript.push(0, text.encode(errors="replace")):
+                        finish = Finish(index, "stop", stop.stop)
+                        break
+                    logprobs += _logprobs(choice.get("logprobs") or {})
+                    if (text := transcript.take()[0]) or (logprobs and not request.stops.encounters):
+                        emit(Delta(index, text, logprobs))
+                        logprobs = []
+                    if choice.get("finish_reason"):
+                        finish = _finish(index, choice)
+        except TimeoutError:
+            emit(Accepted())
+            finish = finish or Finish(index, "deadline")
+        if not finish:
+            raise Unavailable("The model's server ended its answer before it was finished.")
+        if text := transcript.take(final=True)[0]:
+            emit(Delta(index, text, logprobs))
+        emit(finish)
+        cached = timings.get("cache_n", 0)
+        counted = Usage(cached + timings.get("prompt_n", 0), timings.get("predicted_n", pieces), cached, 0)
+        return _usage(usage) if usage else counted
+
+    def _generation(self, request: Generate, index: int) -> Json:
+        stops, sampling = request.stops, asdict(request.sampling)
+        beyond = {"stop_token_ids": stops.token_ids, "stop_token_sequences": stops.sequences, "echo": request.echo}
+        beyond |= {"truncate_prompt_tokens": request.truncate_prompt_tokens}
+        self._refuse(
+            beyond if self._llama else {"encounters": stops.encounters and (stops.token_ids or stops.sequences)}
+        )
+        if sampling["seed"] is not None:
+            sampling["seed"] = (sampling["seed"] + index % request.n) % (2**32 - 1 if self._llama else 2**63)
+        if self._llama:
+            sampling |= {"repeat_penalty": sampling.pop("repetition_penalty"), "timings_per_token": True}
+        optional = {
+            **beyond,
+            "logit_bias": sampling.pop("logit_bias"),
+            "stop": () if stops.encounters else stops.strings,
+            "ignore_eos": stops.ignore_eos,
+            "chat_template_kwargs": request.template_options,
+        }
+        fields = sampling | {name: value for name, value in optional.items() if value}
+        if request.messages is None:
+            top = request.top_logprobs
+            fields |= {
+                "prompt": request.prompts[index // request.n],
+                "logprobs": 1 if self._llama and top == 0 else top,
+            }
+        else:
+            fields["messages"] = [{**message, "content": _content(message["content"])} for message in request.messages]
+            if request.top_logprobs is not None:
+                fields |= {"logprobs": True, "top_logprobs": request.top_logprobs or (1 if self._llama else None)}
+        return self._body(max_tokens=request.max_tokens, stream=True, stream_options={"include_usage": True}, **fields)
+
+    def _body(self, **fields: Any) -> Json:
+        return {"model": self._model, **{name: value for name, value in fields.items() if value is not None}}
+
+    def _refuse(self, fields: Mapping[str, object]) -> None:
+        for name, value in fields.items():
+            if value:
+                raise InvalidRequest(f"The server that runs this model does not implement {name} here.", name)
+
+
+def _content(content: str | Sequence[Json]) -> Any:
+    def picture(data: bytes) -> Json:
+        kind = {b"\xff\xd8": "jpeg", b"GI": "gif", b"RI": "webp"}.get(data[:2], "png")
+        return {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"},
+        }
+
+    if isinstance(content, str):
+        return content
+    return [picture(part["image"]) if part["type"] == "image" else part for part in content]
+
+
+def _finish(index: int, choice: Json) -> Finish:
+    if choice["finish_reason"] == "length":
+        return Finish(index, "length")
+    stop = choice.get("stop_reason")
+    return Finish(index, "end" if stop is None else "stop", stop)
+
+
+def _logprobs(given: Json) -> list[Logprob]:
+    def entry(each: Json) -> Logprob:
+        piece = bytes(each["bytes"]) if each.get("bytes") else each["token"].encode(errors="replace")
+        value = -math.inf if each["logprob"] is None else each["logprob"]
+        return Logprob(each.get("id", -1), piece, value, list(map(entry, each.get("top_logprobs") or ())))
+
+    if "tokens" not in given:
+        return list(map(entry, given.get("content") or ()))
+    tops = given.get("top_logprobs") or [None] * len(given["tokens"])
+    return [
+        Logprob(
+            -1,
+            token.encode(errors="replace"),
+            value,
+            [entry({"token": a, "logprob": b}) for a, b in (top or {}).items()],
+        )
+        for token, value, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
+    ]
+
+
+def _usage(usage: Json) -> Usage:
+    details = usage.get("prompt_tokens_details") or {}
+    prompt = usage.get("prompt_tokens") or usage.get("total_tokens") or 0
+    cached, truncated = (details.get(name) or 0 for name in ("cached_tokens", "truncated_tokens"))
+    return Usage(prompt, usage.get("completion_tokens") or 0, cached, truncated)

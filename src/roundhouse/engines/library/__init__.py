@@ -1,0 +1,1 @@
+"""Text generation with any other model, through `transformers`."""

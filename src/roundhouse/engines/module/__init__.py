@@ -1,0 +1,1 @@
+"""Users' own code, in PaddleHub's form."""

@@ -1,0 +1,112 @@
+"""A model that `transformers` runs: where it goes, what it will take, and loading it without running its code."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError, RoundhouseError
+from roundhouse.core.events import Footprint, ModelInfo, Progress
+from roundhouse.core.extras import require
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.options import only_segment, unquantized
+from roundhouse.engines.text.checkpoint import Checkpoint
+from roundhouse.engines.text.config import Config
+from roundhouse.engines.text.layout import CUDA_CONTEXT_BYTES, default_strategy
+
+_LIBRARY_BYTES = 400 * 2**20  # PyTorch and transformers, once imported
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def usual_strategy() -> tuple[str, str]:
+    strategy, reason = default_strategy()
+    return strategy.removesuffix("i8"), reason
+
+
+class Pretrained:
+    """PyTorch is imported only by `load`, unless a GPU must be sized."""
+
+    def __init__(self, spec: ModelSpec, host: Host, extra: str = "transformers") -> None:
+        self.paths, self._host, self._engine = host.locate(spec.files), host, spec.engine
+        self.config = Config.load(self.paths, "config.json", required=True)
+        checkpoint = Checkpoint(self.paths, spec.files)
+        for module in ("torch", "transformers"):
+            require(module, extra, f"A model of the type {self.config.get('model_type')!r:.60}")
+        usual, reason = ("", "asked for") if spec.strategy else usual_strategy()
+        segment = only_segment(spec, usual)
+        self.strategy, self.reason = unquantized(segment, reason)
+        self.device, self._dtype = segment.device.removeprefix("torch-"), _DTYPES[segment.dtype]
+        self.element = 4 if segment.dtype == "fp32" else 2
+        self._resource = f"cuda:{int(self.device[5:] or 0)}" if self.device.startswith("cuda") else "ram"
+        self._weights = self.element * sum(math.prod(checkpoint.shape(name)) for name in checkpoint)
+        self.folder = host.folder(spec.files)
+        # A config can name kernels and other models on the hub, which the library would fetch and run.
+        os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", HF_HUB_DISABLE_PROGRESS_BARS="1")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+    def footprint(self, growth: int) -> Footprint:
+        private = Counter({"ram": _LIBRARY_BYTES}) + Counter({self._resource: self._weights})
+        if self._resource == "ram":
+            return Footprint(dict(private), {"ram": growth})
+        from roundhouse.engines.text.backends.pytorch import gpu_capacity
+
+        capacity = {self._resource: gpu_capacity(self._resource)}
+        return Footprint(dict(private), {self._resource: growth + CUDA_CONTEXT_BYTES}, {}, capacity)
+
+    def part(self, auto_class: str) -> Any:
+        """A tokenizer, processor or config."""
+        with _explained():
+            import transformers
+
+            return getattr(transformers, auto_class).from_pretrained(self.folder, trust_remote_code=False)
+
+    def model(self, auto_class: str, may_lack: tuple[str, ...] = ()) -> Any:
+        self._host.report(Progress("Loading weights", 0, 1))
+        with _explained():
+            import torch
+            import transformers
+
+            model, report = getattr(transformers, auto_class).from_pretrained(
+                self.folder,
+                dtype=getattr(torch, self._dtype),
+                trust_remote_code=False,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+            # The library would fill these with random numbers.
+            if missing := sorted(name for name in report["missing_keys"] if not name.startswith(may_lack)):
+                raise ModelError(f"The weights lack the tensor {missing[0]}, which config.json calls for.")
+            for tensor in model.parameters():  # mapped weights would escape the pool's measurement of private memory
+                tensor.data = tensor.data.to(self.device, copy=True)
+            model.to(self.device).eval().requires_grad_(False)
+        self._host.report(Progress("Loading weights", 1, 1))
+        return model
+
+    def use_granted_cores(self) -> None:
+        """In the thread that is about to compute: OpenMP keeps the number for each."""
+        import torch
+
+        if torch.get_num_threads() != (threads := self._host.threads()):
+            torch.set_num_threads(threads)
+
+    def info(self, context: int, *tasks: str, chat: bool = False) -> ModelInfo:
+        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
+
+        used = {} if self._resource == "ram" else {self._resource: gpu_memory_used(self._resource)}
+        return ModelInfo(self._engine, self.strategy, f"torch ({self.device})", context, chat, self.reason, used, tasks)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RoundhouseError:
+        raise
+    except Exception as error:  # the library raises all kinds
+        cause = " ".join(str(error).split())
+        if "trust_remote_code" in cause:
+            raise ModelError("The model needs code from its own repository, which Roundhouse never runs.") from None
+        raise ModelError(f"transformers cannot load the model: {cause:.400}") from None

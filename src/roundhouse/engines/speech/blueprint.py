@@ -1,0 +1,43 @@
+"""The `whisper` engine: transcription and translation."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Self
+
+from roundhouse.core.engine import Events, Host
+from roundhouse.core.events import ModelInfo
+from roundhouse.core.extras import require
+from roundhouse.core.requests import Request
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Transcribe
+from roundhouse.engines.lane import Lane
+from roundhouse.engines.options import read_options
+from roundhouse.engines.pretrained import Pretrained
+
+_RUNNING = 4  # recordings that take turns, so that a short one does not wait for an hour-long one
+
+
+class Transcriber:
+    info: ModelInfo
+
+    def __init__(self, spec: ModelSpec, host: Host) -> None:
+        read_options(spec)
+        self._pretrained = pretrained = Pretrained(spec, host, "speech")
+        require("av", "speech", "Reading audio")
+        width, layers = pretrained.config.count("d_model"), pretrained.config.count("decoder_layers")
+        keys_and_values = 2 * layers * (1500 + 448) * width * pretrained.element
+        self.footprint = pretrained.footprint(_RUNNING * keys_and_values + 200 * 2**20)
+        self._lane, self._running = Lane(host.working), asyncio.Semaphore(_RUNNING)
+
+    def load(self) -> Self:
+        from roundhouse.engines.speech.whisper import Whisper
+
+        self._whisper = Whisper(self._pretrained)
+        self.info = self._pretrained.info(0, "transcribe")
+        return self
+
+    async def run(self, request: Request) -> Events:
+        assert isinstance(request, Transcribe)
+        async with self._running, aclosing(self._lane.iterate(self._whisper.transcribe(request))) as events:
+            async for event in events:
+                yield event

@@ -1,0 +1,46 @@
+"""Runs a finished tape over one step's rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from roundhouse.core import limits
+from roundhouse.engines.text.backends.cpu import records
+from roundhouse.engines.text.backends.cpu.library import Library
+from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
+from roundhouse.engines.text.backends.cpu.records import LANES
+from roundhouse.engines.text.backends.cpu.tape import Tape
+from roundhouse.engines.text.backends.cpu.team import Job, Team
+
+
+class Player:
+    def __init__(self, library: Library, tape: Tape, threads: Callable[[], int], head_width: int, longest: int) -> None:
+        """`longest` is the most tokens that one query attends to."""
+        self._team, self._tape, self._threads = Team(library), tape, threads
+        scores = max(round_up(longest, LANES) + LANES, limits.ADAPTER_RANK)
+        self._scratch_stride = library.isa.float_rows * (2 * head_width + scores) + LANES
+        self._scratch = reserve(0, np.float32)
+
+    def play(self, rows: int, **lists: ArrayLike) -> None:
+        """`lists` are the arrays that `records.STEP` points to. One that is left out is empty."""
+        threads, ops = self._threads(), len(self._tape.ops)
+        if len(self._scratch) < threads * self._scratch_stride:
+            self._scratch = reserve(threads * self._scratch_stride, np.float32)
+        arrays = {
+            name: np.array(values, np.int64) for name, values in ({"picked": (), "tile": (), "run": ()} | lists).items()
+        }
+        arrays |= {"claimed": np.zeros(threads * ops, np.int64), "done": np.zeros(ops, np.int64)}
+        fields = {name: address(array) for name, array in arrays.items()} | {
+            "tape": address(self._tape.ops),
+            "ops": ops,
+            "threads": threads,
+            "scratch": address(self._scratch),
+            "scratch_stride": self._scratch_stride,
+            "rows": rows,
+            "picked_rows": len(arrays["picked"]),
+            "tiles": arrays["tile"].size // 3,
+            "runs": arrays["run"].size // 3,
+        }
+        step = np.array([fields.get(name, 0) for name in records.STEP.names or ()], np.int64)
+        self._team.run(Job(address(step), ops, (step, arrays, self._tape)), threads)

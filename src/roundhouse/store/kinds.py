@@ -1,0 +1,46 @@
+"""Which engine a model's own files call for."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core.errors import ModelError
+
+NATIVE_TEXT = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # what `engines/text/architectures` implements
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
+_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText", "MTModel")
+
+
+def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> str:
+    if "config.json" not in present:
+        if any(name.endswith(".gguf") for name in present):
+            return "gguf"
+        return "piper" if any(name.endswith(".onnx.json") for name in present) else "onnx"
+    config = read_json(fetch("config.json"))
+    if not isinstance(config, dict):
+        raise ModelError(f"config.json of {source} is not a valid JSON object.")
+    kind, classes = config.get("model_type"), config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if "modules.json" in present or name.endswith((*_CLASSIFIERS, "ForImageClassificationWithTeacher")):
+        return "encoder"
+    if kind in NATIVE_TEXT and not name.endswith("Model"):
+        return "text"
+    if kind == "whisper":
+        return "whisper"
+    if name.endswith(_GENERATORS) or config.get("is_encoder_decoder"):
+        return "transformers"
+    if not name or name.endswith(_ENCODERS):
+        return "encoder"
+    raise ModelError(
+        f"{source} is a {name:.100}, for which Roundhouse has no engine. It can be served from a module or as ONNX."
+    )
+
+
+def read_json(path: Path) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,78 @@
+"""Installed modules: users' code, found as `name` or `name==version`."""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundhouse.core.engine import Report
+from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.store import blobs
+from roundhouse.store.database import Database
+from roundhouse.store.layout import all_files
+
+REFERENCE = re.compile(r"(?P<name>\w[\w.-]{0,99})(?:==(?P<version>\w[\w.+!-]{0,63}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: str
+    version: str
+    summary: str
+    files: dict[str, str]
+    created: int
+
+
+def store_folder(database: Database, folder: Path, report: Report) -> dict[str, str]:
+    """The files' names begin with the folder's own, since a module may import itself by it."""
+    if not (folder / "module.py").is_file():
+        raise ModelError(f"{folder} is not a folder with a module.py.")
+    package = folder.resolve().name
+    return {f"{package}/{name}": blobs.add(database.home, folder / name, report) for name in all_files(folder)}
+
+
+def install(database: Database, name: str, version: str, summary: str, files: dict[str, str]) -> Installed:
+    """Installing a version again replaces it. What already serves keeps the files that it has."""
+    if not REFERENCE.fullmatch(f"{name}=={version}"):
+        raise InvalidRequest(
+            f"{name!r:.110} and {version!r:.70} cannot be a module's name and version: use letters, digits, dots, "
+            "dashes and underscores."
+        )
+    now = int(time.time())
+    with database.transaction():
+        blobs.locate(database.home, files)
+        database.query("REPLACE INTO modules VALUES (?, ?, ?, ?, ?)", name, version, summary, json.dumps(files), now)
+    return Installed(name, version, summary, files, now)
+
+
+def read(database: Database) -> list[Installed]:
+    """By name, and each name's newest version last."""
+    rows = database.query("SELECT name, version, summary, files, created FROM modules")
+    found = [Installed(*head, json.loads(files), created) for *head, files, created in rows]  # type: ignore
+    return sorted(found, key=lambda each: (each.name, _order(each.version)))
+
+
+def matching(database: Database, reference: str) -> list[Installed]:
+    """Empty if no module has the name; an error if only the version is missing."""
+    if not (match := REFERENCE.fullmatch(reference)):
+        return []
+    versions = [each for each in read(database) if each.name == match["name"]]
+    found = [each for each in versions if match["version"] in (None, each.version)]
+    if match["version"] and not found:
+        there = f"There is {', '.join(each.version for each in versions)}." if versions else ""
+        raise ModelError(f"The module {reference} is not installed. {there or 'Run: roundhouse install FOLDER'}")
+    return found
+
+
+def remove(database: Database, module: Installed) -> None:
+    database.query("DELETE FROM modules WHERE name = ? AND version = ?", module.name, module.version)
+
+
+def _order(version: str) -> tuple[int, object]:
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        return 1, Version(version)
+    except InvalidVersion:
+        return 0, version

@@ -1,0 +1,171 @@
+"""A real Piper voice speaks, and a real Whisper listens."""
+
+import io
+import re
+import wave
+
+import av
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+
+from roundhouse.api.openai.audio import subtitles
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.events import Segment
+from roundhouse.engines.speech.audio import decode
+from roundhouse.engines.speech.whisper import cut
+from tests.samples import VOICE, WHISPER
+from tests.servers import Server, wait_for
+
+SHORT = "The train leaves the station at seven in the morning."
+STORY = [
+    "Every morning the baker opens his shop before the sun comes up.",
+    "The children walk to school along the river.",
+    "In the afternoon the market fills with people buying fruit and fish.",
+    "When evening comes the streets grow quiet again.",
+]
+
+
+@pytest.fixture(scope="module")
+def server(new_home):
+    with Server(new_home(), f"ears={WHISPER}", VOICE) as server:
+        yield server
+
+
+def say(server, text, kind="wav", **options):
+    return server.client.audio.speech.create(
+        model="en_US-ljspeech-medium", voice="alloy", input=text, response_format=kind, **options
+    ).content
+
+
+def samples_of(data):
+    list(decode(data, 16_000, file := io.BytesIO()))
+    return np.frombuffer(file.getvalue(), np.int16)
+
+
+def recording(samples, container="wav", codec="pcm_s16le", rate=16_000, layout="mono"):
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(samples[None].copy(), format="s16", layout="mono")
+        frame.sample_rate, frame.pts = 16_000, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def hear(server, data, **options):
+    return server.client.audio.transcriptions.create(model="ears", file=("a", data), **options)
+
+
+def share_heard(said, heard):
+    """A voice varies from run to run, so a word may be misheard."""
+    said, heard = (re.findall(r"[a-z]+", each.lower().replace("7", "seven")) for each in (said, heard))
+    return sum(word in heard for word in said) / max(len(said), len(heard))
+
+
+@pytest.fixture(scope="module")
+def spoken(server):
+    return samples_of(say(server, SHORT))
+
+
+def test_the_text_is_that_of_transformers(server, spoken):
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER, dtype=torch.float32)
+    features = processor(spoken / 32768, sampling_rate=16_000, return_tensors="pt").input_features
+    for task, route in (("transcribe", "transcriptions"), ("translate", "translations")):
+        tokens = model.generate(features, task=task, return_timestamps=True, force_unique_generate_call=True)[0]
+        answer = getattr(server.client.audio, route).create(model="ears", file=("a.wav", recording(spoken)))
+        assert answer.text == processor.decode(tokens, skip_special_tokens=True).strip()
+    assert share_heard(SHORT, hear(server, recording(spoken), language="en", prompt="Trains.").text) > 0.75
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("mp3", "mp3", 44_100),
+        ("ipod", "aac", 44_100, "stereo"),
+        ("ogg", "libopus", 48_000),
+        ("webm", "libopus", 48_000),
+    ],
+)
+def test_each_kind_of_file_is_heard(server, spoken, form):
+    assert share_heard(SHORT, hear(server, recording(spoken, *form), response_format="text", language="en")) > 0.75
+
+
+def test_a_long_recording_has_every_sentence_once_at_its_time(server):
+    parts = [np.pad(each, (0, 9 * 16_000 - len(each))) for each in (samples_of(say(server, text)) for text in STORY)]
+    data = recording(np.concatenate([*parts, np.zeros(40 * 16_000, np.int16)]))
+    answer = hear(server, data, response_format="verbose_json")
+    assert (answer.language, answer.duration) == ("english", 76)
+    assert share_heard(" ".join(STORY), answer.text) > 0.8
+    [market] = [each for each in answer.segments if "market" in each.text]
+    assert market.start < 21 and market.end > 19
+    times = [time for each in answer.segments for time in (each.start, each.end)]
+    assert times == sorted(times)
+    *deltas, done = hear(server, data, stream=True)
+    assert "".join(each.delta for each in deltas) == done.text == answer.text
+
+
+def test_subtitles(server, spoken):
+    assert re.fullmatch(
+        r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n.*station.*\n\n", hear(server, recording(spoken), response_format="srt")
+    )
+    assert hear(server, recording(spoken), response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+    segment = Segment(59.9996, 3661.5, " <b>a\n\n--> b", [], 0, 0, 0, 0, 0)
+    assert subtitles([segment], "vtt") == "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\n&lt;b>a → b\n\n"
+
+
+def test_a_sentence_that_crosses_the_window_is_heard_again():
+    assert cut([100, 1, 150, 150, 2, 170], 100, False) == ([(0, 50, [1]), (50, 70, [2])], None)
+    assert cut([100, 1, 150, 160], 100, False) == ([(0, 50, [1])], 50)
+    assert cut([100, 1, 150, 150, 2], 100, False) == ([(0, 50, [1])], 50)
+    assert cut([100, 1, 150, 150, 2], 100, True) == ([(0, 50, [1]), (50, None, [2])], None)
+    assert cut([105, 1, 2], 100, False) == ([(5, None, [1, 2])], None)
+
+
+def test_silence_has_no_words(server):
+    assert hear(server, recording(np.zeros(48_000, np.int16))).text == ""
+
+
+@pytest.mark.parametrize("kind", ["mp3", "opus", "aac", "flac", "pcm"])
+def test_each_kind_of_file_is_spoken(server, spoken, kind):
+    data = say(server, SHORT, kind)
+    seconds = len(data) / 48_000 if kind == "pcm" else len(samples_of(data)) / 16_000
+    assert seconds == pytest.approx(len(spoken) / 16_000, rel=0.25)
+
+
+def test_speed_and_a_whole_wav_header(server, spoken):
+    with wave.open(io.BytesIO(say(server, SHORT, speed=0.5))) as file:
+        assert 1.3 < file.getnframes() / file.getframerate() / (len(spoken) / 16_000) < 2.5
+
+
+def test_bad_audio_and_fields_are_named(server, spoken, tmp_path, monkeypatch):
+    (tmp_path / "a.wav").write_bytes(good := recording(spoken))
+    for data, options, cause in [
+        (b"not audio" * 99, {}, "cannot be read as wav"),
+        (recording(spoken, "ipod", "aac")[:3000], {}, "cannot be read as wav"),
+        (f"ffconcat version 1.0\nfile {tmp_path}/a.wav\n".encode(), {}, "cannot be read as wav"),
+        (good[:78], {}, "file"),
+        (b"", {}, "must be a file of 1 to"),
+        (good, {"language": "klingon"}, "does not know the language"),
+        (good, {"temperature": 3}, "temperature must be"),
+        (good, {"extra_body": {"temperature": "hot"}}, "temperature must be"),
+        (good, {"timestamp_granularities": ["word", "segment"]}, "does not implement"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            hear(server, data, **options)
+    body = {"model": "en_US-ljspeech-medium", "input": "Hi"}
+    assert "1 to 20000 characters" in server.refused("/v1/audio/speech", body | {"input": "a" * 20_001})
+    assert "must be one of mp3" in server.refused("/v1/audio/speech", body | {"response_format": "ogg"})
+    assert "is for transcription, not for speech" in server.refused("/v1/audio/speech", body | {"model": "ears"})
+    monkeypatch.setattr(limits, "AUDIO_SECONDS", 1)
+    with pytest.raises(InvalidRequest, match="longer than 1 seconds"):
+        samples_of(good)
+
+
+def test_hanging_up_stops_a_transcription(server, spoken):
+    with hear(server, recording(np.tile(np.pad(spoken, (0, 400_000)), 60)), stream=True) as stream:
+        next(stream)
+    wait_for(lambda: server.metric("requests_total", model="ears", outcome="cancelled") == 1)

@@ -1,0 +1,154 @@
+"""Every pooling, prompt and architecture, on generated checkpoints saved by the libraries that they are held to."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from roundhouse.core.errors import ModelError
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Classify, Embed, Pair
+from roundhouse.engines.encoder.blueprint import EncoderBlueprint
+from roundhouse.engines.encoder.padded import by_length
+from roundhouse.engines.encoder.texts import Texts
+from tests.checkpoints import edit, host_for
+from tests.samples import MINI, sentences
+
+pytestmark = pytest.mark.anyio
+TEXTS = [each[:150] for each in sentences(7)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MINI)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    for name in ("HF_HUB_OFFLINE", "USE_HUB_KERNELS", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        monkeypatch.setenv(name, "0")  # so that what an engine sets in this process is undone
+
+
+def make(folder, tokenizer, kind="bert", auto=transformers.AutoModel, **settings):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
+    sizes |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 80, "max_position_embeddings": 130}
+    torch.manual_seed(0)
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes | settings))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float("norm.weight" in name.lower()), 0.2)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model.eval()
+
+
+def load(folder, cache, strategy=None, **options):
+    host, digests = host_for(folder, cache)
+    return EncoderBlueprint(
+        ModelSpec("encoder", digests, strategy, options=options), replace(host, folder=lambda _: folder)
+    ).load()
+
+
+async def first(engine, request):
+    return await anext(engine.run(request))
+
+
+@pytest.mark.parametrize(
+    "mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("max", "cls")]
+)
+async def test_pooling_prompts_and_dense_layers_follow_the_files(tmp_path, cache, tokenizer, mode):
+    make(tmp_path / "base", tokenizer)
+    pooling = modules.Pooling(64, mode, include_prompt=False)
+    steps = [modules.Transformer(str(tmp_path / "base"), max_seq_length=20), pooling]
+    steps += [modules.Dense(pooling.get_embedding_dimension(), 24), modules.Normalize()]
+    prompts = {"query": "Find this: ", "other": "Some words "}
+    expected = SentenceTransformer(modules=steps, prompts=prompts, default_prompt_name="other")
+    expected.save(str(tmp_path / "model"), create_model_card=False)
+    engine = load(tmp_path / "model", cache)
+    for name in (None, "query"):
+        vectors = await first(engine, Embed(TEXTS, prompt_name=name, truncate=-1))
+        np.testing.assert_allclose(vectors.rows.tolist(), expected.encode(TEXTS, prompt_name=name), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "strategy", "backend"),
+    [
+        *((kind, {}, None, "cpu") for kind in ("bert", "roberta", "xlm-roberta", "distilbert")),
+        ("bert", {}, "torch-cpu fp32", "torch"),
+        ("bert", {"hidden_act": "relu"}, "cpu fp32i8", "torch"),
+        ("mpnet", {}, None, "torch"),
+    ],
+)
+async def test_classifiers_equal_transformers(tmp_path, cache, tokenizer, kind, settings, strategy, backend):
+    auto = transformers.AutoModelForSequenceClassification
+    model = make(tmp_path, tokenizer, kind, auto, num_labels=3, problem_type="multi_label_classification", **settings)
+    engine = load(tmp_path, cache, strategy)
+    assert engine.info.backend.startswith(backend)
+    assert ("i8 is not implemented" in engine.info.reason) == (strategy == "cpu fp32i8")
+    labels = await first(engine, Classify([Pair(TEXTS[0], each) for each in TEXTS]))
+    for text, item in zip(TEXTS, labels.items, strict=True):
+        with torch.no_grad():
+            expected = model(**tokenizer(TEXTS[0], text, return_tensors="pt")).logits[0].sigmoid().tolist()
+        assert [each["score"] for each in sorted(item["scores"], key=lambda each: each["label"])] == pytest.approx(
+            expected, abs=2e-5
+        )
+    assert (await first(engine, Classify(["word " * 999], truncate=-1))).truncated == [1001 - engine.info.context]
+
+
+async def test_a_decoder_embeds_its_last_token_and_bert_its_pooler(tmp_path, cache, tokenizer):
+    make(tmp_path / "qwen", tokenizer, "qwen3", transformers.AutoModelForCausalLM, num_key_value_heads=2, head_dim=16)
+    SentenceTransformer(str(tmp_path / "qwen")).save(str(tmp_path / "saved"), create_model_card=False)
+    vectors = await first(load(tmp_path / "saved", cache), Embed(TEXTS))
+    np.testing.assert_allclose(
+        vectors.rows.tolist(), SentenceTransformer(str(tmp_path / "saved")).encode(TEXTS), atol=1e-4
+    )
+    model = make(tmp_path / "bert", tokenizer)
+    vectors = await first(load(tmp_path / "bert", cache, pooling="pooler"), Embed(TEXTS[:1]))
+    expected = model(**tokenizer(TEXTS[0], return_tensors="pt")).pooler_output.detach()
+    np.testing.assert_allclose(vectors.rows.tolist(), expected, atol=2e-5)
+
+
+def test_pairs_are_cut_as_the_tokenizer_cuts_them(tokenizer):
+    rng = random.Random(0)
+    texts = Texts(
+        type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str()), 512, 10**6, 2, False
+    )
+    for _ in range(300):
+        a, b, room = "one " * rng.randint(1, 20), "two " * rng.randint(1, 20), rng.randint(5, 40)
+        expected, text = tokenizer(a, b, truncation=True, max_length=room), texts.encode(Pair(a, b), "", room)
+        assert (text.ids, text.types) == (expected.input_ids, expected.token_type_ids)
+
+
+def test_padded_batches_hold_similar_lengths():
+    assert by_length([10, 500, 11, 480, 9, 100], 0.2) == [[1, 3], [5], [2, 0, 4]]
+
+
+def test_what_cannot_be_honoured_is_refused(tmp_path, cache, tokenizer):
+    make(tmp_path / "whole", tokenizer)
+
+    def refusal(change, **options):
+        shutil.copytree(tmp_path / "whole", folder := tmp_path / str(len(list(tmp_path.iterdir()))))
+        change(folder)
+        with pytest.raises(ModelError) as failure:
+            load(folder, cache, **options)
+        return str(failure.value)
+
+    def cut_short(folder):
+        (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+
+    def deeper(folder):
+        edit(folder / "config.json", num_hidden_layers=3)
+
+    listed = json.dumps([{"type": "sentence_transformers.models.LSTM", "path": "1_LSTM"}])
+    assert "model.safetensors is damaged" in refusal(cut_short)
+    assert "lack the tensor encoder.layer.2" in refusal(deeper)
+    assert "lack the tensor encoder.layer.2" in refusal(deeper, strategy="torch-cpu fp32")
+    assert "has a LSTM" in refusal(lambda folder: (folder / "modules.json").write_text(listed))
+    assert "Did you mean batch_size?" in refusal(lambda _: None, batchsize=3)
+    assert "one device" in refusal(lambda _: None, strategy="cpu fp32 *1 -> cpu fp32")
