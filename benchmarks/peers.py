@@ -19,13 +19,13 @@ def answers(port: int, path: str) -> bool:
 
 
 @contextlib.contextmanager
-def started(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[None]:
+def started(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[psutil.Popen]:
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     process = psutil.Popen(list(map(str, command)), env={**os.environ, **(env or {})}, **quiet)
     try:
-        yield
+        yield process
     finally:
-        family = [process, *process.children(recursive=True)]
+        family = [process, *process.children(recursive=True)] if process.poll() is None else []
         for member in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
@@ -34,6 +34,7 @@ def started(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
 
 @contextlib.contextmanager
 def serving(command: Sequence[object], port: int, path: str, env: Mapping[str, str] | None = None) -> Iterator[None]:
-    with started(command, env):
-        wait_for(lambda: answers(port, path), 300)
+    with started(command, env) as process:
+        wait_for(lambda: process.poll() is not None or answers(port, path), 300)
+        assert process.poll() is None, f"This ended with status {process.returncode}: {command}"
         yield

@@ -15,10 +15,11 @@ from typing import Any, Self, TypeVar
 
 from roundhouse.core import machine
 from roundhouse.core import strategy as strategies
+from roundhouse.core.calls import GENERATE_OPTIONS, generate_fields
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import Unavailable
 from roundhouse.core.events import Delta, Event, Finish, Progress, Usage
-from roundhouse.core.requests import Attach, Generate, Request, Sampling, Stops
+from roundhouse.core.requests import Attach, Generate, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store import sources
 from roundhouse.store.database import Database
@@ -26,14 +27,6 @@ from roundhouse.store.home import Home
 from roundhouse.workers.process import Worker
 
 T = TypeVar("T")
-
-_SAMPLING = {field.name for field in fields(Sampling)}
-_STOPS = {"stop": "strings", "stop_token_ids": "token_ids", "stop_token_sequences": "sequences"} | {
-    name: name for name in ("encounters", "max_time", "ignore_eos")
-}
-_OTHERS = {"chat_template_kwargs": "template_options"} | {
-    name: name for name in ("max_tokens", "truncate_prompt_tokens")
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +58,7 @@ def load(
         strategies.parse(strategy)
     home = Home.find()
     found = sources.resolve(Database(home), os.fspath(source), None if adapter is None else os.fspath(adapter), report)
-    spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url)
+    spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url, origin=found.origin)
     starting = _submit(_start(spec, home, report))
     try:
         return Model(starting.result(), spec.version if spec.adapter else None)
@@ -128,18 +121,9 @@ class Model:
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(options.keys() - {*_SAMPLING, *_STOPS, *_OTHERS}):
-        raise TypeError(
-            f"Unknown option {unknown[0]!r}. There are: {', '.join(sorted({*_SAMPLING, *_STOPS, *_OTHERS}))}."
-        )
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
-    return {
-        "sampling": Sampling(**{name: given[name] for name in _SAMPLING & given.keys()}),
-        "stops": Stops(**{field: given[name] for name, field in _STOPS.items() if name in given}),
-        **{field: given[name] for name, field in _OTHERS.items() if name in given},
-    }
+    if unknown := sorted(options.keys() - GENERATE_OPTIONS):
+        raise TypeError(f"Unknown option {unknown[0]!r}. There are: {', '.join(GENERATE_OPTIONS)}.")
+    return generate_fields(options)
 
 
 async def _start(spec: ModelSpec, home: Home, report: Report) -> Worker:

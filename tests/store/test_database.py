@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from roundhouse.bulk.batches import Batches
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.pool.settings import Settings
 from roundhouse.store import keys, modules
@@ -29,6 +30,7 @@ def test_what_any_release_stored_opens_whole(dump, tmp_path):
     assert jobs == ([] if dump.stem == "schema-1" else [("support", {"epochs": 2})])
     installed = [(each.name, each.version, each.files) for each in modules.read(database)]
     assert installed == ([] if dump.stem < "schema-3" else [("shout", "1.2.0", {"shout/module.py": "ab" * 32})])
+    assert list(Batches(instance, None).records) == ([] if dump.stem < "schema-3" else ["batch_1"])
     record = instance.read_names()["team/support:v2"]
     assert Settings(**record.settings) == Settings(workers=2, pinned=True, sampling={"temperature": 0.5})
     assert [(each.spec.version, each.adapter) for each in record.versions] == [

@@ -18,7 +18,7 @@ from tests.servers import is_gone
 pytestmark = pytest.mark.anyio
 
 
-async def other_model(name, request):
+async def other_model(name, request, scope):
     yield Delta(0, f"{name} got {request.prompts[0]} and {request.prompts[1]}")
 
 

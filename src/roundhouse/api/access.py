@@ -4,6 +4,7 @@ import hmac
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,48 +18,66 @@ from roundhouse.store.keys import Key
 _OPEN = ("/health", "/ready")
 _FOR_INFERENCE = (
     *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
-    *("/v1/classify", "/v1/audio/", "/predict/", "/BertService/", "/metrics"),
+    *("/v1/classify", "/v1/audio/", "/predict/", "/pipelines/", "/BertService/", "/metrics"),
 )
 
 
 class Access:
-    def __init__(self, app: ASGIApp, database: Database, options: AccessOptions) -> None:
-        self._app, self._database, self._options = app, database, options
+    """On a port that is only for inference, every route is."""
+
+    def __init__(self, app: ASGIApp, guard: "Guard", only_inference: bool = False) -> None:
+        self._app, self._guard, self._only_inference = app, guard, only_inference
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        kind = {"inference": self._only_inference or path.startswith(_FOR_INFERENCE), "open_": path in _OPEN}
+        scope["trusted"] = self._guard.admit(Headers(scope=scope), scope["scheme"], scope["facts"], **kind)
+        await self._app(scope, receive, send)
+
+
+class Guard:
+    """One for all of a server's ports, so that a key's rate holds across them."""
+
+    def __init__(self, database: Database, options: AccessOptions) -> None:
+        self._database, self.options = database, options
         self._owner = Key("local", keys.fingerprint(options.token), "admin")
         given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
         self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
         self._allowances: dict[bytes, tuple[float, float]] = {}  # by key: requests left, and as of when
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = Headers(scope=scope), scope["path"]
+    def admit(
+        self, headers: Headers, scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
+    ) -> bool:
+        """Raises, or says whether the caller has a key or needs none."""
         known = [*self._given, *keys.read(self._database)]  # read each time, so that revoking takes effect at once
-        closed = bool(known) or self._options.public
-        self._check_browser(headers, scope["scheme"], closed)
+        closed = bool(known) or self.options.public
+        self._check_browser(headers, scheme, closed)
+        if not closed:
+            return True
         key = _presented(headers, [*known, self._owner])
-        scope["trusted"] = bool(key) or not closed
-        if closed and path not in _OPEN:
+        if not open_:
             if not key:
                 raise Unauthorized("This server needs a valid key, sent as 'Authorization: Bearer KEY'.")
-            scope["facts"]["key"] = key.name
-            if key.role != "admin" and not path.startswith(_FOR_INFERENCE):
+            facts["key"] = key.name
+            if key.role != "admin" and not inference:
                 raise Forbidden("This route needs an admin key.")
             self._spend(key)
-        await self._app(scope, receive, send)
+        return bool(key)
 
     def _check_browser(self, headers: Headers, scheme: str, closed: bool) -> None:
         """A page on another site must not reach a server on its visitor's machine, even by rebinding its own name."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if not closed and not is_loopback(name) and name not in self._options.allowed_hosts:
+        if not closed and not is_loopback(name) and name not in self.options.allowed_hosts:
             raise Forbidden(f"Without a key, the host {name!r:.100} is refused. Add it to allowed_hosts.")
-        if origin in self._options.allowed_origins:
+        if origin in self.options.allowed_origins:
             return
         foreign = origin is not None and origin.lower() not in (f"{scheme}://{host}", f"https://{host}")
         if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise Forbidden("Requests from another site's pages are refused. Add its origin to allowed_origins.")
 
     def _spend(self, key: Key) -> None:
-        rate = key.rate or (self._options.rate_limit if key.role == "inference" else None)
+        rate = key.rate or (self.options.rate_limit if key.role == "inference" else None)
         if rate is None:
             return
         now = time.monotonic()

@@ -9,32 +9,29 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from roundhouse.api import admin, jobs, paddlehub, scoring
-from roundhouse.api.access import Access
+from roundhouse.api import admin, jobs, paddle_pipeline, paddlehub, pipelines, scoring
+from roundhouse.api.access import Access, Guard
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
-from roundhouse.api.openai import audio, embeddings, files, fine_tuning
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning
 from roundhouse.api.openai import routes as openai
-from roundhouse.api.policy import AccessOptions
+from roundhouse.bulk.batches import Batches
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
 from roundhouse.training.queue import Queue
 
 
-def create_app(pool: Pool, queue: Queue, access: AccessOptions, stop: Callable[[], None]) -> FastAPI:
-    guards = [Middleware(Exchange), Middleware(Access, pool.instance.database, access)]
-    if access.allowed_origins:
-        methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
-        cors = Middleware(CORSMiddleware, access.allowed_origins, methods, ["*"], expose_headers=exposed)
-        guards.insert(0, cors)
-    app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
-    for dialect in (openai, embeddings, scoring, audio, paddlehub):
+def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
+    app = _guarded(guard, only_inference=False)
+    for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
+    batches.add_routes(app, bulk, pool.instance.database)
     fine_tuning.add_routes(app, queue, pool.instance.database)
     jobs.add_routes(app, queue)
     admin.add_routes(app, pool, stop)
+    _add_metrics(app, pool)
 
     @app.get("/health")
     async def health() -> Response:
@@ -46,9 +43,28 @@ def create_app(pool: Pool, queue: Queue, access: AccessOptions, stop: Callable[[
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "not ready", **({"models": reasons} if request.scope["trusted"] else {})}, 503)
 
+    return app
+
+
+def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> FastAPI:
+    """For a port that a Paddle Serving pipeline asks for."""
+    app = _guarded(guard, only_inference=True)
+    _add_metrics(app, pool) if protocol == "metrics" else paddle_pipeline.add_routes(app, pool, model)
+    return app
+
+
+def _add_metrics(app: FastAPI, pool: Pool) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
+        return Response(await status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
+
+
+def _guarded(guard: Guard, *, only_inference: bool) -> FastAPI:
+    guards = [Middleware(Exchange), Middleware(Access, guard, only_inference)]
+    if origins := guard.options.allowed_origins:
+        methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
+        guards.insert(0, Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
+    app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

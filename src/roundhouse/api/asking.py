@@ -9,9 +9,11 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
+from roundhouse.core import limits
 from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events
-from roundhouse.core.events import Event, Usage
+from roundhouse.core.errors import CodeFailed
+from roundhouse.core.events import Event, Piece, Result, Usage
 from roundhouse.core.requests import Question
 from roundhouse.pool.pool import Pool
 
@@ -37,6 +39,19 @@ async def ask(pool: Pool, http: Request, model: str, request: Question) -> tuple
     for event in received[-1:]:
         note(http, event)
     return received, headers
+
+
+async def gather(events: Events) -> tuple[Result | None, list[Any]]:
+    """A call's one result, or else the pieces of its stream as JSON data."""
+    result, pieces, size = None, list[Any](), 0
+    async for event in events:
+        if isinstance(event, Result):
+            result = event
+        elif isinstance(event, Piece):
+            pieces.append(plain(event.value))
+            if (size := size + 256 + len(dump(pieces[-1]))) > limits.RESULT_BYTES:
+                raise CodeFailed(f"The results are over {limits.RESULT_BYTES} bytes. Ask for them as a stream.")
+    return result, pieces
 
 
 def note(http: Request, event: Event) -> None:

@@ -41,19 +41,23 @@ def only(*accepted: object) -> Any:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    too_large = TooLarge(f"The body is over the limit of {limits.BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+    return parse_json(await read_bytes(request, limits.BODY_BYTES))
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    too_large = TooLarge(f"The body is over the limit of {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     raw = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for piece in request.stream():
                 raw += piece
-                if len(raw) > limits.BODY_BYTES:
+                if len(raw) > limit:
                     raise too_large
     except TimeoutError:
         raise InvalidRequest(f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
-    return parse_json(bytes(raw))
+    return bytes(raw)
 
 
 def parse_json(raw: bytes) -> dict[str, Any]:

@@ -20,7 +20,19 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
+_OF_OPS = {
+    "invalid_request": 400,
+    "not_implemented": 501,
+    "timeout": 504,
+    "deadline": 504,
+    **dict.fromkeys(["model_error", "model_refused", "remote_error"], 502),
+    **dict.fromkeys(["worker_died", "model_unavailable", "stuck"], 503),
+}
+
+
 def status_of(error: errors.RoundhouseError) -> int:
+    if isinstance(error, errors.OpFailed):
+        return _OF_OPS.get(error.details["code"], 500)
     return next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), 500)
 
 
@@ -28,7 +40,8 @@ def error_body(error: errors.RoundhouseError, status: int | None = None) -> dict
     status = status or status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     message, field = (text and text.encode(errors="replace").decode() for text in (error.message, error.field))
-    return {"error": {"message": message, "type": kind, "param": field, "code": error.code}}
+    of_op = {key: error.details[key] for key in ("op", "code") if key in error.details}
+    return {"error": {"message": message, "type": kind, "param": field, "code": error.code, **of_op}}
 
 
 def error_response(error: errors.RoundhouseError, status: int | None = None) -> JSONResponse:

@@ -29,7 +29,9 @@ class Exchange:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(scope=scope).get("x-request-id", "")
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        logs.trace_parent.set(headers.get("traceparent", "")[:200])
         identity = given if re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else secrets.token_hex(8)
         logs.request_id.set(identity)
         facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these

@@ -1,20 +1,20 @@
 """PaddleHub Serving's `/predict/{module}`, and `bert_service`'s `/BertService/inference`."""
 
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from roundhouse.api.asking import Json, ask, begin, dump, plain, reply, server_event
+from roundhouse.api.asking import Json, ask, begin, gather, plain, reply, server_event
 from roundhouse.api.body import Body, read_json, validate
 from roundhouse.api.errors import error_response, status_of
 from roundhouse.api.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_list
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import CodeFailed, InvalidRequest, NotFound, RoundhouseError, fit_to_show
+from roundhouse.core.errors import CodeFailed, InvalidRequest, NotFound, OpFailed, RoundhouseError, fit_to_show
 from roundhouse.core.events import Piece, Result
 from roundhouse.core.tasks import Call, Classify, Embed, Pair, Tokens
 from roundhouse.core.uris import read_base64
@@ -64,7 +64,9 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
             request.scope["facts"]["error"] = error.code
             retry = {name: value for name, value in error_response(error).headers.items() if "content" not in name}
             return reply(
-                _envelope("101", error.message), retry, 200 if isinstance(error, CodeFailed) else status_of(error)
+                _envelope("101", error.message),
+                retry,
+                200 if isinstance(error, CodeFailed | OpFailed) else status_of(error),
             )
 
     @app.post("/BertService/inference")
@@ -97,24 +99,16 @@ async def _call(pool: Pool, http: Request, name: str, arguments: Json) -> Respon
         if "text/event-stream" in http.headers.get("accept", ""):
             first = await anext(events, None)
             return Stream(_stream(first, events), "text/event-stream", headers, resources.pop_all())
-        results, size = list[Any](), 0
-        async for event in events:
-            if isinstance(event, Result):
-                results = plain(event.value)
-            elif isinstance(event, Piece):
-                results.append(plain(event.value))
-                if (size := size + 64 + len(dump(results[-1]))) > limits.RESULT_BYTES:
-                    raise CodeFailed(f"The results are over {limits.RESULT_BYTES} bytes. Ask for them as a stream.")
-    return reply(_envelope("000", "", results), headers)
+        result, pieces = await gather(events)
+    return reply(_envelope("000", "", plain(result.value) if result else pieces), headers)
 
 
 async def _stream(event: object, events: Events) -> AsyncGenerator[bytes, None]:
     try:
-        with suppress(StopAsyncIteration):
-            while event:
-                if isinstance(event, Piece | Result):
-                    yield server_event(_envelope("000", "", plain(event.value)))
-                event = await anext(events)
+        while event:
+            if isinstance(event, Piece | Result):
+                yield server_event(_envelope("000", "", plain(event.value)))
+            event = await anext(events, None)
     except Exception as error:
         yield server_event(_envelope("101", fit_to_show(error).message))
     yield b"data: [DONE]\n\n"

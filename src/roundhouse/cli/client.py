@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import secrets
+import select
 import socket
 import ssl
 import threading
@@ -26,6 +27,7 @@ from roundhouse.store.instance import Instance
 class Client:
     def __init__(self, server: daemon.Daemon, timeout: float | None = None) -> None:
         self.server, self._timeout = server, timeout
+        self._kept: dict[int, http.client.HTTPConnection] = {}  # by thread
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         """The answer's JSON, with progress shown on the way."""
@@ -43,6 +45,24 @@ class Client:
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise Unavailable(f"The server on port {self.server.port} does not answer: {error}.") from None
         raise Unavailable(f"The server on port {self.server.port} ended before it answered.")
+
+    def post(self, path: str, body: bytes, kind: str) -> tuple[int, Any]:
+        """The status and the JSON. Each thread keeps its connection, until `hang_up`."""
+        headers = {"Authorization": f"Bearer {self.server.token}", "Content-Type": kind}
+        connection = self._kept.get(thread := threading.get_ident()) or self._kept.setdefault(thread, self._connect())
+        try:
+            if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+                connection.close()  # the server has closed it as idle; the request opens another
+            connection.request("POST", path, body, headers)
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+        except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
+            raise Unavailable(f"The server on port {self.server.port} does not answer: {error}.") from None
+
+    def hang_up(self) -> None:
+        for connection in list(self._kept.values()):
+            with contextlib.suppress(OSError, AttributeError):
+                connection.sock.shutdown(socket.SHUT_RDWR)
 
     def _connect(self) -> http.client.HTTPConnection:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.server.host, self.server.host)
@@ -88,7 +108,8 @@ def connect(port: int | None, *, training: bool = False) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def _temporary(config: Config, instance: Instance, training: bool) -> Iterator[Client]:
-    from roundhouse.cli.server import Server, run_loop
+    from roundhouse.cli.server import Server
+    from roundhouse.core.lifetime import run_loop
 
     logging.getLogger("roundhouse.pool").setLevel(logging.CRITICAL)  # the command reports its own error
     with socket.create_server(("127.0.0.1", 0)) as bound:
@@ -96,7 +117,9 @@ def _temporary(config: Config, instance: Instance, training: bool) -> Iterator[C
         record = daemon.Daemon(*address, instance.name, os.getpid(), 0, token, temporary=True)
         private = replace(config, admin_key=token, drain_timeout=0, tls_cert=None, tls_key=None)
         server = Server(private, instance, record)
-        thread = threading.Thread(target=run_loop, args=[server.serve(bound, training=training)], daemon=True)
+        thread = threading.Thread(
+            target=run_loop, args=[server.serve(bound, training=training, lasting=False)], daemon=True
+        )
         with daemon.owning(instance.database.home, record):
             thread.start()
             try:

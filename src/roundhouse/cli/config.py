@@ -26,6 +26,7 @@ class Declared:
     engine: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     command: Sequence[str] | None = None
+    always: bool = False  # it is from the command line, so it takes its name at every start
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Config:
     tls_cert: str | None = None
     tls_key: str | None = None
     trainers: Mapping[str, str] = field(default_factory=dict)
-    models: Mapping[str, Declared] = field(default_factory=dict)
+    models: Mapping[str, Declared] = field(default_factory=dict)  # and the pipelines
 
 
 def read_config(flags: Mapping[str, Any], path: Path | None = None) -> Config:
@@ -85,13 +86,31 @@ def _read_file(path: Path) -> dict[str, Any]:
             elif key == "trainers":
                 values[key] = _trainers(value, folder, where)
             elif key == "pipelines":
-                raise InvalidRequest("This version of Roundhouse has no pipelines.")
+                values[key] = _pipelines(value, folder, where)
             elif key not in _CONVERTERS:
-                raise unknown_key(key, key, [each.name for each in fields(Config)])
+                raise unknown_key(key, key, [*(each.name for each in fields(Config)), "pipelines"])
             else:
                 converted = _CONVERTERS[key](key, value)
                 values[key] = anchored(converted, folder) if key.startswith("tls_") else converted
+        for name, pipeline in values.pop("pipelines", {}).items():
+            where[:] = ["pipelines", name]
+            if values.setdefault("models", {}).setdefault(name, pipeline) is not pipeline:
+                raise InvalidRequest(f"A model is named {name} too.")
     return values
+
+
+def _pipelines(table: object, folder: Path, where: list[str]) -> dict[str, Declared]:
+    if not isinstance(table, dict):
+        raise InvalidRequest(
+            'Declare each pipeline under [pipelines], as NAME = "file.py" or as a table with a source.'
+        )
+    entries = {name: {"source": entry} if isinstance(entry, str) else entry for name, entry in table.items()}
+    pipelines = _models(entries, folder, where)
+    for name, pipeline in pipelines.items():
+        where[1:] = [name]
+        if not (pipeline.source.endswith(".py") and os.path.isfile(pipeline.source)):
+            raise InvalidRequest(f"There is no Python file {pipeline.source}.")
+    return pipelines
 
 
 def _trainers(table: object, folder: Path, where: list[str]) -> dict[str, str]:

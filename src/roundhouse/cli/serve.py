@@ -6,6 +6,7 @@ import re
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ def serve(
         list[str] | None,
         typer.Argument(metavar="[NAME=]SOURCE...", help="Hugging Face ids, folders, files, modules or URLs."),
     ] = None,
+    pipeline: Annotated[list[str] | None, typer.Option(metavar="FILE.py", help="Serve its pipelines too.")] = None,
     port: Port = None,
     host: Annotated[str | None, typer.Option(help="Beyond loopback, it needs a key.  [default: 127.0.0.1]")] = None,
     strategy: Strategy = None,
@@ -45,9 +47,19 @@ def serve(
 ) -> None:
     """Run the server."""
     from roundhouse.cli.config import read_config
+    from roundhouse.cli.pipelines import declared
 
     settings = read_config(context.params | {"port": detached_on or port}, config)
-    named = name_sources(sources or [])
+    scripts = [each for each in sources or [] if each.endswith(".py") and "=" not in each]
+    named = name_sources([each for each in sources or [] if each not in scripts])
+    for name, each in declared([*scripts, *(pipeline or [])]).items():
+        if name in named:
+            raise InvalidRequest(f"A model and a pipeline are both named {name}.")
+        earlier = settings.models.get(name)
+        each = (
+            replace(each, settings=earlier.settings, options={**earlier.options, **each.options}) if earlier else each
+        )
+        settings = replace(settings, models={**settings.models, name: each})
     if detach and not detached_on:
         from roundhouse.cli.detach import detach as start
 

@@ -8,7 +8,6 @@ import os
 import secrets
 import signal
 import socket
-import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from importlib import import_module
 from typing import Any
@@ -16,11 +15,13 @@ from typing import Any
 import psutil
 
 from roundhouse.api.policy import AccessOptions, is_loopback
+from roundhouse.bulk.batches import Batches
 from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars, StderrHandler
+from roundhouse.cli.ports import Ports
 from roundhouse.core import logs, machine
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
-from roundhouse.core.lifetime import STOP_SIGNALS
+from roundhouse.core.lifetime import STOP_SIGNALS, run_loop
 from roundhouse.pool import status
 from roundhouse.pool.pool import Change, Pool, PoolOptions
 from roundhouse.store import daemon, keys
@@ -92,15 +93,6 @@ def run(
                 instance.release()
 
 
-def run_loop(main: Coroutine[Any, Any, None]) -> None:
-    if sys.platform == "win32":
-        asyncio.run(main)
-    else:
-        import uvloop
-
-        uvloop.run(main)
-
-
 class Server:
     def __init__(self, config: Config, instance: Instance, record: daemon.Daemon) -> None:
         self._config, self._instance, self._record = config, instance, record
@@ -118,30 +110,47 @@ class Server:
         start: Callable[[Pool], Coroutine[Any, Any, None]] | None = None,
         *,
         training: bool = True,
+        lasting: bool = True,
     ) -> None:
+        """A server that is not `lasting` opens no other port and works on no batch."""
         config, cores = self._config, self._config.threads or machine.cores()
         options = PoolOptions(
             config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
         )
         pool = Pool(self._instance, options)
         queue = Queue(pool, config.trainers, cores)
+        # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
+        guard = asyncio.create_task(self._guard())
+        pool.ports = ports = Ports(pool, config, bound, lambda: asyncio.shield(guard)) if lasting else None
+        bulk = Batches(self._instance, lambda route, line: execute(app, route, line))
         starting = asyncio.create_task(start(pool) if start else asyncio.sleep(0))
         try:
             if training:
                 queue.resume()
-            await self._listen(pool, queue, bound)
+            await guard
+            from roundhouse.api.app import create_app
+            from roundhouse.api.listener import Listener
+            from roundhouse.api.openai.batches import execute
+
+            app = create_app(pool, queue, bulk, guard.result(), self.stop)
+            self._listener = Listener(app, config.drain_timeout, config.tls_cert, config.tls_key)
+            if lasting:
+                bulk.resume()
+            if not self._stopping.is_set():
+                await self._listener.listen(bound)
         finally:
             starting.cancel()
+            await bulk.close()
+            if ports:
+                await ports.close()
             await queue.close()
             await pool.close()
         if starting.done() and not starting.cancelled():
             starting.result()
 
-    async def _listen(self, pool: Pool, queue: Queue, bound: socket.socket) -> None:
-        # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
+    async def _guard(self) -> Any:
         await asyncio.to_thread(import_module, "roundhouse.api.app")
-        from roundhouse.api.app import create_app
-        from roundhouse.api.listener import Listener
+        from roundhouse.api.access import Guard
 
         config = self._config
         access = AccessOptions(
@@ -153,11 +162,7 @@ class Server:
             allowed_hosts=config.allowed_hosts,
             allowed_origins=config.allowed_origins,
         )
-        self._listener = Listener(
-            create_app(pool, queue, access, self.stop), config.drain_timeout, config.tls_cert, config.tls_key
-        )
-        if not self._stopping.is_set():
-            await self._listener.listen(bound)
+        return Guard(self._instance.database, access)
 
     def stop(self) -> None:
         """Take no new connection, and let the requests under way finish. Asked twice, stop at once."""
@@ -173,7 +178,7 @@ class Server:
                 each.source,
                 each.adapter,
                 each.settings,
-                declared=True,
+                declared=not each.always,
                 engine=each.engine,
                 options=each.options,
                 command=each.command,
@@ -197,7 +202,7 @@ class Server:
                         bars.update(f"{name}: {progress.task}", progress.done, progress.total)
         errors = [error for load in loads.values() if (error := load.exception())]
         if (errors and strict) or (
-            named
+            (named or any(each.always for each in self._config.models.values()))
             and len(errors) == len(loads)
             and not any(pool.names[name].record for name in loads.keys() & pool.names.keys())
         ):

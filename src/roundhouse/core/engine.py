@@ -1,5 +1,6 @@
 """The one call shape, and what an engine is given when it loads."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Host:
     folder: Callable[[Mapping[str, str]], Path] = _no_folder  # the same files in a folder, under their own names
     replica: int = 0  # the lowest number that no other worker of this model had when this one started
     cores: int = 1  # the most that can be granted, for a library whose threads are fixed when it loads
+    loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.get_running_loop  # on which `run` is called
 
 
 class Blueprint(Protocol):
@@ -57,6 +59,7 @@ class Blueprint(Protocol):
 Planner = Callable[[ModelSpec, Host], Blueprint]
 """What an entry point in the group `roundhouse.engines` names. It and `load` run in a thread, and may block."""
 
+INNER_TASKS = ("adapt", "inspect")  # which clients do not ask for
 _TASKS = {
     "generate": "chat and completions",
     "embed": "embeddings",
@@ -71,5 +74,5 @@ _TASKS = {
 
 def check_task(info: ModelInfo, task: str) -> None:
     if info.tasks and task not in info.tasks:
-        offered = " and for ".join(_TASKS.get(each, each) for each in info.tasks if each != "adapt")
+        offered = " and for ".join(_TASKS.get(each, each) for each in info.tasks if each not in INNER_TASKS)
         raise WrongTask(f"This model is for {offered}, not for {_TASKS.get(task, task)}.", "model")

@@ -2,7 +2,8 @@
 
 import logging
 import secrets
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 
 class RoundhouseError(Exception):
@@ -10,10 +11,11 @@ class RoundhouseError(Exception):
 
     code: ClassVar[str] = "internal_error"
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, details: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.field = field
+        self.details = details or {}
 
 
 class InvalidRequest(RoundhouseError, ValueError):
@@ -44,6 +46,18 @@ class CodeFailed(RoundhouseError):
     """A user's own code raised, and the message is that of its exception."""
 
     code = "code_failed"
+
+
+class OpFailed(RoundhouseError):
+    """A step of a pipeline failed. Its `details` are the `op`, a `code`, the bare `cause`, and a dialect's `number`."""
+
+    code = "op_failed"
+
+    @classmethod
+    def of(cls, op: str, code: str, cause: str, number: int | None = None) -> "OpFailed":
+        """Code that does not know which op it runs in leaves that empty."""
+        message = f"The op {op!r} failed: {cause}" if op else cause
+        return cls(message, None, {"op": op, "code": code, "cause": cause, "number": number})
 
 
 class Unauthorized(RoundhouseError):
@@ -95,12 +109,12 @@ class Unavailable(RoundhouseError):
     code = "model_unavailable"
 
 
-def from_code(code: str, message: str, field: str | None) -> RoundhouseError:
+def from_code(code: str, message: str, field: str | None, details: Mapping[str, Any] | None = None) -> RoundhouseError:
     """Rebuild an error that crossed a process boundary."""
     kinds = [RoundhouseError]
     for kind in kinds:
         if kind.code == code:
-            return kind(message, field)
+            return kind(message, field, details)
         kinds.extend(kind.__subclasses__())
     return RoundhouseError(message, field)
 

@@ -40,6 +40,7 @@ class ModelInfo:
     reason: str = ""  # why this strategy
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
     tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
+    details: Mapping[str, Any] = field(default_factory=dict)  # of a pipeline: its `ops`, `models` and `ports`
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +155,21 @@ class Piece:
     value: Any
 
 
+STAGES = ("wait", "preprocess", "process", "postprocess", "handover")
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """A pipeline's request, which began at this time since the epoch.
+
+    A span is an attempt by an op: its name, when it was queued, the seconds of each of the `STAGES`, and its error's
+    code or None.
+    """
+
+    began: float
+    spans: Sequence[Sequence[Any]]
+
+
 Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage) | (
-    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece
+    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece | Trace
 )

@@ -7,8 +7,15 @@ from roundhouse.core.errors import ModelError
 
 
 def require(module: str, extra: str, purpose: str) -> None:
-    if find_spec(module) is None:
+    if not _is_installed(module):
         raise ModelError(f"{purpose} needs {module}, which is not installed. Install it with: {_command(extra)}")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # a package above it
+        return False
 
 
 def _command(extra: str) -> str:

@@ -4,10 +4,15 @@ Everywhere, a worker exits when its pipe closes. That needs the worker to run Py
 it instead, it is asked to as well.
 """
 
+import asyncio
 import ctypes
+import io
+import os
 import signal
 import sys
+from collections.abc import Coroutine
 from functools import cache
+from typing import Any, BinaryIO
 
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, *([signal.SIGBREAK] if hasattr(signal, "SIGBREAK") else [])]
 
@@ -17,6 +22,18 @@ def die_with_parent() -> None:
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         prctl(pr_set_pdeathsig, signal.SIGKILL)
+
+
+def take_standard_streams() -> tuple[int, BinaryIO]:
+    """Make the pipes to the parent private: whatever is printed goes to the log, and nothing can be read."""
+    incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # the process is killed rather than ended
+    if sys.platform != "win32":  # a fork in a user's code must not keep the pipe open after this process has died
+        os.register_at_fork(after_in_child=lambda: os.dup2(0, outgoing.fileno(), inheritable=False))
+    return incoming, outgoing
 
 
 def prctl(option: int, value: int) -> None:
@@ -46,3 +63,12 @@ if sys.platform == "win32":
         limits[4] = kill_on_close
         kernel.SetInformationJobObject(job, extended_limits, limits, ctypes.sizeof(limits))
         return job
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    if sys.platform == "win32":
+        asyncio.run(main)
+    else:
+        import uvloop
+
+        uvloop.run(main)

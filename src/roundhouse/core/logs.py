@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the caller's W3C header
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])

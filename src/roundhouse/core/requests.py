@@ -192,7 +192,14 @@ class Score:
     adapter: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """Yields a `Result` with the state of each op of a pipeline."""
+
+    task: ClassVar[str] = "inspect"
+
+
 Question = Generate | Task
 """What clients may ask."""
 
-Request = Question | Score | Attach | Detach
+Request = Question | Score | Attach | Detach | Inspect

@@ -20,6 +20,7 @@ class ModelSpec:
     options: Mapping[str, Any] | None = None  # JSON data, which the engine reads
     url: str | None = None  # of a server that runs the model
     command: Sequence[str] | None = None  # that starts such a server; only the config file can give one
+    origin: str | None = None  # where a pipeline's file was, beside which its data still is
 
     @cached_property
     def base(self) -> "ModelSpec":

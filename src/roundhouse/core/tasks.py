@@ -1,7 +1,7 @@
 """The requests for all that is not text generation. Like those in `requests.py`, each checks itself."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from roundhouse.core import limits
@@ -129,6 +129,12 @@ class Call:
     task: ClassVar[str] = "call"
     arguments: Mapping[str, Any]
     bulk: bool = False
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # further arguments, none of which may go unused
+    max_time: float | None = None  # for a pipeline
+    dialect: str | None = None  # the arguments are another tool's message, which the pipeline reads itself
+
+    def __post_init__(self) -> None:
+        check_number("timeout", self.max_time, 0, limits.SECONDS)
 
 
 Task = Embed | Rerank | Classify | Transcribe | Speak | Call

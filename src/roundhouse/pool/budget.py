@@ -55,7 +55,7 @@ def explain(limits: Mapping[str, int], footprint: Footprint, fixed: Claims) -> s
     resource = short_of(limits, need) or short_of(limits, need, fixed) or "ram"
     where = "RAM" if resource == "ram" else f"memory on {resource}"
     taken = usage(need, fixed)[resource] - usage(need)[resource]
-    held = f", of which pinned models and other servers hold {show_size(taken)}" if taken else ""
+    held = f", of which pinned models, busy pipelines and other servers hold {show_size(taken)}" if taken else ""
     growth = show_size(footprint.growth.get(resource, 0))
     return (
         f"The model needs {show_size(usage(need)[resource])} of {where} ({growth} "

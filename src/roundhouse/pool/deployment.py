@@ -110,6 +110,11 @@ class Deployment:
         return sum(replica.leases.total() for replica in self.replicas)
 
     @property
+    def calling(self) -> bool:
+        """Whether its requests under way may need other models before they can end."""
+        return self.spec.engine == "pipeline" and self.leases > 0
+
+    @property
     def pinned(self) -> bool:
         return bool(self.resident and self.demand and self.demand.pinned_by)
 

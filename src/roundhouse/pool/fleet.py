@@ -137,6 +137,11 @@ class Fleet:
             replica.bulk += ticket.bulk
             ticket.result.set_result(Lease(spec, deployment, replica))
             return None
+        if ticket.inner and deployment and deployment.footprint and not deployment.replicas:
+            callers = budget.merge(each.claims() for each in self.deployments.values() if each.calling or each.pinned)
+            if budget.short_of(self.limits, budget.claims_of(deployment.footprint, "new"), callers):
+                self._refuse(ticket, NoRoom(budget.explain(self.limits, deployment.footprint, callers)))
+                return None
         if not ticket.swap and now - ticket.arrived > ticket.patience:
             self._refuse(ticket, Unavailable(f"The model was not ready within {ticket.patience:g} seconds."))
             return None
@@ -167,6 +172,7 @@ class Fleet:
         def spared(each: Deployment) -> bool:
             return (
                 each in pinned
+                or each.calling
                 or (each in awaited and each is not deployment)
                 or (ticket.gives_way(now) and each.leases > 0)
             )
@@ -175,6 +181,13 @@ class Fleet:
             replaced = bool(each.demand and each.demand.names == own)
             return each.resident, each.leases > 0, not replaced, each.last_used
 
+        # A busy pipeline goes only if it must, and then first: until it has drained, its models may come and go.
+        callers = [each for each in loaded if each.calling and each not in pinned]
+        if callers and budget.short_of(self.limits, need, fixed, *(each.claims() for each in callers)):
+            for each in callers:
+                each.yielding = not ticket.gives_way(now)
+            awaited.discard(deployment)
+            return False
         fixed = budget.merge([fixed, *(each.claims() for each in loaded if spared(each))])
         candidates = [(each, each.claims()) for each in sorted(loaded, key=last_to_go) if not spared(each)]
         victims = budget.victims(self.limits, need, budget.merge([fixed, self._lent()]), candidates)

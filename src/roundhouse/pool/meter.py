@@ -6,7 +6,7 @@ from typing import Self
 
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.core.events import Delta, Usage
+from roundhouse.core.events import Delta, Trace, Usage
 from roundhouse.pool.metrics import Metrics
 
 
@@ -28,6 +28,9 @@ class Meter:
         metrics.queue_seconds.labels(model).observe(time.monotonic() - self._arrived)
         try:
             async for event in events:
+                if isinstance(event, Trace):
+                    metrics.timings.record(model, event)
+                    continue
                 if first is None and isinstance(event, Delta):
                     first = time.monotonic()
                     metrics.first_token.labels(model).observe(first - self._arrived)

@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from roundhouse.pool.timings import Timings
+
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 200, 500)
 
@@ -9,6 +11,8 @@ _RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 200, 500)
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        self.timings = Timings()
+        registry.register(self.timings)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, ("model", *labels), "roundhouse", registry=registry)

@@ -1,4 +1,4 @@
-"""Names, the requests that are made to them, and the changes that are made to them meanwhile."""
+"""Names, and the changes that are made to them while they answer requests."""
 
 import asyncio
 import contextlib
@@ -6,23 +6,23 @@ import json
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from roundhouse.core import limits, machine
 from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events, Report
-from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, RoundhouseError, fit_to_show
+from roundhouse.core.errors import InvalidRequest, ModelError, NotFound, RoundhouseError, fit_to_show
 from roundhouse.core.events import ModelInfo, Progress
 from roundhouse.core.progress import reporting
-from roundhouse.core.requests import Generate, Question, Request
+from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.deployment import Demand, Deployment
 from roundhouse.pool.fleet import Fleet
-from roundhouse.pool.meter import Meter
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
+from roundhouse.pool.requests import Requests
 from roundhouse.pool.settings import Settings, check_name, check_options
 from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Ticket
@@ -59,15 +59,28 @@ class Change:
     command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
 
 
+class Ports(Protocol):
+    """Listeners that a name has to itself, by protocol."""
+
+    async def open(self, name: str, wanted: Mapping[str, int]) -> None: ...
+
+    def keep(self, name: str, wanted: Sequence[int]) -> None: ...
+
+
 class Pool:
     def __init__(self, instance: Instance, options: PoolOptions) -> None:
         self.instance, self.metrics, self._options = instance, Metrics(), options
         memory = {"ram": machine.default_budget(machine.memory()), **options.memory}
         cores = options.threads or machine.cores()
-        supervisor = Supervisor(instance.database.home, memory, options.hang_timeout, self._call, self.metrics, cores)
+        supervisor = Supervisor(
+            instance.database.home, memory, options.hang_timeout, self._forward, self.metrics, cores
+        )
         self.fleet = Fleet(instance, supervisor, memory, cores)
         self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._requests = Requests(self.fleet, self.find, self.metrics, options.max_queue)
+        self.run, self.info = self._requests.run, self._requests.info
+        self.ports: Ports | None = None
         self._configure()
 
     def find(self, name: str) -> Name:
@@ -75,41 +88,6 @@ class Pool:
             known = f"There is: {', '.join(sorted(self.names)[:20])}." if self.names else "This server has none yet."
             raise NotFound(f"There is no model {name!r:.{limits.NAME_LENGTH + 2}}. {known}", "model")
         return self.names[name]
-
-    @contextlib.asynccontextmanager
-    async def run(self, model: str, request: Question) -> AsyncIterator[tuple[str, Events]]:
-        """The version that answers, and its events. The version stays loaded until the block ends."""
-        name = self.find(model)
-        with Meter(self.metrics, model) as meter:
-            if name.open_requests >= self._options.max_queue:
-                raise Overloaded(
-                    f"The model's queue is full: it holds {self._options.max_queue} requests. Try again shortly."
-                )
-            draw, max_time = name.draw(), request.stops.max_time if isinstance(request, Generate) else None
-            ticket = Ticket(model, lambda: name.route(draw), request.bulk, patience=max_time or limits.QUEUE_SECONDS)
-            name.open_requests += 1
-            try:
-                async with self.fleet.lease(ticket) as lease:
-                    assert lease.replica.worker
-                    name.has_served = True
-                    if isinstance(request, Generate):
-                        request = replace(name.settings.apply(request), adapter=lease.adapter)
-                        if max_time:
-                            left = max(0, max_time - (time.monotonic() - ticket.arrived))
-                            request = replace(request, stops=replace(request.stops, max_time=left))
-                    async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request))) as events:
-                        yield lease.spec.version, events
-            finally:
-                name.open_requests -= 1
-
-    async def info(self, model: str) -> ModelInfo:
-        """What a name's model is. That is known once it has been loaded, so this may load it."""
-        name = self.find(model)
-        if name.record and (known := self.fleet.deployment(name.serving[0].spec).info):
-            return known
-        async with self.fleet.lease(Ticket(model, lambda: name.route(1))) as lease:
-            assert lease.deployment.info
-            return lease.deployment.info
 
     def change(self, model: str, change: Change) -> asyncio.Task[None]:
         """Create, swap or configure a name. The task ends once that serves, whether or not anyone waits for it."""
@@ -163,6 +141,7 @@ class Pool:
             versions.extend(name.record.versions if name.record else ())
             name.error, name.required = None, False
             self._commit(name, None)
+            self.metrics.timings.forget(model)
             await self._drain(name, serving)
 
         await asyncio.shield(self._in_turn(name, forget))
@@ -205,7 +184,10 @@ class Pool:
             show(None)
         [stored] = found
         base = change.base or self._placed(
-            ModelSpec(stored.engine, stored.files, options=change.options or None, url=stored.url), settings
+            ModelSpec(
+                stored.engine, stored.files, options=change.options or None, url=stored.url, origin=stored.origin
+            ),
+            settings,
         )
         return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
 
@@ -214,20 +196,34 @@ class Pool:
             task.cancel()
         await self.fleet.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.to_thread(self.metrics.timings.close)
 
     def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
         """Code and other servers choose their own devices, so no strategy is part of their versions."""
-        if spec.engine in ("module", "external"):
+        if spec.engine in ("module", "pipeline", "external"):
             return spec
         return replace(spec, strategy=settings.strategy or self._options.strategy, kv_cache=settings.kv_cache)
 
-    async def _call(self, model: str, request: Request) -> Events:
-        """A worker's call to another model."""
-        if not isinstance(request, Question):
-            raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
-        async with self.run(model, request) as (_, events):
-            async for event in events:
-                yield event
+    def _forward(self, model: str, request: Request, scope: int | None) -> Events:
+        return self._requests.forward(model, request, scope)
+
+    async def _provide(self, name: Name, info: ModelInfo | None) -> None:
+        """What a pipeline needs before it serves: its models' names, and its ports."""
+        details = info.details if info else {}
+        wanted = details.get("models", {})
+        absent = [
+            each
+            for each in wanted
+            if each not in self.names or not (self.names[each].record or self.names[each].changes)
+        ]
+        for model in (each for each in absent if not wanted[each]):
+            raise ModelError(
+                f"The pipeline calls the unknown model {model!r:.{limits.NAME_LENGTH}}. "
+                "Serve it first, or give its op a source=."
+            )
+        await asyncio.gather(*(self.change(model, Change(wanted[model], load=False)) for model in absent))
+        if self.ports:
+            await self.ports.open(name.name, details.get("ports", {}))
 
     def _in_turn(self, name: Name, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         async def take_turn() -> None:
@@ -241,6 +237,11 @@ class Pool:
                 raise shown from None
             finally:
                 name.changes -= 1
+                if self.ports:
+                    infos = (self.fleet.deployment(version.spec).info for version in name.serving)
+                    self.ports.keep(
+                        name.name, [port for info in infos if info for port in info.details.get("ports", {}).values()]
+                    )
                 if not (name.record or name.changes or name.error):
                     del self.names[name.name]
                 self.fleet.reconcile()
@@ -299,6 +300,9 @@ class Pool:
         try:
             with self.instance.holding(spec):
                 async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
+                    await self._provide(name, info := lease.deployment.info)
+                    if info and info.details.get("ports"):  # only a loaded pipeline says which they are
+                        record = replace(record, settings={**record.settings, "pinned": True})
                     await self._record(name, record)
         except Exception:
             self.metrics.swaps.labels(name.name, "failed").inc()
@@ -319,12 +323,12 @@ class Pool:
         if not name.record:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
         for version in name.serving:
-            await self._touch(name, version.spec)
+            await self._provide(name, await self._touch(name, version.spec))
         name.error, name.has_served = None, True
 
-    async def _touch(self, name: Name, spec: ModelSpec) -> None:
-        async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)):
-            pass
+    async def _touch(self, name: Name, spec: ModelSpec) -> ModelInfo | None:
+        async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
+            return lease.deployment.info
 
     async def _drain(self, name: Name, versions: tuple[Version, ...]) -> None:
         """Unload these versions. A base stays if it is only an adapter's name that goes, or a name that was removed."""

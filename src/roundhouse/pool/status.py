@@ -1,11 +1,18 @@
 """The pool as admins and monitors see it."""
 
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 from prometheus_client import generate_latest
 
-from roundhouse.core.events import Progress
+from roundhouse.core.engine import INNER_TASKS
+from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.events import Progress, Result
+from roundhouse.core.requests import Inspect
 from roundhouse.pool import budget
 from roundhouse.pool.deployment import Deployment, State
 from roundhouse.pool.names import Name
@@ -33,7 +40,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "strategy": info.strategy if info else current and current.spec.strategy,
         "backend": info.backend if info else None,
         "reason": info.reason if info else None,
-        "tasks": [task for task in info.tasks if task != "adapt"] if info else None,
+        "tasks": [task for task in info.tasks if task not in INNER_TASKS] if info else None,
         "context": info.context if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "memory": dict(budget.usage(deployment.claims())) if deployment else {},
@@ -82,7 +89,24 @@ def unready(pool: Pool) -> dict[str, str]:
     return reasons
 
 
-def exposition(pool: Pool) -> bytes:
+async def stations(pool: Pool, names: Iterable[str]) -> dict[str, dict[str, Counter[str]]]:
+    """The state of each op of those names that are loaded pipelines, added up over their workers."""
+    found: dict[str, dict[str, Counter[str]]] = {}
+    for name in [pool.names[name] for name in names]:
+        for version in (each for each in name.serving if each.spec.engine == "pipeline"):
+            for worker in [
+                each.worker for each in pool.fleet.deployment(version.spec).replicas if each.serving and each.worker
+            ]:
+                with contextlib.suppress(TimeoutError, RoundhouseError):  # an async op may be holding its loop
+                    async with asyncio.timeout(1):
+                        [ops] = [event.value async for event in worker.run(Inspect()) if isinstance(event, Result)]
+                    for op, state in ops.items():
+                        found.setdefault(name.name, {}).setdefault(op, Counter()).update(state)
+    return found
+
+
+async def exposition(pool: Pool) -> bytes:
+    pool.metrics.timings.stations = await stations(pool, pool.names)
     metrics, status = pool.metrics, overview(pool)
     for gauge in (metrics.open, metrics.waiting, metrics.workers, metrics.memory):
         gauge.clear()

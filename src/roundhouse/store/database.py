@@ -46,6 +46,11 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         """CREATE TABLE modules (
             name TEXT NOT NULL, version TEXT NOT NULL, summary TEXT NOT NULL, files TEXT NOT NULL,
             created INTEGER NOT NULL, PRIMARY KEY (name, version))""",
+        # `record` is OpenAI's batch object, and `row` a line of its output. The rows go once that is written.
+        "CREATE TABLE batches (id TEXT PRIMARY KEY, instance TEXT NOT NULL, record TEXT NOT NULL)",
+        """CREATE TABLE batch_rows (
+            batch TEXT NOT NULL, line INTEGER NOT NULL, ok INTEGER NOT NULL, row TEXT NOT NULL,
+            PRIMARY KEY (batch, line))""",
     ],
 ]
 

@@ -16,13 +16,14 @@ from roundhouse.store import blobs, modules
 from roundhouse.store.database import Database
 from roundhouse.store.kinds import engine_for
 from roundhouse.store.layout import ADAPTER_CONFIG, SINGLE_FILES, all_files, list_folder, model_files, single_file
+from roundhouse.store.scripts import script_files
 
 _HUB_ID = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx)))?"
     r"(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
-_BUILT_IN = ("text", "encoder", "transformers", "whisper", "piper", "onnx", "gguf", "external", "module")
+_BUILT_IN = ("text", "encoder", "transformers", "whisper", "piper", "onnx", "gguf", "external", "module", "pipeline")
 
 Files = dict[str, str]
 
@@ -35,6 +36,7 @@ class Resolved:
     adapter: Files | None = None
     engine: str = "text"
     url: str | None = None
+    origin: str | None = None
 
 
 def default_name(source: str) -> str:
@@ -91,17 +93,22 @@ def resolve(
 
 
 def _not_a_model(database: Database, source: str, engine: str | None, report: Report) -> Resolved | None:
-    """A server, a module, or a folder for another package's engine. No download is ever taken for code."""
+    """A server, a module, a pipeline, or a folder for another package's engine. No download is ever taken for code."""
     folder = Path(source).expanduser() if _is_local(source) else None
     if is_url(source):
         return Resolved(source, {}, engine=engine or "external", url=_checked_url(source))
     if not folder and (installed := modules.matching(database, source)):
         return Resolved(f"{installed[-1].name}=={installed[-1].version}", installed[-1].files, engine="module")
     if not folder:
+        if source.endswith(".py") and "@" not in source:
+            raise ModelError(f"There is no file {source:.300}.")
         if engine == "module":
             raise ModelError(f"{source!r:.300} is neither a folder nor an installed module.")
         return None
     with _storing(source):
+        if folder.suffix == ".py" and folder.is_file() and engine in (None, "pipeline"):
+            files = {name: blobs.add(database.home, folder.parent / name, report) for name in script_files(folder)}
+            return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
         is_module = (folder / "module.py").is_file() and not (folder / "config.json").exists()
         if engine == "module" or (is_module and not engine):
             return Resolved(source, modules.store_folder(database, folder, report), engine="module")
@@ -200,7 +207,7 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
             folder, names = folder.parent, single_file(source, folder.name, os.listdir(folder.parent))
         else:
             raise ModelError(
-                f"{source} is a file, but neither GGUF nor ONNX. Name the folder that holds config.json and the "
+                f"{source} is a file, but not .gguf, .onnx or .py. Name the folder that holds config.json and the "
                 "safetensors files."
             )
         wait = ADAPTER_CONFIG not in names

@@ -25,12 +25,13 @@ def path_of(database: Database, upload: str) -> Path:
     return database.home.path / "uploads" / upload
 
 
-def add(database: Database, content: BinaryIO, filename: str, purpose: str) -> Upload:
-    identity = f"file-{secrets.token_hex(12)}"
+def add(database: Database, content: BinaryIO, filename: str, purpose: str, identity: str | None = None) -> Upload:
+    """A caller that gives the id can safely add the same file again after a crash."""
+    identity = identity or f"file-{secrets.token_hex(12)}"
     with replacing(path_of(database, identity)) as file:
         shutil.copyfileobj(content, file)
         row = (identity, filename, purpose, file.tell(), int(time.time()))
-    database.query("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", *row)
+    database.query("REPLACE INTO uploads VALUES (?, ?, ?, ?, ?)", *row)
     return Upload(*row)
 
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -22,7 +23,9 @@ from roundhouse.core.requests import Request
 from roundhouse.store import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
-from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan
+from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan, Scoped
+
+_scope: ContextVar[int | None] = ContextVar("scope", default=None)
 
 
 class Child:
@@ -31,11 +34,14 @@ class Child:
         self._blueprint: Blueprint
         self._engine: Engine
         self._report: Report = lambda _: None
-        self._threads = 1
+        self._threads, self._loop = 1, asyncio.get_running_loop()
         self._working_since: dict[int, float] = {}  # by thread
         self.link = Link(self._write, self._answer)
 
-    def _answer(self, message: Plan | Load | Grant | Ping | Request) -> AsyncGenerator[Any, None]:
+    def _answer(self, message: Plan | Load | Grant | Ping | Scoped | Request) -> AsyncGenerator[Any, None]:
+        if isinstance(message, Scoped):
+            _scope.set(message.scope)  # each call has a task, and so a context, of its own
+            return self._answer(message.request)
         if isinstance(message, Load):
             return self._load()
         if isinstance(message, Plan | Grant | Ping):
@@ -65,6 +71,7 @@ class Child:
             folder=partial(trees.folder_of, self._home),
             replica=message.replica,
             cores=message.cores,
+            loop=lambda: self._loop,
         )
         with self._working():
             self._blueprint = _find_planner(message.spec.engine)(message.spec, host)
@@ -88,7 +95,7 @@ class Child:
             del self._working_since[threading.get_ident()]
 
     def _call(self, model: str, request: Request) -> Events:
-        return self.link.call(Forward(model, request))
+        return self.link.call(Forward(model, request, _scope.get()))
 
     def _write(self, data: bytes) -> None:
         try:
@@ -123,14 +130,9 @@ def main() -> None:
     # Ctrl-C and a service manager's SIGTERM reach the whole group; the parent drains first, then stops its workers.
     for number in lifetime.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    # The pipe becomes private: whatever an engine prints goes to the log, and it reads nothing.
-    incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    if sys.platform != "win32":  # a fork in a user's code must not keep the pipe open after this process has died
-        os.register_at_fork(after_in_child=lambda: os.dup2(0, outgoing.fileno(), inheritable=False))
+    incoming, outgoing = lifetime.take_standard_streams()
     logging.basicConfig(format="%(levelname)s %(message)s")
-    asyncio.run(_serve(Home(Path(sys.argv[1])), incoming, outgoing))
+    lifetime.run_loop(_serve(Home(Path(sys.argv[1])), incoming, outgoing))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ class Link:
             self._send(END, call, None)
         except Exception as error:
             known = fit_to_show(error)
-            self._send(ERROR, call, (known.code, known.message, known.field))
+            self._send(ERROR, call, (known.code, known.message, known.field, known.details))
         finally:
             self._answering.pop(call, None)
 

@@ -18,9 +18,9 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
-from roundhouse.workers.wire import Grant, Load, Ping, Plan
+from roundhouse.workers.wire import Grant, Load, Ping, Plan, Scoped
 
-Caller = Callable[[str, Request], Events]
+Caller = Callable[[str, Request, int | None], Events]
 log = logging.getLogger(__name__)
 
 _SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
@@ -35,7 +35,7 @@ _ENVIRONMENT = {
 }
 
 
-def _no_other_models(model: str, _: Request) -> Events:
+def _no_other_models(model: str, *_: object) -> Events:
     raise NotFound(f"There is no model {model!r} here.")
 
 
@@ -49,7 +49,7 @@ class Worker:
         self._process, self._hang_timeout, self._threads = process, hang_timeout, 0
         self._cause: str | None = None
         self._family: list[psutil.Process] = []  # what the worker had started: their memory is the model's too
-        self._link = Link(self._write, lambda forward: call(forward.model, forward.request))
+        self._link = Link(self._write, lambda forward: call(forward.model, forward.request, forward.scope))
         self.exited = asyncio.create_task(self._listen())
         """Done once the process is gone, with a sentence on how."""
 
@@ -106,8 +106,8 @@ class Worker:
     def alive(self) -> bool:
         return self._cause is None and self._process.returncode is None
 
-    def run(self, request: Request) -> Events:
-        return self._link.call(request)
+    def run(self, request: Request, scope: int | None = None) -> Events:
+        return self._link.call(request if scope is None else Scoped(scope, request))
 
     def notify(self, request: Request) -> None:
         """Send a request whose answer does not matter."""

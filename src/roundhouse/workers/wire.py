@@ -43,13 +43,22 @@ class Forward:
 
     model: str
     request: requests.Request
+    scope: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scoped:
+    """A request, and a number that comes back with each `Forward` that answering it takes."""
+
+    scope: int
+    request: requests.Request
 
 
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kinds in (
         *(vars(each).values() for each in (events, requests, tasks)),
-        (ModelSpec, Plan, Load, Grant, Ping, Forward),
+        (ModelSpec, Plan, Load, Grant, Ping, Forward, Scoped),
     )
     for kind in kinds
     if isinstance(kind, type) and is_dataclass(kind)

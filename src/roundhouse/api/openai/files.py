@@ -18,10 +18,10 @@ def add_routes(app: FastAPI, database: Database) -> None:
     @app.post("/v1/files")
     async def upload(request: Request) -> Response:
         async with read_form(request, limits.DATASET_BYTES, ["purpose"]) as (file, form):
-            if form.get("purpose") != "fine-tune":
-                raise InvalidRequest("purpose must be 'fine-tune'.", "purpose")
+            if (purpose := form.get("purpose")) not in ("fine-tune", "batch"):
+                raise InvalidRequest("purpose must be 'fine-tune' or 'batch'.", "purpose")
             name = (file.filename or "upload").encode(errors="replace").decode()[-255:]
-            return JSONResponse(_file(await asyncio.to_thread(uploads.add, database, file.file, name, "fine-tune")))
+            return JSONResponse(_file(await asyncio.to_thread(uploads.add, database, file.file, name, str(purpose))))
 
     @app.get("/v1/files")
     async def listing(request: Request) -> Response:

@@ -76,7 +76,7 @@ class ModuleEngine:
 
     async def run(self, request: Request) -> Events:
         assert isinstance(request, Call)
-        given = {**self._predict_args, **request.arguments}
+        given = {**self._predict_args, **request.arguments, **request.fixed}
         if self._serving.batch and isinstance(items := given.get(self._serving.batch), list) and items:
             if len(items) > limits.ITEMS:
                 raise InvalidRequest(f"{self._serving.batch} has {len(items)} items; the limit is {limits.ITEMS}.")

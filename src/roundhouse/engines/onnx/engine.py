@@ -39,7 +39,9 @@ class OnnxEngine:
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4
         try:
-            yield Result(await self._lane.run(lambda: self._predict(from_wire(request.arguments), options)))
+            yield Result(
+                await self._lane.run(lambda: self._predict(from_wire({**request.arguments, **request.fixed}), options))
+            )
         finally:
             options.terminate = True
 

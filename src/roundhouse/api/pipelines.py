@@ -1,0 +1,75 @@
+"""`POST /pipelines/{name}`, and what admins can see of a pipeline."""
+
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from roundhouse.api.asking import begin, gather, plain, reply, server_event
+from roundhouse.api.body import read_bytes, read_json
+from roundhouse.api.errors import error_body
+from roundhouse.api.streaming import Stream
+from roundhouse.core import limits
+from roundhouse.core.checks import check_keys
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import InvalidRequest, WrongTask, fit_to_show
+from roundhouse.core.events import Piece, Result
+from roundhouse.core.streams import joined
+from roundhouse.core.tasks import Call
+from roundhouse.pool import status
+from roundhouse.pool.pool import Pool
+
+_FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/")
+
+
+def add_routes(app: FastAPI, pool: Pool) -> None:
+    async def run(http: Request) -> Response:
+        name, call = http.path_params["name"], await _call(http)
+        async with AsyncExitStack() as resources:
+            events, headers = await begin(pool, http, name, call, resources)
+            if "text/event-stream" in http.headers.get("accept", ""):
+                first = await anext(events, None)  # until then, a failure can still be the answer's status
+                return Stream(_stream(first, events), "text/event-stream", headers, resources.pop_all())
+            result, pieces = await gather(events)
+        return reply(joined(pieces) if result is None else plain(result.value), headers)
+
+    app.add_route("/pipelines/{name:path}", run, ["POST"])  # without FastAPI's own work, a tenth of a small request's
+
+    @app.get("/admin/pipelines/{name:path}")
+    async def show(name: str) -> Response:
+        if not (graph := (await pool.info(name)).details):
+            raise WrongTask(f"{name} is not a pipeline.", "name")
+        live, timings = (await status.stations(pool, [name])).get(name, {}), pool.metrics.timings
+        ops = [op | timings.means(name, op["name"]) | dict(live.get(op["name"], {})) for op in graph["ops"]]
+        return reply({**graph, "ops": ops})
+
+    @app.get("/admin/traces/{name:path}")
+    async def trace(name: str, request: Request) -> Response:
+        return reply(pool.metrics.timings.chrome_trace(pool.find(name).name, request.query_params.get("request")))
+
+
+async def _call(http: Request) -> Call:
+    query = dict(http.query_params) if http.scope["query_string"] else {}
+    check_keys("", query, ["timeout", "priority", "name"])
+    if query.get("priority", "bulk") != "bulk":
+        raise InvalidRequest("priority can only be 'bulk'.", "priority")
+    seconds: Any = query.get("timeout")
+    with suppress(ValueError, TypeError):
+        seconds = float(seconds)
+    if http.headers.get("content-type", "").lower().startswith(_FILES):
+        values = {"data": await read_bytes(http, limits.AUDIO_BYTES), "name": query.get("name", "")}
+    else:
+        values = await read_json(http)
+    return Call(values, "priority" in query, max_time=seconds)
+
+
+async def _stream(event: object, events: Events) -> AsyncGenerator[bytes, None]:
+    try:
+        while event:
+            if isinstance(event, Piece | Result):
+                yield server_event(plain(event.value))
+            event = await anext(events, None)
+    except Exception as error:
+        yield server_event(error_body(fit_to_show(error)))
+    yield b"data: [DONE]\n\n"

@@ -1,0 +1,66 @@
+"""The output of `pipeline batch`, which is also all of its state: a JSON line for each item that is done."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.store import locks
+
+
+class Ledger:
+    def __init__(self, path: Path, lock: Path, *, retry_errors: bool = False) -> None:
+        if not (held := locks.take(lock)):
+            raise InvalidRequest(f"Another command is writing {path}.")
+        self._lock, self._synced = held, time.monotonic()
+        self.done: dict[str | int, str] = {}  # each item's fingerprint
+        self.errors = 0
+        try:
+            self._read(path, retry_errors)
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise InvalidRequest(f"{path} cannot be written: {error.strerror}.") from None
+
+    def _read(self, path: Path, retry_errors: bool) -> None:
+        from roundhouse.core.files import replacing
+
+        whole = 0
+        with path.open("a+b") as file:
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n") and b'{"id":'.startswith(line[:6]):
+                    break  # the writer was killed in the middle of it
+                try:
+                    row = json.loads(line)
+                    identity, fingerprint, failed = row["id"], row["fingerprint"], "error" in row
+                    if not (failed and retry_errors):
+                        self.done[identity] = fingerprint
+                except (ValueError, KeyError, TypeError):
+                    raise InvalidRequest(
+                        f"Line {number} of {path} is not an earlier result. Choose another --output."
+                    ) from None
+                whole, self.errors = whole + len(line), self.errors + failed
+            file.truncate(whole)
+        if retry_errors and self.errors:
+            with replacing(path) as kept, path.open("rb") as file:
+                kept.writelines(line for line in file if "error" not in json.loads(line))
+            self.errors = 0
+
+    def add(self, identity: str | int, fingerprint: str, key: str, value: Any) -> None:
+        unwritten = memoryview(f"{json.dumps({'id': identity, 'fingerprint': fingerprint, key: value})}\n".encode())
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
+        self.done[identity], self.errors = fingerprint, self.errors + (key == "error")
+        if time.monotonic() - self._synced > 1:  # what a power cut loses is simply done again
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            os.fsync(self._file.fileno())
+        self._lock.release()

@@ -1,0 +1,1 @@
+"""Classes that users of other tools import in place of their own."""

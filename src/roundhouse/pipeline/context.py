@@ -1,0 +1,39 @@
+"""What an op's code can ask of the pipeline while it runs."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from roundhouse.core.errors import InvalidRequest
+
+Values = dict[str, Any]
+
+
+class Port(Protocol):
+    """An op's line to the pipeline, whether it runs in a thread or in a process."""
+
+    @property
+    def cancelled(self) -> bool: ...
+
+    def chunk(self, values: Values) -> None:
+        """Pass a piece of a stream on, waiting while its reader is behind."""
+
+    def timed(self, on: bool) -> None:
+        """Start or stop the clock of the op's timeout."""
+
+    def call(self, model: str, values: Mapping[str, Any]) -> Values: ...
+
+
+port: ContextVar[Port] = ContextVar("port")
+
+
+def call(model: str, values: Mapping[str, Any]) -> Values:
+    """Ask a served model, as a `ModelOp` would, and wait for its whole answer."""
+    if (line := port.get(None)) is None:
+        raise InvalidRequest("call() works while a plain op handles a request: not in init_op, nor in an async op.")
+    return line.call(model, values)
+
+
+def cancelled() -> bool:
+    """Whether nobody waits for this call any more. A thread cannot be stopped, so long work should ask."""
+    return (line := port.get(None)) is not None and line.cancelled

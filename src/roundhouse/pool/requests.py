@@ -1,0 +1,123 @@
+"""Requests to names: from clients, and from the pipelines that those reach."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+
+from roundhouse.core import limits
+from roundhouse.core.calls import Translation
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import InvalidRequest, Overloaded
+from roundhouse.core.events import ModelInfo
+from roundhouse.core.requests import Generate, Question, Request
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Call
+from roundhouse.pool.fleet import Fleet
+from roundhouse.pool.meter import Meter
+from roundhouse.pool.metrics import Metrics
+from roundhouse.pool.names import Name
+from roundhouse.pool.tickets import Ticket
+
+
+@dataclass
+class Scope:
+    """A request to a pipeline. For it, each name keeps the version that it had at its first call.
+
+    That is leased only for each call, so a graph whose models do not all fit never holds one as it waits for another.
+    """
+
+    bulk: bool = False
+    depth: int = 0
+    versions: dict[str, ModelSpec] = field(default_factory=dict)
+
+
+class Requests:
+    def __init__(self, fleet: Fleet, find: Callable[[str], Name], metrics: Metrics, max_queue: int) -> None:
+        self._fleet, self._find, self._metrics, self._max_queue = fleet, find, metrics, max_queue
+        self._scopes: dict[int, Scope] = {}
+        self._numbers = itertools.count()
+
+    @contextlib.asynccontextmanager
+    async def run(self, model: str, request: Question, scope: Scope | None = None) -> AsyncIterator[tuple[str, Events]]:
+        """The version that answers, and its events. The version stays loaded until the block ends."""
+        name = self._find(model)
+        with Meter(self._metrics, model) as meter:
+            if name.open_requests >= self._max_queue and not scope:  # a pipeline's own queues bound its calls
+                raise Overloaded(f"The model's queue is full: it holds {self._max_queue} requests. Try again shortly.")
+            max_time = _max_time(request)
+            ticket, number = self._ticket(name, scope, request.bulk, max_time), None
+            name.open_requests += 1
+            try:
+                async with self._fleet.lease(ticket) as lease:
+                    assert lease.replica.worker
+                    name.has_served = True
+                    if isinstance(request, Generate):
+                        request = replace(name.settings.apply(request), adapter=lease.adapter)
+                    if max_time:
+                        request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
+                    if lease.spec.engine == "pipeline":
+                        inner = Scope(request.bulk, scope.depth + 1, scope.versions) if scope else Scope(request.bulk)
+                        self._scopes[number := next(self._numbers)] = inner
+                    async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request, number))) as events:
+                        yield lease.spec.version, events
+            finally:
+                name.open_requests -= 1
+                if number is not None:
+                    del self._scopes[number]
+
+    async def info(self, model: str, scope: Scope | None = None) -> ModelInfo:
+        """What a name's model is. That is known once it has been loaded, so this may load it."""
+        ticket = self._ticket(self._find(model), scope or Scope(), bool(scope and scope.bulk), None, draws=bool(scope))
+        ticket.inner = bool(scope)
+        if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):
+            return known
+        async with self._fleet.lease(ticket) as lease:
+            assert lease.deployment.info
+            return lease.deployment.info
+
+    async def forward(self, model: str, request: Request, number: int | None) -> Events:
+        """A worker's call to another model. Named values are put in the form that the model takes."""
+        scope = (self._scopes.get(number) if number is not None else None) or Scope()
+        if not isinstance(request, Question):
+            raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
+        if scope.depth >= limits.PIPELINE_DEPTH:
+            raise InvalidRequest(f"Pipelines call each other more than {limits.PIPELINE_DEPTH} deep.")
+        request, translation = replace(request, bulk=request.bulk or scope.bulk), None
+        if isinstance(request, Call):
+            request = (translation := Translation(request, await self.info(model, scope))).request
+        async with self.run(model, request, scope) as (_, events):
+            async for event in translation.answer(events) if translation else events:
+                yield event
+
+    def _ticket(
+        self, name: Name, scope: Scope | None, bulk: bool, max_time: float | None, draws: bool = True
+    ) -> Ticket:
+        draw = name.draw() if draws and not (scope and name.name in scope.versions) else 1
+
+        def pinned() -> ModelSpec | None:
+            assert scope
+            if name.name not in scope.versions and (spec := name.route(draw)):
+                scope.versions[name.name] = spec
+            return scope.versions.get(name.name)
+
+        wants = pinned if scope else lambda: name.route(draw)
+        return Ticket(name.name, wants, bulk, inner=bool(scope), patience=max_time or limits.QUEUE_SECONDS)
+
+
+def _max_time(request: Question) -> float | None:
+    return (
+        request.stops.max_time
+        if isinstance(request, Generate)
+        else request.max_time
+        if isinstance(request, Call)
+        else None
+    )
+
+
+def _with_time(request: Question, left: float) -> Question:
+    if isinstance(request, Generate):
+        return replace(request, stops=replace(request.stops, max_time=left))
+    assert isinstance(request, Call)
+    return replace(request, max_time=left)

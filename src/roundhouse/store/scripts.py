@@ -1,0 +1,54 @@
+"""What makes up a version of a pipeline: its file, the code beside it that it imports, and the YAML that they name.
+
+The code is only parsed here. The rest of its folder, which may be anyone's whole home, is left where it is.
+"""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from roundhouse.core import limits
+from roundhouse.core.errors import ModelError
+
+
+def script_files(script: Path) -> list[str]:
+    folder, found = script.parent, [script]
+    for path in found:  # which grows
+        for each in _named_by(path, folder) if path.suffix == ".py" else ():
+            if each not in found and _is_file(each):
+                found.append(each)
+        if len(found) > limits.FOLDER_FILES:
+            raise ModelError(f"{script} imports more than {limits.FOLDER_FILES} files.")
+    return [path.relative_to(folder).as_posix() for path in found]
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a text that only looked like a file's name
+        return False
+
+
+def _named_by(path: Path, folder: Path) -> Iterator[Path]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError):
+        return  # loading it says where
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each for alias in node.names for each in _modules(folder, alias.name))
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.relative_to(folder).parts):
+            base = path.parents[node.level - 1] if node.level else folder
+            yield from (each for alias in node.names for each in _modules(base, f"{node.module or ''}.{alias.name}"))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith((".yml", ".yaml")):
+            named = folder / node.value
+            if named.is_relative_to(folder) and ".." not in named.parts:
+                yield named
+
+
+def _modules(base: Path, dotted: str) -> Iterator[Path]:
+    for part in filter(None, dotted.split(".")):
+        yield from (base / f"{part}.py", base / part / "__init__.py")
+        base /= part
