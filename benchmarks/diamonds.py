@@ -36,10 +36,7 @@ def roundhouse():
 
 def litserve(port):
     import litserve
-
-    class Step(litserve.LitAPI):
-        def predict(self, request):
-            return first(request)
+    from litserve_step import Step
 
     server = litserve.LitServer(Step(api_path="/pipelines/diamond"), accelerator="cpu")
     server.run(host="127.0.0.1", port=port, log_level="warning", generate_client_file=False)

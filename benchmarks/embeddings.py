@@ -35,8 +35,9 @@ async def embed_all(port: int, model: str, texts: list[str], size: int) -> tuple
             body = json.dumps({"model": model, "input": texts[start : start + size]}).encode()
             head = "POST /v1/embeddings HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
             writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-            length = re.search(rb"(?i)content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))[1]
-            answers[start] = await reader.readexactly(int(length))
+            header = await reader.readuntil(b"\r\n\r\n")
+            answers[start] = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", header)[1]))
+            assert header.startswith(b"HTTP/1.1 200"), (header, answers[start])
         writer.close()
 
     began = time.perf_counter()

@@ -162,6 +162,7 @@ def test_results_pictures_and_crashes(server, tmp_path):
             "values": lambda: {1: np.float32(0.5), "a": np.eye(2, dtype=np.float16), "b": b"hi", "c": float("nan")},
             "object": lambda: {"a": [object()]},
             "child": lambda: subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"]).pid,
+            "terminate": lambda: (each := subprocess.Popen(["sleep", "99"])).terminate() or each.wait(),
             "exit": lambda: sys.exit("Bye."),
             "crash": lambda: os._exit(1),
         }[what]()
@@ -174,6 +175,7 @@ def test_results_pictures_and_crashes(server, tmp_path):
     assert "not a picture" in server.predict("m", what="pictures", images=["abcd"])["msg"]
     assert server.predict("m", what="values")["results"] == {"1": 0.5, "a": [[1, 0], [0, 1]], "b": "aGk=", "c": None}
     assert "result['a'][0] is a object" in server.predict("m", what="object")["msg"]
+    assert server.predict("m", what="terminate")["results"] == -15
     assert server.predict("m", what="exit")["msg"] == "Bye."
     status, answer, _ = server.http("POST", "/predict/m", {"what": "crash"}, JSON)
     assert (status, answer["status"]) == (503, "101")

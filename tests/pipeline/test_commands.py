@@ -121,6 +121,7 @@ def test_odd_lines_poison_and_outputs_that_are_not_ours(home):
     (home / "cured").touch()
     assert "3 results and 2 errors" in command(home, *batch, "--retry-errors").stdout
     assert len(rows(home / "out.jsonl")) == 5
+    assert "has the results of flow.py" in command(home, *batch[:2], "other.py", *batch[3:], check=False).stderr
     (home / "in.jsonl").write_text('{"a": "other"}')
     assert "The item 1 has changed" in command(home, *batch, check=False).stderr
     (home / "out.jsonl").write_text("my notes")

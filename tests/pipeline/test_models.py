@@ -54,8 +54,8 @@ def test_a_model_op_gives_what_the_route_gives(server, tmp_path, tiny, adapters)
     server.put("flow", write(tmp_path, body))
     texts = server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time", "unrelated": 1})["texts"]
     assert texts == [server.ask(name)[1] for name in ("m", "tuned", "m")] and texts[0] != texts[1]
-    assert "Did you mean temperature?" in server.refused("/pipelines/flow", {"prompt": "a", "temperatur": 1}, 502)
-    assert "needs the key 'messages' or 'prompt'" in server.refused("/pipelines/flow", {"question": "a"}, 502)
+    assert "Did you mean temperature?" in server.refused("/pipelines/flow", {"prompt": "a", "temperatur": 1}, 500)
+    assert "needs the key 'messages' or 'prompt'" in server.refused("/pipelines/flow", {"question": "a"}, 500)
 
 
 def test_a_request_keeps_its_models_version_through_a_swap(server, tmp_path, tiny, other):
@@ -79,6 +79,8 @@ def test_a_request_keeps_its_models_version_through_a_swap(server, tmp_path, tin
         server.put("moving", tiny)
         (tmp_path / "go").touch()
         assert answer.result() == {"texts": [old, old]}
+    assert server.metric("loads_total", model="moving") == 1  # it was kept, not loaded again
+    wait_for(lambda: not server.ok("GET", "/admin/models")["draining"])
     assert server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time"}) == {"texts": [server.ask("m")[1]] * 2}
 
 
@@ -108,8 +110,13 @@ def test_unknown_models_and_endless_recursion_are_refused(server, tmp_path, tiny
     assert "unknown model 'absent'" in server.refused("/admin/models/flow", source, method="PUT")
     server.put("flow", write(tmp_path, f"last = ModelOp('absent', read, source={str(tiny)!r})"))
     assert server.model("absent")["source"] == str(tiny)
+    inner = write(tmp_path, f"last = ModelOp('deep', read, source={str(tiny)!r}, arguments={ASKED})", "inner.py")
+    server.put("flow", write(tmp_path, f"last = ModelOp('inner', read, source={str(inner)!r})"))
+    assert server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time"}) == {"text": server.ask("m")[1]}
+    server.put("flow", write(tmp_path, "last = op(read, worker='process')(lambda r: call('m', {'n': 10**30}))"))
+    assert all("beyond 64 bits" in server.refused("/pipelines/flow", {}, 500) for _ in range(2))
     server.put("flow", write(tmp_path, "last = ModelOp('flow', read)"))
-    assert "more than 8 deep" in server.refused("/pipelines/flow", {}, 502)
+    assert "more than 8 deep" in server.refused("/pipelines/flow", {}, 500)
 
 
 def test_a_pipeline_is_a_chat_model(server, tmp_path):

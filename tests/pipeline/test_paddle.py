@@ -175,6 +175,11 @@ def test_http_with_paddles_codes(server, tmp_path, threads):
         )
     )
     assert server.ok("POST", "/pipelines/uci", {"x": "1, 2"}) == {"y": [[2, 4]]}
+    model = onnx.load(tmp_path / "uci_model" / "m.onnx")
+    model.graph.node[0].op_type = "Sub"
+    onnx.save(model, tmp_path / "uci_model" / "m.onnx")
+    server.put("uci", file)
+    assert server.ok("POST", "/pipelines/uci", {"x": "1, 2"}) == {"y": [[0, 0]]}
     server.ok("DELETE", "/admin/models/uci")
     wait_for(lambda: refuses(config))
 

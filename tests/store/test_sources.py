@@ -73,3 +73,10 @@ def test_files_that_are_being_loaded_are_not_collected(database, tiny):
         blobs.locate(database.home, spec.files)
     assert garbage.collect(database) == sum((tiny / name).stat().st_size for name in spec.files)
     assert resolve(database, tiny).files == spec.files and blobs.locate(database.home, spec.files)
+
+
+def test_code_beside_weights_is_not_taken_for_a_module(tmp_path, tiny, adapters):
+    shutil.copytree(adapters[0], folder := tmp_path / "clone")
+    (folder / "module.py").touch()
+    found = sources.resolve(Database(Home(tmp_path)), str(folder), None, lambda _: None)
+    assert (found.engine, "module.py" in found.adapter) == ("text", False)

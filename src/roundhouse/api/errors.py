@@ -25,7 +25,7 @@ _OF_OPS = {
     "not_implemented": 501,
     "timeout": 504,
     "deadline": 504,
-    **dict.fromkeys(["model_error", "model_refused", "remote_error"], 502),
+    **dict.fromkeys(["model_error", "remote_error"], 502),
     **dict.fromkeys(["worker_died", "model_unavailable", "stuck"], 503),
 }
 

@@ -6,7 +6,7 @@ import re
 import secrets
 import time
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,10 +18,11 @@ log = logging.getLogger(__name__)
 
 _HUNG_UP = 499  # as nginx logs it
 _POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/jobs")
-_HEADERS = {
-    "X-Content-Type-Options": "nosniff",
-    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
-}
+_BRIEF = 0.05  # seconds within which most small requests end, and so need no task to watch for a hang-up
+_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"default-src 'none'; frame-ancestors 'none'"),
+]
 
 
 class Exchange:
@@ -36,7 +37,7 @@ class Exchange:
         logs.request_id.set(identity)
         facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these
         began, status, complete = time.monotonic(), None, False
-        watcher: asyncio.Task[None] | None = None
+        watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         patience = asyncio.timeout(None)
 
         async def watch() -> None:
@@ -44,18 +45,22 @@ class Exchange:
             if not complete:
                 patience.reschedule(0)
 
+        def begin_watching() -> None:
+            nonlocal watcher
+            watcher = asyncio.create_task(watch())
+
         async def receiving() -> Message:
             nonlocal watcher
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                watcher = asyncio.create_task(watch())
+                watcher = asyncio.get_running_loop().call_later(_BRIEF, begin_watching)
             return message
 
         async def sending(message: Message) -> None:
             nonlocal status, complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message).update({"X-Request-Id": identity, **_HEADERS})
+                message["headers"] = [*message["headers"], (b"x-request-id", identity.encode()), *_HEADERS]
             else:
                 complete = not message.get("more_body")
             await send(message)

@@ -8,6 +8,7 @@ from typing import Any
 Answer = tuple[int, Any]  # an HTTP status, and its JSON
 
 _DEATHS = 4  # of workers, after which an item is taken to be their cause
+_REFUSALS = 600  # by a full queue, a second apart
 _PASSING = ("worker_died", "model_unavailable")
 
 
@@ -19,12 +20,13 @@ class Attempts:
         self._changed = asyncio.Condition()
 
     async def answer(self, ask: Callable[[], Awaitable[Answer]]) -> Answer:
-        deaths = 0
+        deaths = refusals = 0
         while True:
             async with self._turn(alone=deaths >= 2):
                 status, body = await ask()
             died = status != 200 and body["error"]["code"] in _PASSING
-            if status != 429 and (not died or (deaths := deaths + 1) == _DEATHS):
+            deaths, refusals = deaths + died, refusals + (status == 429)
+            if not (died or status == 429) or deaths == _DEATHS or refusals == _REFUSALS:
                 return status, body
             await asyncio.sleep(1 if status == 429 else 0.1 * deaths)
 

@@ -1,5 +1,6 @@
 """The inputs of `pipeline batch`: the lines of a JSONL file, or the files of a folder."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from roundhouse.bulk.lines import read_lines
 from roundhouse.core.errors import InvalidRequest
+
+_END = 2**16
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,21 @@ def read_items(source: Path, output: Path) -> Iterator[BulkItem]:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for path in (Path(root, name) for name in sorted(files) if not name.startswith(".")):
                 if path.resolve() != output.resolve():
-                    size = path.stat().st_size if path.exists() else 0
-                    yield BulkItem(path.relative_to(source).as_posix(), f"{size} bytes", path)
+                    yield BulkItem(path.relative_to(source).as_posix(), _sampled(path), path)
     except OSError as error:
         raise InvalidRequest(f"{error.filename or source} cannot be read: {error.strerror}.") from None
+
+
+def _sampled(path: Path) -> str:
+    """Its size and its two ends, since resuming must not mean reading every finished recording again."""
+    digest = hashlib.sha256()
+    with contextlib.suppress(OSError):  # sending it says why
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(file.read(_END) + b"%d" % (size := path.stat().st_size))
+                file.seek(max(0, size - _END))
+                digest.update(file.read(_END))
+    return digest.hexdigest()[:12]
 
 
 def _raise(error: OSError) -> None:

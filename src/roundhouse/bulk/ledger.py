@@ -11,10 +11,10 @@ from roundhouse.store import locks
 
 
 class Ledger:
-    def __init__(self, path: Path, lock: Path, *, retry_errors: bool = False) -> None:
+    def __init__(self, path: Path, lock: Path, pipeline: str, *, retry_errors: bool = False) -> None:
         if not (held := locks.take(lock)):
             raise InvalidRequest(f"Another command is writing {path}.")
-        self._lock, self._synced = held, time.monotonic()
+        self._lock, self._pipeline, self._synced = held, pipeline, time.monotonic()
         self.done: dict[str | int, str] = {}  # each item's fingerprint
         self.errors = 0
         try:
@@ -34,13 +34,20 @@ class Ledger:
                     break  # the writer was killed in the middle of it
                 try:
                     row = json.loads(line)
-                    identity, fingerprint, failed = row["id"], row["fingerprint"], "error" in row
+                    identity, fingerprint, maker, failed = (
+                        row["id"],
+                        row["fingerprint"],
+                        row["pipeline"],
+                        "error" in row,
+                    )
                     if not (failed and retry_errors):
                         self.done[identity] = fingerprint
                 except (ValueError, KeyError, TypeError):
                     raise InvalidRequest(
                         f"Line {number} of {path} is not an earlier result. Choose another --output."
                     ) from None
+                if maker != self._pipeline:
+                    raise InvalidRequest(f"{path} has the results of {maker!s:.200}. Choose another --output.")
                 whole, self.errors = whole + len(line), self.errors + failed
             file.truncate(whole)
         if retry_errors and self.errors:
@@ -49,7 +56,8 @@ class Ledger:
             self.errors = 0
 
     def add(self, identity: str | int, fingerprint: str, key: str, value: Any) -> None:
-        unwritten = memoryview(f"{json.dumps({'id': identity, 'fingerprint': fingerprint, key: value})}\n".encode())
+        row = {"id": identity, key: value, "pipeline": self._pipeline, "fingerprint": fingerprint}
+        unwritten = memoryview(f"{json.dumps(row)}\n".encode())
         while unwritten:
             unwritten = unwritten[self._file.write(unwritten) :]
         self.done[identity], self.errors = fingerprint, self.errors + (key == "error")

@@ -17,7 +17,7 @@ from roundhouse.core import limits
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.store.daemon import Daemon
 
-_NOT_THE_ITEMS = ("model_not_found", "model_error", "insufficient_memory", "invalid_api_key")  # if no op is named
+_NOT_THE_ITEMS = ("model_not_found", "model_error", "insufficient_memory", "invalid_api_key")
 
 
 def _send(client: Client, model: str, content: Path | bytes, name: str, bulk: bool) -> Answer:
@@ -46,8 +46,10 @@ def run_one(server: Daemon, model: str, content: Path | bytes) -> Any:
 def run_all(
     server: Daemon, model: str, items: Iterator[BulkItem], ledger: Ledger, at_once: int, counts: tuple[int, int]
 ) -> None:
-    """If the server goes away, this stops with no row for what was under way, so that the next run does it."""
+    """If the server or a model goes away, this stops with no row for what was under way: the next run does it."""
     (done, total), client, threads = counts, Client(server), ThreadPoolExecutor(at_once)
+
+    undone: list[str] = []
 
     async def work(attempts: Attempts) -> None:
         nonlocal done
@@ -56,8 +58,10 @@ def run_all(
             status, answer = await attempts.answer(partial(asyncio.get_running_loop().run_in_executor, threads, send))
             if status == 200:
                 ledger.add(item.id, item.fingerprint, "result", answer)
-            elif (error := answer["error"])["code"] in _NOT_THE_ITEMS and not error.get("op"):
-                raise RoundhouseError(error["message"])
+            elif (error := answer["error"])["code"] in _NOT_THE_ITEMS:
+                undone.append(error["message"])
+                if len(undone) >= at_once:
+                    raise RoundhouseError(undone[0])
             else:
                 ledger.add(
                     item.id, item.fingerprint, "error", {key: error.get(key) for key in ("op", "code", "message")}
@@ -72,6 +76,8 @@ def run_all(
         with Bars() as bars:
             bars.update("Items", done, total)
             asyncio.run(everything())
+        if undone:
+            raise RoundhouseError(f"{len(undone)} items are left for another run. {undone[0]}")
     except OSError as error:
         raise RoundhouseError(f"The results cannot be written: {error.strerror}. Run this again to go on.") from None
     finally:

@@ -131,13 +131,19 @@ def declare(modules: dict[str, Any], values: dict[str, Any], *, bert: bool) -> d
         settings: dict[str, Any] = {"workers": workers}
         if bert and (known := _BERTS.get(source.partition("==")[0])):
             source, options["pooling"] = f"google-bert/{known}", "pooler"
-        if not bert and (directory or "/" not in source or os.path.isfile(os.path.join(source, "module.py"))):
+        if not bert and (directory or not ("/" in source or os.path.exists(source)) or _is_module(source)):
             options["gpus"] = gpus
         elif gpus:
             settings = {"strategy": f"cuda:{gpus[0]} fp16"}
         options = {key: value for key, value in options.items() if value}
-        models[BERT_SERVICE if bert else name] = Declared(source, None, settings, options=options)
+        models[BERT_SERVICE if bert else name] = Declared(
+            source, None, settings, "module" if directory and not bert else None, options
+        )
     return models
+
+
+def _is_module(source: str) -> bool:
+    return os.path.isfile(os.path.join(source, "module.py"))
 
 
 def _replicas(values: dict[str, Any]) -> tuple[list[int], int]:

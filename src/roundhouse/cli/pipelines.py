@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -119,7 +120,7 @@ def run(
     content: Path | bytes = text.encode(errors="surrogateescape")
     if values and os.path.isfile(values):
         content = Path(values).read_bytes() if values.endswith(".json") else Path(values)
-    with _served(target, name, port, f"run-{os.getpid()}") as (client, model):
+    with _served(target, name, port, f"_run-{os.getpid()}") as (client, model):
         try:
             print(json.dumps(run_one(client.server, model, content)))
         finally:
@@ -144,11 +145,12 @@ def batch(
     from roundhouse.cli.bulk import run_all
     from roundhouse.store.home import Home
 
-    output = output or source.resolve().with_name(f"{source.resolve().stem}.results.jsonl")
+    output = output or source.resolve().with_name(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
     if not source.exists() or source.resolve() == output.resolve():
         raise InvalidRequest(f"{source} does not exist, or is the output too.")
-    mark = f"batch-{hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:12]}"
-    with Ledger(output, Home.find().path / "run" / f"{mark}.lock", retry_errors=retry_errors) as ledger:
+    maker = (os.path.basename(target) if target.endswith(".py") else target) + f":{name}" * bool(name)
+    mark = f"_batch-{hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:12]}"
+    with Ledger(output, Home.find().path / "run" / f"{mark}.lock", maker, retry_errors=retry_errors) as ledger:
         total = left = 0
         for item in read_items(source, output):
             if ledger.done.get(item.id, item.fingerprint) != item.fingerprint:
@@ -186,6 +188,8 @@ def serve(file: File, port: Port = None) -> None:
 @contextlib.contextmanager
 def _served(target: str, which: str | None, port: int | None, name: str) -> Iterator[tuple[Any, str]]:
     """A file is served under a name of its own for the while, so that what answers clients does not change."""
+    import psutil
+
     from roundhouse.cli.client import connect
     from roundhouse.store.sources import anchored
 
@@ -194,6 +198,10 @@ def _served(target: str, which: str | None, port: int | None, name: str) -> Iter
             client.call("POST", "/admin/load", {"name": target})
             yield client, target
             return
+        for each in client.call("GET", "/admin/models")["models"]:  # those of commands that were killed
+            pid = re.fullmatch(r"_run-(\d{1,9})", each["name"])
+            if pid and each["engine"] == "pipeline" and not psutil.pid_exists(int(pid[1])):
+                client.call("DELETE", f"/admin/models/{each['name']}")
         options = {"listen": False, **({"pipeline": which} if which else {})}
         try:
             client.call("PUT", f"/admin/models/{name}", {"source": anchored(target), "options": options})

@@ -24,6 +24,21 @@ def die_with_parent() -> None:
         prctl(pr_set_pdeathsig, signal.SIGKILL)
 
 
+def leave_stopping_to_parent() -> None:
+    """Ctrl-C and a service manager's SIGTERM reach the whole group; the parent drains first, then stops its workers.
+
+    The signals are handled rather than ignored, or the processes that users' code starts could not be terminated.
+    """
+
+    def set_all(handler: Any) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, handler)
+
+    set_all(lambda *_: None)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=lambda: set_all(signal.SIG_DFL))
+
+
 def take_standard_streams() -> tuple[int, BinaryIO]:
     """Make the pipes to the parent private: whatever is printed goes to the log, and nothing can be read."""
     incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "wb")

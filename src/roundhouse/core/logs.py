@@ -13,6 +13,7 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the caller's W3C header
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_ENCODER = json.JSONEncoder(default=str)
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])
 
 
@@ -45,12 +46,19 @@ class Formatter(logging.Formatter):
             "trace": self.formatException(record.exc_info) if record.exc_info else None,
         }
         present = {key: value for key, value in entry.items() if value is not None}
-        return json.dumps(present, default=str) if self._as_json else for_people(present)
+        return _ENCODER.encode(present) if self._as_json else for_people(present)
+
+
+class _File(RotatingFileHandler):
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        """The library's own formats each record a second time and looks at the file twice."""
+        self._records: int = getattr(self, "_records", 0) + 1
+        return self._records % 64 == 1 and self.stream is not None and self.stream.tell() >= self.maxBytes
 
 
 def start(path: Path, console: logging.Handler | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = RotatingFileHandler(path, maxBytes=10 * 2**20, backupCount=3, encoding="utf-8")
+    file = _File(path, maxBytes=10 * 2**20, backupCount=3, encoding="utf-8")
     file.setFormatter(Formatter(as_json=True))
     if console:
         console.setFormatter(Formatter(as_json=False))

@@ -39,11 +39,11 @@ def is_loading() -> bool:
 
 
 def stored(path: str | os.PathLike[str]) -> Path:
-    """The version's own copy of a file, if it has one."""
+    """The version's own copy of a file or folder, if it has one."""
     whole = Path(path).absolute()
     if _current and whole.is_relative_to(beside := Path(_current.origin).parent):
         copy = Path(_current.folder, whole.relative_to(beside))
-        return copy if copy.is_file() else whole
+        return copy if copy.exists() and copy != Path(_current.folder) else whole
     return whole
 
 

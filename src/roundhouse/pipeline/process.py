@@ -59,8 +59,11 @@ class OpProcess:
             while (message := channel.receive())[0] != "done":
                 try:
                     channel.send(getattr(port, message[0])(*message[1:]), None)
-                except OpFailed as error:
-                    channel.send(None, _packed(error))
+                except OSError:
+                    raise
+                except Exception as error:
+                    shown = error if isinstance(error, OpFailed) else OpFailed.of("", "op_error", str(error))
+                    channel.send(None, _packed(shown))
                 except Abandoned:
                     channel.send(None, [])
         except (EOFError, OSError):
@@ -130,6 +133,7 @@ def _serve(op: Op, channel: Channel) -> None:
 
 def main() -> None:
     lifetime.die_with_parent()
+    lifetime.leave_stopping_to_parent()
     code, pipeline, name, number, memory = json.loads(sys.argv[1])
     incoming, outgoing = lifetime.take_standard_streams()
     channel = Channel(os.fdopen(incoming, "rb"), outgoing, memory)

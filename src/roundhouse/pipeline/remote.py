@@ -11,7 +11,7 @@ from typing import Any
 
 from roundhouse.core.errors import InvalidRequest, OpFailed
 from roundhouse.core.extras import require
-from roundhouse.pipeline.context import Values
+from roundhouse.pipeline.context import Values, cancelled
 
 _REST_SECONDS = 5  # for which an endpoint that failed is tried last
 _SECONDS = 300  # for a call by an op that has no timeout
@@ -48,6 +48,8 @@ class Remote:
         order = [*self._endpoints[turn:], *self._endpoints[:turn]]
         fetch = self._fetch if fetch is None else fetch
         for endpoint in sorted(order, key=lambda each: self._failed.get(each, 0) > time.monotonic()):
+            if cancelled():
+                break
             try:
                 return (
                     self._post(endpoint, values, fetch)

@@ -12,7 +12,7 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import OpFailed, Overloaded, RoundhouseError, Unavailable
+from roundhouse.core.errors import ModelError, NotFound, OpFailed, Overloaded, RoundhouseError, Unavailable
 from roundhouse.core.events import Finish, Piece, Result, Trace, Usage
 from roundhouse.core.streams import as_named, joined
 from roundhouse.core.tasks import Call
@@ -30,6 +30,11 @@ from roundhouse.pipeline.values import checked, copied
 
 _AHEAD = 16  # pieces that the last op may be ahead of the client
 _HOPELESS = ("invalid_request", "model_refused", "not_implemented", "type_error", "stuck")  # another attempt fails too
+_OF_MODELS = (
+    ((Unavailable, Overloaded), "model_unavailable"),
+    ((NotFound, ModelError), "model_error"),
+    (RoundhouseError, "model_refused"),
+)
 
 
 class Runtime:
@@ -124,7 +129,10 @@ class Runtime:
     async def _events(
         self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any], other: Callable[[Any], None]
     ) -> AsyncGenerator[Piece | Result, None]:
-        request = Call(to_wire(checked(values)), fixed=to_wire(arguments))
+        try:
+            request = Call(to_wire(checked(values)), fixed=to_wire(arguments))
+        except TypeError as error:
+            raise OpFailed.of("", "type_error", f"{model} cannot be sent these values. {error}") from None
         try:
             async with aclosing(self._host.call(model, request)) as events:
                 async for event in events:
@@ -133,10 +141,8 @@ class Runtime:
                     else:
                         other(event)
         except RoundhouseError as error:
-            passing = isinstance(error, Unavailable | Overloaded) or error.details.get("code") == "worker_died"
-            code = (
-                "model_unavailable" if passing else "model_refused" if isinstance(error, ValueError) else "model_error"
-            )
+            code = next(code for kind, code in _OF_MODELS if isinstance(error, kind))
+            code = "model_unavailable" if error.details.get("code") in ("worker_died", "model_unavailable") else code
             raise OpFailed.of("", code, f"{model}: {error.message}") from None
 
 

@@ -34,7 +34,7 @@ def _checked(value: Any, path: tuple[object, ...]) -> Any:
         return [each if type(each) in _ATOMS else _checked(each, (*path, index)) for index, each in enumerate(value)]
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcU":
-        return numpy.asarray(value)
+        return numpy.array(value)  # a copy, since the op may use its buffer again
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufUSO":
         return _checked(value.tolist(), path)
     if isinstance(value, bytes | bytearray | memoryview):
@@ -62,5 +62,5 @@ def copied(value: Any) -> Any:
 
 
 def as_chunk(value: object) -> Values:
-    chunk: Values = {"text": value} if isinstance(value, str) else copied(checked(value))  # it may reuse its buffer
+    chunk: Values = {"text": value} if isinstance(value, str) else checked(value)
     return chunk

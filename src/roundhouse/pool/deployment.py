@@ -98,6 +98,7 @@ class Deployment:
         self.progress: Progress | None = None
         self.sizing: asyncio.Task[None] | None = None
         self.spare: Worker | None = None  # the process that sized the model, if it can go straight on to load it
+        self.scopes = 0  # pipelines' requests that will call it again, even if no name points at it any more
         self.resident = False  # whether its workers are kept up, and restarted if they die
         self.yielding = False  # takes no new lease, since another model waits for its memory
         self.last_used = time.monotonic()

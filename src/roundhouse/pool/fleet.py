@@ -61,9 +61,11 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def lease(self, ticket: Ticket) -> AsyncIterator[Lease]:
-        self.tickets.append(ticket)
+        quiet = False  # whether its end changes nothing else either
         try:
-            self.reconcile()
+            if not self._joins_others(ticket):
+                self.tickets.append(ticket)
+                self.reconcile()
             lease = await ticket.result
             if lease.spec.adapter:
                 await lease.replica.attach(lease.spec)
@@ -74,7 +76,20 @@ class Fleet:
                 lease.replica.leases -= {lease.spec.version: 1}
                 lease.replica.bulk -= ticket.bulk
                 lease.deployment.last_used = time.monotonic()
-            self.reconcile()
+                quiet = not (self.tickets or lease.replica.bulk or lease.spec.adapter) and bool(lease.replica.leases)
+            if not quiet:
+                self.reconcile()
+
+    def _joins_others(self, ticket: Ticket) -> bool:
+        """Grant a lease that changes nothing else: nobody waits, and its worker is busy with such requests already."""
+        if self.tickets or self._closed or ticket.bulk or ticket.swap or not (spec := ticket.wants()):
+            return False
+        replica = (deployment := self.deployment(spec)).pick(ticket.arrived)
+        if not replica or not replica.leases or replica.bulk:
+            return False
+        replica.leases[spec.version] += 1
+        ticket.result.set_result(Lease(spec, deployment, replica))
+        return True
 
     async def close(self) -> None:
         self._closed = True
@@ -137,8 +152,10 @@ class Fleet:
             replica.bulk += ticket.bulk
             ticket.result.set_result(Lease(spec, deployment, replica))
             return None
-        if ticket.inner and deployment and deployment.footprint and not deployment.replicas:
-            callers = budget.merge(each.claims() for each in self.deployments.values() if each.calling or each.pinned)
+        if ticket.callers and deployment and deployment.footprint and not deployment.replicas:
+            blocked = {caller for each in self.tickets if not each.result.done() for caller in each.callers}
+            staying = (each.claims() for each in self.deployments.values() if each in blocked or each.pinned)
+            callers = budget.merge([self._instance.others_claims(), *staying])
             if budget.short_of(self.limits, budget.claims_of(deployment.footprint, "new"), callers):
                 self._refuse(ticket, NoRoom(budget.explain(self.limits, deployment.footprint, callers)))
                 return None
@@ -185,7 +202,7 @@ class Fleet:
         callers = [each for each in loaded if each.calling and each not in pinned]
         if callers and budget.short_of(self.limits, need, fixed, *(each.claims() for each in callers)):
             for each in callers:
-                each.yielding = not ticket.gives_way(now)
+                each.yielding |= each not in ticket.callers and not ticket.gives_way(now)
             awaited.discard(deployment)
             return False
         fixed = budget.merge([fixed, *(each.claims() for each in loaded if spared(each))])
@@ -230,7 +247,7 @@ class Fleet:
         demand = deployment.demand
         if not awaited and not deployment.leases:
             expired = demand and not demand.pinned_by and now - deployment.last_used > demand.idle_timeout
-            if not demand or (not deployment.loading and (deployment.yielding or expired)):
+            if not (demand or deployment.scopes) or (not deployment.loading and (deployment.yielding or expired)):
                 deployment.retire()
         staying = [replica for replica in deployment.replicas if not replica.retiring]
         wanted = demand.workers if demand else 1

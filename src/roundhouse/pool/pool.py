@@ -221,7 +221,9 @@ class Pool:
                 f"The pipeline calls the unknown model {model!r:.{limits.NAME_LENGTH}}. "
                 "Serve it first, or give its op a source=."
             )
-        await asyncio.gather(*(self.change(model, Change(wanted[model], load=False)) for model in absent))
+        await asyncio.gather(
+            *(self.change(model, Change(wanted[model], load=wanted[model].endswith(".py"))) for model in absent)
+        )
         if self.ports:
             await self.ports.open(name.name, details.get("ports", {}))
 

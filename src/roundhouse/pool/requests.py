@@ -14,6 +14,7 @@ from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
+from roundhouse.pool.deployment import Deployment
 from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.meter import Meter
 from roundhouse.pool.metrics import Metrics
@@ -29,8 +30,8 @@ class Scope:
     """
 
     bulk: bool = False
-    depth: int = 0
-    versions: dict[str, ModelSpec] = field(default_factory=dict)
+    callers: tuple[Deployment, ...] = ()  # the pipeline, after those that called it
+    versions: dict[str, tuple[ModelSpec, Deployment]] = field(default_factory=dict)
 
 
 class Requests:
@@ -58,19 +59,21 @@ class Requests:
                     if max_time:
                         request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
                     if lease.spec.engine == "pipeline":
-                        inner = Scope(request.bulk, scope.depth + 1, scope.versions) if scope else Scope(request.bulk)
+                        outer = scope or Scope()
+                        inner = Scope(request.bulk, (*outer.callers, lease.deployment), outer.versions)
                         self._scopes[number := next(self._numbers)] = inner
                     async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request, number))) as events:
                         yield lease.spec.version, events
             finally:
                 name.open_requests -= 1
                 if number is not None:
-                    del self._scopes[number]
+                    versions = self._scopes.pop(number).versions
+                    for _, deployment in () if scope and scope.callers else versions.values():
+                        deployment.scopes -= 1
 
     async def info(self, model: str, scope: Scope | None = None) -> ModelInfo:
         """What a name's model is. That is known once it has been loaded, so this may load it."""
         ticket = self._ticket(self._find(model), scope or Scope(), bool(scope and scope.bulk), None, draws=bool(scope))
-        ticket.inner = bool(scope)
         if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):
             return known
         async with self._fleet.lease(ticket) as lease:
@@ -82,7 +85,7 @@ class Requests:
         scope = (self._scopes.get(number) if number is not None else None) or Scope()
         if not isinstance(request, Question):
             raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
-        if scope.depth >= limits.PIPELINE_DEPTH:
+        if len(scope.callers) >= limits.PIPELINE_DEPTH:
             raise InvalidRequest(f"Pipelines call each other more than {limits.PIPELINE_DEPTH} deep.")
         request, translation = replace(request, bulk=request.bulk or scope.bulk), None
         if isinstance(request, Call):
@@ -99,11 +102,14 @@ class Requests:
         def pinned() -> ModelSpec | None:
             assert scope
             if name.name not in scope.versions and (spec := name.route(draw)):
-                scope.versions[name.name] = spec
-            return scope.versions.get(name.name)
+                scope.versions[name.name] = spec, (deployment := self._fleet.deployment(spec))
+                deployment.scopes += any(each.versions is scope.versions for each in self._scopes.values())
+            return scope.versions[name.name][0] if name.name in scope.versions else None
 
         wants = pinned if scope else lambda: name.route(draw)
-        return Ticket(name.name, wants, bulk, inner=bool(scope), patience=max_time or limits.QUEUE_SECONDS)
+        return Ticket(
+            name.name, wants, bulk, callers=scope.callers if scope else (), patience=max_time or limits.QUEUE_SECONDS
+        )
 
 
 def _max_time(request: Question) -> float | None:

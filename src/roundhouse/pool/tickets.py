@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from roundhouse.core import limits
@@ -43,7 +43,7 @@ class Ticket:
     wants: Callable[[], ModelSpec | None]
     bulk: bool = False
     swap: bool = False  # it waits for as long as it takes, but not through a back-off
-    inner: bool = False  # a pipeline waits for it, and cannot leave memory meanwhile
+    callers: Sequence[Deployment] = ()  # the pipelines that wait for it, and cannot leave memory meanwhile
     patience: float = limits.QUEUE_SECONDS
     arrived: float = field(default_factory=time.monotonic)
     result: asyncio.Future[Lease] = field(default_factory=asyncio.Future)

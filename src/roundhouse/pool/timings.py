@@ -41,6 +41,9 @@ class Timings(Collector):
 
     def forget(self, model: str) -> None:
         self._latest.pop(model, None)
+        for table in (self._sums, self._calls):
+            for key in [key for key in table if key[0] == model]:
+                del table[key]  # type: ignore[arg-type]
 
     def close(self) -> None:
         if self._spans:

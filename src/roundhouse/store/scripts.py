@@ -1,9 +1,11 @@
-"""What makes up a version of a pipeline: its file, the code beside it that it imports, and the YAML that they name.
+"""What makes up a version of a pipeline: its file, the code beside it that it imports, and the configs that they name.
 
 The code is only parsed here. The rest of its folder, which may be anyone's whole home, is left where it is.
 """
 
 import ast
+import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ from roundhouse.core.errors import ModelError
 def script_files(script: Path) -> list[str]:
     folder, found = script.parent, [script]
     for path in found:  # which grows
-        for each in _named_by(path, folder) if path.suffix == ".py" else ():
+        for each in _named_by(path, folder) if path.suffix == ".py" else _models_of(path, folder):
             if each not in found and _is_file(each):
                 found.append(each)
         if len(found) > limits.FOLDER_FILES:
@@ -46,6 +48,19 @@ def _named_by(path: Path, folder: Path) -> Iterator[Path]:
             named = folder / node.value
             if named.is_relative_to(folder) and ".." not in named.parts:
                 yield named
+
+
+def _models_of(path: Path, folder: Path) -> Iterator[Path]:
+    """The ONNX files that a config of Paddle Serving's names, so that a new one makes a new version."""
+    text = path.read_bytes()[: limits.CONFIG_BYTES].decode(errors="replace") if path.suffix in (".yml", ".yaml") else ""
+    for name in re.findall(r"""model_config["']?\s*:\s*["']?([^"'#,}\r\n]+)""", text):
+        if (named := folder / name.strip()).is_relative_to(folder) and ".." not in named.parts:
+            yield from (
+                (each for pattern in ("*.onnx", "*.onnx?data") for each in named.glob(pattern))
+                if os.path.isdir(named)
+                else ()
+            )
+            yield from (Path(f"{named}{end}") for end in ("", "_data", ".data") if named.suffix == ".onnx")
 
 
 def _modules(base: Path, dotted: str) -> Iterator[Path]:

@@ -15,7 +15,15 @@ from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.store import blobs, modules
 from roundhouse.store.database import Database
 from roundhouse.store.kinds import engine_for
-from roundhouse.store.layout import ADAPTER_CONFIG, SINGLE_FILES, all_files, list_folder, model_files, single_file
+from roundhouse.store.layout import (
+    ADAPTER_CONFIG,
+    SINGLE_FILES,
+    WEIGHTS,
+    all_files,
+    list_folder,
+    model_files,
+    single_file,
+)
 from roundhouse.store.scripts import script_files
 
 _HUB_ID = re.compile(
@@ -109,7 +117,10 @@ def _not_a_model(database: Database, source: str, engine: str | None, report: Re
         if folder.suffix == ".py" and folder.is_file() and engine in (None, "pipeline"):
             files = {name: blobs.add(database.home, folder.parent / name, report) for name in script_files(folder)}
             return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
-        is_module = (folder / "module.py").is_file() and not (folder / "config.json").exists()
+        # What has weights may be a download, whose code must never run unless an admin says that it is a module.
+        is_module = (folder / "module.py").is_file() and not any(
+            name == "config.json" or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
+        )
         if engine == "module" or (is_module and not engine):
             return Resolved(source, modules.store_folder(database, folder, report), engine="module")
         if engine and engine not in _BUILT_IN:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -127,9 +126,7 @@ async def _serve(home: Home, incoming: int, outgoing: BinaryIO) -> None:
 
 def main() -> None:
     lifetime.die_with_parent()
-    # Ctrl-C and a service manager's SIGTERM reach the whole group; the parent drains first, then stops its workers.
-    for number in lifetime.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    lifetime.leave_stopping_to_parent()
     incoming, outgoing = lifetime.take_standard_streams()
     logging.basicConfig(format="%(levelname)s %(message)s")
     lifetime.run_loop(_serve(Home(Path(sys.argv[1])), incoming, outgoing))

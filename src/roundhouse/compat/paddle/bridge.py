@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from roundhouse import pipeline
 from roundhouse.compat.paddle.batches import sliced
 from roundhouse.compat.paddle.ops import Op
 from roundhouse.core.errors import InvalidRequest, OpFailed
+from roundhouse.pipeline.loading import stored
 from roundhouse.pipeline.ops import Item
 
 _JUMPED = "@jumped"  # marks a result that is for an op's `jump_to_ops`, and not for the ops after it
@@ -164,7 +164,7 @@ def _as_array(value: Any) -> Any:
 
 def _model(config: object) -> dict[str, str | None]:
     """An ONNX file is named after its content, so that a new file is a new model."""
-    path = Path(str(config))
+    path = stored(str(config))
     if not path.exists() and path.suffix != ".onnx":
         return {str(config): None}
     if len(files := sorted(path.glob("*.onnx")) if path.is_dir() else [path]) != 1 or files[0].suffix != ".onnx":
