@@ -96,7 +96,7 @@ def files_of(folder, cache):
     return paths, {name: digest(Home(cache.parent), path) for name, path in paths.items()}
 
 
-def host_for(folder, cache, threads=lambda: 2, report=lambda _: None):
+def host_for(folder, cache, threads=lambda: 1, report=lambda _: None):
     paths, digests = files_of(folder, cache)
     return Host(lambda _: paths, cache, {"ram": 2**33}, report, threads, None, nullcontext), digests
 

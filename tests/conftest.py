@@ -14,6 +14,19 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the hundreds of pr
 # Tests run side by side, and threads that spin for each other on a full machine take many times as long.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 torch.set_num_threads(1)
+_LONGEST = (
+    "test_jobs.py",
+    "test_cpu.py",
+    "test_install.py",
+    "test_real_model.py",
+    "test_commands.py",
+    "test_traffic.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """The long files start first, so that no core is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in _LONGEST)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import openai
 import psutil
 
 COMMAND = [sys.executable, "-m", "roundhouse"]
+_SIDE_BY_SIDE = {"ROUNDHOUSE_THREADS": "1"} if "PYTEST_XDIST_WORKER" in os.environ else {}  # each has one core
 
 
 def free_port():
@@ -38,7 +39,12 @@ def is_gone(pid):
 
 def environment(home, **more):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ROUNDHOUSE_")}
-    return inherited | {"ROUNDHOUSE_HOME": str(home), **more}
+    return inherited | {"ROUNDHOUSE_HOME": str(home), **_SIDE_BY_SIDE, **more}
+
+
+def _check_log(text):
+    """Only a user's own code may leave a traceback."""
+    assert "Traceback" not in text.replace("The code raised\nTraceback", "")
 
 
 def command(home, *arguments, check=True, env=None, **options):
@@ -47,7 +53,7 @@ def command(home, *arguments, check=True, env=None, **options):
         options["stdin"] = subprocess.DEVNULL
     result = subprocess.run([*COMMAND, *map(str, arguments)], env=environment(home, **env or {}), **options)
     assert not check or result.returncode == 0, result.stderr
-    assert "Traceback" not in result.stderr
+    _check_log(result.stderr)
     return result
 
 
@@ -148,5 +154,4 @@ class Server:
 
     def __exit__(self, *_):
         self.close()
-        # Only a user's own code may leave a traceback in the log.
-        assert "Traceback" not in self.output().replace("The code raised\nTraceback", "")
+        _check_log(self.output())

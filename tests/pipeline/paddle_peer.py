@@ -32,8 +32,9 @@ def call():
 
 
 def serve():
-    from paddle_serving_server.proto import multi_lang_general_model_service_pb2 as messages
-    from paddle_serving_server.proto import multi_lang_general_model_service_pb2_grpc as stubs
+    sys.path.append(f"{sys.argv[2]}/paddle_serving_server/proto")  # as their package does
+    import multi_lang_general_model_service_pb2 as messages
+    import multi_lang_general_model_service_pb2_grpc as stubs
 
     class Doubler(stubs.MultiLangGeneralModelServiceServicer):
         def GetClientConfig(self, request, context):

@@ -166,7 +166,7 @@ async def test_the_least_recently_used_goes_and_a_pinned_model_stays(pools, tiny
     await ask(pool, "b")
     assert states(pool) == {"a": "ready", "b": "ready", "c": "unloaded"}
     await pool.change("b", Change(settings={"pinned": True}))
-    with pytest.raises(NoRoom, match=r"pinned models and other servers hold 2\.\d\d GiB"):
+    with pytest.raises(NoRoom, match=r"pinned models, busy pipelines and other servers hold 2\.\d\d GiB"):
         await ask(pool, "c")
     await put(pool, "b", third)  # its own swap may displace it
     assert states(pool) == {"a": "ready", "b": "ready", "c": "ready"}

@@ -37,3 +37,4 @@ CREATE TABLE batches (id TEXT PRIMARY KEY, instance TEXT NOT NULL, record TEXT N
 INSERT INTO "batches" VALUES('batch_1','default','{"id": "batch_1", "object": "batch", "input_file_id": "file-1", "endpoint": "/v1/embeddings", "completion_window": "24h", "metadata": null, "status": "in_progress", "created_at": 1798200000, "output_file_id": null, "error_file_id": null, "request_counts": {"total": 2, "completed": 0, "failed": 0}}');
 CREATE TABLE batch_rows (batch TEXT NOT NULL, line INTEGER NOT NULL, ok INTEGER NOT NULL, row TEXT NOT NULL, PRIMARY KEY (batch, line));
 INSERT INTO "batch_rows" VALUES('batch_1',1,1,'{"id": "batch_req_1_1", "custom_id": "a", "error": null, "response": {"status_code": 200, "request_id": "batch_req_1_1", "body": {}}}');
+CREATE TABLE responses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, created INTEGER NOT NULL, total INTEGER NOT NULL, response TEXT NOT NULL, messages TEXT NOT NULL);

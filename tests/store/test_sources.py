@@ -62,7 +62,7 @@ def test_a_folder_that_is_no_model_says_why(database, tmp_path, files, cause):
     "source", ["", "./absent", "one-word", "a/b/c", "a\0b", "x" * 5000, "~nobody-at-all/x"], ids=range(7)
 )
 def test_what_is_no_source_says_so(database, source):
-    with pytest.raises(ModelError, match="neither a folder nor"):
+    with pytest.raises(ModelError, match="neither a folder, a file"):
         resolve(database, sources.anchored(source))
 
 

@@ -16,21 +16,23 @@ from roundhouse.store.database import Database
 from roundhouse.store.keys import Key
 
 _OPEN = ("/health", "/ready")
-_FOR_INFERENCE = (
+FOR_INFERENCE = (
+    *("/v1/messages", "/v1/responses", "/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"),
+    "/api/version",
     *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
     *("/v1/classify", "/v1/audio/", "/predict/", "/pipelines/", "/BertService/", "/metrics"),
 )
 
 
 class Access:
-    """On a port that is only for inference, every route is."""
+    """`for_inference` are the beginnings of the paths that need no admin."""
 
-    def __init__(self, app: ASGIApp, guard: "Guard", only_inference: bool = False) -> None:
-        self._app, self._guard, self._only_inference = app, guard, only_inference
+    def __init__(self, app: ASGIApp, guard: "Guard", for_inference: tuple[str, ...]) -> None:
+        self._app, self._guard, self._for_inference = app, guard, for_inference
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        kind = {"inference": self._only_inference or path.startswith(_FOR_INFERENCE), "open_": path in _OPEN}
+        kind = {"inference": path.startswith(self._for_inference), "open_": path in _OPEN}
         scope["trusted"] = self._guard.admit(Headers(scope=scope), scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)
 

@@ -9,12 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from roundhouse.api import admin, jobs, paddle_pipeline, paddlehub, pipelines, scoring
-from roundhouse.api.access import Access, Guard
+from roundhouse.api import admin, anthropic, jobs, paddle_pipeline, paddlehub, pipelines, scoring
+from roundhouse.api.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning
+from roundhouse.api.ollama import routes as ollama
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, responses
 from roundhouse.api.openai import routes as openai
+from roundhouse.api.rwkv_runner import routes as rwkv_runner
 from roundhouse.bulk.batches import Batches
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool import status
@@ -23,8 +25,8 @@ from roundhouse.training.queue import Queue
 
 
 def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
-    app = _guarded(guard, only_inference=False)
-    for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub):
+    app = _guarded(guard, FOR_INFERENCE)
+    for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub, responses, anthropic, ollama):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
     batches.add_routes(app, bulk, pool.instance.database)
@@ -48,8 +50,14 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
 
 def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> FastAPI:
     """For a port that a Paddle Serving pipeline asks for."""
-    app = _guarded(guard, only_inference=True)
+    app = _guarded(guard, ("/",))
     _add_metrics(app, pool) if protocol == "metrics" else paddle_pipeline.add_routes(app, pool, model)
+    return app
+
+
+def create_runner_app(pool: Pool, guard: Guard, first: str | None, stop: Callable[[], None]) -> FastAPI:
+    app = _guarded(guard, rwkv_runner.FOR_INFERENCE)
+    rwkv_runner.add_routes(app, pool, first, stop)
     return app
 
 
@@ -59,8 +67,8 @@ def _add_metrics(app: FastAPI, pool: Pool) -> None:
         return Response(await status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
 
 
-def _guarded(guard: Guard, *, only_inference: bool) -> FastAPI:
-    guards = [Middleware(Exchange), Middleware(Access, guard, only_inference)]
+def _guarded(guard: Guard, for_inference: tuple[str, ...]) -> FastAPI:
+    guards = [Middleware(Exchange), Middleware(Access, guard, for_inference)]
     if origins := guard.options.allowed_origins:
         methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
         guards.insert(0, Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
@@ -69,7 +77,7 @@ def _guarded(guard: Guard, *, only_inference: bool) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"There is no route {request.method} {request.scope['path']:.200}."
-        response = error_response(InvalidRequest(message), error.status_code)
+        response = error_response(InvalidRequest(message), error.status_code, request.scope["path"])
         response.headers.update(error.headers or {})
         return response
 

@@ -83,3 +83,7 @@ def reply(data: object, headers: Mapping[str, str] | None = None, status: int = 
 def server_event(data: object) -> bytes:
     """In ASCII, since some clients also end a line at Unicode's other line breaks."""
     return b"data: " + to_json(data, inf_nan_mode="null", ensure_ascii=True) + b"\n\n"
+
+
+def named_event(data: Json) -> bytes:
+    return b"event: %s\n%s" % (data["type"].encode(), server_event(data))

@@ -44,7 +44,17 @@ def error_body(error: errors.RoundhouseError, status: int | None = None) -> dict
     return {"error": {"message": message, "type": kind, "param": field, "code": error.code, **of_op}}
 
 
-def error_response(error: errors.RoundhouseError, status: int | None = None) -> JSONResponse:
+def anthropic_body(error: errors.RoundhouseError, status: int | None = None) -> dict[str, Any]:
+    status, fields = status or status_of(error), error_body(error, status)["error"]
+    kind = {404: "not_found_error", 413: "request_too_large"}.get(
+        status, fields["type"] if status < 500 else "api_error"
+    )
+    return {"type": "error", "error": {"type": kind, "message": fields["message"]}}
+
+
+def error_response(error: errors.RoundhouseError, status: int | None = None, path: str = "") -> JSONResponse:
+    """In the shape that the clients of `path` read."""
     status = status or status_of(error)
     headers = {"Retry-After": str(error.retry_after)} if isinstance(error, errors.RateLimited) else _HEADERS.get(status)
-    return JSONResponse(error_body(error, status), status, headers)
+    body = anthropic_body(error, status) if path.startswith("/v1/messages") else error_body(error, status)
+    return JSONResponse({"error": body["error"]["message"]} if path.startswith("/api/") else body, status, headers)

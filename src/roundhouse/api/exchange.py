@@ -79,7 +79,7 @@ class Exchange:
                 shown = fit_to_show(error)
                 facts["error"] = shown.code
                 if status is None:
-                    await error_response(shown)(scope, receive, sending)
+                    await error_response(shown, None, scope["path"])(scope, receive, sending)
         finally:
             if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 503)):
                 log.info("Request", extra={**facts, "status": status, "seconds": round(time.monotonic() - began, 3)})

@@ -38,7 +38,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.get("/admin/pipelines/{name:path}")
     async def show(name: str) -> Response:
-        if not (graph := (await pool.info(name)).details):
+        if "ops" not in (graph := (await pool.info(name)).details):
             raise WrongTask(f"{name} is not a pipeline.", "name")
         live, timings = (await status.stations(pool, [name])).get(name, {}), pool.metrics.timings
         ops = [op | timings.means(name, op["name"]) | dict(live.get(op["name"], {})) for op in graph["ops"]]

@@ -33,6 +33,7 @@ class Declared:
 class Config:
     host: str = "127.0.0.1"
     port: int = 8866
+    rwkv_port: int | None = None
     instance: str | None = None
     strategy: str | None = None
     memory: Mapping[str, int] = field(default_factory=dict)
@@ -209,6 +210,7 @@ _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["host", "instance", "api_key", "admin_key", "tls_cert", "tls_key"], _text),
     **dict.fromkeys(["allowed_hosts", "allowed_origins"], _list),
     "port": partial(_whole, 0, 65535),
+    "rwkv_port": partial(_whole, 1, 65535),
     "strategy": _strategy,
     "memory": parse_memory,
     "threads": partial(_whole, 1, 1024),

@@ -64,8 +64,7 @@ def _plainly(example: dict[str, Any]) -> str:
 
 
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
-    from roundhouse.engines.text.intake import Intake
-    from roundhouse.engines.text.tokenizer import Tokenizer
+    from roundhouse.engines.text.opening import open_intake, open_model
     from roundhouse.store import blobs, sources
     from roundhouse.store.database import Database
     from roundhouse.store.home import Home
@@ -76,8 +75,9 @@ def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str
             Database(Home.find()), base, None, lambda each: bars.update(each.task, each.done, each.total)
         )
     paths = blobs.locate(Home.find(), found.files)
-    tokenizer = Tokenizer(paths)
-    examples = [segments for _, segments in tokenize(dataset, Intake(paths, tokenizer), longest)]
+    intake = open_intake(paths, open_model(paths, found.files)[0])
+    tokenizer = intake.tokenizer
+    examples = [segments for _, segments in tokenize(dataset, intake, longest)]
 
     def marked(segment: Any) -> str:
         labels, text = set(segment.labels), ""

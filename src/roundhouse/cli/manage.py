@@ -1,6 +1,7 @@
 """The commands that manage models. All but `ps`, `load` and `unload` also work while no server runs."""
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
@@ -63,6 +64,8 @@ def swap(
     from roundhouse.cli.config import read_pairs
 
     options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
+    if options and isinstance(options.get("tokenizer"), str):
+        options["tokenizer"] = os.path.abspath(os.path.expanduser(options["tokenizer"]))
     _report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
 
 

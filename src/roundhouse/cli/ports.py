@@ -23,14 +23,16 @@ class Ports:
         self._open: dict[int, tuple[str, str, Callable[[], Awaitable[None]]]] = {}  # the name, protocol and closer
         self._closing: set[asyncio.Future[None]] = set()
 
-    async def open(self, name: str, wanted: Mapping[str, int]) -> None:
+    async def open(self, name: str, wanted: Mapping[str, int], app: Any = None) -> None:
         """Before a version serves, so that a port which is taken fails the swap."""
         for protocol, port in wanted.items():
             if port in self._open and self._open[port][:2] != (name, protocol):
                 raise ModelError(f"Port {port} is in use by {self._open[port][0]}, for {self._open[port][1]}.")
             if port not in self._open:
                 try:
-                    closer = await (self._grpc(name, port) if protocol == "grpc" else self._http(name, port, protocol))
+                    closer = await (
+                        self._grpc(name, port) if protocol == "grpc" else self._http(name, port, protocol, app)
+                    )
                 except (OSError, RuntimeError) as error:  # gRPC raises the second
                     cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else "it is in use"
                     raise ModelError(f"Cannot listen on port {port}, for {protocol}: {cause}.") from None
@@ -48,13 +50,13 @@ class Ports:
             self.keep(name, [])
         await asyncio.gather(*self._closing, return_exceptions=True)
 
-    async def _http(self, name: str, port: int, protocol: str) -> Callable[[], Awaitable[None]]:
+    async def _http(self, name: str, port: int, protocol: str, app: Any) -> Callable[[], Awaitable[None]]:
         guard, config = await self._guard(), self._config
         from roundhouse.api.app import create_side_app
         from roundhouse.api.listener import Listener
 
         bound = socket.create_server((self._host, port), family=self._family, backlog=2048)
-        app = create_side_app(self._pool, guard, protocol, name)
+        app = app or create_side_app(self._pool, guard, protocol, name)
         listener = Listener(app, config.drain_timeout, config.tls_cert, config.tls_key)
         listening = asyncio.create_task(listener.listen(bound))
 

@@ -25,6 +25,7 @@ def serve(
     ] = None,
     pipeline: Annotated[list[str] | None, typer.Option(metavar="FILE.py", help="Serve its pipelines too.")] = None,
     port: Port = None,
+    rwkv_port: Annotated[int | None, typer.Option(help="Also serve RWKV-Runner's API, on this port.")] = None,
     host: Annotated[str | None, typer.Option(help="Beyond loopback, it needs a key.  [default: 127.0.0.1]")] = None,
     strategy: Strategy = None,
     config: Annotated[Path | None, typer.Option(help="A settings file.  [default: ./roundhouse.toml]")] = None,

@@ -101,7 +101,9 @@ class Server:
 
     async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
         with self._handling_signals():
-            await self.serve(bound, lambda pool: self._start_models(pool, named, quiet, strict))
+            await self.serve(
+                bound, lambda pool: self._start_models(pool, named, quiet, strict), first=next(iter(named), None)
+            )
         log.info("Stopped")
 
     async def serve(
@@ -111,8 +113,12 @@ class Server:
         *,
         training: bool = True,
         lasting: bool = True,
+        first: str | None = None,
     ) -> None:
-        """A server that is not `lasting` opens no other port and works on no batch."""
+        """A server that is not `lasting` opens no other port and works on no batch.
+
+        `first` is the model that answers on RWKV-Runner's port until another is switched to.
+        """
         config, cores = self._config, self._config.threads or machine.cores()
         options = PoolOptions(
             config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
@@ -128,14 +134,17 @@ class Server:
             if training:
                 queue.resume()
             await guard
-            from roundhouse.api.app import create_app
+            from roundhouse.api.app import create_app, create_runner_app
             from roundhouse.api.listener import Listener
             from roundhouse.api.openai.batches import execute
 
             app = create_app(pool, queue, bulk, guard.result(), self.stop)
             self._listener = Listener(app, config.drain_timeout, config.tls_cert, config.tls_key)
-            if lasting:
+            if ports:
                 bulk.resume()
+            if ports and config.rwkv_port:
+                runner = create_runner_app(pool, guard.result(), first, self.stop)
+                await ports.open("--rwkv-port", {"RWKV-Runner's API": config.rwkv_port}, runner)
             if not self._stopping.is_set():
                 await self._listener.listen(bound)
         finally:

@@ -122,6 +122,8 @@ class Translation:
                     yield event
             elif isinstance(self.request, Generate):
                 async for event in events:
+                    if isinstance(event, Delta) and event.reasoning and not event.text:
+                        continue
                     if isinstance(event, Delta | Finish):  # an answer with no text still has the key
                         yield Piece({"text": event.text if isinstance(event, Delta) else ""})
                     if isinstance(event, Finish | Usage):

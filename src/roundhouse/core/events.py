@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from roundhouse.core.arrays import Array
 
-FinishReason = Literal["end", "stop", "length", "deadline"]
+FinishReason = Literal["end", "stop", "length", "deadline", "tools"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +40,14 @@ class ModelInfo:
     reason: str = ""  # why this strategy
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
     tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
-    details: Mapping[str, Any] = field(default_factory=dict)  # of a pipeline: its `ops`, `models` and `ports`
+    details: Mapping[str, Any] = field(default_factory=dict)  # a pipeline's graph, or RWKV's version
 
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
     """The first event of a generation: the request is valid, and queued."""
+
+    prompt_tokens: int = 0  # if they are known yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +67,23 @@ class Delta:
     choice: int
     text: str
     logprobs: Sequence[Logprob] = ()
+    reasoning: str = ""  # which comes before `text`
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call, whose arguments are a JSON object."""
+
+    choice: int
+    index: int
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """One choice has ended: by the model's `end` token, the request's `stop`, its `length` or its `deadline`."""
+    """One choice has ended: by its `end` token, the request's `stop`, `length` or `deadline`, or calling `tools`."""
 
     choice: int
     reason: FinishReason
@@ -84,6 +98,7 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     truncated_tokens: int
+    reasoning_tokens: int = 0  # of the completion's
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,5 +186,5 @@ class Trace:
 
 
 Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage) | (
-    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece | Trace
+    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece | Trace | ToolCall
 )

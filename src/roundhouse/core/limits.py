@@ -44,3 +44,7 @@ OPS = 256  # in a pipeline
 PIPELINE_DEPTH = 8  # of pipelines that call pipelines
 STUCK_THREADS = 16  # of one op, that are replaced by new ones
 BATCH_LINES = 1_000_000
+TOOLS = 256
+SCHEMA_CHARACTERS = 500_000
+RESPONSE_SECONDS = 30 * 86400  # for which a response is stored
+RESPONSE_BYTES = 2**30  # of all stored responses; the oldest make room

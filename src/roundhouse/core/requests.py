@@ -8,6 +8,7 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_list, check_number, check_text, check_tokens, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.tasks import Task
+from roundhouse.core.tools import Shape, Tools, check_calls
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -25,6 +26,9 @@ class Sampling:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    penalty_decay: float | None = None  # each token's count is multiplied by this at every step
+    global_penalty: bool | None = None  # presence and frequency count the prompt too
+    temperature_last: bool | None = None  # it applies after top-k, top-p and min-p
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 100)
@@ -34,6 +38,10 @@ class Sampling:
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("penalty_decay", self.penalty_decay, 0, 1)
+        for name in ("global_penalty", "temperature_last"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise InvalidRequest(f"{name} must be true or false.", name)
         check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.logit_bias, Mapping):
             raise InvalidRequest("logit_bias must map token ids to numbers.", "logit_bias")
@@ -94,6 +102,11 @@ class Generate:
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
     bulk: bool = False  # gives way to other requests
     adapter: str | None = None  # the key of an attached adapter
+    tools: Tools = field(default_factory=Tools)
+    shape: Shape | None = None
+    continue_final: bool = False  # the last message is the start of the answer
+    cache_salt: str = ""  # only requests with the same share the prefix cache
+    only_count: bool = False  # only the prompt's tokens are wanted, which an engine may find without running it
 
     def __post_init__(self) -> None:
         if self.messages is not None:
@@ -105,6 +118,10 @@ class Generate:
                 check_text("prompt", prompt)
             else:
                 check_tokens("prompt", prompt, 1, limits.TOKENS)
+        check_text("cache_salt", self.cache_salt)
+        last = self.messages[-1] if self.messages else {}
+        if self.continue_final and not (last.get("role") == "assistant" and isinstance(last["content"], str)):
+            raise InvalidRequest("Only an assistant's text, as the last message, can be continued.", "messages")
         _check_template_options(self.template_options)
         check_whole("max_tokens", self.max_tokens, 0 if self.echo else 1, limits.TOKENS)
         check_whole("n", self.n, 1, limits.CHOICES // max(1, len(self.prompts)), required=True)
@@ -137,6 +154,8 @@ def _check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
         for key in {"content", *message}:
             if key == "content" and isinstance(message.get(key), list):
                 _check_parts(f"{where}.content", message[key])
+            elif key == "tool_calls":
+                check_calls(f"{where}.{key}", message[key])
             else:
                 check_text(f"{where}.{key}", message.get(key))
     if (count := len(_pictures(messages))) > limits.PICTURES:

@@ -1,13 +1,13 @@
 """Strategies say where and how a model runs: `cpu fp32i8`, `cuda fp16 *10 -> cpu fp32`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundhouse.core.errors import InvalidRequest
 
 _SEGMENT = re.compile(
-    r"(?P<device>cpu|torch-cpu|mps|cuda(?::\d{1,3})?)\s+(?P<dtype>fp32|fp16|bf16)(?P<quantization>i8)?"
-    r"(?:\s*\*(?P<count>\d{1,4}))?"
+    r"(?P<device>cpu|torch-cpu|mps|dml|cuda(?::\d{1,3})?)\s+(?P<dtype>fp32|fp16|bf16)(?P<quantization>i8)?"
+    r"(?:\s*\*(?P<count>\d{1,4})(?P<plus>\+)?)?"
 )
 
 
@@ -17,6 +17,7 @@ class Segment:
     dtype: str
     quantization: str | None = None
     count: int | None = None
+    streamed: bool = False  # as written, the slots beyond `count` are; as placed, all: they wait in RAM for each step
 
 
 def parse(strategy: str) -> list[Segment]:
@@ -25,22 +26,35 @@ def parse(strategy: str) -> list[Segment]:
         match = _SEGMENT.fullmatch(text.strip())
         if not match:
             raise InvalidRequest(
-                f"Cannot read {text.strip()[:80]!r} as a strategy. Write DEVICE DTYPE[i8] [*LAYERS], joined by '->', "
-                "such as 'cpu fp32i8' or 'cuda fp16 *10 -> cpu fp32'. DEVICE is cpu, cuda, cuda:N, mps or torch-cpu; "
-                "DTYPE is fp32, fp16 or bf16.",
+                f"Cannot read {text.strip()[:80]!r} as a strategy. Write DEVICE DTYPE[i8] [*LAYERS[+]], joined by "
+                "'->', such as 'cpu fp32i8' or 'cuda fp16 *10 -> cpu fp32'. DEVICE is cpu, cuda, cuda:N, mps or "
+                "torch-cpu; DTYPE is fp32, fp16 or bf16.",
                 "strategy",
             )
         count = None if match["count"] is None else int(match["count"])
-        segments.append(Segment(match["device"], match["dtype"], match["quantization"], count))
+        segments.append(Segment(match["device"], match["dtype"], match["quantization"], count, bool(match["plus"])))
+    if sum(segment.streamed for segment in segments) > 1:
+        raise InvalidRequest("Only one DEVICE DTYPE *LAYERS+ can take the rest of the layers.", "strategy")
     return segments
 
 
 def place(segments: list[Segment], slots: int) -> list[tuple[Segment, range]]:
     """Deal a model's slots (its layers, then its head) to segments.
 
-    A counted segment takes its count, the others share the rest, and the last takes whatever is left.
+    A counted segment takes its count, the others share the rest, and the last takes whatever is left. One with
+    a `+` takes all of the rest instead, to stream it.
     """
     spare = max(0, slots - sum(segment.count or 0 for segment in segments))
+    if any(segment.streamed for segment in segments):
+        counted = [replace(each, count=each.count or 0, streamed=False) for each in segments]
+        at = [each.streamed for each in segments].index(True)
+        on_cpu = (segments[at].device, segments[at].dtype) == ("cpu", "fp32")  # whose weights are in RAM anyway
+        rest = (
+            [replace(counted[at], count=(counted[at].count or 0) + spare)]
+            if on_cpu
+            else [counted[at], replace(segments[at], count=spare)]
+        )
+        segments, spare = [*counted[:at], *rest, *counted[at + 1 :]], 0
     sharing = sum(segment.count is None for segment in segments)
     placed, start = [], 0
     for index, segment in enumerate(segments):

@@ -115,6 +115,8 @@ def _chat_values(request: Generate) -> tuple[Values, Values]:
     stops = request.stops
     unknown = {"n": request.choices > 1, "logprobs": request.top_logprobs is not None, "echo": request.echo}
     unknown |= {"stop_token_ids": bool(stops.token_ids), "stop_token_sequences": bool(stops.sequences)}
+    unknown |= {"tools": bool(request.tools.offered), "continue_final_message": request.continue_final}
+    unknown |= {request.shape.field: True} if request.shape else {}
     unknown["prompt"] = not all(isinstance(each, str) for each in request.prompts)
     for name in filter(unknown.get, unknown):
         raise InvalidRequest(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections import Counter
@@ -99,6 +100,7 @@ class Deployment:
         self.sizing: asyncio.Task[None] | None = None
         self.spare: Worker | None = None  # the process that sized the model, if it can go straight on to load it
         self.scopes = 0  # pipelines' requests that will call it again, even if no name points at it any more
+        self.keep_alive: float | None = None  # a client's idle timeout, in place of the names', until it is unloaded
         self.resident = False  # whether its workers are kept up, and restarted if they die
         self.yielding = False  # takes no new lease, since another model waits for its memory
         self.last_used = time.monotonic()
@@ -109,6 +111,12 @@ class Deployment:
     @property
     def leases(self) -> int:
         return sum(replica.leases.total() for replica in self.replicas)
+
+    @property
+    def idle_timeout(self) -> float:
+        if not self.demand or self.demand.pinned_by:
+            return math.inf
+        return self.demand.idle_timeout if self.keep_alive is None else self.keep_alive
 
     @property
     def calling(self) -> bool:
@@ -147,6 +155,6 @@ class Deployment:
         return "draining" if self.replicas else "unloaded"
 
     def retire(self) -> None:
-        self.resident = False
+        self.resident, self.keep_alive = False, None
         for replica in self.replicas:
             replica.retiring = True

@@ -246,7 +246,7 @@ class Fleet:
         """Bring a model's replicas to the number that is wanted of it."""
         demand = deployment.demand
         if not awaited and not deployment.leases:
-            expired = demand and not demand.pinned_by and now - deployment.last_used > demand.idle_timeout
+            expired = now - deployment.last_used > deployment.idle_timeout
             if not (demand or deployment.scopes) or (not deployment.loading and (deployment.yielding or expired)):
                 deployment.retire()
         staying = [replica for replica in deployment.replicas if not replica.retiring]

@@ -101,6 +101,19 @@ class Pool:
         name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
         return self._in_turn(name, lambda: self._apply(name, change))
 
+    def copy(self, source: Name, model: str) -> asyncio.Task[None]:
+        """Give another name the version and the settings that `source` has."""
+        check_name(model)
+        name, version, settings = self.names.setdefault(model, Name(model)), source.serving[0], asdict(source.settings)
+        return self._in_turn(
+            name, lambda: self._record(name, replace(name.with_version(version, None), settings=settings))
+        )
+
+    def keep_alive(self, model: str, seconds: float | None) -> None:
+        """Until it is next unloaded, a name's model idles for this long; with None, as its settings say."""
+        for version in self.find(model).serving:
+            self.fleet.deployment(version.spec).keep_alive = seconds
+
     def rollback(self, model: str) -> asyncio.Task[None]:
         name = self.find(model)
 
@@ -160,6 +173,9 @@ class Pool:
         if change.command:
             spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
             return Version(spec, change.source or "", None, int(time.time()))
+        options = dict(change.options or {})
+        tokenizer = options.pop("tokenizer", None)  # a file, so it is stored with the model's own
+        check_text("options.tokenizer", tokenizer or "")
         database, found = self.instance.database, list[sources.Resolved]()
 
         def work(report: Report) -> None:
@@ -173,6 +189,7 @@ class Pool:
                     refresh=change.refresh,
                     known=known,
                     engine=change.engine,
+                    tokenizer=tokenizer,
                 )
             )
 
@@ -184,9 +201,7 @@ class Pool:
             show(None)
         [stored] = found
         base = change.base or self._placed(
-            ModelSpec(
-                stored.engine, stored.files, options=change.options or None, url=stored.url, origin=stored.origin
-            ),
+            ModelSpec(stored.engine, stored.files, options=options or None, url=stored.url, origin=stored.origin),
             settings,
         )
         return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))

@@ -51,6 +51,10 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         """CREATE TABLE batch_rows (
             batch TEXT NOT NULL, line INTEGER NOT NULL, ok INTEGER NOT NULL, row TEXT NOT NULL,
             PRIMARY KEY (batch, line))""",
+        # `response` is OpenAI's object, and `messages` the conversation through it, as a chat's.
+        """CREATE TABLE responses (
+            id TEXT PRIMARY KEY, owner TEXT NOT NULL, created INTEGER NOT NULL, total INTEGER NOT NULL,
+            response TEXT NOT NULL, messages TEXT NOT NULL)""",
     ],
 ]
 

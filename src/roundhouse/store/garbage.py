@@ -37,7 +37,7 @@ def collect(database: Database, among: set[str] | None = None) -> int:
 
         gone, kept = set[str | None](), set[str | None]()
         for source, files, revision in query("SELECT source, files, revision FROM pulls"):
-            weights = [digest for name, digest in json.loads(files).items() if name.endswith(WEIGHTS)]
+            weights = [digest for name, digest in json.loads(files).items() if name.endswith((*WEIGHTS, ".bin"))]
             if all(map(unused, weights)):
                 query("DELETE FROM pulls WHERE source = ?", source)
                 gone.add(revision)

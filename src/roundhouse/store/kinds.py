@@ -8,6 +8,7 @@ from typing import Any
 from roundhouse.core.errors import ModelError
 
 NATIVE_TEXT = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # what `engines/text/architectures` implements
+RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText", "MTModel")
@@ -15,6 +16,8 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForIma
 
 def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> str:
     if "config.json" not in present:
+        if any(name.endswith(".pth") for name in present):
+            return "text"
         if any(name.endswith(".gguf") for name in present):
             return "gguf"
         return "piper" if any(name.endswith(".onnx.json") for name in present) else "onnx"
@@ -25,7 +28,7 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if "modules.json" in present or name.endswith((*_CLASSIFIERS, "ForImageClassificationWithTeacher")):
         return "encoder"
-    if kind in NATIVE_TEXT and not name.endswith("Model"):
+    if kind in (*NATIVE_TEXT, *RWKV) and not name.endswith("Model"):
         return "text"
     if kind == "whisper":
         return "whisper"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
-from roundhouse.store.kinds import engine_for, read_json
+from roundhouse.store.kinds import RWKV, engine_for, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 PROVENANCE = "roundhouse.json"
-SINGLE_FILES = (".gguf", ".onnx")
+SINGLE_FILES = (".gguf", ".onnx", ".pth")
 WEIGHTS = (".safetensors", *SINGLE_FILES)
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -35,6 +35,9 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
                 f"{source} has no {_ADAPTER_WEIGHTS}. Pickled weights are not loaded, since they can run code."
             )
         return [ADAPTER_CONFIG, _ADAPTER_WEIGHTS, *(name for name in (*_TEMPLATE, PROVENANCE) if name in present)]
+    config = read_json(fetch("config.json")) if "config.json" in present else None
+    if isinstance(config, dict) and config.get("model_type") in RWKV:
+        return _rwkv_files(source, present, fetch)
     if not whole and (singles := sorted(filter(_stands_alone, present))):
         if len(singles) > 1:
             raise ModelError(f"{source} holds {len(singles)} models. Name one, such as {source}/{singles[0]}.")
@@ -52,7 +55,7 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
 
 
 def single_file(source: str, name: str, present: Collection[str]) -> list[str]:
-    """A GGUF or ONNX file, with what belongs to it: further parts, external weights, or a voice's settings."""
+    """A GGUF, ONNX or RWKV file, with what belongs to it: further parts, external weights, or a voice's settings."""
     if name not in present:
         raise ModelError(f"{source} does not exist.")
     if part := _PART.search(name):
@@ -84,6 +87,15 @@ def all_files(folder: Path) -> list[str]:
         if len(names) > limits.FOLDER_FILES:
             raise ModelError(f"{folder} has more than {limits.FOLDER_FILES} files.")
     return sorted(names)
+
+
+def _rwkv_files(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """These often come only as PyTorch's files, of which the text engine reads nothing but the tensors."""
+    if "model.safetensors" in present or _INDEX in present:
+        weights = ["model.safetensors"] if "model.safetensors" in present else _shards(source, present, fetch)
+    elif not (weights := sorted(name for name in present if re.fullmatch(r"pytorch_model[\w-]*\.bin", name))):
+        raise ModelError(f"{source} has no model.safetensors or pytorch_model.bin.")
+    return [*(name for name in (*_SETTINGS, "rwkv_vocab_v20230424.txt") if name in present), *weights]
 
 
 def _stands_alone(name: str) -> bool:

@@ -27,7 +27,7 @@ from roundhouse.store.layout import (
 from roundhouse.store.scripts import script_files
 
 _HUB_ID = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx)))?"
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth)))?"
     r"(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
@@ -85,6 +85,7 @@ def resolve(
     refresh: bool = False,
     known: Files | None = None,
     engine: str | None = None,
+    tokenizer: str | None = None,
 ) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
     if not known and (other := _not_a_model(database, source, engine, report)):
@@ -95,9 +96,20 @@ def resolve(
         )
         paths = blobs.locate(database.home, found.files)
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
+    if tokenizer is not None:
+        found = replace(found, files=_with_tokenizer(database, found, tokenizer, report))
     if found.adapter_source and found.engine != "text":
         raise ModelError(f"{found.source} runs on the {found.engine} engine, and only the text engine takes adapters.")
     return found
+
+
+def _with_tokenizer(database: Database, found: Resolved, tokenizer: str, report: Report) -> Files:
+    if found.engine != "text":
+        raise ModelError(f"Only the text engine takes a tokenizer, and {found.source} runs on {found.engine}.")
+    files = {name: digest for name, digest in found.files.items() if name != "tokenizer.json"}
+    with _storing(tokenizer):
+        digest = blobs.add(database.home, Path(tokenizer).expanduser(), report)
+    return files | {"tokenizer.json" if tokenizer.endswith(".json") else "tokenizer.txt": digest}
 
 
 def _not_a_model(database: Database, source: str, engine: str | None, report: Report) -> Resolved | None:
@@ -159,6 +171,8 @@ def _model(
     if adapter is None:
         return Resolved(source, files)
     adapter_files = store(adapter)
+    if all(name.endswith(".pth") for name in adapter_files):  # RWKV's tuned state
+        return Resolved(source, files, adapter, adapter_files)
     if ADAPTER_CONFIG not in adapter_files:
         raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
     if (base := _named_base(database, adapter_files)) and _is_another(database, base, source, files):
@@ -187,8 +201,10 @@ def _is_another(database: Database, named: str, source: str, files: Files) -> bo
     theirs, ours = _hub_id(named), _hub_id(source)
     if theirs and ours and theirs["repository"].split("/")[1].lower() == ours["repository"].split("/")[1].lower():
         return False  # the same model, perhaps from a mirror
-    weights = {digest for name, digest in files.items() if name.endswith(".safetensors")}
-    if _is_local(named):
+    weights = {digest for name, digest in files.items() if name.endswith((".safetensors", ".pth"))}
+    if os.path.isfile(named):
+        known = {blobs.digest(database.home, Path(named))}
+    elif _is_local(named):
         known = {blobs.digest(database.home, path) for path in Path(named).expanduser().glob("model*.safetensors")}
     else:
         known = set((_pulled(database, named) or {}).values())
@@ -218,8 +234,8 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
             folder, names = folder.parent, single_file(source, folder.name, os.listdir(folder.parent))
         else:
             raise ModelError(
-                f"{source} is a file, but not .gguf, .onnx or .py. Name the folder that holds config.json and the "
-                "safetensors files."
+                f"{source} is a file, but not .gguf, .onnx, .pth or .py. Name the folder that holds config.json and "
+                "the safetensors files."
             )
         wait = ADAPTER_CONFIG not in names
         return {name: blobs.add(database.home, folder / name, report, wait=wait) for name in names}

@@ -21,6 +21,11 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
         draft.mkdir(parents=True)
         files = spec.adapter or spec.files
         if spec.adapter and merged_dtype:
+            if (
+                "config.json" not in spec.files
+                or b'"rwkv' in blobs.locate(home, spec.files)["config.json"].read_bytes()
+            ):
+                raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
             _merge(home, spec, draft, merged_dtype)
             both = {**spec.files, **spec.adapter}
             files = {
@@ -29,6 +34,7 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
                 if ".safetensors" not in name and name not in ("config.json", "adapter_config.json")
             }
         for name, path in blobs.locate(home, files).items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / name)
         if target.exists():
             target.rmdir()

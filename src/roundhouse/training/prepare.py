@@ -17,13 +17,9 @@ import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.files import replacing
-from roundhouse.engines.text.architectures import read_architecture
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
-from roundhouse.engines.text.intake import Intake
 from roundhouse.engines.text.layout import default_strategy
+from roundhouse.engines.text.opening import open_intake, open_model
 from roundhouse.engines.text.ops import Architecture, Linear
-from roundhouse.engines.text.tokenizer import Tokenizer
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.training.data.examples import read_dataset
@@ -39,8 +35,10 @@ _CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomput
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
     options, paths = Options.read(order["options"]), blobs.locate(home, order["files"])
-    model = read_architecture(Config.load(paths, "config.json", required=True), Checkpoint(paths, order["files"]))
-    intake, notes, tokenized = Intake(paths, Tokenizer(paths)), [], {}
+    model, _ = open_model(paths, order["files"])
+    if model.states(0) and options.load_in_4bit:
+        raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
+    intake, notes, tokenized = open_intake(paths, model), [], {}
     for part, label in order["data"].items():
         dataset = read_dataset(next(folder.glob(f"{part}-data*")), options, label)
         tokenized[part] = tokenize(dataset, intake, min(options.max_length, model.context))
@@ -105,7 +103,8 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     )
     weights = sum(each.inputs * each.outputs for each in linears) * (0.6 if options.load_in_4bit else element)
     adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in linears)
-    activations = (kept * 3 / model.slots if recompute else kept) + 12 * tokens * table.tokens
+    states = 16 * tokens * sum(model.states(0).values())  # one layer's, for every token, as it is recomputed
+    activations = states + (kept * 3 / model.slots if recompute else kept) + 12 * tokens * table.tokens
     each = int(weights + 2 * element * table.tokens * table.width + adapter + activations)
     memory = dict.fromkeys(capacity, each) | {"ram": processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))}
     rate = options.learning_rate or (5e-4 if table.width <= 1024 else 2e-4)

@@ -20,7 +20,9 @@ from roundhouse.store.database import Database
 
 class BatchBody(Body):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/classify"]
+    endpoint: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/rerank", "/v1/classify"
+    ]
     completion_window: Literal["24h"] = "24h"
     metadata: dict[str, str] | None = None
 

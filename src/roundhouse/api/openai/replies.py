@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from roundhouse.core.events import Delta, Event, Finish, Logprob, Usage
+from roundhouse.core.events import Delta, Event, Finish, Logprob, ToolCall, Usage
 
 Json = dict[str, Any]
 
-_REASONS = {"end": "stop", "stop": "stop", "length": "length", "deadline": "length"}
+_REASONS = {"end": "stop", "stop": "stop", "length": "length", "deadline": "length", "tools": "tool_calls"}
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
@@ -31,9 +31,14 @@ class Reply:
     def opening(self) -> list[Json]:
         return []
 
-    def chunk(self, event: Delta | Finish | Usage) -> Json:
+    def chunk(self, event: Delta | ToolCall | Finish | Usage) -> Json:
         if isinstance(event, Usage):
             return self._wrap(self.chunk_object, [], usage=_usage(event))
+        if isinstance(event, ToolCall):
+            delta = {"tool_calls": [{"index": event.index, **_call(event)}]}
+            return self._wrap(
+                self.chunk_object, [{"index": event.choice, "delta": delta, "logprobs": None, "finish_reason": None}]
+            )
         if isinstance(event, Delta):
             return self._wrap(self.chunk_object, [self._choice(event, None, streamed=True)])
         return self._wrap(self.chunk_object, [self._choice(Delta(event.choice, ""), event, streamed=True)])
@@ -46,8 +51,17 @@ class Reply:
         choices = []
         for finish in sorted((event for event in events if isinstance(event, Finish)), key=lambda each: each.choice):
             parts = deltas[finish.choice]
-            joined = Delta(finish.choice, "".join(p.text for p in parts), [each for p in parts for each in p.logprobs])
+            joined = Delta(
+                finish.choice,
+                "".join(p.text for p in parts),
+                [each for p in parts for each in p.logprobs],
+                "".join(p.reasoning for p in parts),
+            )
             choices.append(self._choice(joined, finish, streamed=False))
+            if calls := [
+                _call(event) for event in events if isinstance(event, ToolCall) and event.choice == finish.choice
+            ]:
+                choices[-1]["message"] |= {"content": joined.text or None, "tool_calls": calls}
         [usage] = [event for event in events if isinstance(event, Usage)]
         return self._wrap(self.whole_object, choices, usage=_usage(usage))
 
@@ -56,14 +70,14 @@ class Reply:
 
     def _choice(self, delta: Delta, finish: Finish | None, *, streamed: bool) -> Json:
         scored = self._wants_logprobs and (delta.logprobs or not streamed)
-        choice = {"index": delta.choice, **self._text(delta.text, streamed), "finish_reason": None}
+        choice = {"index": delta.choice, **self._text(delta, streamed), "finish_reason": None}
         choice["logprobs"] = self._logprobs(delta) if scored else None
         if finish:
             choice["finish_reason"] = _REASONS[finish.reason]
             choice["stop_reason"] = "deadline" if finish.reason == "deadline" else finish.stop
         return choice
 
-    def _text(self, text: str, streamed: bool) -> Json:
+    def _text(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -77,10 +91,11 @@ class ChatReply(Reply):
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._wrap(self.chunk_object, [{"index": index, **first}]) for index in range(self._choices)]
 
-    def _text(self, text: str, streamed: bool) -> Json:
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        reasoning = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
         if streamed:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+            return {"delta": reasoning | ({"content": delta.text} if delta.text else {})}
+        return {"message": {"role": "assistant", "content": delta.text, "refusal": None, **reasoning}}
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(each: Logprob) -> Json:
@@ -98,8 +113,8 @@ class CompletionReply(Reply):
         self._offsets = [0] * choices
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(choices)]
 
-    def _text(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        return {"text": delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
         offsets = []
@@ -115,6 +130,10 @@ class CompletionReply(Reply):
             ],
             "text_offset": offsets,
         }
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": f"call_{call.id}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _spelling(logprob: Logprob) -> str:
@@ -134,4 +153,9 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "truncated_tokens": usage.truncated_tokens},
+        **(
+            {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
+            if usage.reasoning_tokens
+            else {}
+        ),
     }

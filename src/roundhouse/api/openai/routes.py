@@ -10,11 +10,12 @@ from roundhouse.api.asking import begin, note, server_event
 from roundhouse.api.body import read_json, validate
 from roundhouse.api.errors import error_body
 from roundhouse.api.openai.replies import ChatReply, CompletionReply, Json, Reply
-from roundhouse.api.openai.schema import ChatBody, CompletionBody
+from roundhouse.api.openai.schema import ChatBody, Common, CompletionBody
 from roundhouse.api.streaming import Stream
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import fit_to_show
-from roundhouse.core.events import Delta, Finish, Usage
+from roundhouse.core.events import Delta, Finish, ToolCall, Usage
+from roundhouse.core.requests import Generate
 from roundhouse.pool.names import Name
 from roundhouse.pool.pool import Pool
 
@@ -31,11 +32,13 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await _generate(pool, request, validate(ChatBody, await read_json(request)), ChatReply)
+        body = validate(ChatBody, await read_json(request))
+        return await answer(pool, request, body.model, body, body.request(), ChatReply)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await _generate(pool, request, validate(CompletionBody, await read_json(request)), CompletionReply)
+        body = validate(CompletionBody, await read_json(request))
+        return await answer(pool, request, body.model, body, body.request(), CompletionReply)
 
 
 def _model(name: Name) -> Json:
@@ -43,10 +46,9 @@ def _model(name: Name) -> Json:
     return {"id": name.name, "object": "model", "created": created, "owned_by": "roundhouse"}
 
 
-async def _generate(pool: Pool, http: Request, body: ChatBody | CompletionBody, kind: type[Reply]) -> Response:
-    request = body.request()
+async def answer(pool: Pool, http: Request, model: str, body: Common, request: Generate, kind: type[Reply]) -> Response:
     async with AsyncExitStack() as resources:
-        events, headers = await begin(pool, http, body.model, request, resources)
+        events, headers = await begin(pool, http, model, request, resources)
         await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
         reply = kind(body.model, http.scope["facts"]["version"], request.choices, request.top_logprobs is not None)
         if body.stream:
@@ -63,7 +65,7 @@ async def _server_events(reply: Reply, events: Events, with_usage: bool, http: R
         yield server_event(chunk | blank)
     try:
         async for event in events:
-            if isinstance(event, Delta | Finish):
+            if isinstance(event, Delta | ToolCall | Finish):
                 yield server_event(reply.chunk(event) | blank)
             elif isinstance(event, Usage):
                 note(http, event)

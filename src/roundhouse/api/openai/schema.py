@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests, and their translation. Ranges are checked by `core.requests`."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,7 +10,10 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.tools import Shape, Tool, Tools
 from roundhouse.core.uris import read_data_uri
+
+_KINDS = ("json", "regex", "choice")
 
 
 class Picture(Body):
@@ -30,21 +34,87 @@ class Part(Body):
         return {"type": "text", "text": self.text}
 
 
+class Called(Body):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None  # the SDK's own addition to a message that it is given back
+
+
+class CallBody(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    index: int | None = None
+    function: Called
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
+
+
+class ToolBody(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Chosen(Body):
+    name: str
+
+
+class ToolChoice(Body):
+    type: Literal["function"]
+    function: Chosen
+
+
+class Schema(Body):
+    name: str = ""
+    description: str = ""
+    shape: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool = False  # it always is
+
+
+class Format(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema = Field(default_factory=Schema)
+
+
+class Structured(Body):
+    """As vLLM has it."""
+
+    shape: dict[str, Any] | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: list[Any] | None = None
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=limits.MESSAGES)]
+    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=limits.MESSAGES)] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[Any, only([])] = None
+    tool_calls: list[CallBody] = Field(default_factory=list, fail_fast=True)
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    parsed: Any = None
     annotations: Annotated[Any, only([])] = None
 
     def plain(self, where: str) -> dict[str, Any]:
-        content: Any = self.content
+        if self.content is None and not self.tool_calls:
+            raise InvalidRequest(f"{where}.content is required.", f"{where}.content")
+        content: Any = self.content or ""
         if not isinstance(content, str):
             content = [part.plain(f"{where}.content[{index}]") for index, part in enumerate(content)]
             if all(part["type"] == "text" for part in content):
                 content = "\n".join(part["text"] for part in content)
         extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        if reasoning := self.reasoning_content or self.reasoning:
+            extras["reasoning_content"] = reasoning
+        if self.tool_calls:
+            calls = ((call.id, call.function) for call in self.tool_calls)
+            extras["tool_calls"] = [
+                {"id": id_, "name": each.name, "arguments": each.arguments or "{}"} for id_, each in calls
+            ]
         return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
 
 
@@ -67,7 +137,16 @@ class Common(Body):
     seed: int | None = None
     stop: Any = ()
     service_tier: Literal["auto", "default", "priority", "scale", "flex"] = "auto"
+    response_format: Format | None = None
     # Beyond OpenAI's own
+    structured_outputs: Structured = Field(default_factory=Structured)
+    guided_json: dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[Any] | None = None
+    penalty_decay: float | None = None
+    global_penalty: bool | None = None
+    temperature_last: bool | None = None
+    cache_salt: str = ""
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -97,6 +176,9 @@ class Common(Body):
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             seed=self.seed,
+            penalty_decay=self.penalty_decay,
+            global_penalty=self.global_penalty,
+            temperature_last=self.temperature_last,
         )
         stops = Stops(
             strings=[self.stop] if isinstance(self.stop, str) else self.stop,
@@ -107,7 +189,33 @@ class Common(Body):
             ignore_eos=self.ignore_eos,
         )
         bulk, keep = self.service_tier == "flex", self.truncate_prompt_tokens
+        fields |= {"shape": self._shape(), "cache_salt": self.cache_salt}
         return Generate(n=self.n, sampling=sampling, stops=stops, truncate_prompt_tokens=keep, bulk=bulk, **fields)
+
+    def _shape(self) -> Shape | None:
+        form, more, schema = self.response_format, self.structured_outputs, None
+        if form and form.type != "text":
+            schema = {"type": "object"} if form.type == "json_object" else form.json_schema.shape
+            if schema is None:
+                raise InvalidRequest("response_format.json_schema.schema is required.", "response_format")
+        given: list[tuple[Any, Any, str]] = [
+            ("json", schema, "response_format"),
+            *(
+                (kind, value, "structured_outputs")
+                for kind, value in zip(_KINDS, (more.shape, more.regex, more.choice), strict=True)
+            ),
+            *((kind, getattr(self, f"guided_{kind}"), f"guided_{kind}") for kind in _KINDS),
+        ]
+        shapes = [
+            Shape(kind, json.dumps(value) if kind == "json" else value, field)
+            for kind, value, field in given
+            if value is not None
+        ]
+        if len(shapes) > 1:
+            raise InvalidRequest(
+                f"{shapes[0].field} and {shapes[1].field} each give the answer a shape. Give one.", shapes[1].field
+            )
+        return shapes[0] if shapes else None
 
 
 class ChatBody(Common):
@@ -116,10 +224,12 @@ class ChatBody(Common):
     logprobs: bool = False
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    tools: Annotated[Any, only([])] = None
-    tool_choice: Annotated[Any, only("none", "auto")] = None
+    tools: list[ToolBody] = Field(default_factory=list, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients send its opposite with that
     parallel_tool_calls: bool = True
-    response_format: Annotated[Any, only({"type": "text"})] = None
     modalities: Annotated[Any, only(["text"])] = None
     store: Annotated[bool, only(False)] = False
 
@@ -130,9 +240,24 @@ class ChatBody(Common):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
             raise InvalidRequest("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise InvalidRequest(
+                "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
+            )
+        choice, effort = self.tool_choice, self.reasoning_effort
+        functions = [] if choice == "none" else [tool.function for tool in self.tools]
+        offered = [Tool(each.name, each.description, json.dumps(each.parameters), each.strict) for each in functions]
+        thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
         return self._generate(
+            tools=Tools(
+                offered,
+                choice == "required",
+                None if isinstance(choice, str) else choice.function.name,
+                self.parallel_tool_calls,
+            ),
+            continue_final=self.continue_final_message,
             messages=[message.plain(f"messages[{index}]") for index, message in enumerate(self.messages)],
-            template_options=self.chat_template_kwargs,
+            template_options=thinking | self.chat_template_kwargs,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )

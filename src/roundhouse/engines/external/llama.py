@@ -58,7 +58,7 @@ class GgufBlueprint:
 
     def _task_flags(self) -> list[str]:
         if self._task == "generate":
-            return ["--jinja", "--reasoning-format", "none"]
+            return ["--jinja"]
         whole_text = ["--batch-size", str(self._context), "--ubatch-size", str(self._context)]
         return ["--reranking" if self._task == "rerank" else "--embeddings", *whole_text]
 

@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import json
 import math
+import secrets
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, astuple
@@ -11,8 +14,19 @@ from typing import Any
 
 from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import InvalidRequest, Unavailable
-from roundhouse.core.events import Accepted, Delta, Event, Finish, Logprob, ModelInfo, Relevance, Usage, Vectors
+from roundhouse.core.errors import InvalidRequest, ModelError, Unavailable
+from roundhouse.core.events import (
+    Accepted,
+    Delta,
+    Event,
+    Finish,
+    Logprob,
+    ModelInfo,
+    Relevance,
+    ToolCall,
+    Usage,
+    Vectors,
+)
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.tasks import Embed, Rerank, Tokens
 from roundhouse.engines.external.upstream import Upstream
@@ -82,7 +96,7 @@ class Relay:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        prompts, _, cached, truncated = map(
+        prompts, _, cached, truncated, _ = map(
             sum, zip(*(astuple(task.result()) for task in tasks[:: request.n]), strict=True)
         )
         yield Usage(prompts, sum(task.result().completion_tokens for task in tasks), cached, truncated)
@@ -92,6 +106,7 @@ class Relay:
         transcript = Transcript(compile_stops(request.stops, {})[0] if request.stops.encounters else (), ())
         finish, usage, pieces, logprobs = None, None, 0, list[Logprob]()
         timings: Json = {}
+        calls = defaultdict[int, defaultdict[str, str]](lambda: defaultdict(str))
         try:
             async with asyncio.timeout(request.stops.max_time), aclosing(self._upstream.stream(route, body)) as chunks:
                 async for chunk in chunks:
@@ -102,7 +117,14 @@ class Relay:
                         continue
                     choice = chunk["choices"][0]
                     text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
-                    pieces += bool(text)
+                    delta = choice.get("delta") or {}
+                    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                    pieces += bool(text or reasoning)
+                    if reasoning:
+                        emit(Delta(index, "", (), reasoning))
+                    for call in delta.get("tool_calls") or ():
+                        for key, part in (call.get("function") or {}).items():
+                            calls[call.get("index", 0)][key] += part or ""
                     if stop := transcript.push(0, text.encode(errors="replace")):
                         finish = Finish(index, "stop", stop.stop)
                         break
@@ -119,7 +141,16 @@ class Relay:
             raise Unavailable("The model's server ended its answer before it was finished.")
         if text := transcript.take(final=True)[0]:
             emit(Delta(index, text, logprobs))
-        emit(finish)
+        whole = [
+            (call["name"], call["arguments"] or "{}")
+            for call in calls.values()
+            if _is_object(call["arguments"] or "{}")
+        ]
+        for number, call in enumerate(whole):
+            emit(ToolCall(index, number, secrets.token_hex(8), *call))
+        if len(whole) < len(calls) and finish.reason not in ("length", "deadline"):
+            raise ModelError("The model's server sent a tool call whose arguments are not a JSON object.")
+        emit(Finish(index, "tools") if whole and finish.reason in ("end", "stop") else finish)
         cached = timings.get("cache_n", 0)
         counted = Usage(cached + timings.get("prompt_n", 0), timings.get("predicted_n", pieces), cached, 0)
         return _usage(usage) if usage else counted
@@ -142,7 +173,7 @@ class Relay:
             "ignore_eos": stops.ignore_eos,
             "chat_template_kwargs": request.template_options,
         }
-        fields = sampling | {name: value for name, value in optional.items() if value}
+        fields = sampling | {name: value for name, value in optional.items() if value} | self._form(request)
         if request.messages is None:
             top = request.top_logprobs
             fields |= {
@@ -150,10 +181,29 @@ class Relay:
                 "logprobs": 1 if self._llama and top == 0 else top,
             }
         else:
-            fields["messages"] = [{**message, "content": _content(message["content"])} for message in request.messages]
+            fields["messages"] = list(map(_message, request.messages))
             if request.top_logprobs is not None:
                 fields |= {"logprobs": True, "top_logprobs": request.top_logprobs or (1 if self._llama else None)}
         return self._body(max_tokens=request.max_tokens, stream=True, stream_options={"include_usage": True}, **fields)
+
+    def _form(self, request: Generate) -> Json:
+        tools, shape, fields = request.tools, request.shape, dict[str, Any]()
+        if tools.offered:
+            offered = [tool.definition() for tool in tools.offered if tools.only in (None, tool.name)]
+            fields = {"tools": offered, "tool_choice": "required" if tools.required or tools.only else "auto"}
+            fields["parallel_tool_calls"] = tools.parallel and not tools.only
+        if shape and shape.kind == "json":
+            schema = json.loads(str(shape.value))
+            named = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+            fields |= (
+                {"json_schema": schema} if self._llama and request.messages is None else {"response_format": named}
+            )
+        elif shape:
+            self._refuse({shape.field: self._llama})
+            fields["structured_outputs"] = {shape.kind: shape.value}
+        if request.continue_final and not self._llama:  # which does so by itself
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        return fields | ({"cache_salt": request.cache_salt} if request.cache_salt and not self._llama else {})
 
     def _body(self, **fields: Any) -> Json:
         return {"model": self._model, **{name: value for name, value in fields.items() if value is not None}}
@@ -162,6 +212,21 @@ class Relay:
         for name, value in fields.items():
             if value:
                 raise InvalidRequest(f"The server that runs this model does not implement {name} here.", name)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _message(message: Mapping[str, Any]) -> Json:
+    calls = [
+        {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "content": _content(message["content"]), **({"tool_calls": calls} if calls else {})}
 
 
 def _content(content: str | Sequence[Json]) -> Any:

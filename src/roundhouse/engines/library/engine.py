@@ -26,6 +26,7 @@ from roundhouse.engines.text.defaults import Defaults
 from roundhouse.engines.text.generation import Choice, Generation
 from roundhouse.engines.text.intake import Intake, Order
 from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.engines.text.toolcalls import for_template
 
 # What the request, the sampler or the transcript decides instead.
 _TAKEN_OVER = (
@@ -67,11 +68,11 @@ class LibraryEngine:
         # Pixels are large, so a request with pictures is read only once it can run.
         prepared = None if request.pictures else await asyncio.to_thread(self._prepare, request)
         if prepared:
-            yield Accepted()
+            yield _accepted(prepared[0])
         async with self._running:
             if not prepared:
                 prepared = await self._lane.run(partial(self._prepare, request))
-                yield Accepted()
+                yield _accepted(prepared[0])
             async with aclosing(self._lane.iterate(self._steps(*prepared, arrived))) as steps:
                 async for events in steps:
                     for event in events:
@@ -79,22 +80,31 @@ class LibraryEngine:
 
     def _prepare(self, request: Generate) -> tuple[Order, Mapping[str, Any]]:
         """The order, and what the model needs besides its tokens."""
-        chat, inputs = self._intake.chat, {}
+        chat = self._intake.chat
         if request.echo and not self._continues:
             raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")
         if request.messages and self._processor and chat.available:
-            inputs = self._look(request)
-            request = replace(request, messages=None, prompts=inputs.pop("input_ids").tolist())
-        elif request.messages and not (chat.available or self._continues or request.pictures):
+            text, inputs = self._look(request)
+            request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
+            order = self._intake.prepare(request, self._vocabulary, self._context)
+            return self._intake.formed(order, text, self._vocabulary), inputs
+        if request.messages and not (
+            chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final
+        ):
             request = replace(request, messages=None, prompts=["\n\n".join(m["content"] for m in request.messages)])
-        return self._intake.prepare(request, self._vocabulary, self._context), inputs
+        return self._intake.prepare(request, self._vocabulary, self._context), {}
 
-    def _look(self, request: Generate) -> dict[str, Any]:
+    def _look(self, request: Generate) -> tuple[str, dict[str, Any]]:
         assert request.messages and self._processor
         if request.pictures and request.truncate_prompt_tokens:
             raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
-        messages = [{**message, "content": _parts(message["content"])} for message in request.messages]
-        text = self._intake.chat.spelled(self._intake.chat.render(messages, request.template_options))
+        chat, given = self._intake.chat, request.messages[: -1 if request.continue_final else None]
+        turns = given if chat.calls.native else for_template(chat.calls, given, request.tools.offered)[0]
+        messages = [{**message, "content": _parts(message["content"])} for message in turns]
+        begun = request.messages[-1]["content"] if request.continue_final else ""
+        text = chat.spelled(
+            chat.render(messages, request.template_options, request.tools.offered if chat.calls.native else (), begun)
+        )
         if len(text) > self._context * self._intake.tokenizer.longest_piece:
             raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
         pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
@@ -105,12 +115,12 @@ class LibraryEngine:
         except ValueError as error:
             raise InvalidRequest(f"The model refused these pictures: {error!s:.300}", "messages") from None
         kept = inputs if pictures else ["input_ids"]
-        return {name: inputs[name] for name in kept if name != "attention_mask"}
+        return text, {name: inputs[name] for name in kept if name != "attention_mask"}
 
     def _steps(self, order: Order, inputs: Mapping[str, Any], arrived: float) -> Generator[list[Event], None, None]:
         events: list[Any] = []
         generation = Generation(order, self._intake.tokenizer, arrived, events.append)
-        for choice in generation.choices:
+        for choice in () if order.request.only_count else generation.choices:
             with closing(self._answer(choice, inputs)) as steps:
                 while not choice.finished:
                     if generation.deadline is not None and time.monotonic() >= generation.deadline:
@@ -135,7 +145,7 @@ class LibraryEngine:
         with closing(iterate(self._generate, fields, max(1, choice.max_tokens))) as tokens:
             logits = next(tokens)
             while True:
-                if choice.generated < self._shortest:
+                if choice.generated < self._shortest and not order.grammar:
                     logits[list(order.end_tokens)] = -1e30
                 choice.consume(logits, len(choice.tokens) - 1)
                 yield None
@@ -151,6 +161,10 @@ class LibraryEngine:
 
         self._pretrained.use_granted_cores()
         self._model.generate(**fields, max_new_tokens=most, logits_processor=[pick])
+
+
+def _accepted(order: Order) -> Accepted:
+    return Accepted(sum(len(prompt.tokens) for prompt in order.prompts))
 
 
 def _parts(content: Any) -> list[dict[str, str]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 PAGE = 16  # tokens in a KV page
+INITIAL = -1  # as a chunk's `source`: the state in which a sequence begins
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Chunk:
     pages: Sequence[int]  # the sequence's pages, through the last of these tokens
     logits: int  # for how many of the last tokens logits are wanted
     adapter: Adapter | None = None
+    source: int | None = None  # for a recurrent model, whose one "page" is a slot of state: what to copy there first
 
     @property
     def end(self) -> int:
@@ -32,7 +34,7 @@ class Chunk:
 class Batch:
     """Chunks laid end to end, one row for each token."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], *, paged: bool = True) -> None:
         self.chunks = chunks
         self.tokens: list[int] = []
         self.positions: list[int] = []
@@ -42,7 +44,7 @@ class Batch:
             positions = range(chunk.start, chunk.end)
             self.tokens += chunk.tokens
             self.positions += positions
-            self.slots += [chunk.pages[position // PAGE] * PAGE + position % PAGE for position in positions]
+            self.slots += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions] if paged else ()
             self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))
 
     def adapted(self) -> list[tuple[Adapter, range]]:

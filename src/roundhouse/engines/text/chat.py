@@ -9,9 +9,11 @@ from typing import Any
 from jinja2 import TemplateError
 
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.tools import Tool
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.sandbox import Template
 from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.engines.text.toolcalls import THINK, UNTHINK, for_template, format_of
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -26,7 +28,14 @@ _PLAIN = (
 class ChatFormat:
     """Only the template can write a special token. A message that spells one cannot end its turn or forge another."""
 
-    def __init__(self, paths: Mapping[str, Path], tokenizer: Tokenizer, named: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        tokenizer: Tokenizer,
+        named: Mapping[str, str] | None = None,
+        usual: str | None = None,
+    ) -> None:
+        """`usual` is the template of a model whose files have none."""
         config = Config.load(paths, "tokenizer_config.json")
         self._tokenizer = tokenizer
         self.named_tokens = dict(named or {})
@@ -35,22 +44,27 @@ class ChatFormat:
             if key.endswith("_token") and isinstance(spelling, str):
                 self.named_tokens[key] = spelling
         try:
-            source = _find_template(paths, config)
+            source = _find_template(paths, config) or usual
             self.available, self.source = bool(source), source or _PLAIN
             self._template = Template(self.source)
         except (TemplateError, UnicodeError, RecursionError) as error:
             raise ModelError(f"The chat template cannot be read: {error}") from None
+        self.calls, self.thinks = format_of(self.source), UNTHINK in self.source or THINK in self.source
         spellings = sorted(tokenizer.special, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
 
-    def render(self, messages: Messages, options: Mapping[str, object]) -> str:
-        """The prompt, in a form that only `encode` understands."""
+    def render(
+        self, messages: Messages, options: Mapping[str, object], tools: Sequence[Tool] = (), begun: str = ""
+    ) -> str:
+        """The prompt, in a form that only `encode` understands. The answer has `begun` with this text."""
         if "messages" in options:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
-        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self.named_tokens}
+        variables = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
+        turns, offered = for_template(self.calls, messages, tools)
         try:
-            return self._template.render(variables | self._masked({**options, "messages": list(messages)}))
+            prompt = self._template.render(variables | self._masked({**options, "messages": turns, "tools": offered}))
+            return prompt + str(self._masked(begun))
         except Exception as error:  # a template can fail in any way that Python can
             cause = str(error).replace(self._mask, "")[:500]
             raise InvalidRequest(f"The model's chat template refused these messages: {cause}", "messages") from None
@@ -74,7 +88,7 @@ class ChatFormat:
         if isinstance(value, str):
             return self._special.sub(lambda match: match[0][0] + self._mask + match[0][1:], value)
         if isinstance(value, Mapping):
-            return {key: self._masked(item) for key, item in value.items()}
+            return {self._masked(key): self._masked(item) for key, item in value.items()}
         return [self._masked(item) for item in value] if isinstance(value, list) else value
 
 

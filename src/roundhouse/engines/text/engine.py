@@ -3,15 +3,23 @@
 import asyncio
 import threading
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
 
 from roundhouse.core import limits
+from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events, Host
-from roundhouse.core.errors import Overloaded
-from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage
+from roundhouse.core.errors import InvalidRequest, Overloaded
+from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
 from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
-from roundhouse.engines.text.generation import Generation
+from roundhouse.core.tasks import Embed
+from roundhouse.engines.text.architectures.rwkv import Rwkv
+from roundhouse.engines.text.architectures.rwkv_names import speakers
+from roundhouse.engines.text.generation import Choice, Generation
 from roundhouse.engines.text.intake import Intake
 from roundhouse.engines.text.labels import segments_of
 from roundhouse.engines.text.runner import Runner
@@ -22,7 +30,9 @@ Mailbox = asyncio.Queue[Event | Exception]
 
 class TextEngine:
     def __init__(self, intake: Intake, runner: Runner, host: Host) -> None:
-        layout, chat = runner.layout, intake.chat.available
+        layout, chat, model = runner.layout, intake.chat.available, runner.layout.model
+        details = {"rwkv": model.version, "speakers": speakers(layout.vocabulary)} if isinstance(model, Rwkv) else {}
+        tasks = ("generate", *["embed"] * layout.recurrent, "adapt")
         self.info = ModelInfo(
             "text",
             layout.strategy,
@@ -31,7 +41,8 @@ class TextEngine:
             chat,
             layout.reason,
             runner.gpu_memory(),
-            ("generate", "adapt"),
+            tasks,
+            details,
         )
         self._runner, self._host, self._stepper = runner, host, Stepper(runner)
         self._intakes: dict[str | None, Intake] = {None: intake}  # by adapter, which may bring its own template
@@ -45,8 +56,35 @@ class TextEngine:
             return self._score(request)
         if isinstance(request, Generate):
             return self._generate(request)
+        if isinstance(request, Embed):
+            return self._embed(request)
         assert isinstance(request, Attach | Detach)
         return self._adapt(request)
+
+    async def _embed(self, request: Embed) -> Events:
+        """A part of RWKV's state after each text, at unit length."""
+        for name in ("dimensions", "prompt_name"):
+            if getattr(request, name):
+                raise InvalidRequest(f"An RWKV model's vector is its state, which has no {name}.", name)
+        prompts = [each if isinstance(each, str) else each.ids for each in request.inputs]
+        if len(prompts) > limits.CHOICES:
+            raise InvalidRequest(f"An RWKV model embeds up to {limits.CHOICES} texts at a time.", "input")
+        reading = Generate(
+            prompts=prompts, max_tokens=0, echo=True, truncate_prompt_tokens=request.truncate, bulk=request.bulk
+        )
+        rows: list[Any] = [None] * len(prompts)
+        cuts = [0] * len(prompts)
+
+        def keep(choice: Choice) -> None:
+            index = choice.generation.choices.index(choice)
+            state = self._runner.summary(choice.pages[0])
+            rows[index] = (state / max(float(np.linalg.norm(state)), 1e-12)).astype("<f4").tobytes()
+            cuts[index] = choice.generation.order.prompts[index].truncated
+
+        async with aclosing(self._generate(reading, keep)) as events:
+            [usage] = [event async for event in events if isinstance(event, Usage)]
+        yield Vectors(Array("float32", (len(rows), len(rows[0]) // 4), b"".join(rows)), cuts)
+        yield usage
 
     async def _score(self, request: Score) -> Events:
         intake, scores = self._intakes[request.adapter], list[Logprob]()
@@ -78,7 +116,7 @@ class TextEngine:
         adapter, footprint = self._runner.attach(paths, request.files)
         return self._intakes[None].adapted(adapter, paths), footprint
 
-    async def _generate(self, request: Generate) -> Events:
+    async def _generate(self, request: Generate, ending: Callable[[Choice], None] = lambda _: None) -> Events:
         if self._sequences + request.choices > limits.OPEN_SEQUENCES:
             raise Overloaded(f"The model's queue is full: it holds {limits.OPEN_SEQUENCES} choices. Try again shortly.")
         if self._thread is None:
@@ -89,8 +127,9 @@ class TextEngine:
         try:
             intake = self._intakes[request.adapter]
             generation = await asyncio.to_thread(self._prepare, intake, request, time.monotonic(), mailbox)
-            self._inbox.put(generation)
-            event: Event | Exception = Accepted()
+            generation.ending = ending
+            mailbox.put_nowait(generation.usage()) if request.only_count else self._inbox.put(generation)
+            event: Event | Exception = Accepted(sum(len(prompt.tokens) for prompt in generation.order.prompts))
             while not isinstance(event, Exception):
                 yield event
                 if isinstance(event, Usage):

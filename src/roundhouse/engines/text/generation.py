@@ -1,9 +1,11 @@
 """A request while it runs: its choices turn logits into events."""
 
+import secrets
 from collections.abc import Callable
 
-from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, Usage
+from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, ToolCall, Usage
 from roundhouse.engines.text.intake import Order, Prompt
+from roundhouse.engines.text.parts import Parts
 from roundhouse.engines.text.sampling import Logits, Sampler, score
 from roundhouse.engines.text.scheduler import Sequence
 from roundhouse.engines.text.stops import Pattern
@@ -17,6 +19,7 @@ class Generation:
         max_time, n = order.request.stops.max_time, order.request.n
         self.deadline = None if max_time is None else arrived + max_time
         self.cancelled = False
+        self.ending: Callable[[Choice], None] = lambda _: None  # called while the choice still holds its pages
         self.choices = [Choice(self, order.prompts[index // n], index) for index in range(order.request.choices)]
         self.unfinished = len(self.choices)
 
@@ -28,6 +31,7 @@ class Generation:
             completion_tokens=sum(choice.generated for choice in self.choices),
             cached_tokens=sum(choice.cached or 0 for choice in firsts),
             truncated_tokens=sum(prompt.truncated for prompt in prompts),
+            reasoning_tokens=sum(choice.reasoned for choice in self.choices),
         )
 
 
@@ -35,12 +39,20 @@ class Choice(Sequence):
     def __init__(self, generation: Generation, prompt: Prompt, index: int) -> None:
         order, request = generation.order, generation.order.request
         first_scored = request.score_from if request.echo and request.top_logprobs is not None else None
-        super().__init__(list(prompt.tokens), score_from=first_scored, bulk=request.bulk, adapter=order.adapter)
+        super().__init__(
+            list(prompt.tokens),
+            score_from=first_scored,
+            bulk=request.bulk,
+            adapter=order.adapter,
+            salt=request.cache_salt,
+        )
         self.generation, self.finished = generation, False
         self._prompt, self._index, self._top = prompt, index, request.top_logprobs
         self._sampler = Sampler(order.sampling, prompt.tokens if order.continues else (), index % request.n)
-        strip_space = (request.messages is not None or not order.continues) and generation.tokenizer.strips_space
+        strip_space = order.strips_space
         self._transcript = Transcript(order.text_stops, order.token_stops, strip_space)
+        self._splitter, self._grammar = order.splitter and order.splitter(), order.grammar and order.grammar.copy()
+        self._calls = self.reasoned = 0
         self._echoed = not request.echo
         first = prompt.tokens[0]
         self._prompt_logprobs = (
@@ -64,22 +76,31 @@ class Choice(Sequence):
         if self._prompt.max_tokens == 0:
             self.finish("length")
             return
-        token = self._sampler.pick(logits)
+        order, tokenizer = self.generation.order, self.generation.tokenizer
+        token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
         self.tokens.append(token)
-        if token in self.generation.order.end_tokens:
+        if token in order.end_tokens:
             self.finish("end")
             return
         logprob = None if self._top is None else self._logprob(logits, token)
-        if stop := self._transcript.push(token, self.generation.tokenizer.visible_piece(token), logprob):
+        piece = tokenizer.piece(token) if token in order.shown else tokenizer.visible_piece(token)
+        if stop := self._transcript.push(token, piece, logprob):
             self.finish("stop", stop)
+        elif self._grammar and self._grammar.take(token):
+            self.finish("end")
         elif self.generated == self._prompt.max_tokens:
             self.finish("length")
         else:
             self._send(*self._transcript.take())
+            if self._calls and not order.request.tools.parallel:
+                self.finish("end")
 
     def finish(self, reason: FinishReason, pattern: Pattern | None = None) -> None:
         self._echo()
-        self._send(*self._transcript.take(final=True))
+        cut = reason in ("length", "deadline")
+        self._send(*self._transcript.take(final=True), cut)
+        reason = "tools" if self._calls and not cut else reason
+        self.generation.ending(self)
         self.finished = True
         self.generation.unfinished -= 1
         self.generation.emit(Finish(self._index, reason, pattern.stop if pattern else None))
@@ -89,9 +110,18 @@ class Choice(Sequence):
             self._echoed = True
             self._send(self._prompt.echo, self._prompt_logprobs)
 
-    def _send(self, text: str, logprobs: list[Logprob]) -> None:
-        if text or logprobs:
-            self.generation.emit(Delta(self._index, text, logprobs))
+    def _send(self, text: str, logprobs: list[Logprob], cut: bool | None = None) -> None:
+        """`cut` is given with the last of the text."""
+        parts = Parts(text)
+        if self._splitter:
+            parts = self._splitter.feed(text) if cut is None else self._splitter.end(text, cut=cut)
+        if parts.text or parts.reasoning or logprobs:
+            self.reasoned = self.generated if parts.reasoning else self.reasoned
+            self.generation.emit(Delta(self._index, parts.text, logprobs, parts.reasoning))
+        for name, arguments in parts.calls:
+            if self.generation.order.request.tools.parallel or not self._calls:
+                self.generation.emit(ToolCall(self._index, self._calls, secrets.token_hex(8), name, arguments))
+                self._calls += 1
 
     def _logprob(self, logits: Logits, token: int) -> Logprob:
         piece = self.generation.tokenizer.piece

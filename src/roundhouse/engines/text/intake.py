@@ -1,18 +1,25 @@
 """Holds a request against one model (its vocabulary, context and defaults), and makes it ready to run."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
-from roundhouse.core.requests import Generate, Sampling
+from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.engines.text.batch import Adapter
 from roundhouse.engines.text.chat import ChatFormat
 from roundhouse.engines.text.defaults import Defaults
+from roundhouse.engines.text.parts import Splitter
 from roundhouse.engines.text.stops import Pattern, compile_stops
 from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.engines.text.toolcalls import THINK, UNTHINK
+
+if TYPE_CHECKING:
+    from roundhouse.engines.text.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class Order:
     text_stops: Sequence[Pattern]
     token_stops: Sequence[Pattern]
     continues: bool  # whether the answer follows the prompt in one text, which an encoder-decoder's does not
+    strips_space: bool
+    splitter: Callable[[], Splitter] | None = None
+    grammar: "Grammar | None" = None
+    shown: frozenset[int] = frozenset()  # special tokens that the splitter must see
 
 
 class Intake:
@@ -46,6 +57,7 @@ class Intake:
     ) -> None:
         self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
+        self.turn_starts: Sequence[str] = ()  # for a model that ends its turn by beginning the next one
         self.chat = ChatFormat(paths, self.tokenizer)
         self._defaults = defaults or Defaults(paths)
 
@@ -72,19 +84,59 @@ class Intake:
             raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
         if request.messages is not None and not self.chat.available:
             raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
-        chat = None if request.messages is None else self.chat.render(request.messages, request.template_options)
-        return Order(
+        chat = None if request.messages is None else self.render(request)
+        text_stops, token_stops = compile_stops(stops, self.tokenizer.special)
+        if chat is not None and not (stops.ignore_eos or request.shape or request.tools.required or request.tools.only):
+            text_stops += (replace(each, stop=None) for each in compile_stops(Stops(self.turn_starts), {})[0])
+        prompts = request.prompts if chat is None else [chat]
+        order = Order(
             request,
             self._adapter,
-            [
-                self._prompt(request, each, vocabulary, context)
-                for each in (request.prompts if chat is None else [chat])
-            ],
+            [self._prompt(request, each, vocabulary, context) for each in prompts],
             self._defaults.fill(request.sampling, request.n),
             frozenset(() if stops.ignore_eos else self.end_tokens),
-            *compile_stops(stops, self.tokenizer.special),
+            text_stops,
+            token_stops,
             self._continues,
+            (chat is not None or not self._continues)
+            and not request.continue_final
+            and (self.tokenizer.strips_space or bool(self.turn_starts)),
         )
+        return self.formed(order, chat, vocabulary)
+
+    def render(self, request: Generate) -> str:
+        assert request.messages
+        messages, begun = (
+            (request.messages[:-1], request.messages[-1]["content"])
+            if request.continue_final
+            else (request.messages, "")
+        )
+        if not messages:
+            raise InvalidRequest("The message that is continued needs one before it.", "messages")
+        if begun and not self.tokenizer.strips_space and self.turn_starts:  # whose prompt ends with a colon
+            begun = f" {begun.lstrip()}"
+        return self.chat.render(messages, request.template_options, request.tools.offered, begun)
+
+    def formed(self, order: Order, chat: str | None, vocabulary: int) -> Order:
+        """With what reads the answer to a rendered `chat`, and what holds it to its shape."""
+        request, form, splitter = order.request, self.chat.calls, None
+        tools, ending = request.tools, (chat or "").rstrip()
+        thinking, may_think = ending.endswith(THINK), not (ending.endswith(UNTHINK) or request.continue_final)
+        markers = [THINK, UNTHINK, *([form.opening, form.closing] if tools.offered else [])] if chat else []
+        if chat is not None:
+            names = [tool.name for tool in tools.offered]
+            splitter = partial(Splitter, form if names else None, names, thinking=thinking, may_think=may_think)
+        grammar = None
+        if (
+            request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
+        ) and not request.only_count:
+            from roundhouse.engines.text.grammar import compile_grammar
+
+            think = "begun" if thinking else "may" if chat and may_think and self.chat.thinks else None
+            grammar = compile_grammar(self.tokenizer, vocabulary, self.end_tokens, request.shape, tools, form, think)
+        shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
+        ends = frozenset(self.end_tokens) if grammar else order.end_tokens
+        return replace(order, end_tokens=ends, splitter=splitter, grammar=grammar, shown=shown)
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
         field = "prompt" if request.messages is None else "messages"
@@ -111,6 +163,7 @@ class Intake:
         if answer >= context:
             raise ContextOverflow(f"max_tokens is {answer}, but the context is {context} tokens in all.", "max_tokens")
         size, fit = len(tokens), context - answer if self._continues else context
+        fit = size if request.only_count else fit
         if keep is not None:
             tokens = tokens[-min(fit, context if keep == -1 else keep) :]
         if len(tokens) > fit:

@@ -1,5 +1,6 @@
 """Where a model's layers go and how much memory they will take, worked out before any is taken."""
 
+import logging
 import math
 import platform
 import shutil
@@ -13,16 +14,17 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.architectures import read_architecture
+from roundhouse.engines.options import read_options
+from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.batch import PAGE
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
+from roundhouse.engines.text.opening import open_model
 from roundhouse.engines.text.ops import Linear
 from roundhouse.engines.text.stage import StagePlan
 
 MAX_RUNNING = 256  # sequences in one step
 _DEFAULT_TOKENS = 32_768  # in the KV cache, unless the model's context is longer
+_DEFAULT_STATES = 64
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
 _WORKER_BYTES, _TORCH_BYTES, CUDA_CONTEXT_BYTES = 60 * 2**20, 200 * 2**20, 512 * 2**20
@@ -32,8 +34,8 @@ _TOKENIZER_EXPANSION = 20
 class Layout:
     def __init__(self, spec: ModelSpec, host: Host) -> None:
         self.paths = host.locate(spec.files)
-        checkpoint = Checkpoint(self.paths, spec.files)
-        model = read_architecture(Config.load(self.paths, "config.json", required=True), checkpoint)
+        model, checkpoint = open_model(self.paths, spec.files)
+        self.model, self.recurrent = model, bool(model.states(0))
         self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
         placed = strategy.place(strategy.parse(self.strategy), model.slots)
         plans = [_checked(StagePlan(model, checkpoint, segment, slots)) for segment, slots in placed]
@@ -47,14 +49,26 @@ class Layout:
         else:
             budget = {gpu: machine.default_budget(size) for gpu, size in self.gpus.items()} | dict(host.budget)
             affordable = min(budget[resource] // 4 // size for resource, size in (+page_bytes).items())
-            self.pages = min(math.ceil(max(model.context, _DEFAULT_TOKENS) / PAGE), max(1, affordable))
+            usual = _DEFAULT_STATES if self.recurrent else math.ceil(max(model.context, _DEFAULT_TOKENS) / PAGE)
+            self.pages = min(usual, max(1, affordable))
         if self.pages < 1:
-            raise ModelError(f"The KV cache needs at least {page_bytes.total()} bytes, for one page of {PAGE} tokens.")
-        self.context = min(model.context, self.pages * PAGE)
+            unit = "sequence's state" if self.recurrent else f"page of {PAGE} tokens"
+            raise ModelError(f"The KV cache needs at least {page_bytes.total()} bytes, for one {unit}.")
+        self.context = model.context if self.recurrent else min(model.context, self.pages * PAGE)
         self.vocabulary = model.embedding.tokens
         # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
         self.prefill = 128 if any(plan.segment.device.endswith("cpu") for plan in plans) else 1024
         self.plans = [replace(plan, rows=self.prefill + MAX_RUNNING, pages=self.pages) for plan in plans]
+        if read_options(spec, "custom_cuda").flag("custom_cuda"):
+            self._choose_triton()
+
+    def _choose_triton(self) -> None:
+        matrices = isinstance(self.model, Rwkv) and self.model.version > 4
+        self.plans = [replace(plan, triton=matrices and plan.resource != "ram") for plan in self.plans]
+        if not any(plan.triton for plan in self.plans):
+            logging.warning("customCuda does not apply: it is for RWKV 5 to 7 on a CUDA device.")
+        elif not find_spec("triton"):
+            raise ModelError("customCuda needs Triton, which comes with PyTorch's CUDA builds for Linux.")
 
     def footprint(self) -> Footprint:
         tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
@@ -67,8 +81,14 @@ class Layout:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization == "i8")
                 shared[packed.key] = packed.size
             else:
-                tensors = dict(tensor for weight in plan.weights() for tensor in weight.tensors())
-                private[plan.resource] += plan.kv_element * sum(map(math.prod, tensors.values()))
+                element = 4 if plan.segment.dtype == "fp32" else 2
+                sizes = [
+                    (math.prod(shape), 17 / 16 if plan.is_quantized(weight, name) else element)
+                    for name, (weight, shape) in plan.tensors().items()
+                ]
+                private["ram" if plan.segment.streamed else plan.resource] += int(sum(map(math.prod, sizes)))
+                if plan.segment.streamed or plan.segment.quantization:  # one matrix at a time, as it is used
+                    growth[plan.resource] += 6 * max(count for count, _ in sizes)
             widths = {(each.inputs, each.outputs) for each in plan.weights() if isinstance(each, Linear)}
             growth[plan.resource] += plan.pages * plan.page_bytes + 4 * plan.rows * sum(map(sum, widths))
         return Footprint(dict(private), dict(growth), shared, self.gpus)
@@ -90,8 +110,8 @@ def _checked(plan: StagePlan) -> StagePlan:
     if not plan.native:
         segment = plan.segment
         name = f"The strategy '{segment.device} {segment.dtype}{segment.quantization or ''}'"
-        if segment.quantization:
-            raise ModelError(f"{name} is not implemented: 8-bit weights run only as 'cpu fp32i8'.")
+        if segment.device == "dml":
+            raise ModelError(f"{name} needs DirectML, which Roundhouse does not implement. Use cpu or cuda.")
         require("torch", "torch", name)
     return plan
 

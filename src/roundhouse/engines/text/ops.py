@@ -1,12 +1,18 @@
 """The operations that architectures are written against, and that each back end provides."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from roundhouse.engines.text.rope import Rope
 
 T = TypeVar("T")
+Function = Literal["sigmoid", "tanh", "squared_relu", "decay6", "decay7"]
+
+DECAY_7, HEAD_EPSILON = -0.606531, 64e-5  # RWKV's constants
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class LayerNorm(Norm):
-    """Normalisation to mean 0 and variance 1, with a bias, in so many equal parts of a row of `width`."""
-
-    groups: int = 1
+    """Normalisation to mean 0 and variance 1, with a bias."""
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"{self.name}.weight", (self.width,)
@@ -49,6 +53,8 @@ class Linear:
     inputs: int
     parts: tuple[tuple[str, int], ...]
     bias: bool = False
+    exact: bool = False  # small and sensitive: never quantised or adapted
+    wide: bool = False  # its results may exceed float16
 
     @property
     def outputs(self) -> int:
@@ -61,7 +67,40 @@ class Linear:
                 yield f"{name}.bias", (outputs,)
 
 
-Weight = Embedding | Norm | Linear
+@dataclass(frozen=True)
+class Vector:
+    name: str
+    width: int
+
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield self.name, (self.width,)
+
+
+Weight = Embedding | Norm | Linear | Vector
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """RWKV's mixing over time, in one layer, with each head's normalisation. `backends/recurrent.py` spells it out.
+
+    Version 4 takes keys and values, and its `settings` are the decay and the bonus. The others take r, k, v and the
+    decay, and 7 its learning rate; their `settings` are the bonus, the norm's weight and bias, and 7's k_k and k_a.
+    """
+
+    name: str
+    version: int
+    heads: int
+    head_width: int
+    settings: Vector
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_width
+
+    @property
+    def size(self) -> int:
+        """Of its state."""
+        return self.width * (3 if self.version == 4 else self.head_width)
 
 
 @dataclass(frozen=True)
@@ -78,8 +117,6 @@ class Attention:
 class Ops(Protocol[T]):
     """Operations on matrices `T` with one row for each token of the step. None changes its inputs."""
 
-    def embed(self, table: Embedding) -> T: ...
-
     def norm(self, x: T, norm: Norm) -> T: ...
 
     def linear(self, x: T, linear: Linear) -> Sequence[T]:
@@ -93,6 +130,23 @@ class Ops(Protocol[T]):
 
     def attend(self, query: T, key: T, value: T, attention: Attention) -> T:
         """Store the step's keys and values in their pages, then attend."""
+
+    def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
+
+    def constant(self, vector: Vector) -> T:
+        """The same in every row. It cannot be an operation's first input."""
+
+    def apply(self, x: T, function: Function) -> T: ...
+
+    def multiply(self, x: T, y: T) -> T: ...
+
+    def mix(self, x: T, y: T, amount: T) -> T:
+        """`x + (y - x) * amount`."""
+
+    def shift(self, x: T, name: str) -> T:
+        """Each token gets the row of the one before it, which for a chunk's first is in the state of this name."""
+
+    def recur(self, recurrence: Recurrence, *inputs: T) -> T: ...
 
     def pick(self, x: T) -> T:
         """Keep the rows whose logits are wanted."""
@@ -110,8 +164,19 @@ class Architecture(Protocol):
     @property
     def context(self) -> int: ...
 
+    @property
+    def carried(self) -> int:
+        """How many matrices, each as wide as the embedding, one layer hands to the next."""
+
+    @property
+    def initial(self) -> Mapping[str, NDArray[np.float32]]:
+        """The states that do not begin as zeros."""
+
+    def states(self, slot: int) -> Mapping[str, int]:
+        """The names and sizes of a recurrent layer's states. A model has these or attention, not both."""
+
     def weights(self, slot: int) -> Sequence[Weight]: ...
 
     def attention(self, slot: int) -> Attention | None: ...
 
-    def forward(self, ops: Ops[T], slot: int, x: T) -> T: ...
+    def forward(self, ops: Ops[T], slot: int, xs: Sequence[T]) -> Sequence[T]: ...

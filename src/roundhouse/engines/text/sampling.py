@@ -1,7 +1,6 @@
 """From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, in that order."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,10 +18,18 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int], choice: int) -> None:
         self._settings, self._choice, self._position = settings, choice, 0
         self._seen = set(prompt) if settings.repetition_penalty not in (None, 1) else None
-        self._counts = Counter[int]() if settings.presence_penalty or settings.frequency_penalty else None
+        self._counts: dict[int, float] | None = None  # all times `_scale`, so that a decay need not touch each
+        self._scale = 1.0
+        if settings.presence_penalty or settings.frequency_penalty:
+            self._counts = {}
+            for token in prompt if settings.global_penalty else ():
+                self._count(token)
 
-    def pick(self, logits: Logits) -> int:
-        logits = self.adjust(logits)
+    def pick(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
+        logits, among = self.adjust(logits), None
+        if allowed is not None:
+            among = np.flatnonzero(allowed[: len(logits)])
+            logits = logits[among]
         token = int(logits.argmax())  # which finds any NaN first
         if not np.isfinite(logits[token]):
             raise ModelError("The model's logits are not finite. With a 16-bit strategy, try fp32 or bf16.")
@@ -30,12 +37,21 @@ class Sampler:
             tokens, weights = candidates(logits, self._settings)
             totals = weights.cumsum(dtype=np.float64)
             token = int(tokens[totals.searchsorted(self._uniform() * totals[-1], "right")])
+        token = token if among is None else int(among[token])
         self._position += 1
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:
-            self._counts[token] += 1
+            self._count(token)
         return token
+
+    def _count(self, token: int) -> None:
+        assert self._counts is not None
+        if (decay := self._settings.penalty_decay) is not None:
+            self._scale /= max(decay, 1e-20)
+        if self._scale > 1e12:
+            self._counts, self._scale = {each: count / self._scale for each, count in self._counts.items()}, 1.0
+        self._counts[token] = self._counts.get(token, 0) + self._scale
 
     def adjust(self, logits: Logits) -> Logits:
         """The repetition penalty counts the prompt too; presence and frequency count only the answer."""
@@ -48,7 +64,7 @@ class Sampler:
             seen = np.fromiter(self._seen, np.intp)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self._counts:
-            counts = np.fromiter(self._counts.values(), np.float32)
+            counts = np.fromiter(self._counts.values(), np.float32) / np.float32(self._scale)
             logits[list(self._counts)] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
         return logits
 
@@ -63,7 +79,8 @@ def candidates(logits: Logits, settings: Sampling) -> tuple[NDArray[np.intp], Lo
     floor = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else None
     tokens = np.arange(len(logits)) if floor is None else np.flatnonzero(logits >= floor)
     kept = logits if floor is None else logits[tokens]
-    weights = np.exp((kept - kept.max()) / np.float32(max(settings.temperature or 0, 1e-20)))
+    temperature = max(settings.temperature or 0, 1e-20)
+    weights = np.exp((kept - kept.max()) / np.float32(1 if settings.temperature_last else temperature))
     if settings.top_p is not None and settings.top_p < 1:
         total = float(weights.sum())
         # Tokens below this weight add up to less than the mass that top-p leaves out.
@@ -74,7 +91,7 @@ def candidates(logits: Logits, settings: Sampling) -> tuple[NDArray[np.intp], Lo
     if settings.min_p:
         strong = weights >= settings.min_p
         tokens, weights = tokens[strong], weights[strong]
-    return tokens, weights
+    return tokens, weights ** np.float32(1 / temperature) if settings.temperature_last else weights
 
 
 def score(logits: Logits, token: int, top: int) -> list[tuple[int, float]]:

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. Prefill, decoding and cache hits are one case: catch a sequence up."""
 
+import hashlib
 from bisect import bisect_right, insort_left, insort_right
 from collections.abc import Iterator
 from operator import attrgetter
@@ -11,7 +12,13 @@ from roundhouse.engines.text.pages import Pages, chain
 
 class Sequence:
     def __init__(
-        self, tokens: list[int], *, score_from: int | None = None, bulk: bool = False, adapter: Adapter | None = None
+        self,
+        tokens: list[int],
+        *,
+        score_from: int | None = None,
+        bulk: bool = False,
+        adapter: Adapter | None = None,
+        salt: str = "",
     ) -> None:
         self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
         self.unscored = (
@@ -20,7 +27,10 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
         self.cached: int | None = None  # tokens that the prefix cache had when it first ran
-        self._hashes = [adapter.digest if adapter else b""]  # the root of the chain, then one for each page
+        self.root = hashlib.sha256(
+            repr((adapter and adapter.digest, salt)).encode()
+        ).digest()  # shares no cache with another
+        self._hashes = [self.root]  # then one for each page
 
     def hash(self, page: int) -> bytes:
         for index in range(len(self._hashes) - 1, page + 1):
@@ -32,7 +42,7 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
-_RANK = attrgetter("bulk")
+RANK = attrgetter("bulk")
 
 
 class Scheduler(Generic[S]):
@@ -48,7 +58,7 @@ class Scheduler(Generic[S]):
         self._prefill, self._max_running = prefill, max_running
 
     def add(self, sequence: S) -> None:
-        insort_right(self.waiting, sequence, key=_RANK)
+        insort_right(self.waiting, sequence, key=RANK)
 
     def remove(self, sequence: S) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
@@ -68,7 +78,7 @@ class Scheduler(Generic[S]):
             if beside_chats and (budget := budget - 1) < 0:
                 break
             end = min(len(sequence.tokens), sequence.computed + 1 + budget)
-            if _pages_for(end) - len(sequence.pages) > self.pages.available:
+            if not self._has_room(sequence, end):
                 self._preempt()
                 budget = 0
                 continue
@@ -76,12 +86,15 @@ class Scheduler(Generic[S]):
             work.append((sequence, self._advance(sequence, end)))
         return work
 
+    def _has_room(self, sequence: S, end: int) -> bool:
+        return _pages_for(end) - len(sequence.pages) <= self.pages.available
+
     def _admit(self, position: int) -> bool:
         """Start the first waiting sequence, if it belongs at this position among the running, and fits."""
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        if position != bisect_right(self.running, sequence.bulk, key=_RANK):
+        if position != bisect_right(self.running, sequence.bulk, key=RANK):
             return False
         shared = self.pages.share(sequence.reusable_hashes())
         needed = _pages_for(len(sequence.tokens)) - len(shared)
@@ -100,7 +113,7 @@ class Scheduler(Generic[S]):
         """The last gives way. It is computed again later, mostly from the prefix cache."""
         sequence = self.running.pop()
         self._release(sequence)
-        insort_left(self.waiting, sequence, key=_RANK)
+        insort_left(self.waiting, sequence, key=RANK)
 
     def _advance(self, sequence: S, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end

@@ -1,6 +1,9 @@
 """A stage runs a range of a model's slots on one back end, and owns their KV pages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +15,8 @@ from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Architecture, Attention, Linear, Weight
 
+States = Mapping[str, NDArray[np.float32]]
+
 
 @dataclass(frozen=True)
 class StagePlan:
@@ -20,7 +25,8 @@ class StagePlan:
     segment: Segment
     slots: range
     rows: int = 0  # the most tokens in one step
-    pages: int = 0
+    pages: int = 0  # or slots of state
+    triton: bool = False
 
     @property
     def first(self) -> bool:
@@ -42,12 +48,38 @@ class StagePlan:
 
     @property
     def kv_element(self) -> int:
-        """Bytes for each cached number. Only plain fp32 keeps all four."""
-        return 4 if self.segment.dtype == "fp32" and not self.segment.quantization else 2
+        """Bytes for each cached number. Only fp32 keeps all four, unless it is the `cpu` back end's 8-bit form."""
+        return 4 if self.segment.dtype == "fp32" and not (self.segment.quantization and self.native) else 2
 
     @property
     def page_bytes(self) -> int:
-        return sum(2 * PAGE * self.kv_element * each.kv_heads * each.head_width for each in self.attentions())
+        cached = sum(2 * PAGE * self.kv_element * each.kv_heads * each.head_width for each in self.attentions())
+        return cached + 4 * self.state_size
+
+    @cached_property
+    def states(self) -> dict[str, slice]:
+        """Where each lies in a slot."""
+        sizes = {name: size for slot in self.slots for name, size in self.model.states(slot).items()}
+        return dict(zip(sizes, starmap(slice, pairwise(accumulate(sizes.values(), initial=0))), strict=True))
+
+    @property
+    def state_size(self) -> int:
+        return max((each.stop for each in self.states.values()), default=0)
+
+    def initial_state(self, tuned: States) -> NDArray[np.float32]:
+        state = np.zeros(self.state_size, np.float32)
+        for name, values in {**self.model.initial, **tuned}.items():
+            if name in self.states:
+                state[self.states[name]] = values
+        return state
+
+    def tensors(self) -> dict[str, tuple[Weight, tuple[int, ...]]]:
+        """A tied matrix is listed as the embedding, which is never quantised."""
+        return {name: (weight, shape) for weight in reversed(self.weights()) for name, shape in weight.tensors()}
+
+    def is_quantized(self, weight: Weight, name: str) -> bool:
+        matrix = isinstance(weight, Linear) and not weight.exact and name.endswith(".weight")
+        return matrix and bool(self.segment.quantization)
 
     def weights(self) -> list[Weight]:
         own = [weight for slot in self.slots for weight in self.model.weights(slot)]
@@ -56,7 +88,8 @@ class StagePlan:
     def adaptable(self) -> list[Linear]:
         """The projections that an adapter may change: those of the layers, not the head."""
         layers = range(self.slots.start, min(self.slots.stop, self.model.slots - 1))
-        return [weight for slot in layers for weight in self.model.weights(slot) if isinstance(weight, Linear)]
+        weights = (weight for slot in layers for weight in self.model.weights(slot))
+        return [weight for weight in weights if isinstance(weight, Linear) and not weight.exact]
 
     def attentions(self) -> list[Attention]:
         return [attention for slot in self.slots if (attention := self.model.attention(slot))]
@@ -65,8 +98,11 @@ class StagePlan:
 class Stage(Protocol):
     backend: str
 
-    def attach(self, adapter: Adapter, lora: Lora) -> int:
+    def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         """Take this stage's share of an adapter's weights, and return the bytes that it needs."""
+
+    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
+        """A copy of that part of a slot, if this stage has it."""
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         """Take the stage before's result; give hidden rows, or the picked rows' logits. Valid until the next call."""

@@ -7,6 +7,7 @@ from roundhouse.engines.text.generation import Choice, Generation
 from roundhouse.engines.text.layout import MAX_RUNNING
 from roundhouse.engines.text.runner import Runner
 from roundhouse.engines.text.scheduler import Scheduler
+from roundhouse.engines.text.slots import SlotScheduler
 
 
 class Stepper:
@@ -66,4 +67,5 @@ class Stepper:
         return generation
 
     def _new_scheduler(self) -> Scheduler[Choice]:
-        return Scheduler(self._runner.layout.pages, self._runner.layout.prefill, MAX_RUNNING)
+        layout = self._runner.layout
+        return (SlotScheduler if layout.recurrent else Scheduler)(layout.pages, layout.prefill, MAX_RUNNING)

@@ -11,7 +11,7 @@ from roundhouse.core.requests import Stops
 class Pattern:
     """A string or a run of tokens, with its Knuth-Morris-Pratt table."""
 
-    stop: str | int | Sequence[int]  # as the request gave it
+    stop: str | int | Sequence[int] | None  # as the request gave it
     items: Sequence[object]
     encounters: int
     fallback: Sequence[int]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from roundhouse.training.trainer.packing import Pack
+from roundhouse.training.trainer.rwkv import Trainable, open_rwkv
 
 
 def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
@@ -30,6 +32,9 @@ def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
 
 
 def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    if opened := open_rwkv(Path(job["model_dir"])):
+        base: Any = Trainable(*opened, device, dtype)
+        return _adapted(base, job, target_modules=base.targets)
     extra = {}
     if job["load_in_4bit"]:
         extra["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -40,8 +45,12 @@ def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype)
     )
     if job["gradient_checkpointing"]:
         base.activation_checkpointing_enable({"use_reentrant": False})
+    return _adapted(base, job, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
     torch.manual_seed(job["seed"])
-    config = peft.LoraConfig(r=job["rank"], lora_alpha=job["alpha"], target_modules="all-linear", task_type="CAUSAL_LM")
+    config = peft.LoraConfig(r=job["rank"], lora_alpha=job["alpha"], **settings)
     model = peft.get_peft_model(base, config)
     saved = model.peft_config["default"]
     saved.base_model_name_or_path, saved.revision = (
@@ -53,6 +62,8 @@ def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype)
 
 def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     base = model.get_base_model()
+    if isinstance(base, Trainable):
+        return base.summed_loss(pack)
     lists = (pack.tokens, pack.positions, pack.owners, pack.rows, pack.targets)
     tokens, positions, owners, rows, targets = (torch.tensor(each, device=base.device) for each in lists)
     distance = positions[:, None] - positions

@@ -10,6 +10,7 @@ from tests.checkpoints import logits_of, open_runner, reference, reference_logit
 STRATEGIES = {
     "cpu fp32": 2e-5,
     "cpu fp32i8": 0.005,
+    "torch-cpu fp32i8 *1+": 0.005,
     "torch-cpu fp32": 2e-5,
     "cpu bf16": 0.08,
     "cpu fp32 *1 -> torch-cpu fp32": 2e-5,
@@ -36,7 +37,7 @@ def test_a_page_can_be_shared_in_the_step_that_fills_it(strategy, tiny, cache):
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < STRATEGIES[strategy]
 
 
-@pytest.mark.parametrize(("strategy", "named"), [("cuda:99 fp16", "cuda:99"), ("cuda fp16i8", "not implemented")])
+@pytest.mark.parametrize(("strategy", "named"), [("cuda:99 fp16", "cuda:99"), ("dml fp16", "DirectML")])
 def test_a_strategy_that_cannot_run_says_why(strategy, named, tiny, cache):
     with pytest.raises(ModelError, match=named):
         open_runner(tiny, cache, strategy)

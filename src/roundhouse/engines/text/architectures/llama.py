@@ -1,7 +1,8 @@
 """Llama and the families that differ from it only in settings: SmolLM, Mistral and Qwen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.checkpoint import Checkpoint
@@ -119,7 +120,7 @@ class Llama:
                 table = head
         self.embedding = Embedding(table, vocabulary, width)
         self.context = rope.context
-        self.slots = count + 1
+        self.slots, self.carried, self.initial = count + 1, 1, dict[str, Any]()
         self._layers = [layer(index) for index in range(count)]
         self._norm = Norm("model.norm", width, epsilon)
         self._head = Linear(width, ((head, vocabulary),))
@@ -134,10 +135,13 @@ class Llama:
     def attention(self, slot: int) -> Attention | None:
         return self._layers[slot].attention if slot < len(self._layers) else None
 
-    def forward(self, ops: Ops[T], slot: int, x: T) -> T:
+    def states(self, slot: int) -> Mapping[str, int]:
+        return {}
+
+    def forward(self, ops: Ops[T], slot: int, xs: Sequence[T]) -> Sequence[T]:
         if slot < len(self._layers):
-            return self._layers[slot].forward(ops, x)
-        return ops.linear(ops.norm(ops.pick(x), self._norm), self._head)[0]
+            return [self._layers[slot].forward(ops, xs[0])]
+        return ops.linear(ops.norm(ops.pick(xs[0]), self._norm), self._head)
 
 
 def _rotated_layers(config: Config, count: int) -> list[bool]:

@@ -1,6 +1,8 @@
 """The `torch` back end in its plain form: each operation is a few PyTorch calls."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from importlib import import_module
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,12 +13,13 @@ from torch.nn import functional
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
-from roundhouse.core.events import Progress
-from roundhouse.engines.text.batch import PAGE, Adapter, Batch
+from roundhouse.engines.text.backends.recurrent import FUNCTIONS, Scan, recur, scan
+from roundhouse.engines.text.backends.weights import Weights
+from roundhouse.engines.text.batch import INITIAL, PAGE, Adapter, Batch
 from roundhouse.engines.text.lora import Lora
-from roundhouse.engines.text.ops import Attention, Embedding, Linear, Norm
+from roundhouse.engines.text.ops import Attention, Embedding, Function, LayerNorm, Linear, Norm, Recurrence, Vector
 from roundhouse.engines.text.rope import Rope, RopeTable
-from roundhouse.engines.text.stage import StagePlan
+from roundhouse.engines.text.stage import StagePlan, States
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _GROWTH = 64 * PAGE  # the cache grows by at least this many tokens
@@ -56,12 +59,12 @@ class TorchStage:
     def __init__(self, plan: StagePlan, host: Host) -> None:
         self._plan, self._threads = plan, host.threads
         self._device, self._dtype = _find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
-        self.backend = f"torch ({self._device})"
-        names = {name: None for weight in plan.weights() for name, _ in weight.tensors()}
-        self._tensors: dict[str, Tensor] = {}
-        for name in names:
-            self._tensors[name] = self._upload(plan.checkpoint.read(name))
-            host.report(Progress("Loading weights", len(self._tensors), len(names)))
+        self.backend = f"torch ({self._device}{', Triton' * plan.triton}{', streamed' * plan.segment.streamed})"
+        self._tensors = Weights(plan, self._device, self._dtype, host.report)
+        self._states = torch.zeros(plan.pages, plan.state_size, device=self._device)
+        self._initial: WeakKeyDictionary[Adapter, Tensor] = WeakKeyDictionary()
+        self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
+        self._scan: Scan = import_module(f"{__package__}.wkv_triton").scan if plan.triton else scan
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
@@ -69,26 +72,56 @@ class TorchStage:
             for each in plan.attentions()
         }
 
-    def attach(self, adapter: Adapter, lora: Lora) -> int:
+    def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
         factors = {name: (self._upload(lora[name].down()), self._upload(lora[name].up())) for name in names}
         self._adapters[adapter] = factors
-        return sum(down.nbytes + up.nbytes for down, up in factors.values())
+        self._initial[adapter] = (
+            torch.from_numpy(self._plan.initial_state(tuned)).to(self._device) if tuned else self._usual
+        )
+        return sum(down.nbytes + up.nbytes for down, up in factors.values()) + (self._usual.nbytes if tuned else 0)
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         if torch.get_num_threads() != self._threads():
             torch.set_num_threads(self._threads())
         self._batch, self._angles = batch, dict[Rope, Tensor]()
         self._adapted = [(self._adapters[adapter], slice(rows.start, rows.stop)) for adapter, rows in batch.adapted()]
+        model = self._plan.model
+        self._prepare_states(batch) if model.states(0) else self._prepare_pages(batch)
+        xs: Sequence[Tensor] = (
+            [self.embed(model.embedding)]
+            if hidden is None
+            else torch.from_numpy(hidden).to(self._device).chunk(model.carried, -1)
+        )
+        # RWKV's sums outgrow float16, so between its matrix products it stays in float32.
+        xs = [x.to(torch.float32 if model.states(0) else self._dtype) for x in xs]
+        for slot in self._plan.slots:
+            xs = model.forward(self, slot, xs)
+        return torch.cat([x.float() for x in xs], -1).cpu().numpy()
+
+    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
+        return self._states[slot, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
+
+    def _prepare_pages(self, batch: Batch) -> None:
         self._slots = self._indices(batch.slots)
         offsets = torch.arange(PAGE, device=self._device)
         self._histories = [(self._indices(c.pages)[:, None] * PAGE + offsets).flatten()[: c.end] for c in batch.chunks]
         self._grow_caches((max(batch.slots) // PAGE + 1) * PAGE)
-        model = self._plan.model
-        x = self.embed(model.embedding) if hidden is None else self._upload(hidden)
-        for slot in self._plan.slots:
-            x = model.forward(self, slot, x)
-        return x.float().cpu().numpy()
+
+    def _prepare_states(self, batch: Batch) -> None:
+        """Chunks of one length run together: their slots, and each one's rows."""
+        groups, row = defaultdict[int, list[tuple[int, int]]](list), 0
+        for chunk in batch.chunks:
+            if chunk.source == INITIAL:
+                self._states[chunk.pages[0]] = self._initial[chunk.adapter] if chunk.adapter else self._usual
+            elif chunk.source is not None:
+                self._states[chunk.pages[0]] = self._states[chunk.source]
+            groups[len(chunk.tokens)].append((chunk.pages[0], row))
+            row += len(chunk.tokens)
+        self._groups = []
+        for length, members in groups.items():
+            slots, firsts = map(self._indices, zip(*members, strict=True))
+            self._groups.append((slots, firsts[:, None] + torch.arange(length, device=self._device)))
 
     def embed(self, table: Embedding) -> Tensor:
         return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)]
@@ -98,14 +131,52 @@ class TorchStage:
         return (unit.to(self._dtype) * self._tensors[f"{norm.name}.weight"]).flatten(1)
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
-        results = []
+        results, given = [], x.dtype
+        headroom = 64 if linear.wide and self._dtype == torch.float16 else 1
+        x = (x / headroom if headroom > 1 else x).to(self._dtype)
         for name, _ in linear.parts:
-            results.append(functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias")))
+            result = functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias"))
             for factors, rows in self._adapted:
                 if name in factors:
                     down, up = factors[name]
-                    results[-1][rows] += x[rows] @ down.T @ up.T
+                    result[rows] += x[rows] @ down.T @ up.T
+            results.append(result.to(given) * headroom if headroom > 1 else result.to(given))
         return results
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        weight, bias = (self._tensors[name].to(x.dtype) for name, _ in norm.tensors())
+        return functional.layer_norm(x, [norm.width], weight, bias, norm.epsilon)
+
+    def constant(self, vector: Vector) -> Tensor:
+        return self._tensors[vector.name]
+
+    def apply(self, x: Tensor, function: Function) -> Tensor:
+        return FUNCTIONS[function](x)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def mix(self, x: Tensor, y: Tensor, amount: Tensor) -> Tensor:
+        return torch.lerp(x, y, amount)
+
+    def shift(self, x: Tensor, name: str) -> Tensor:
+        before, part = x.roll(1, 0), self._plan.states[name]
+        for slots, rows in self._groups:
+            before[rows[:, 0]], self._states[slots, part] = self._states[slots, part], x[rows[:, -1]]
+        return before
+
+    def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        out, part, settings = (
+            torch.empty_like(inputs[0]),
+            self._plan.states[recurrence.name],
+            self.constant(recurrence.settings),
+        )
+        for slots, rows in self._groups:
+            taken = [x.expand_as(out)[rows] for x in inputs]
+            out[rows], self._states[slots, part] = recur(
+                recurrence, settings, taken, self._states[slots, part], self._scan
+            )
+        return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

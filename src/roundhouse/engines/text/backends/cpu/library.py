@@ -19,6 +19,7 @@ from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
+from roundhouse.engines.text import ops
 from roundhouse.engines.text.backends.cpu.isa import Isa, runnable, target_machine
 
 ENTRY = "roundhouse_replay"
@@ -49,7 +50,7 @@ class Library:
 
 def cache_key(isa: Isa, triple: str, sources: Path = Path(__file__).parent) -> str:
     digest = hashlib.sha256(repr((isa, triple, version("numba"), llvmlite.__version__)).encode())
-    for path in (sources / "isa.py", sources / "records.py", *sorted(sources.glob("kernels/*.py"))):
+    for path in (sources / "isa.py", sources / "records.py", Path(ops.__file__), *sorted(sources.glob("kernels/*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 

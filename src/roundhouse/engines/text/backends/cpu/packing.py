@@ -18,7 +18,7 @@ from roundhouse.engines.text.backends.cpu.memory import address, round_up
 from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, GROUP_BYTES, LANES
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.floats import BFLOAT16, narrow
-from roundhouse.engines.text.ops import Embedding, Linear, Norm, Weight
+from roundhouse.engines.text.ops import Embedding, Linear, Norm, Vector, Weight
 
 _FORMAT = 1  # of the packed file; raise it with any change to what is written
 _STORAGE = {
@@ -86,14 +86,14 @@ class PackedWeights:
 
 
 def _stored_as(weight: Weight, checkpoint: Checkpoint, int8: bool) -> np.dtype[Any]:
-    if isinstance(weight, Linear) and int8:
+    if isinstance(weight, Linear) and int8 and not weight.exact:
         return np.dtype(np.int8)
     dtypes = {checkpoint.dtype(name) for name, _ in weight.tensors()}
-    return np.dtype(np.float32) if isinstance(weight, Norm) or len(dtypes) > 1 else dtypes.pop()
+    return np.dtype(np.float32) if isinstance(weight, Norm | Vector) or len(dtypes) > 1 else dtypes.pop()
 
 
 def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
-    if isinstance(weight, Norm):
+    if isinstance(weight, Norm | Vector):
         return len(list(weight.tensors())) * weight.width * dtype.itemsize
     if isinstance(weight, Embedding):
         return weight.tokens * weight.width * dtype.itemsize
@@ -104,7 +104,7 @@ def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
 
 
 def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
-    if isinstance(weight, Norm):
+    if isinstance(weight, Norm | Vector):
         yield from (checkpoint.read(name) for name, _ in weight.tensors())
     elif isinstance(weight, Embedding):
         for start in range(0, weight.tokens, _SLAB):

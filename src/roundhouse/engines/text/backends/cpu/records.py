@@ -11,8 +11,10 @@ COLUMNS = 64  # packed matrices are padded to a multiple of the widest tile
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 
 NORM, ADD, SWIGLU, ROPE, PICK, QUANTIZE, STORE, LINEAR, ATTEND, LORA, LAYER_NORM, GELU = range(12)
+APPLY, BLEND, SHIFT, RECUR = range(12, 16)
+SIGMOID, TANH, SQUARED_RELU, DECAY_6, DECAY_7 = range(5)  # in the order of `ops.Function`
 
-_OPERANDS = ["x", "x_stride", "y", "y_stride", "out", "out_stride"]  # strides are in 4-byte units
+_OPERANDS = [f"{name}{end}" for name in (*"xyzwa", "out") for end in ("", "_stride")]  # strides are in 4-byte units
 
 OP = np.dtype(
     [(name, np.int64) for name in ("kind", "picked", *_OPERANDS, "width", "span", "storage", "weight", "bias")]
@@ -23,7 +25,8 @@ OP = np.dtype(
 
 `picked` says that it runs on the picked rows alone. `width` is the length of an input row. `span` is a head's
 width, or a matrix's padded outputs. `scalar` is a norm's epsilon or attention's scale. A LoRA op covers
-`parts` entries of each adapter's table, from `part` on.
+`parts` entries of each adapter's table, from `part` on. For APPLY, `part` is the function, and for RECUR the version.
+A state lies at `keys` in the first slot, and `head_stride` further in each next one.
 """
 
 STEP = np.dtype(

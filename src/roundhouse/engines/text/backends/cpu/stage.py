@@ -1,5 +1,6 @@
 """A range of a model's slots on the `cpu` back end."""
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,15 +11,15 @@ from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.cpu.adapters import PackedAdapter
 from roundhouse.engines.text.backends.cpu.isa import Isa, choose
 from roundhouse.engines.text.backends.cpu.library import Library
-from roundhouse.engines.text.backends.cpu.memory import address
+from roundhouse.engines.text.backends.cpu.memory import address, reserve
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.player import Player
-from roundhouse.engines.text.backends.cpu.tape import Tape
-from roundhouse.engines.text.batch import PAGE, Adapter, Batch
+from roundhouse.engines.text.backends.cpu.tape import Matrix, Tape
+from roundhouse.engines.text.batch import INITIAL, PAGE, Adapter, Batch
 from roundhouse.engines.text.floats import widen
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.rope import RopeTable
-from roundhouse.engines.text.stage import StagePlan
+from roundhouse.engines.text.stage import StagePlan, States
 
 
 class CpuStage:
@@ -33,12 +34,20 @@ class CpuStage:
         self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
         self._table = weights.table(model.embedding) if plan.first else None
 
-        self._tape = tape = Tape(weights, plan.rows, plan.pages, np.dtype(f"float{8 * plan.kv_element}"))
-        x = result = tape.embed(model.embedding) if plan.first else tape.input(model.embedding.width)
+        self._plan, self._states = (
+            plan,
+            reserve(plan.pages * plan.state_size, np.float32).reshape(plan.pages, plan.state_size),
+        )
+        self._initial: WeakKeyDictionary[Adapter, NDArray[np.float32]] = WeakKeyDictionary()
+        self._usual = plan.initial_state({})
+        views = {name: self._states[:, part] for name, part in plan.states.items()}
+        self._tape = tape = Tape(weights, plan.rows, plan.pages, np.dtype(f"float{8 * plan.kv_element}"), views)
+        inputs = [tape.input(model.embedding.width) for _ in range(1 if plan.first else model.carried)]
+        results: Sequence[Matrix] = inputs
         for slot in plan.slots:
-            result = model.forward(tape, slot, result)
-        tape.finish(result)
-        self._input, self._output, self._last = tape.view(x), tape.view(result), plan.last
+            results = model.forward(tape, slot, results)
+        tape.finish(*results)
+        self._inputs, self._outputs = list(map(tape.view, inputs)), list(map(tape.view, results))
         self._angles = [(RopeTable(rope), tape.view(matrix)) for rope, matrix in tape.angles.items()]
 
         attentions = plan.attentions()
@@ -50,19 +59,41 @@ class CpuStage:
         longest = min(model.context, plan.pages * PAGE)
         self._player = Player(library, tape, host.threads, head_width, longest)
 
-    def attach(self, adapter: Adapter, lora: Lora) -> int:
+    def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         self._adapters[adapter] = packed = PackedAdapter(lora, self._tape.adaptable, narrow=self._int8)
-        return packed.size
+        self._initial[adapter] = self._plan.initial_state(tuned) if tuned else self._usual
+        return packed.size + (self._usual.nbytes if tuned else 0)
+
+    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
+        return self._states[slot, self._plan.states[name]].copy() if name in self._plan.states else None
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         rows = len(batch.tokens)
-        self._input[:rows] = hidden if self._table is None else widen(self._table[batch.tokens])
+        given = hidden if self._table is None else widen(self._table[batch.tokens])
+        for view, part in zip(self._inputs, np.hsplit(np.asarray(given), len(self._inputs)), strict=True):
+            view[:rows] = part
         for table, view in self._angles:
             view[:rows] = table.rows(batch.positions)
-        pages, tiles = self._tiles(batch)
+        pages, tiles = ([], self._prepare_states(batch)) if self._plan.model.states(0) else self._tiles(batch)
         lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages}
         self._player.play(rows, tile=tiles, run=self._runs(batch), **lists)
-        return self._output[: len(batch.picked) if self._last else rows]
+        return (
+            self._outputs[0][: len(batch.picked)]
+            if self._plan.last
+            else np.hstack([each[:rows] for each in self._outputs])
+        )
+
+    def _prepare_states(self, batch: Batch) -> list[int]:
+        """Make the copies that the chunks ask for, in their order, and list them as `kernels/recurrent.py` does."""
+        chunks, row = list[int](), 0
+        for chunk in batch.chunks:
+            if chunk.source == INITIAL:
+                self._states[chunk.pages[0]] = self._initial[chunk.adapter] if chunk.adapter else self._usual
+            elif chunk.source is not None:
+                self._states[chunk.pages[0]] = self._states[chunk.source]
+            chunks += (row, len(chunk.tokens), chunk.pages[0])
+            row += len(chunk.tokens)
+        return chunks
 
     def _runs(self, batch: Batch) -> list[int]:
         runs: list[int] = []

@@ -1,9 +1,9 @@
 """Records an architecture's operations once, so that a step costs one native call instead of one for each."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, LANES
 from roundhouse.engines.text.batch import PAGE
-from roundhouse.engines.text.ops import Attention, Embedding, LayerNorm, Linear, Norm
+from roundhouse.engines.text.ops import Attention, Function, LayerNorm, Linear, Norm, Recurrence, Vector
 from roundhouse.engines.text.rope import Rope
 
 assert PAGE == LANES, "the attention kernel holds a page's tokens in one vector"
@@ -33,7 +33,16 @@ class Matrix:
 class Tape:
     """`Ops` that only takes notes. After `finish`, `ops` is what the kernels replay."""
 
-    def __init__(self, weights: PackedWeights, rows: int, pages: int, kv_dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self,
+        weights: PackedWeights,
+        rows: int,
+        pages: int,
+        kv_dtype: np.dtype[Any],
+        states: Mapping[str, NDArray[np.float32]] | None = None,
+    ) -> None:
+        """`states` are views with a row for each slot."""
+        self._states, self._fixed = states or {}, dict[int, int]()
         self._weights, self._rows, self._pages, self._kv_dtype = weights, rows, pages, kv_dtype
         self._notes: list[dict[str, Any]] = []
         self._strides: list[int] = []
@@ -49,14 +58,11 @@ class Tape:
         self._inputs.append(self._new(width, picked=False))
         return self._inputs[-1]
 
-    def embed(self, table: Embedding) -> Matrix:
-        return self.input(table.width)
-
     def norm(self, x: Matrix, norm: Norm) -> Matrix:
         return self._map(records.NORM, x, span=norm.width, weight=self._weights.address(norm), scalar=norm.epsilon)
 
     def layer_norm(self, x: Matrix, norm: LayerNorm, plus: Matrix | None = None) -> Matrix:
-        fields = {"span": norm.width // norm.groups, "weight": self._weights.address(norm), "scalar": norm.epsilon}
+        fields = {"weight": self._weights.address(norm), "scalar": norm.epsilon}
         return self._map(records.LAYER_NORM, x, y=plus or 0, **fields)
 
     def gelu(self, x: Matrix) -> Matrix:
@@ -71,7 +77,7 @@ class Tape:
         out = self._new(columns, x.picked)
         weight, bias = self._weights.address(linear), self._weights.bias(linear)
         self._note(records.LINEAR, operand, out=out, span=columns, storage=storage, weight=weight, bias=bias)
-        if not x.picked:
+        if not (x.picked or linear.exact):
             self._note(
                 records.LORA, x, out=out, part=sum(len(each.parts) for each in self.adaptable), parts=len(linear.parts)
             )
@@ -113,11 +119,46 @@ class Tape:
             records.ATTEND, query, window=attention.window or 2**30, scalar=attention.head_width**-0.5, **cache
         )
 
+    def constant(self, vector: Vector) -> Matrix:
+        """A buffer that is the packed weights themselves, with no step from row to row."""
+        self._strides.append(0)
+        self._fixed[len(self._strides) - 1] = self._weights.address(vector)
+        return Matrix(len(self._strides) - 1, vector.width, False)
+
+    def apply(self, x: Matrix, function: Function) -> Matrix:
+        return self._map(records.APPLY, x, part=get_args(Function).index(function))
+
+    def multiply(self, x: Matrix, y: Matrix) -> Matrix:
+        return self._map(records.BLEND, x, y=y)
+
+    def mix(self, x: Matrix, y: Matrix, amount: Matrix) -> Matrix:
+        return self._map(records.BLEND, x, y=y, z=amount)
+
+    def shift(self, x: Matrix, name: str) -> Matrix:
+        return self._map(records.SHIFT, x, **self._state(name))
+
+    def recur(self, recurrence: Recurrence, *inputs: Matrix) -> Matrix:
+        fields = {"part": recurrence.version, "span": recurrence.head_width, **self._state(recurrence.name)}
+        others = dict(zip("yzwa", inputs[1:], strict=False))
+        return self._map(
+            records.RECUR, inputs[0], weight=self._weights.address(recurrence.settings), **fields, **others
+        )
+
+    def _state(self, name: str) -> dict[str, int]:
+        part = self._states[name]
+        return {"keys": address(part), "head_stride": part.strides[0] // 4}
+
     def pick(self, x: Matrix) -> Matrix:
         return self._map(records.PICK, replace(x, picked=True))
 
-    def finish(self, result: Matrix) -> None:
+    def finish(self, *results: Matrix) -> None:
         """Give each buffer memory, reusing that of buffers whose last reader has run, so that it stays in cache."""
+        for note in self._notes:
+            note |= {
+                name: self._fixed[each.buffer]
+                for name, each in note.items()
+                if isinstance(each, Matrix) and each.buffer in self._fixed
+            }
         operands = [[value for value in note.values() if isinstance(value, Matrix)] for note in self._notes]
         last_use = {matrix.buffer: index for index, matrices in enumerate(operands) for matrix in matrices}
         spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
@@ -129,7 +170,7 @@ class Tape:
                     spare[stride].pop() if spare[stride] else reserve(self._rows * stride, np.float32)
                 )
 
-        for matrix in (*self._inputs, result):
+        for matrix in (*self._inputs, *results):
             allocate(matrix.buffer)
             last_use[matrix.buffer] = len(self._notes)
         self.ops = np.zeros(len(self._notes), records.OP)

@@ -5,7 +5,7 @@ ends when its tasks are done, not when all threads arrive, so a thread that is l
 """
 
 from roundhouse.engines.text.backends.cpu import records
-from roundhouse.engines.text.backends.cpu.kernels import rows
+from roundhouse.engines.text.backends.cpu.kernels import recurrent, rows
 from roundhouse.engines.text.backends.cpu.kernels.attention import attend, store_row
 from roundhouse.engines.text.backends.cpu.kernels.linear import TASK_COLUMNS, linear
 from roundhouse.engines.text.backends.cpu.kernels.lora import lora
@@ -34,6 +34,10 @@ def _count_tasks(op: Record, step: Record, height: int) -> int:
         tasks = op.span // TASK_COLUMNS
     elif op.kind == records.ATTEND:
         tasks = step.tiles * op.kv_heads
+    elif op.kind == records.SHIFT:
+        tasks = step.tiles
+    elif op.kind == records.RECUR:
+        tasks = step.tiles * (op.width // op.span)
     elif op.kind == records.LORA:
         tasks = step.runs * op.parts
     return tasks
@@ -64,6 +68,14 @@ def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> 
         rows.layer_norm(op, task)
     elif op.kind == records.GELU:
         rows.gelu(op, task)
+    elif op.kind == records.APPLY:
+        recurrent.apply(op, task)
+    elif op.kind == records.BLEND:
+        recurrent.blend(op, task)
+    elif op.kind == records.SHIFT:
+        recurrent.shift(op, step, task)
+    elif op.kind == records.RECUR:
+        recurrent.recur(op, step, task, scratch)
     elif op.kind == records.ADD:
         rows.add(op, task)
     elif op.kind == records.SWIGLU:

@@ -42,21 +42,19 @@ def norm(op: Record, row: int) -> None:
 
 @kernel
 def layer_norm(op: Record, row: int) -> None:
-    """Of `x`, or of `x + y`. Every `span` values have their own mean and variance."""
-    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
-    for first in range(0, op.width, op.span):
-        total = splat(0.0)
-        for i in range(first, first + op.span, LANES):
-            value = load(x, i) + load(row_of(op.y, op.y_stride, row), i) if op.y else load(x, i)
-            store(out, i, value)
-            total = total + value
-        mean, squares = splat(lane_sum(total) / op.span), splat(0.0)
-        for i in range(first, first + op.span, LANES):
-            squares = fma(load(out, i) - mean, load(out, i) - mean, squares)
-        scale = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
-        for i in range(first, first + op.span, LANES):
-            weight, bias = load(floats(op.weight), i), load(floats(op.weight), op.width + i)
-            store(out, i, fma((load(out, i) - mean) * scale, weight, bias))
+    """Of `x`, or of `x + y`."""
+    x, out, total = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row), splat(0.0)
+    for i in range(0, op.width, LANES):
+        value = load(x, i) + load(row_of(op.y, op.y_stride, row), i) if op.y else load(x, i)
+        store(out, i, value)
+        total = total + value
+    mean, squares = splat(lane_sum(total) / op.width), splat(0.0)
+    for i in range(0, op.width, LANES):
+        squares = fma(load(out, i) - mean, load(out, i) - mean, squares)
+    scale = splat(1.0 / sqrt(lane_sum(squares) / op.width + op.scalar))
+    for i in range(0, op.width, LANES):
+        weight, bias = load(floats(op.weight), i), load(floats(op.weight), op.width + i)
+        store(out, i, fma((load(out, i) - mean) * scale, weight, bias))
 
 
 @kernel

@@ -1,0 +1,170 @@
+"""The bodies of Ollama's requests. A generation is put as OpenAI's, which checks it."""
+
+import json
+import math
+import re
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from roundhouse.api.asking import Json
+from roundhouse.api.body import Body, only, validate
+from roundhouse.api.openai.schema import ChatBody, CompletionBody
+from roundhouse.core import limits
+from roundhouse.core.checks import check_keys
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.requests import Generate
+
+_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
+    name: name
+    for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
+}
+# These tune Ollama's runner, or the window that it would cut a prompt to.
+_RUNNER = (
+    *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv"),
+    *("use_mmap", "use_mlock", "vocab_only", "repeat_last_n", "penalize_newline", "mirostat_eta", "mirostat_tau"),
+)
+_OFF = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+
+
+class Asking(Body):
+    model: str
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: float | str | None = None
+
+    def seconds_alive(self) -> float | None:
+        """Infinite for ever."""
+        if (given := self.keep_alive) is None:
+            return None
+        part = r"(\d{1,12}(?:\.\d+)?)(ns|us|µs|ms|s|m|h|$)"
+        if (isinstance(given, str) and not re.fullmatch(rf"-?(?:{part})+", given[:100])) or given != given:
+            raise InvalidRequest("keep_alive must be seconds, or a duration such as 5m.", "keep_alive")
+        seconds = (
+            sum(float(n) * _UNITS[unit] for n, unit in re.findall(part, given[:100]))
+            if isinstance(given, str)
+            else given
+        )
+        return math.inf if str(given).startswith("-") else seconds
+
+
+class Generating(Asking):
+    stream: bool = True
+    format: Literal["", "json"] | dict[str, Any] = ""
+    think: bool | str | None = None
+    logprobs: Annotated[bool, only(False)] = False
+
+    def settings(self) -> Json:
+        options = {key: value for key, value in self.options.items() if value is not None}
+        check_keys("options", options, [*_OPTIONS, *_RUNNER, *_OFF])
+        for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
+            raise InvalidRequest(f"options.{key} is not implemented.", f"options.{key}")
+        fields = {_OPTIONS[key]: value for key, value in options.items() if key in _OPTIONS}
+        fields = {
+            key: value for key, value in fields.items() if not (key in ("max_tokens", "seed") and value in (-1, -2))
+        }
+        shape = (
+            {"type": "json_schema", "json_schema": {"schema": self.format}}
+            if isinstance(self.format, dict)
+            else {"type": "json_object"}
+        )
+        return {"model": self.model, **fields, "response_format": shape if self.format else None}
+
+    def chat(self, messages: list[Json], **more: Any) -> Generate:
+        thinking = None if self.think is None else {"enable_thinking": bool(self.think)}
+        return validate(
+            ChatBody, {**self.settings(), "messages": messages, "chat_template_kwargs": thinking, **more}
+        ).request()
+
+
+class Function(Body):
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    index: int | None = None
+
+
+class CallBody(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Body):
+    role: str
+    content: str = ""
+    thinking: str | None = None
+    images: list[str] = Field(default_factory=list, fail_fast=True)
+    tool_calls: list[CallBody] = Field(default_factory=list, fail_fast=True)
+    tool_name: str | None = None
+    tool_call_id: str = ""
+
+    def plain(self) -> Json:
+        pictures = [{"type": "image_url", "image_url": {"url": f"data:image/*;base64,{each}"}} for each in self.images]
+        calls = [
+            {"id": each.id, "function": {"name": each.function.name, "arguments": json.dumps(each.function.arguments)}}
+            for each in self.tool_calls
+        ]
+        fields = {"name": self.tool_name, "tool_call_id": self.tool_call_id} if self.role == "tool" else {}
+        content = [*pictures, {"type": "text", "text": self.content}]
+        return {
+            "role": self.role,
+            "content": content,
+            "tool_calls": calls,
+            "reasoning_content": self.thinking,
+            **fields,
+        }
+
+
+class OllamaChat(Generating):
+    messages: list[Message] = Field(default_factory=list, fail_fast=True, max_length=limits.MESSAGES)
+    tools: list[Any] = Field(default_factory=list)
+
+    def request(self) -> Generate:
+        last = self.messages[-1]
+        begun = last.role == "assistant" and not last.tool_calls
+        return self.chat([each.plain() for each in self.messages], tools=self.tools, continue_final_message=begun)
+
+
+class OllamaGenerate(Generating):
+    prompt: str = ""
+    system: str = ""
+    images: list[str] = Field(default_factory=list, fail_fast=True)
+    raw: bool = False
+    suffix: Annotated[str, only("")] = ""
+    template: Annotated[str, only("")] = ""
+    context: Annotated[Any, only([])] = None
+
+    def request(self, chats: bool) -> Generate:
+        if self.images or (chats and not self.raw):
+            turns = [
+                *([Message(role="system", content=self.system)] if self.system else []),
+                Message(role="user", content=self.prompt, images=self.images),
+            ]
+            return self.chat([each.plain() for each in turns])
+        prompt = f"{self.system}\n\n{self.prompt}" if self.system and not self.raw else self.prompt
+        body = validate(CompletionBody, {**self.settings(), "prompt": prompt})
+        return body.request() if "max_tokens" in body.model_fields_set else replace(body.request(), max_tokens=None)
+
+
+class OllamaEmbed(Asking):
+    input: str | list[Any] = ""
+    truncate: bool = True
+    dimensions: int | None = None
+
+
+class OllamaEmbeddings(Asking):
+    prompt: str = ""
+
+
+class Named(Body):
+    model: str = ""
+    name: str = ""  # its earlier spelling
+    verbose: bool = False
+    insecure: Annotated[bool, only(False)] = False
+    stream: bool = True
+
+
+class Copy(Body):
+    source: str
+    destination: str

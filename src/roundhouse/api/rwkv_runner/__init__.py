@@ -1,0 +1,1 @@
+"""RWKV-Runner's API, on a port of its own."""

@@ -1,0 +1,83 @@
+"""What a request can ask of an answer's form: tools to call, or a shape to keep to."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from roundhouse.core import limits
+from roundhouse.core.checks import check_list, check_text
+from roundhouse.core.errors import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: str = "{}"  # a JSON schema, as text: its numbers may be of any size
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,128}", self.name, re.ASCII):
+            raise InvalidRequest("A tool's name has 1 to 128 letters, digits, dots, dashes and underscores.", "tools")
+        check_text("tools", self.description)
+        _check_size("tools", self.parameters)
+
+    def definition(self) -> dict[str, Any]:
+        """As OpenAI's API and chat templates have it."""
+        parameters = {"type": "object", "properties": {}} if self.parameters == "{}" else json.loads(self.parameters)
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": self.description, "parameters": parameters},
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    offered: Sequence[Tool] = field(default_factory=tuple)
+    required: bool = False
+    only: str | None = None  # the one that must be called
+    parallel: bool = True
+
+    def __post_init__(self) -> None:
+        check_list("tools", self.offered, 0, limits.TOOLS)
+        names = [tool.name for tool in self.offered]
+        if len(set(names)) < len(names):
+            raise InvalidRequest("Two tools have the same name.", "tools")
+        if (self.only is not None and self.only not in names) or (self.required and not names):
+            raise InvalidRequest("tool_choice asks for a tool that is not among the tools.", "tool_choice")
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    kind: Literal["json", "regex", "choice"]
+    value: str | Sequence[str]  # a schema as text, a pattern, or the choices
+    field: str = "response_format"  # where the request gave it
+
+    def __post_init__(self) -> None:
+        if self.kind == "choice":
+            check_list(self.field, self.value, 1, limits.ITEMS)
+        for text in self.value if self.kind == "choice" else [self.value]:
+            _check_size(self.field, text)
+
+
+def _check_size(field: str, text: Any) -> None:
+    check_text(field, text)
+    if len(text) > limits.SCHEMA_CHARACTERS:
+        raise InvalidRequest(f"{field} has a schema or pattern of over {limits.SCHEMA_CHARACTERS} characters.", field)
+
+
+def check_calls(where: str, calls: object) -> None:
+    """In a message: each has an `id`, a `name`, and `arguments`, a JSON object as text."""
+    check_list(where, calls, 0, limits.ITEMS)
+    assert isinstance(calls, Sequence)
+    for call in calls:
+        for key in ("id", "name", "arguments"):
+            check_text(f"{where}'s {key}", call.get(key) if isinstance(call, Mapping) else None)
+        try:
+            valid = isinstance(json.loads(call["arguments"]), dict)
+        except (ValueError, RecursionError):
+            valid = False
+        if not valid:
+            raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)

@@ -1,0 +1,40 @@
+"""Twenty JSON schemas, all of whose instances are short."""
+
+_WORD, _SMALL = {"type": "string", "maxLength": 12}, {"type": "integer", "minimum": 0, "maximum": 99}
+
+
+def _object(required=None, **properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": required or list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _list(items, **more):
+    return {"type": "array", "items": items, "minItems": 1, "maxItems": 3, **more}
+
+
+SCHEMAS = [
+    _object(name=_WORD, age=_SMALL),
+    _object(mood={"enum": ["glad", "sad", "très bien"]}, sure={"type": "boolean"}),
+    _object(["id"], id=_SMALL, note=_WORD, tags=_list({"enum": ["a", "b"]})),
+    _object(when={"type": "string", "format": "date"}),
+    _object(code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"}),
+    _object(host={"type": "string", "format": "ipv4"}, port={"type": "integer", "minimum": 1, "maximum": 65535}),
+    _object(value={"anyOf": [_WORD, _SMALL, {"type": "null"}]}),
+    _object(point=_object(x=_SMALL, y=_SMALL), label={"const": 'say "here"'}),
+    _object(people=_list(_object(name=_WORD))),
+    _object(step={"type": "integer", "multipleOf": 5, "minimum": -50, "maximum": 50}),
+    _object(pair={"type": "array", "prefixItems": [_WORD, _SMALL], "items": False, "minItems": 2}),
+    _object(start={"$ref": "#/$defs/at"}, end={"$ref": "#/$defs/at"}) | {"$defs": {"at": _object(line=_SMALL)}},
+    _object(maybe={"type": ["string", "null"], "maxLength": 8}),
+    _object(id={"type": "string", "format": "uuid"}),
+    _object(both={"allOf": [{"type": "integer", "minimum": 10}, {"exclusiveMaximum": 20}]}),
+    _object(**{"key with spaces": _SMALL, "ünï": {"type": "boolean"}}),
+    _object(grid=_list(_list({"enum": [0, 1]}))),
+    {"oneOf": [_object(kind={"const": "circle"}, radius=_SMALL), _object(kind={"const": "box"}, side=_SMALL)]},
+    _list(_SMALL),
+    {"type": "string", "minLength": 5, "maxLength": 20},
+]
