@@ -39,6 +39,7 @@ class Completion:
     completion_tokens: int
     cached_tokens: int
     truncated_tokens: int
+    reasoning_tokens: int
 
 
 def load(
