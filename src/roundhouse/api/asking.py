@@ -1,7 +1,7 @@
 """Puts a request to a model, for any dialect, and writes JSON back."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -12,7 +12,7 @@ from starlette.responses import Response
 from roundhouse.core import limits
 from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import CodeFailed
+from roundhouse.core.errors import CodeFailed, RoundhouseError, fit_to_show
 from roundhouse.core.events import Event, Piece, Result, Usage
 from roundhouse.core.requests import Question
 from roundhouse.pool.pool import Pool
@@ -52,6 +52,20 @@ async def gather(events: Events) -> tuple[Result | None, list[Any]]:
             if (size := size + 256 + len(dump(pieces[-1]))) > limits.RESULT_BYTES:
                 raise CodeFailed(f"The results are over {limits.RESULT_BYTES} bytes. Ask for them as a stream.")
     return result, pieces
+
+
+async def stream_values(
+    event: Event | None, events: Events, wrap: Callable[[Any], object], failure: Callable[[RoundhouseError], object]
+) -> AsyncGenerator[bytes, None]:
+    """A call's values as server-sent events, from the `event` that has already come."""
+    try:
+        while event:
+            if isinstance(event, Piece | Result):
+                yield server_event(wrap(plain(event.value)))
+            event = await anext(events, None)
+    except Exception as error:
+        yield server_event(failure(fit_to_show(error)))
+    yield b"data: [DONE]\n\n"
 
 
 def note(http: Request, event: Event) -> None:

@@ -66,11 +66,10 @@ async def serve_grpc(pool: Pool, model: str, guard: Guard, address: str, tls: tu
         finally:
             log.info("Request", extra=facts | {"seconds": round(time.monotonic() - began, 3)})
 
-    options = [(f"grpc.max_{way}_message_length", limits.RESULT_BYTES) for way in ("send", "receive")]
     handler = grpc.method_handlers_generic_handler(
         _SERVICE, {"inference": grpc.unary_unary_rpc_method_handler(inference)}
     )
-    server = grpc.aio.server(handlers=[handler], options=[*options, ("grpc.so_reuseport", 0)])
+    server = grpc.aio.server(handlers=[handler], options=[*limits.GRPC_OPTIONS, ("grpc.so_reuseport", 0)])
     server.add_secure_port(address, grpc.ssl_server_credentials([tls])) if tls else server.add_insecure_port(address)
     await server.start()
     return server

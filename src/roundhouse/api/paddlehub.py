@@ -1,21 +1,19 @@
 """PaddleHub Serving's `/predict/{module}`, and `bert_service`'s `/BertService/inference`."""
 
-from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from roundhouse.api.asking import Json, ask, begin, gather, plain, reply, server_event
+from roundhouse.api.asking import Json, ask, begin, gather, plain, reply, stream_values
 from roundhouse.api.body import Body, read_json, validate
 from roundhouse.api.errors import error_response, status_of
 from roundhouse.api.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_list
-from roundhouse.core.engine import Events
-from roundhouse.core.errors import CodeFailed, InvalidRequest, NotFound, OpFailed, RoundhouseError, fit_to_show
-from roundhouse.core.events import Piece, Result
+from roundhouse.core.errors import CodeFailed, InvalidRequest, NotFound, OpFailed, RoundhouseError
 from roundhouse.core.tasks import Call, Classify, Embed, Pair, Tokens
 from roundhouse.core.uris import read_base64
 from roundhouse.pool.pool import Pool
@@ -98,20 +96,12 @@ async def _call(pool: Pool, http: Request, name: str, arguments: Json) -> Respon
         events, headers = await begin(pool, http, name, Call(arguments), resources)
         if "text/event-stream" in http.headers.get("accept", ""):
             first = await anext(events, None)
-            return Stream(_stream(first, events), "text/event-stream", headers, resources.pop_all())
+            values = stream_values(
+                first, events, partial(_envelope, "000", ""), lambda error: _envelope("101", error.message)
+            )
+            return Stream(values, "text/event-stream", headers, resources.pop_all())
         result, pieces = await gather(events)
     return reply(_envelope("000", "", plain(result.value) if result else pieces), headers)
-
-
-async def _stream(event: object, events: Events) -> AsyncGenerator[bytes, None]:
-    try:
-        while event:
-            if isinstance(event, Piece | Result):
-                yield server_event(_envelope("000", "", plain(event.value)))
-            event = await anext(events, None)
-    except Exception as error:
-        yield server_event(_envelope("101", fit_to_show(error).message))
-    yield b"data: [DONE]\n\n"
 
 
 async def _encode(pool: Pool, http: Request, name: str, arguments: Json) -> Response:

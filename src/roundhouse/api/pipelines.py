@@ -1,20 +1,17 @@
 """`POST /pipelines/{name}`, and what admins can see of a pipeline."""
 
-from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import begin, gather, plain, reply, server_event
+from roundhouse.api.asking import begin, gather, plain, reply, stream_values
 from roundhouse.api.body import read_bytes, read_json
 from roundhouse.api.errors import error_body
 from roundhouse.api.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys
-from roundhouse.core.engine import Events
-from roundhouse.core.errors import InvalidRequest, WrongTask, fit_to_show
-from roundhouse.core.events import Piece, Result
+from roundhouse.core.errors import InvalidRequest, WrongTask
 from roundhouse.core.streams import joined
 from roundhouse.core.tasks import Call
 from roundhouse.pool import status
@@ -30,7 +27,8 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
             events, headers = await begin(pool, http, name, call, resources)
             if "text/event-stream" in http.headers.get("accept", ""):
                 first = await anext(events, None)  # until then, a failure can still be the answer's status
-                return Stream(_stream(first, events), "text/event-stream", headers, resources.pop_all())
+                values = stream_values(first, events, lambda value: value, error_body)
+                return Stream(values, "text/event-stream", headers, resources.pop_all())
             result, pieces = await gather(events)
         return reply(joined(pieces) if result is None else plain(result.value), headers)
 
@@ -62,14 +60,3 @@ async def _call(http: Request) -> Call:
     else:
         values = await read_json(http)
     return Call(values, "priority" in query, max_time=seconds)
-
-
-async def _stream(event: object, events: Events) -> AsyncGenerator[bytes, None]:
-    try:
-        while event:
-            if isinstance(event, Piece | Result):
-                yield server_event(plain(event.value))
-            event = await anext(events, None)
-    except Exception as error:
-        yield server_event(error_body(fit_to_show(error)))
-    yield b"data: [DONE]\n\n"

@@ -40,6 +40,7 @@ AUDIO_SECONDS = 4 * 3600
 SPOKEN_CHARACTERS = 20_000
 FOLDER_FILES = 10_000  # in a module
 RESULT_BYTES = 256 * 2**20  # of a module's or a pipeline's answer
+GRPC_OPTIONS = (("grpc.max_send_message_length", RESULT_BYTES), ("grpc.max_receive_message_length", RESULT_BYTES))
 OPS = 256  # in a pipeline
 PIPELINE_DEPTH = 8  # of pipelines that call pipelines
 STUCK_THREADS = 16  # of one op, that are replaced by new ones

@@ -35,7 +35,7 @@ _MESSAGES = messages(
 
 class MultiLang:
     def __init__(self, endpoint: str, seconds: float) -> None:
-        options = [(f"grpc.max_{way}_message_length", limits.RESULT_BYTES) for way in ("send", "receive")]
+        options = list(limits.GRPC_OPTIONS)
         options.append(("grpc.max_reconnect_backoff_ms", 2000))  # or a server that is back goes unused for minutes
         self._channel, self._seconds = grpc.insecure_channel(endpoint, options), seconds
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from roundhouse import pipeline
-from roundhouse.compat.paddle.batches import sliced
+from roundhouse.compat.paddle.batches import concatenated, sliced
 from roundhouse.compat.paddle.ops import Op
 from roundhouse.core.errors import InvalidRequest, OpFailed
 from roundhouse.pipeline.loading import stored
@@ -74,8 +74,6 @@ class Bridge(pipeline.Op):
     ) -> Any:
         """Their `client.predict`. Without `batch`, the arrays are one sample."""
         if not isinstance(feed, Mapping):
-            from roundhouse.compat.paddle.batches import concatenated
-
             feed = concatenated(feed)
         if not batch:
             feed = {

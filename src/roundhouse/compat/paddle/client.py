@@ -18,8 +18,7 @@ class PipelineClient:
         self._threads = ThreadPoolExecutor(32)
 
     def connect(self, endpoints: Sequence[str]) -> None:
-        options = [(f"grpc.max_{way}_message_length", limits.RESULT_BYTES) for way in ("send", "receive")]
-        self._channels = itertools.cycle([grpc.insecure_channel(each, options) for each in endpoints])
+        self._channels = itertools.cycle([grpc.insecure_channel(each, limits.GRPC_OPTIONS) for each in endpoints])
 
     def predict(
         self,

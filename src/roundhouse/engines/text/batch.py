@@ -1,8 +1,9 @@
 """The work of one step, as the scheduler hands it to the runner. Plain lists, no tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 PAGE = 16  # tokens in a KV page
 INITIAL = -1  # as a chunk's `source`: the state in which a sequence begins
@@ -46,6 +47,14 @@ class Batch:
             self.positions += positions
             self.slots += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions] if paged else ()
             self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))
+
+    def copy_states(self, states: Any, initial: Mapping[Adapter, Any], usual: Any) -> None:
+        """Make the copies that the chunks ask for, in their order. `states` has a back end's row for each slot."""
+        for chunk in self.chunks:
+            if chunk.source == INITIAL:
+                states[chunk.pages[0]] = initial[chunk.adapter] if chunk.adapter else usual
+            elif chunk.source is not None:
+                states[chunk.pages[0]] = states[chunk.source]
 
     def adapted(self) -> list[tuple[Adapter, range]]:
         """Runs of neighbouring rows that have the same adapter."""

@@ -29,7 +29,6 @@ class Splitter:
         self._form, self._names = form, names
         self._state = self._thinking if thinking else self._maybe_thinking if may_think else self._starting
         self._held, self._marker, self._trims = "", "", thinking
-        self.calls = 0
 
     def feed(self, text: str) -> Parts:
         self._held, self._out = self._held + text, Parts()
@@ -94,7 +93,7 @@ class Splitter:
             calls = [self._call(each) for each in (value if isinstance(value, list) else [value])]
             if calls and all(calls):
                 self._out.calls += filter(None, calls)
-                self._held, self._state, self.calls = body[end:], self._after_call, self.calls + len(calls)
+                self._held, self._state = body[end:], self._after_call
                 return True
         elif not body:
             return False

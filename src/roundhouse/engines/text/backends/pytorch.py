@@ -15,7 +15,7 @@ from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.recurrent import FUNCTIONS, Scan, recur, scan
 from roundhouse.engines.text.backends.weights import Weights
-from roundhouse.engines.text.batch import INITIAL, PAGE, Adapter, Batch
+from roundhouse.engines.text.batch import PAGE, Adapter, Batch
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Attention, Embedding, Function, LayerNorm, Linear, Norm, Recurrence, Vector
 from roundhouse.engines.text.rope import Rope, RopeTable
@@ -111,11 +111,8 @@ class TorchStage:
     def _prepare_states(self, batch: Batch) -> None:
         """Chunks of one length run together: their slots, and each one's rows."""
         groups, row = defaultdict[int, list[tuple[int, int]]](list), 0
+        batch.copy_states(self._states, self._initial, self._usual)
         for chunk in batch.chunks:
-            if chunk.source == INITIAL:
-                self._states[chunk.pages[0]] = self._initial[chunk.adapter] if chunk.adapter else self._usual
-            elif chunk.source is not None:
-                self._states[chunk.pages[0]] = self._states[chunk.source]
             groups[len(chunk.tokens)].append((chunk.pages[0], row))
             row += len(chunk.tokens)
         self._groups = []

@@ -15,7 +15,7 @@ from roundhouse.engines.text.backends.cpu.memory import address, reserve
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.backends.cpu.player import Player
 from roundhouse.engines.text.backends.cpu.tape import Matrix, Tape
-from roundhouse.engines.text.batch import INITIAL, PAGE, Adapter, Batch
+from roundhouse.engines.text.batch import PAGE, Adapter, Batch
 from roundhouse.engines.text.floats import widen
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.rope import RopeTable
@@ -84,13 +84,10 @@ class CpuStage:
         )
 
     def _prepare_states(self, batch: Batch) -> list[int]:
-        """Make the copies that the chunks ask for, in their order, and list them as `kernels/recurrent.py` does."""
+        """The chunks, listed as `kernels/recurrent.py` reads them."""
         chunks, row = list[int](), 0
+        batch.copy_states(self._states, self._initial, self._usual)
         for chunk in batch.chunks:
-            if chunk.source == INITIAL:
-                self._states[chunk.pages[0]] = self._initial[chunk.adapter] if chunk.adapter else self._usual
-            elif chunk.source is not None:
-                self._states[chunk.pages[0]] = self._states[chunk.source]
             chunks += (row, len(chunk.tokens), chunk.pages[0])
             row += len(chunk.tokens)
         return chunks
