@@ -18,7 +18,7 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(real, cache):
     for question in QUESTIONS:
         tokens = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
         tokens, done = tokens["input_ids"], 0
-        expected = model.generate(torch.tensor([tokens]), max_new_tokens=24, do_sample=False)[0].tolist()
+        expected = model.generate(torch.tensor([tokens]), max_new_tokens=48, do_sample=False)[0].tolist()
         while len(tokens) < len(expected):
             logits, done = runner.forward([Chunk(tokens[done:], done, range(10), 1)]), len(tokens)
             tokens = [*tokens, int(logits.argmax())]
@@ -26,8 +26,8 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(real, cache):
 
 
 def test_int8_perplexity_is_within_one_percent_of_fp32(real, cache):
-    tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:2048]
-    assert len(tokens) == 2048  # `benchmarks/quality.py` reads five times as many
+    tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:10_240]
+    assert len(tokens) == 10_240
     exact, quantized = (perplexity(open_runner(real, cache, each), tokens) for each in ("cpu fp32", "cpu fp32i8"))
     assert 2 < exact < 40
     assert abs(quantized / exact - 1) < 0.01
