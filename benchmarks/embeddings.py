@@ -32,7 +32,8 @@ async def embed_all(port: int, model: str, texts: list[str], size: int) -> tuple
     async def client() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         for start in starts:
-            body = json.dumps({"model": model, "input": texts[start : start + size]}).encode()
+            # The peers cut a long text without being asked.
+            body = json.dumps({"model": model, "input": texts[start : start + size], "truncate": True}).encode()
             head = "POST /v1/embeddings HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
             writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
             header = await reader.readuntil(b"\r\n\r\n")
@@ -80,7 +81,7 @@ def main() -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())  # it finds one only in its working folder
             for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"):
                 shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), Path(folder, Path(name).name))
-            onnx = ["--engine", "optimum", "--onnx-do-not-prefer-quantized", "--model-id", "."]
+            onnx = ["--engine", "optimum", "--onnx-do-not-prefer-quantized", "--pooling-method", "mean", "--model-id", "."]
             start("Infinity, ONNX", "env", "-C", folder, options.infinity, *common, *onnx, "--port")
         if options.litserve:
             start("LitServe", options.litserve, Path(__file__).with_name("litserve_embedder.py"), MINI)

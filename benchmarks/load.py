@@ -4,58 +4,100 @@ import http.client
 import json
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pydoc_data.topics import topics
+from statistics import median
 from typing import Any
 
+Chat = list[dict[str, str]]
+
 _WORDS = [word for _, text in sorted(topics.items()) for word in text.split() if word.strip(",.").isalpha()]
+_ESSAY = "Write a long, detailed essay for beginners, inspired by these notes:\n\n"
 
 
 @dataclass(frozen=True)
 class Workload:
     clients: int
     requests: int
-    words: int
+    words: int  # of each request's own
     max_tokens: int
+    shared: int = 0  # words in a system prompt that all requests have
+    task: str = _ESSAY
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 WORKLOADS = {
     "single": Workload(clients=1, requests=3, words=40, max_tokens=128),
     "crowd": Workload(clients=16, requests=32, words=80, max_tokens=64),
+    "crowd-sampled": Workload(16, 32, 80, 64, settings={"temperature": 0.8, "top_p": 0.95}),
     "long-prompt": Workload(clients=1, requests=2, words=1600, max_tokens=16),
+    "shared-prefix": Workload(clients=8, requests=16, words=20, max_tokens=48, shared=800),
+    "rewrite": Workload(1, 3, 110, 112, task="Repeat the following text exactly, word for word:\n\n"),
 }
 
 
-def stream(port: int, model: str, prompt: str, max_tokens: int) -> Iterator[dict[str, Any]]:
-    body = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
-    body |= {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as link:
+@dataclass(frozen=True)
+class Run:
+    tokens: int
+    seconds: float
+    gaps: list[float]  # between one piece of an answer and the next
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+def chats(workload: Workload, seed: int) -> list[Chat]:
+    """A new seed gives prompts that no cache has seen."""
+    rng = random.Random(f"{workload}{seed}")
+
+    def passage(words: int) -> str:
+        start = rng.randrange(len(_WORDS) - words)
+        return " ".join(_WORDS[start : start + words])
+
+    system = [{"role": "system", "content": passage(workload.shared)}] if workload.shared else []
+    return [
+        [*system, {"role": "user", "content": workload.task + passage(workload.words)}]
+        for _ in range(workload.requests)
+    ]
+
+
+def stream(port: int, model: str, prompt: str | Chat, max_tokens: int, **settings: Any) -> Iterator[dict[str, Any]]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    body = {"model": model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, **settings}
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=1800)) as link:
         link.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
         response = link.getresponse()
         assert response.status == 200, response.read()
         yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
 
-def run(port: int, models: Sequence[str], workload: Workload, seed: int) -> tuple[int, float]:
-    """Output tokens and seconds. Requests go to the models in turn; a new seed gives prompts that no cache has seen."""
-    rng = random.Random(seed)
-    starts = [rng.randrange(len(_WORDS) - workload.words) for _ in range(workload.requests)]
+def run(port: int, models: Sequence[str], workload: Workload, seed: int, **settings: Any) -> Run:
+    """Requests go to the models in turn."""
 
-    def ask(index: int) -> int:
-        notes = " ".join(_WORDS[starts[index] : starts[index] + workload.words])
-        *_, last = stream(
-            port, models[index % len(models)], f"Explain these notes at length: {notes}", workload.max_tokens
-        )
-        return last["usage"]["completion_tokens"]
+    def ask(index: int, chat: Chat) -> tuple[int, list[float]]:
+        times, model = [], models[index % len(models)]
+        for chunk in stream(port, model, chat, workload.max_tokens, **workload.settings, **settings):
+            if any(choice["delta"].get("content") for choice in chunk["choices"]):
+                times.append(time.perf_counter())
+        return chunk["usage"]["completion_tokens"], [later - earlier for earlier, later in pairwise(times)]
 
-    began = time.perf_counter()
+    asked, began = chats(workload, seed), time.perf_counter()
     with ThreadPoolExecutor(workload.clients) as pool:
-        return sum(pool.map(ask, range(workload.requests))), time.perf_counter() - began
+        counts, gaps = zip(*pool.map(ask, range(len(asked)), asked), strict=True)
+    return Run(sum(counts), time.perf_counter() - began, [gap for each in gaps for gap in each])
 
 
 def rate(port: int, models: Sequence[str], workload: Workload, seed: int) -> float:
-    tokens, seconds = run(port, models, workload, seed)
-    return tokens / seconds
+    return run(port, models, workload, seed).rate
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """The median, with the lowest and the highest."""
+    ordered = sorted(values)
+    return f"{median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"

@@ -67,9 +67,9 @@ def sharing(home: Path, _: Any) -> dict[str, Any]:
     ratios = []
     with Server(home, f"small={SMALL}", f"large={LARGE}") as server, ThreadPoolExecutor(2) as pool:
         for seed in range(3):
-            apart = sum(load.run(server.port, [name], work[name], seed)[1] for name in work)
+            apart = sum(load.run(server.port, [name], work[name], seed).seconds for name in work)
             runs = [pool.submit(load.run, server.port, [name], work[name], 100 + seed) for name in work]
-            ratios.append(apart / max(each.result()[1] for each in runs))
+            ratios.append(apart / max(each.result().seconds for each in runs))
     return {"together_share_of_apart": _spread(ratios)}
 
 

@@ -35,6 +35,13 @@ def byte_tokenizer():
     return tokenizer
 
 
+def on_int8_grid(matrix, step):
+    """The nearest matrix that 8 bits hold exactly: whole steps, with 127 of them once in every group."""
+    steps = (matrix / step).round().clamp(-127, 127)
+    steps[:, ::64] = steps[:, ::64].ge(0) * 254 - 127
+    return steps * step
+
+
 def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", **settings):
     """Every parameter is random, norms and biases too, so that leaving one out shows.
 
@@ -55,8 +62,7 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
         if parameter.ndim == 2:
-            parameter.data = (parameter.data * 256).round().clamp(-127, 127) / 256
-            parameter.data[:, ::64] = parameter.data[:, ::64].ge(0) * (254 / 256) - 127 / 256
+            parameter.data = on_int8_grid(parameter.data, 1 / 256)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))

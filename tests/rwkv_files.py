@@ -3,13 +3,14 @@
 import contextlib
 import importlib.util
 import io
+import math
 import os
 import warnings
 from functools import cache
 
 import torch
 
-from tests.checkpoints import VOCABULARY, byte_tokenizer
+from tests.checkpoints import VOCABULARY, byte_tokenizer, on_int8_grid
 
 
 def make_rwkv(
@@ -26,7 +27,9 @@ def make_rwkv(
         add(f"{name}.bias", width, spread=0.1)
 
     def matrix(name, outputs, inputs):
-        add(f"{name}.weight", outputs, inputs, spread=inputs**-0.5)
+        """Int8 holds it exactly, so the int8 kernels can be held to a tight tolerance too."""
+        step = 2.0 ** round(math.log2(inputs**-0.5 / 40))
+        weights[f"{name}.weight"] = on_int8_grid(torch.randn(outputs, inputs) * inputs**-0.5, step).to(dtype)
 
     def mixes(stem, names):
         for name in names:

@@ -34,6 +34,7 @@ class Completion:
     """What `Model.chat` and `Model.generate` return once they have yielded all their text."""
 
     text: str
+    reasoning: str  # what a thinking model wrote before its answer, which is not yielded
     finish_reason: str  # "end", "stop", "length" or "deadline"
     prompt_tokens: int
     completion_tokens: int
@@ -105,20 +106,23 @@ class Model:
         events: SimpleQueue[Event | None] = SimpleQueue()
         pump = _submit(_pump(self._worker, request, events.put))
         pump.add_done_callback(lambda _: events.put(None))
-        pieces, reason = [], ""
+        pieces, thoughts, reason = [], [], ""
         try:
             while event := events.get():
                 if isinstance(event, Delta):
                     pieces.append(event.text)
-                    yield event.text
+                    thoughts.append(event.reasoning)
+                    if event.text:
+                        yield event.text
                 elif isinstance(event, Finish):
                     reason = event.reason
                 elif isinstance(event, Usage):
-                    counts = {field.name: getattr(event, field.name) for field in fields(event)}
+                    names = (field.name for field in fields(Completion) if field.name.endswith("_tokens"))
+                    counts = {name: getattr(event, name) for name in names}
             pump.result()
         finally:
             pump.cancel()
-        return Completion(text="".join(pieces), finish_reason=reason, **counts)
+        return Completion(text="".join(pieces), reasoning="".join(thoughts), finish_reason=reason, **counts)
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Any]:

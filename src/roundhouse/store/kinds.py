@@ -1,7 +1,7 @@
 """Which engine a model's own files call for."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,11 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     raise ModelError(
         f"{source} is a {name:.100}, for which Roundhouse has no engine. It can be served from a module or as ONNX."
     )
+
+
+def is_rwkv(paths: Mapping[str, Path]) -> bool:
+    """Of a model that the text engine runs."""
+    return "config.json" not in paths or read_json(paths["config.json"]).get("model_type") in RWKV
 
 
 def read_json(path: Path) -> Any:

@@ -10,6 +10,7 @@ from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
+from roundhouse.store.kinds import is_rwkv
 
 
 def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) -> None:
@@ -21,10 +22,7 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
         draft.mkdir(parents=True)
         files = spec.adapter or spec.files
         if spec.adapter and merged_dtype:
-            if (
-                "config.json" not in spec.files
-                or b'"rwkv' in blobs.locate(home, spec.files)["config.json"].read_bytes()
-            ):
+            if is_rwkv(blobs.locate(home, spec.files)):
                 raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
             _merge(home, spec, draft, merged_dtype)
             both = {**spec.files, **spec.adapter}

@@ -47,7 +47,8 @@ def whole(runner, tokens=TOKENS, adapter=None):
         ("cpu fp32", 1e-4),
         ("torch-cpu fp32", 1e-4),
         ("cpu fp32 *1 -> torch-cpu fp32 *1+ -> cpu fp32 *2", 1e-4),
-        ("cpu fp32i8", 0.15),
+        ("torch-cpu fp32i8", 1e-4),  # the checkpoint lies on the 8-bit grid, so only the activations' rounding is left
+        ("cpu fp32i8", 0.01),
         ("torch-cpu fp16i8", 0.15),
     ],
 )

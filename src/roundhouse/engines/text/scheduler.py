@@ -42,7 +42,7 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
-RANK = attrgetter("bulk")
+_RANK = attrgetter("bulk")
 
 
 class Scheduler(Generic[S]):
@@ -58,7 +58,7 @@ class Scheduler(Generic[S]):
         self._prefill, self._max_running = prefill, max_running
 
     def add(self, sequence: S) -> None:
-        insort_right(self.waiting, sequence, key=RANK)
+        insort_right(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: S) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
@@ -91,29 +91,38 @@ class Scheduler(Generic[S]):
 
     def _admit(self, position: int) -> bool:
         """Start the first waiting sequence, if it belongs at this position among the running, and fits."""
-        if not self.waiting:
+        if not self.waiting or position != bisect_right(self.running, self.waiting[0].bulk, key=_RANK):
             return False
         sequence = self.waiting[0]
-        if position != bisect_right(self.running, sequence.bulk, key=RANK):
+        if not self._place(sequence, position):
             return False
-        shared = self.pages.share(sequence.reusable_hashes())
-        needed = _pages_for(len(sequence.tokens)) - len(shared)
-        while needed > self.pages.available or len(self.running) >= self._max_running:
-            if position == len(self.running):
-                self.pages.release(shared)
-                return False
-            self._preempt()
-        sequence.pages, sequence.computed = shared, len(shared) * PAGE
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self.running.insert(position, self.waiting.pop(0))
+        return True
+
+    def _place(self, sequence: S, position: int) -> bool:
+        """Give it whatever of its start is cached, if there is room for all of it."""
+        shared = self.pages.share(sequence.reusable_hashes())
+        if not self._make_room(position, _pages_for(len(sequence.tokens)) - len(shared)):
+            self.pages.release(shared)
+            return False
+        sequence.pages, sequence.computed = shared, len(shared) * PAGE
+        return True
+
+    def _make_room(self, position: int, pages: int) -> bool:
+        """Only those that rank behind this position give way."""
+        while pages > self.pages.available or len(self.running) >= self._max_running:
+            if position == len(self.running):
+                return False
+            self._preempt()
         return True
 
     def _preempt(self) -> None:
         """The last gives way. It is computed again later, mostly from the prefix cache."""
         sequence = self.running.pop()
         self._release(sequence)
-        insort_left(self.waiting, sequence, key=RANK)
+        insort_left(self.waiting, sequence, key=_RANK)
 
     def _advance(self, sequence: S, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end

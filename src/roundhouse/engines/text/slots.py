@@ -6,14 +6,13 @@ last token, at an answer's end, and where a prompt parts from an earlier one.
 
 import hashlib
 from array import array
-from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
 from roundhouse.engines.text.batch import INITIAL, PAGE, Chunk
-from roundhouse.engines.text.scheduler import RANK, S, Scheduler, Sequence
+from roundhouse.engines.text.scheduler import S, Scheduler, Sequence
 
 _SEEN = 2**16  # starts of prompts that are remembered, a page at a time
 
@@ -39,14 +38,9 @@ class SlotScheduler(Scheduler[S]):
     def _has_room(self, sequence: S, end: int) -> bool:
         return True
 
-    def _admit(self, position: int) -> bool:
-        if not self.waiting or position != bisect_right(self.running, self.waiting[0].bulk, key=RANK):
+    def _place(self, sequence: S, position: int) -> bool:
+        if not self._make_room(position, 0):
             return False
-        sequence = self.waiting[0]
-        while len(self.running) >= self._max_running:
-            if position == len(self.running):
-                return False
-            self._preempt()
         lengths = sorted({length for length, _ in self._snapshots if length <= sequence.unscored})
         found = [key for key in _keys(sequence, lengths) if key in self._snapshots]
         source, sequence.computed = (self._snapshots[found[-1]], found[-1][0]) if found else (INITIAL, 0)
@@ -54,9 +48,6 @@ class SlotScheduler(Scheduler[S]):
             self._snapshots.move_to_end(found[-1])
         sequence.pages = [self._take()]  # which may be the source itself, if no other is left
         self._courses[sequence] = _Course(source, self._stops(sequence) if sequence.cached is None else [])
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
-        self.running.insert(position, self.waiting.pop(0))
         return True
 
     def _stops(self, sequence: S) -> list[int]:

@@ -14,13 +14,17 @@ from roundhouse.engines.text.backends.recurrent import FUNCTIONS, recur
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.opening import open_model
 from roundhouse.engines.text.ops import Function, LayerNorm, Linear, Recurrence, Vector
+from roundhouse.store.kinds import is_rwkv
 from roundhouse.training.trainer.packing import Pack
 
 
 def open_rwkv(folder: Path) -> tuple[Rwkv, Checkpoint] | None:
     paths = {path.name: path for path in folder.iterdir()}
+    if not is_rwkv(paths):
+        return None
     model, weights = open_model(paths, dict.fromkeys(paths, ""))
-    return (model, weights) if isinstance(model, Rwkv) else None
+    assert isinstance(model, Rwkv)
+    return model, weights
 
 
 class Trainable(torch.nn.Module):

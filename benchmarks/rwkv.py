@@ -1,0 +1,70 @@
+"""Output tokens a second on a generated RWKV-7 of 0.45B parameters, against the rwkv package: python -m benchmarks.rwkv
+
+The package runs as RWKV-Runner runs it, one request after another, but is spared HTTP and sampling.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks import load
+from roundhouse.core import machine
+from tests.rwkv_files import make_rwkv
+from tests.servers import Server
+
+
+class Package:
+    def __init__(self, path: Path, strategy: str) -> None:
+        os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="1", RWKV_CUDA_ON="0")  # read at its import
+        from rwkv.model import RWKV
+        from rwkv.utils import PIPELINE
+
+        self._model: Any = RWKV(str(path.with_suffix("")), strategy)
+        self._encode = PIPELINE(self._model, "rwkv_vocab_v20230424").encode
+        for _ in range(3):  # TorchScript optimises during the first calls
+            self.rate(load.Workload(1, 1, 4, 4), 0)
+
+    def rate(self, workload: load.Workload, seed: int, requests: int = 3) -> float:
+        """Since requests wait for each other, the first few give the rate of all."""
+        chats, began = load.chats(workload, seed)[:requests], time.perf_counter()
+        for [message] in chats:
+            tokens, state = self._encode(f"User: {message['content']}\n\nAssistant:"), None
+            for _ in range(workload.max_tokens):
+                logits, state = self._model.forward(tokens, state)
+                tokens = [int(logits.argmax())]
+        return len(chats) * workload.max_tokens / (time.perf_counter() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(machine.cores())
+    with tempfile.TemporaryDirectory() as home:
+        sizes = {"width": 1024, "layers": 24, "head": 64, "vocabulary": 65_536, "rank": 32}
+        path = make_rwkv(Path(home, "model", "seven.pth"), 7, dtype=torch.bfloat16, **sizes)
+        packages = {strategy: Package(path, strategy) for strategy in ("cpu fp32", "cpu bf16")}
+        trial = {name: each.rate(load.Workload(1, 1, 40, 32), 0) for name, each in packages.items()}
+        print("Trial of the package:", {name: round(rate, 1) for name, rate in trial.items()}, flush=True)
+        best = max(trial, key=trial.__getitem__)
+        with Server(Path(home), f"default={path}") as server:
+            server.put("fp32", path, strategy="cpu fp32")
+            for name in ("single", "crowd"):
+                workload, ours, theirs = load.WORKLOADS[name], [], []
+                for seed in range(options.rounds):
+                    ours.append({model: load.rate(server.port, [model], workload, seed) for model in ("default", "fp32")})
+                    theirs.append({each: packages[each].rate(workload, seed, 2) for each in {best, "cpu fp32"}})
+                for model, strategy in (("default", best), ("fp32", "cpu fp32")):
+                    pairs = [(a[model], b[strategy]) for a, b in zip(ours, theirs, strict=True)]
+                    rates = "{:.1f} against {:.1f}".format(*map(median, zip(*pairs, strict=True)))
+                    print(f"{name}, {model} against {strategy}: {rates}, {load.spread(a / b for a, b in pairs)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
