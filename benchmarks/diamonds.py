@@ -42,7 +42,8 @@ def litserve(port):
     server.run(host="127.0.0.1", port=port, log_level="warning", generate_client_file=False)
 
 
-def ray(port):
+def ray(port, folded=False):
+    """Each op is a deployment, as each scales by itself on Roundhouse; or the first is `folded` into the ingress."""
     import ray
     from ray import serve
 
@@ -60,17 +61,22 @@ def ray(port):
 
     @deployment
     class Diamond:
-        def __init__(self, left, right, last):
-            self.left, self.right, self.last = left, right, last
+        def __init__(self, left, right, last, first=None):
+            self.left, self.right, self.last, self.first = left, right, last, first
 
         async def __call__(self, request):
-            top = first(await request.json())  # in the ingress, which saves Ray a hop
+            values = await request.json()
+            top = first(values) if folded else await self.first.remote(values)
             return await self.last.remote(self.left.remote(top), self.right.remote(top))
 
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    steps = (Step.options(name=each.__name__).bind(each) for each in (left, right, last))
+    steps = (Step.options(name=each.__name__).bind(each) for each in (left, right, last, first)[: 4 - folded])
     serve.run(Diamond.bind(*steps), route_prefix="/pipelines/diamond", blocking=True)
+
+
+def ray_folded(port):
+    ray(port, folded=True)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,15 @@ def main() -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())  # it finds one only in its working folder
             for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"):
                 shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), Path(folder, Path(name).name))
-            onnx = ["--engine", "optimum", "--onnx-do-not-prefer-quantized", "--pooling-method", "mean", "--model-id", "."]
+            onnx = [
+                "--engine",
+                "optimum",
+                "--onnx-do-not-prefer-quantized",
+                "--pooling-method",
+                "mean",
+                "--model-id",
+                ".",
+            ]
             start("Infinity, ONNX", "env", "-C", folder, options.infinity, *common, *onnx, "--port")
         if options.litserve:
             start("LitServe", options.litserve, Path(__file__).with_name("litserve_embedder.py"), MINI)

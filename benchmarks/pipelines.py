@@ -57,8 +57,8 @@ def main() -> None:
                 for _ in range(options.rounds)
             ]
             print(f"One more thread op, {connections} connections: {1e6 * median(costs):.0f} µs", flush=True)
-        for peer, expected in (("litserve", {"n": 2}), ("ray", {"left": 4, "right": 6})) if options.peers else ():
-            port = free_port()
+        for peer in ("litserve", "ray", "ray_folded") if options.peers else ():
+            port, expected = free_port(), {"n": 2} if peer == "litserve" else {"left": 4, "right": 6}
             with peers.started([options.peers, DIAMONDS, peer, port], {"RAY_USAGE_STATS_ENABLED": "0"}):
                 wait_for(lambda port=port, expected=expected: answer(port) == expected, 120)
                 rate(port, script, seconds=2)

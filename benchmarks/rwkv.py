@@ -58,12 +58,17 @@ def main() -> None:
             for name in ("single", "crowd"):
                 workload, ours, theirs = load.WORKLOADS[name], [], []
                 for seed in range(options.rounds):
-                    ours.append({model: load.rate(server.port, [model], workload, seed) for model in ("default", "fp32")})
+                    ours.append(
+                        {model: load.rate(server.port, [model], workload, seed) for model in ("default", "fp32")}
+                    )
                     theirs.append({each: packages[each].rate(workload, seed, 2) for each in {best, "cpu fp32"}})
                 for model, strategy in (("default", best), ("fp32", "cpu fp32")):
                     pairs = [(a[model], b[strategy]) for a, b in zip(ours, theirs, strict=True)]
                     rates = "{:.1f} against {:.1f}".format(*map(median, zip(*pairs, strict=True)))
-                    print(f"{name}, {model} against {strategy}: {rates}, {load.spread(a / b for a, b in pairs)}", flush=True)
+                    print(
+                        f"{name}, {model} against {strategy}: {rates}, {load.spread(a / b for a, b in pairs)}",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def test_every_slot_is_placed_once(strategy, expected):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["", "cpu", "gpu fp16", "cpu fp32i4", "cuda fp16 +", "cuda fp16 *1+ -> cpu bf16 *1+", "cpu fp32 ->"]
+    "strategy", ["", "cpu", "gpu fp16", "cuda fp16i4", "cuda fp16 +", "cuda fp16 *1+ -> cpu bf16 *1+", "cpu fp32 ->"]
 )
 def test_what_is_not_implemented_is_refused(strategy):
     with pytest.raises(InvalidRequest, match="DEVICE DTYPE"):

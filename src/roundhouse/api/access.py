@@ -1,12 +1,12 @@
 """Who may call what. Every route is closed unless it is named here as open."""
 
+import asyncio
 import hmac
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api.policy import AccessOptions, is_loopback
@@ -33,7 +33,7 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         kind = {"inference": path.startswith(self._for_inference), "open_": path in _OPEN}
-        scope["trusted"] = self._guard.admit(Headers(scope=scope), scope["scheme"], scope["facts"], **kind)
+        scope["trusted"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)
 
 
@@ -45,13 +45,14 @@ class Guard:
         self._owner = Key("local", keys.fingerprint(options.token), "admin")
         given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
         self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
+        self._read: list[list[Key]] = []
         self._allowances: dict[bytes, tuple[float, float]] = {}  # by key: requests left, and as of when
 
     def admit(
-        self, headers: Headers, scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
+        self, headers: Mapping[str, str], scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
     ) -> bool:
         """Raises, or says whether the caller has a key or needs none."""
-        known = [*self._given, *keys.read(self._database)]  # read each time, so that revoking takes effect at once
+        known = self._keys()
         closed = bool(known) or self.options.public
         self._check_browser(headers, scheme, closed)
         if not closed:
@@ -66,7 +67,14 @@ class Guard:
             self._spend(key)
         return bool(key)
 
-    def _check_browser(self, headers: Headers, scheme: str, closed: bool) -> None:
+    def _keys(self) -> list[Key]:
+        """Read in each turn of the loop. Its requests had all arrived before that, so revoking takes effect at once."""
+        if not self._read:
+            self._read.append([*self._given, *keys.read(self._database)])
+            asyncio.get_running_loop().call_soon(self._read.clear)
+        return self._read[0]
+
+    def _check_browser(self, headers: Mapping[str, str], scheme: str, closed: bool) -> None:
         """A page on another site must not reach a server on its visitor's machine, even by rebinding its own name."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
@@ -92,7 +100,7 @@ class Guard:
         self._allowances[key.hash] = left - 1, now
 
 
-def _presented(headers: Headers, known: Sequence[Key]) -> Key | None:
+def _presented(headers: Mapping[str, str], known: Sequence[Key]) -> Key | None:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
     found = keys.fingerprint(secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
     matches = [key for key in known if hmac.compare_digest(key.hash, found)]

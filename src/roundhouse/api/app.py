@@ -1,6 +1,6 @@
 """Puts the routes and their guards together."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api import admin, anthropic, jobs, paddle_pipeline, paddlehub, pipelines, scoring
 from roundhouse.api.access import FOR_INFERENCE, Access, Guard
@@ -24,7 +25,7 @@ from roundhouse.pool.pool import Pool
 from roundhouse.training.queue import Queue
 
 
-def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
+def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> ASGIApp:
     app = _guarded(guard, FOR_INFERENCE)
     for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub, responses, anthropic, ollama):
         dialect.add_routes(app, pool)
@@ -45,7 +46,19 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "not ready", **({"models": reasons} if request.scope["trusted"] else {})}, 503)
 
-    return app
+    return _with_short_cut(app, pipelines.PREFIX, pipelines.Runner(pool))
+
+
+def _with_short_cut(app: FastAPI, prefix: str, handler: ASGIApp) -> ASGIApp:
+    """These posts pass the same guards, but not FastAPI's own layers, which take longer than a small pipeline."""
+    for kind, arguments, options in reversed(app.user_middleware):
+        handler = kind(handler, *arguments, **options)
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        short = scope["method"] == "POST" and scope["path"].startswith(prefix)
+        return (handler if short else app)(scope, receive, send)
+
+    return route
 
 
 def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> FastAPI:

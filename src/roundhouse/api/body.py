@@ -45,16 +45,16 @@ async def read_json(request: Request) -> dict[str, Any]:
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    too_large = TooLarge(f"The body is over the limit of {limit} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+    too_large = f"The body is over the limit of {limit} bytes."
+    if int(request.scope["named_headers"].get("content-length", 0)) > limit:
+        raise TooLarge(too_large)
     raw = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for piece in request.stream():
                 raw += piece
                 if len(raw) > limit:
-                    raise too_large
+                    raise TooLarge(too_large)
     except TimeoutError:
         raise InvalidRequest(f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
     return bytes(raw)
@@ -67,11 +67,11 @@ def parse_json(raw: bytes) -> dict[str, Any]:
         and _separators(_STRING.sub(b"", raw, limits.JSON_VALUES)) > limits.JSON_VALUES
     ):
         raise InvalidRequest(f"The body has more than {limits.JSON_VALUES} JSON values.")
-    too_deep = InvalidRequest(f"The body is nested more than {limits.JSON_DEPTH} levels deep.")
+    too_deep = f"The body is nested more than {limits.JSON_DEPTH} levels deep."
     try:
         body = json.loads(raw)
     except RecursionError:
-        raise too_deep from None
+        raise InvalidRequest(too_deep) from None
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.") from None
     if not isinstance(body, dict):
@@ -81,7 +81,7 @@ def parse_json(raw: bytes) -> dict[str, Any]:
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return body
-    raise too_deep
+    raise InvalidRequest(too_deep)
 
 
 def validate(model: type[B], body: dict[str, Any]) -> B:

@@ -1,20 +1,16 @@
 """What happens around every request: an id, one log line, errors made fit to show, and cancelling on a hang-up."""
 
 import asyncio
-import logging
+import random
 import re
-import secrets
 import time
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from roundhouse.api.errors import error_response
 from roundhouse.core import logs
 from roundhouse.core.errors import fit_to_show
-
-log = logging.getLogger(__name__)
 
 _HUNG_UP = 499  # as nginx logs it
 _POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/jobs")
@@ -27,13 +23,14 @@ _HEADERS = [
 
 class Exchange:
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self._log = app, logs.Requests()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")
+        # The first of each name, for the guards too: Starlette's own headers raise and catch for each that is absent.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        scope["named_headers"], given = headers, headers.get("x-request-id")
         logs.trace_parent.set(headers.get("traceparent", "")[:200])
-        identity = given if re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else secrets.token_hex(8)
+        identity = given if given and re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else random.randbytes(8).hex()
         logs.request_id.set(identity)
         facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these
         began, status, complete = time.monotonic(), None, False
@@ -82,4 +79,5 @@ class Exchange:
                     await error_response(shown, None, scope["path"])(scope, receive, sending)
         finally:
             if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 503)):
-                log.info("Request", extra={**facts, "status": status, "seconds": round(time.monotonic() - began, 3)})
+                seconds = round(time.monotonic() - began, 3)
+                self._log.add({"request_id": identity, **facts, "status": status, "seconds": seconds})

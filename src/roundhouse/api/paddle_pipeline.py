@@ -6,7 +6,6 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
 
 from roundhouse.api.access import Guard
 from roundhouse.api.asking import ask, reply
@@ -49,7 +48,7 @@ async def serve_grpc(pool: Pool, model: str, guard: Guard, address: str, tls: tu
         began, facts = time.monotonic(), {"method": "gRPC", "model": model, "status": 200}
         try:
             headers = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
-            guard.admit(Headers(headers), "http", facts, inference=True)
+            guard.admit(headers, "http", facts, inference=True)
             async with (
                 pool.run(model, Call({"proto": message}, dialect="paddle")) as (version, events),
                 aclosing(events),

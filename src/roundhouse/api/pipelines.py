@@ -4,6 +4,8 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from roundhouse.api.asking import begin, gather, plain, reply, stream_values
 from roundhouse.api.body import read_bytes, read_json
@@ -17,22 +19,34 @@ from roundhouse.core.tasks import Call
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
 
+PREFIX = "/pipelines/"
 _FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/")
 
 
-def add_routes(app: FastAPI, pool: Pool) -> None:
-    async def run(http: Request) -> Response:
-        name, call = http.path_params["name"], await _call(http)
+class Runner:
+    """Answers what is posted to a path that begins with `PREFIX`."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._run(Request(scope, receive), scope["path"].removeprefix(PREFIX))
+        await response(scope, receive, send)
+
+    async def _run(self, http: Request, name: str) -> Response:
+        call = await _call(http)
         async with AsyncExitStack() as resources:
-            events, headers = await begin(pool, http, name, call, resources)
-            if "text/event-stream" in http.headers.get("accept", ""):
+            events, headers = await begin(self._pool, http, name, call, resources)
+            if "text/event-stream" in http.scope["named_headers"].get("accept", ""):
                 first = await anext(events, None)  # until then, a failure can still be the answer's status
                 values = stream_values(first, events, lambda value: value, error_body)
                 return Stream(values, "text/event-stream", headers, resources.pop_all())
             result, pieces = await gather(events)
         return reply(joined(pieces) if result is None else plain(result.value), headers)
 
-    app.add_route("/pipelines/{name:path}", run, ["POST"])  # without FastAPI's own work, a tenth of a small request's
+
+def add_routes(app: FastAPI, pool: Pool) -> None:
+    app.router.routes.append(Route(f"{PREFIX}{{name:path}}", Runner(pool), methods=["POST"]))
 
     @app.get("/admin/pipelines/{name:path}")
     async def show(name: str) -> Response:
@@ -48,15 +62,15 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
 
 async def _call(http: Request) -> Call:
-    query = dict(http.query_params) if http.scope["query_string"] else {}
-    check_keys("", query, ["timeout", "priority", "name"])
-    if query.get("priority", "bulk") != "bulk":
-        raise InvalidRequest("priority can only be 'bulk'.", "priority")
-    seconds: Any = query.get("timeout")
-    with suppress(ValueError, TypeError):
-        seconds = float(seconds)
-    if http.headers.get("content-type", "").lower().startswith(_FILES):
+    query: dict[str, Any] = {}
+    if http.scope["query_string"]:
+        check_keys("", query := dict(http.query_params), ["timeout", "priority", "name"])
+        if query.get("priority", "bulk") != "bulk":
+            raise InvalidRequest("priority can only be 'bulk'.", "priority")
+        with suppress(KeyError, ValueError):
+            query["timeout"] = float(query["timeout"])
+    if http.scope["named_headers"].get("content-type", "").lower().startswith(_FILES):
         values = {"data": await read_bytes(http, limits.AUDIO_BYTES), "name": query.get("name", "")}
     else:
         values = await read_json(http)
-    return Call(values, "priority" in query, max_time=seconds)
+    return Call(values, "priority" in query, max_time=query.get("timeout"))

@@ -1,10 +1,13 @@
 """The server's log: JSON lines in a file, and the same for people on a terminal. Neither ever holds a prompt."""
 
+import asyncio
 import json
 import logging
+import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import lru_cache
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
@@ -13,22 +16,25 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the caller's W3C header
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_FRAME = {"time", "level", "message", "trace"}
 _ENCODER = json.JSONEncoder(default=str)
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])
 
 
 def printable(text: str) -> str:
     """Without the control characters by which text could drive a terminal."""
-    return text.translate(_CONTROLS)
+    return text if text.isprintable() else text.translate(_CONTROLS)
+
+
+@lru_cache(1)
+def _clock(timestamp: str) -> str:
+    return datetime.fromisoformat(timestamp).astimezone().strftime("%H:%M:%S")
 
 
 def for_people(entry: Mapping[str, Any]) -> str:
-    facts = "".join(
-        f" {key}={value}" for key, value in entry.items() if key not in ("time", "level", "message", "trace")
-    )
-    time = datetime.fromisoformat(entry["time"]).astimezone().strftime("%H:%M:%S")
+    facts = "".join([f" {key}={value}" for key, value in entry.items() if key not in _FRAME])
     level = "" if entry["level"] == "info" else f"{entry['level']}: "
-    return printable(f"{time} {level}{entry['message']}{facts}\n{entry.get('trace', '')}".rstrip())
+    return printable(f"{_clock(entry['time'])} {level}{entry['message']}{facts}\n{entry.get('trace', '')}".rstrip())
 
 
 class Formatter(logging.Formatter):
@@ -37,16 +43,42 @@ class Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            "request_id": request_id.get(),
-            **{key: value for key, value in vars(record).items() if key not in _STANDARD},
-            "trace": self.formatException(record.exc_info) if record.exc_info else None,
-        }
-        present = {key: value for key, value in entry.items() if value is not None}
-        return _ENCODER.encode(present) if self._as_json else for_people(present)
+        return "\n".join(map(_ENCODER.encode if self._as_json else for_people, _entries(record)))
+
+
+def _entries(record: logging.LogRecord) -> list[dict[str, Any]]:
+    if "entries" in vars(record):
+        return list(vars(record)["entries"])
+    entry = {
+        "time": _timestamp(record.created),
+        "level": record.levelname.lower(),
+        "message": record.getMessage(),
+        "request_id": request_id.get(),
+        **{key: value for key, value in vars(record).items() if key not in _STANDARD},
+        "trace": self.formatException(record.exc_info) if record.exc_info else None,
+    }
+    return [{key: value for key, value in entry.items() if value is not None}]
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+class Requests:
+    """A line for each request. Those of one turn of the loop share a record, which costs more than a small request."""
+
+    def __init__(self) -> None:
+        self._entries: list[dict[str, Any]] = []
+
+    def add(self, facts: Mapping[str, Any]) -> None:
+        if not self._entries:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._entries.append({key: value for key, value in facts.items() if value is not None})
+
+    def _write(self) -> None:
+        common = {"time": _timestamp(time.time()), "level": "info", "message": "Request"}
+        entries, self._entries = [common | each for each in self._entries], []
+        logging.getLogger("roundhouse").info("Requests", extra={"entries": entries})
 
 
 class _File(RotatingFileHandler):

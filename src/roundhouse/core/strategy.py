@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from roundhouse.core.errors import InvalidRequest
 
 _SEGMENT = re.compile(
-    r"(?P<device>cpu|torch-cpu|mps|dml|cuda(?::\d{1,3})?)\s+(?P<dtype>fp32|fp16|bf16)(?P<quantization>i8)?"
+    r"(?P<device>cpu|torch-cpu|mps|dml|cuda(?::\d{1,3})?)\s+(?P<dtype>fp32|fp16|bf16)(?P<quantization>i[84])?"
     r"(?:\s*\*(?P<count>\d{1,4})(?P<plus>\+)?)?"
 )
 
@@ -31,6 +31,8 @@ def parse(strategy: str) -> list[Segment]:
                 "torch-cpu; DTYPE is fp32, fp16 or bf16.",
                 "strategy",
             )
+        if match["quantization"] == "i4" and (match["device"], match["dtype"]) != ("cpu", "fp32"):
+            raise InvalidRequest("Of the DEVICE DTYPE pairs, only 'cpu fp32i4' has 4-bit weights.", "strategy")
         count = None if match["count"] is None else int(match["count"])
         segments.append(Segment(match["device"], match["dtype"], match["quantization"], count, bool(match["plus"])))
     if sum(segment.streamed for segment in segments) > 1:

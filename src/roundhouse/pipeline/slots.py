@@ -5,6 +5,7 @@ import concurrent.futures
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Ask = Callable[[str, Mapping[str, Any]], Awaitable[Values]]
 log = logging.getLogger("roundhouse")
 
+_AHEAD, _QUICK = 16, 200e-6  # items, and seconds for each
 _GRACE = 1.0  # seconds for a process to finish what nobody waits for: starting another costs an `init_op`
 
 
@@ -131,24 +133,36 @@ class _Line:
 
 
 class ThreadSlot:
-    """A thread that overruns cannot be stopped. It counts as stuck until it returns, and another takes its place."""
+    """A thread that overruns cannot be stopped. It counts as stuck until it returns, and another takes its place.
+
+    Waking a thread costs more than a quick op does. So while its op is quick, a thread that is its op's only one and
+    has no timeout to keep takes several items ahead.
+    """
 
     def __init__(self, station: Station, ask: Ask) -> None:
-        self._station, self._ask, self._replaced = station, ask, False
+        self._station, self._ask, op = station, ask, station.op
         self._inbox: SimpleQueue[_Line | None] = SimpleQueue()
-        self._begin()
+        self._lines: deque[_Line] = deque()
+        self._replaced = self._offered = False
+        self._depth, self._deepest = 1, _AHEAD if op.concurrency == op.batch_size == 1 and not op.timeout else 1
+        threading.Thread(target=self._serve, name=f"op {op.name}", daemon=True).start()
+        self._offer()
 
     def start(self, jobs: list[Job]) -> None:
-        self._line = _Line(_Turn(self._station, jobs, self._expired), self._ask)
-        self._inbox.put(self._line)
+        self._lines.append(_Line(_Turn(self._station, jobs, self._expired), self._ask))
+        self._inbox.put(self._lines[-1])
+        self._offered = False
+        self._offer()
 
     def abandon(self, job: Job) -> None:
-        if self._line.cancelled:
-            self._line.interrupt()
+        for line in self._lines:
+            if line.cancelled:
+                line.interrupt()
 
-    def _begin(self) -> None:
-        threading.Thread(target=self._serve, name=f"op {self._station.op.name}", daemon=True).start()
-        self._station.offer(self)
+    def _offer(self) -> None:
+        if not self._offered and len(self._lines) < self._depth:
+            self._offered = True
+            self._station.offer(self)
 
     def _serve(self) -> None:
         op, loop = self._station.op, self._station.loop
@@ -156,7 +170,8 @@ class ThreadSlot:
             context.port.set(line)
             jobs, outcome = line.turn.jobs, None
             try:
-                outcome = Performance(op, [job.own_item(len(jobs) > 1) for job in jobs]).run(line)
+                if not line.cancelled:
+                    outcome = Performance(op, [job.own_item(len(jobs) > 1) for job in jobs]).run(line)
             except Abandoned:
                 pass
             except BaseException as error:
@@ -167,14 +182,15 @@ class ThreadSlot:
 
     def _done(self, turn: _Turn, outcome: Outcome | None) -> None:
         self._station.stuck -= turn.over
+        self._lines.popleft()
+        self._depth = self._deepest if outcome and sum(outcome.seconds) < _QUICK else 1
         turn.end(outcome)
-        del self._line
-        self._inbox.put(None) if self._replaced else self._station.offer(self)
+        self._inbox.put(None) if self._replaced else self._offer()
 
     def _expired(self, turn: _Turn) -> None:
         station = self._station
         station.stuck += 1
-        self._line.interrupt()
+        self._lines[0].interrupt()
         log.warning("A thread of the op %r overran its timeout; %d of them are stuck.", station.op.name, station.stuck)
         if station.stuck <= limits.STUCK_THREADS:
             self._replaced = True

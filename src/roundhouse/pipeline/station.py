@@ -103,6 +103,8 @@ class Station:
         self._dispatch()
 
     def _dispatch(self) -> None:
+        if not self.waiting:
+            return
         was_full = self.waiting >= self.op.queue_size
         if len(self.broken) >= self.op.concurrency:
             for queue in self._queues:

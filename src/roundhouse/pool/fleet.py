@@ -73,7 +73,9 @@ class Fleet:
         finally:
             if not ticket.result.cancel() and not ticket.result.cancelled() and not ticket.result.exception():
                 lease = ticket.result.result()
-                lease.replica.leases -= {lease.spec.version: 1}
+                lease.replica.leases[lease.spec.version] -= 1
+                if not lease.replica.leases[lease.spec.version]:
+                    del lease.replica.leases[lease.spec.version]
                 lease.replica.bulk -= ticket.bulk
                 lease.deployment.last_used = time.monotonic()
                 quiet = not (self.tickets or lease.replica.bulk or lease.spec.adapter) and bool(lease.replica.leases)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from operator import add
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
@@ -30,9 +31,7 @@ class Timings(Collector):
 
     def record(self, model: str, trace: Trace) -> None:
         for op, _, *seconds, code in trace.spans:
-            sums = self._sums[model, op]
-            for stage, each in enumerate(seconds):
-                sums[stage] += each
+            self._sums[model, op] = list(map(add, self._sums[model, op], seconds))
             self._calls[model, op, code or "ok"] += 1
         kept = trace if len(trace.spans) <= _SPANS else Trace(trace.began, trace.spans[:_SPANS])
         self._latest[model].append((logs.request_id.get() or "", kept))

@@ -67,7 +67,7 @@ _DATACLASS = 1
 
 
 def pack(value: object) -> bytes:
-    return bytes(msgpack.packb(value, default=_to_extension))
+    return bytes(msgpack.packb(value, default=_to_extension, buf_size=512))  # its own 256 KiB are slow to get
 
 
 def unpacker() -> Any:

@@ -40,7 +40,7 @@ class NativeEncoder:
         self.texts = Texts(read_tokenizer(paths), context, model.words.tokens, types, recipe.lower)
         self._rows = max(context, self.capacity)
         self._pages = self._rows // PAGE + items
-        self._weights = PackedWeights(checkpoint, model.weights(), strategy.endswith("i8"))
+        self._weights = PackedWeights(checkpoint, model.weights(), "i8" if strategy.endswith("i8") else None)
         buffers = 4 * self._rows * (8 * model.width + 3 * model.inner) + 8 * self._pages * PAGE * model.width
         private = WORKER_BYTES + 600 * model.words.tokens
         self.footprint = Footprint({"ram": private}, {"ram": buffers}, {self._weights.key: self._weights.size})

@@ -26,6 +26,7 @@ class Chunk:
     logits: int  # for how many of the last tokens logits are wanted
     adapter: Adapter | None = None
     source: int | None = None  # for a recurrent model, whose one "page" is a slot of state: what to copy there first
+    long: bool = False  # whether the sequence is longer than the model's `short`
 
     @property
     def end(self) -> int:

@@ -78,7 +78,7 @@ class Layout:
             private["ram"] += _TORCH_BYTES
         for plan in self.plans:
             if plan.native:
-                packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization == "i8")
+                packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
                 shared[packed.key] = packed.size
             else:
                 element = 4 if plan.segment.dtype == "fp32" else 2

@@ -1,5 +1,6 @@
 """The operations that architectures are written against, and that each back end provides."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
@@ -20,6 +21,7 @@ class Embedding:
     name: str
     tokens: int
     width: int
+    scale: float = 1
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"{self.name}.weight", (self.tokens, self.width)
@@ -54,6 +56,7 @@ class Linear:
     parts: tuple[tuple[str, int], ...]
     bias: bool = False
     exact: bool = False  # small and sensitive: never quantised or adapted
+    delicate: bool = False  # keeps 8 bits where the others have 4
     wide: bool = False  # its results may exceed float16
 
     @property
@@ -112,6 +115,11 @@ class Attention:
     kv_heads: int
     head_width: int
     window: int | None
+    divisor: float | None = None  # whose root divides the scores, if not the head's width
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.divisor or self.head_width)
 
 
 class Ops(Protocol[T]):
@@ -122,9 +130,14 @@ class Ops(Protocol[T]):
     def linear(self, x: T, linear: Linear) -> Sequence[T]:
         """One result for each part."""
 
+    def split(self, x: T, widths: Sequence[int]) -> Sequence[T]: ...
+
     def add(self, x: T, y: T) -> T: ...
 
     def swiglu(self, gate: T, up: T) -> T: ...
+
+    def geglu(self, gate: T, up: T) -> T:
+        """With GELU's tanh form."""
 
     def rope(self, x: T, rope: Rope) -> T: ...
 
@@ -163,6 +176,10 @@ class Architecture(Protocol):
 
     @property
     def context(self) -> int: ...
+
+    @property
+    def short(self) -> int:
+        """A sequence of more tokens than this is rotated by other angles, from its start."""
 
     @property
     def carried(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.batch import Batch
 from roundhouse.engines.text.config import Config
 
 _BLOCK = 512  # the table grows in fixed blocks, so a position's values never depend on what was asked before
@@ -14,11 +15,14 @@ _BLOCK = 512  # the table grows in fixed blocks, so a position's values never de
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates value `i` of a head with value `i + width / 2`."""
+    """Rotates value `i` of a head with value `i + width / 2`. Those from `width` on stay as they are."""
 
     frequencies: tuple[float, ...]
     magnitude: float
     context: int
+    head_width: int
+    short: int  # the longest sequence that has these frequencies
+    long_frequencies: tuple[float, ...] = ()
 
     @property
     def width(self) -> int:
@@ -30,31 +34,39 @@ class RopeTable:
 
     def __init__(self, rope: Rope) -> None:
         self._rope = rope
-        self._rows = np.empty((0, rope.width), np.float32)
+        self._tables = {long: np.empty((0, rope.width), np.float32) for long in (False, True)}
 
-    def rows(self, positions: list[int]) -> NDArray[np.float32]:
-        while max(positions) >= len(self._rows):
-            block = np.arange(len(self._rows), len(self._rows) + _BLOCK, dtype=np.float32)
-            # Models are trained with angles rounded to 32 bits, so exact ones would be slightly wrong.
-            angles = np.outer(block, np.array(self._rope.frequencies, np.float32)).astype(np.float64)
-            rows = np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude
-            self._rows = np.vstack([self._rows, rows.astype(np.float32)])
-        return self._rows[positions]
+    def rows(self, batch: Batch) -> NDArray[np.float32]:
+        return np.vstack([self._table(chunk.long, chunk.end)[chunk.start : chunk.end] for chunk in batch.chunks])
+
+    def _table(self, long: bool, length: int) -> NDArray[np.float32]:
+        if length > len(table := self._tables[long]):
+            frequencies = np.array(self._rope.long_frequencies if long else self._rope.frequencies, np.float32)
+            blocks = [table]
+            for first in range(len(table), length, _BLOCK):
+                # Models are trained with angles rounded to 32 bits, so exact ones would be slightly wrong.
+                angles = np.outer(np.arange(first, first + _BLOCK, dtype=np.float32), frequencies).astype(np.float64)
+                blocks.append((np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude).astype(np.float32))
+            self._tables[long] = np.vstack(blocks)
+        return self._tables[long]
 
 
-def read_rope(config: Config, width: int, context: int, default_theta: float) -> Rope:
-    """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+def read_rope(config: Config, head_width: int, context: int, default_theta: float, *, phi: bool = False) -> Rope:
+    """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only Phi has longrope, or turns a part."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     settings = Config(f"{config.name}: {key}", config.get(key, {}))
     theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
-    config.only("partial_rotary_factor", 1)
-    settings.only("partial_rotary_factor", 1)
+    for each in () if phi else (config, settings):
+        each.only("partial_rotary_factor", 1)
+    width = int(head_width * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
+    if width % 2 or not 0 < width <= head_width:
+        raise ModelError(f"{config.name}: partial_rotary_factor must leave an even number of a head's values.")
     trained = config.count(
         "original_max_position_embeddings", settings.count("original_max_position_embeddings", context)
     )
     frequencies = theta ** -(np.arange(0, width, 2) / width)
     turns = trained * frequencies / (2 * math.pi)  # full rotations within the context it was first trained on
-    magnitude = 1.0
+    magnitude, short, long = 1.0, None, np.zeros(0)
     match kind := settings.get("rope_type", settings.get("type", "default")):
         case "default":
             pass
@@ -66,6 +78,11 @@ def read_rope(config: Config, width: int, context: int, default_theta: float) ->
             low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             frequencies *= kept + (1 - kept) / settings.number("factor")
+        case "longrope" | "su" | "yarn" if phi:
+            factor = max(1, settings.number("factor", context / trained))
+            magnitude = settings.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
+            short, long = trained, frequencies / _factors(settings, "long_factor", width // 2)
+            frequencies /= _factors(settings, "short_factor", width // 2)
         case "yarn":
             factor = settings.number("factor", context / trained)
             stretched = _yarn_ramp(settings, width, theta, trained)
@@ -73,11 +90,17 @@ def read_rope(config: Config, width: int, context: int, default_theta: float) ->
             magnitude = settings.number("attention_factor", _yarn_magnitude(settings, factor))
             context = max(context, int(trained * factor))
         case _:
-            raise ModelError(
-                f"{settings.name} has the type {kind!r}; Roundhouse implements linear, dynamic, llama3 and yarn."
-            )
+            known = "linear, dynamic, llama3, yarn and Phi's longrope"
+            raise ModelError(f"{settings.name} has the type {kind!r}; Roundhouse implements {known}.")
     settings.refuse_unread(["finetuned"])
-    return Rope(tuple(frequencies.tolist()), magnitude, context)
+    return Rope(tuple(frequencies.tolist()), magnitude, context, head_width, short or context, tuple(long.tolist()))
+
+
+def _factors(settings: Config, key: str, count: int) -> list[float]:
+    values = settings.get(key)
+    if not isinstance(values, list) or len(values) != count:
+        raise settings.wrong(key, f"a list of {count} numbers")
+    return [Config(settings.name, {key: value}).number(key) for value in values]
 
 
 def _yarn_ramp(settings: Config, width: int, theta: float, trained: int) -> NDArray[np.float64]:

@@ -48,7 +48,7 @@ class StagePlan:
 
     @property
     def kv_element(self) -> int:
-        """Bytes for each cached number. Only fp32 keeps all four, unless it is the `cpu` back end's 8-bit form."""
+        """Bytes for each cached number. Only fp32 keeps all four, unless the `cpu` back end quantises it."""
         return 4 if self.segment.dtype == "fp32" and not (self.segment.quantization and self.native) else 2
 
     @property

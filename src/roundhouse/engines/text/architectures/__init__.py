@@ -1,12 +1,17 @@
 """Each architecture, written once against `Ops`, and found by the `model_type` of its config."""
 
 from roundhouse.core.errors import ModelError
-from roundhouse.engines.text.architectures import llama
+from roundhouse.engines.text.architectures import gemma, llama, phi
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.ops import Architecture
 
-_ARCHITECTURES = dict.fromkeys(llama.FAMILIES, llama.Llama)
+_ARCHITECTURES = {
+    **dict.fromkeys(llama.FAMILIES, llama.read),
+    "phi3": phi.read,
+    "gemma3_text": gemma.read,
+    "gemma3": gemma.read,
+}
 
 
 def read_architecture(config: Config, checkpoint: Checkpoint) -> Architecture:

@@ -121,11 +121,11 @@ class TorchStage:
             self._groups.append((slots, firsts[:, None] + torch.arange(length, device=self._device)))
 
     def embed(self, table: Embedding) -> Tensor:
-        return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)]
+        return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)] * table.scale
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         unit = functional.rms_norm(_heads(x.float(), norm.width), (norm.width,), eps=norm.epsilon)
-        return (unit.to(self._dtype) * self._tensors[f"{norm.name}.weight"]).flatten(1)
+        return (unit * self._tensors[f"{norm.name}.weight"]).to(self._dtype).flatten(1)
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
         results, given = [], x.dtype
@@ -181,13 +181,19 @@ class TorchStage:
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
 
+    def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.gelu(gate, approximate="tanh") * up
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), -1)
+
     def rope(self, x: Tensor, rope: Rope) -> Tensor:
         if rope not in self._angles:
             table = self._ropes.setdefault(rope, RopeTable(rope))
-            self._angles[rope] = self._upload(table.rows(self._batch.positions))[:, None]
+            self._angles[rope] = self._upload(table.rows(self._batch))[:, None]
         cos, sin = self._angles[rope].chunk(2, -1)
-        low, high = _heads(x, rope.width).chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).flatten(1)
+        low, high, rest = _heads(x, rope.head_width).tensor_split([rope.width // 2, rope.width], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         cache = self._caches[attention.layer]
@@ -200,7 +206,7 @@ class TorchStage:
             distance = positions[chunk.start :, None] - positions
             visible = (distance >= 0) & (distance < (attention.window or chunk.end))
             heads = functional.scaled_dot_product_attention(
-                rows.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+                rows.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
             )
             results.append(heads[0].transpose(0, 1).flatten(1))
         return torch.cat(results)

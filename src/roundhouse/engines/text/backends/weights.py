@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from roundhouse.core.engine import Report
 from roundhouse.core.events import Progress
-from roundhouse.engines.text.ops import Vector
+from roundhouse.engines.text.ops import Norm, Vector
 from roundhouse.engines.text.stage import StagePlan
 
 _GROUP = 64  # inputs that share a scale
@@ -24,7 +24,7 @@ class Weights:
                 groups = functional.pad(values, (0, -inputs % _GROUP)).view(len(values), -1, _GROUP)
                 scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
                 values, scales = (groups / scales).round().to(torch.int8), scales.to(home)
-            elif not isinstance(weight, Vector):  # which feed the float32 recurrence
+            elif not isinstance(weight, Norm | Vector):  # which are applied in float32
                 values = values.to(dtype)
             values = values.to(home)
             self._held[name] = (

@@ -2,7 +2,9 @@
 
 import os
 import platform
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -17,7 +19,7 @@ class Isa:
     name: str
     cpu: str  # LLVM's name for the processor to schedule for
     features: tuple[str, ...]
-    int_rows: int  # the int8 tile's rows and panels
+    int_rows: int  # the integer tiles' rows and panels
     int_panels: int
     float_rows: int
 
@@ -32,6 +34,7 @@ ISAS = {
         Isa("avx512-vnni", "x86-64", (*_AVX512, "avx512vnni"), int_rows=6, int_panels=4, float_rows=8),
         Isa("avx512", "x86-64", _AVX512, int_rows=6, int_panels=4, float_rows=8),
         Isa("avx2", "x86-64", _AVX2, int_rows=4, int_panels=1, float_rows=6),
+        Isa("neon-dot", "generic", ("neon", "dotprod"), int_rows=4, int_panels=1, float_rows=6),
         Isa("portable", "x86-64" if _X86 else "generic", (), int_rows=2, int_panels=1, float_rows=3),
     )
 }
@@ -39,8 +42,16 @@ ISAS = {
 
 def runnable() -> list[Isa]:
     """The best first."""
-    features = llvm.get_host_cpu_features() if _X86 else {}
+    features = llvm.get_host_cpu_features() if _X86 else dict.fromkeys(("neon", "dotprod"), _has_arm_dot())
     return [isa for isa in ISAS.values() if all(features.get(feature) for feature in isa.features)]
+
+
+def _has_arm_dot() -> bool:
+    """LLVM's own list for an Arm host leaves this out."""
+    try:
+        return sys.platform == "darwin" or "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
 
 
 def choose() -> Isa:

@@ -57,11 +57,12 @@ def cache_key(isa: Isa, triple: str, sources: Path = Path(__file__).parent) -> s
 
 def compile_kernels(isa: Isa, triple: str, report: Report, *, assembly: bool = False) -> bytes:
     """Numba fixes its target when it is imported and never returns its memory, so it gets its own process."""
+    own = isa.features if triple == llvm.get_process_triple() else ()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
         "ROUNDHOUSE_KERNEL_TARGET": json.dumps({"isa": asdict(isa), "triple": triple}),
         # Numba also compiles each function for itself. That code never runs, but all its instructions must exist.
         "NUMBA_CPU_NAME": "generic",
-        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in {*isa.features, *runnable()[0].features}),
+        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in {*own, *runnable()[0].features}),
         "NUMBA_OPT": "0",  # the whole program is optimised once, at the end
     }
     command = [sys.executable, "-P", "-m", f"{__package__}.kernels.build", *(["--assembly"] if assembly else [])]

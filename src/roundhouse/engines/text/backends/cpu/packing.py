@@ -15,7 +15,8 @@ from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
 from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.memory import address, round_up
-from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, GROUP_BYTES, LANES
+from roundhouse.engines.text.backends.cpu.quantize import to_int4, to_int8
+from roundhouse.engines.text.backends.cpu.records import BLOCK, BLOCK_BYTES, COLUMNS, GROUP, GROUP_BYTES, LANES
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.floats import BFLOAT16, narrow
 from roundhouse.engines.text.ops import Embedding, Linear, Norm, Vector, Weight
@@ -26,7 +27,9 @@ _STORAGE = {
     "float16": records.FLOAT16,
     BFLOAT16.name: records.BFLOAT16,
     "int8": records.INT8,
+    "uint8": records.INT4,
 }
+_INT8, _INT4 = np.dtype(np.int8), np.dtype(np.uint8)  # the second holds two weights
 _SLAB = 512  # rows that are converted at a time
 _ALIGNMENT = 64
 
@@ -39,14 +42,14 @@ class _Entry:
 
 
 class PackedWeights:
-    """Without `int8`, a matrix keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
+    """Without `quantization`, a matrix keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], int8: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], quantization: str | None) -> None:
         self._checkpoint = checkpoint
         self._entries: dict[Weight, _Entry] = {}
         self.size = 0
         for weight in weights:
-            dtype = _stored_as(weight, checkpoint, int8)
+            dtype = _stored_as(weight, checkpoint, quantization)
             self._entries[weight] = entry = _Entry(dtype, self.size, _size(weight, dtype))
             bias = 4 * round_up(weight.outputs, COLUMNS) if isinstance(weight, Linear) and weight.bias else 0
             self.size = round_up(self.size + entry.size + bias, _ALIGNMENT)
@@ -85,9 +88,9 @@ class PackedWeights:
         return self._bytes[entry.offset : entry.offset + entry.size].view(entry.dtype).reshape(-1, embedding.width)
 
 
-def _stored_as(weight: Weight, checkpoint: Checkpoint, int8: bool) -> np.dtype[Any]:
-    if isinstance(weight, Linear) and int8 and not weight.exact:
-        return np.dtype(np.int8)
+def _stored_as(weight: Weight, checkpoint: Checkpoint, quantization: str | None) -> np.dtype[Any]:
+    if isinstance(weight, Linear) and quantization and not weight.exact:
+        return _INT4 if quantization == "i4" and not weight.delicate else _INT8
     dtypes = {checkpoint.dtype(name) for name, _ in weight.tensors()}
     return np.dtype(np.float32) if isinstance(weight, Norm | Vector) or len(dtypes) > 1 else dtypes.pop()
 
@@ -98,7 +101,9 @@ def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
     if isinstance(weight, Embedding):
         return weight.tokens * weight.width * dtype.itemsize
     columns = round_up(weight.outputs, COLUMNS)
-    if dtype == np.int8:
+    if dtype == _INT4:
+        return columns // LANES * round_up(weight.inputs, BLOCK) // BLOCK * BLOCK_BYTES
+    if dtype == _INT8:
         return columns // LANES * round_up(weight.inputs, GROUP) // GROUP * GROUP_BYTES
     return columns * weight.inputs * dtype.itemsize
 
@@ -112,7 +117,10 @@ def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Itera
     else:
         for slab in _slabs(weight, checkpoint):
             panels = slab.reshape(-1, LANES, weight.inputs)
-            yield _quantize(panels) if dtype == np.int8 else narrow(panels, dtype).transpose(0, 2, 1)
+            if dtype in (_INT8, _INT4):
+                yield (to_int8 if dtype == _INT8 else to_int4)(panels)
+            else:
+                yield narrow(panels, dtype).transpose(0, 2, 1)
         if weight.bias:
             bias = np.concatenate([checkpoint.read(f"{name}.bias") for name, _ in weight.parts])
             yield np.pad(bias, (0, -len(bias) % COLUMNS))
@@ -129,13 +137,3 @@ def _slabs(linear: Linear, checkpoint: Checkpoint) -> Iterator[NDArray[np.float3
                 yield slab
     if len(rest):
         yield np.pad(rest, ((0, COLUMNS - len(rest)), (0, 0)))
-
-
-def _quantize(panels: NDArray[np.float32]) -> NDArray[np.uint8]:
-    count = len(panels)
-    groups = np.pad(panels, ((0, 0), (0, 0), (0, -panels.shape[2] % GROUP))).reshape(count, LANES, -1, GROUP)
-    exact = np.maximum(np.abs(groups).max(axis=3) / np.float32(127), np.float32(1e-30))
-    scales = (exact.view(np.uint32) + 0xFFFF) >> 16  # rounded up to bfloat16, so that no weight exceeds 127
-    values = np.rint(groups / (scales << 16).view(np.float32)[..., None]).astype(np.int8)
-    pairs = values.view(np.uint16).transpose(0, 2, 3, 1).reshape(count, -1, GROUP // 2 * LANES)
-    return np.ascontiguousarray(np.concatenate([pairs, scales.astype(np.uint16).transpose(0, 2, 1)], 2)).view(np.uint8)

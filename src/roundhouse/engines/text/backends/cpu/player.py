@@ -22,9 +22,9 @@ class Player:
         self._scratch_stride = library.isa.float_rows * (2 * head_width + scores) + LANES
         self._scratch = reserve(0, np.float32)
 
-    def play(self, rows: int, **lists: ArrayLike) -> None:
-        """`lists` are the arrays that `records.STEP` points to. One that is left out is empty."""
-        threads, ops = self._threads(), len(self._tape.ops)
+    def play(self, rows: int, ops: int | None = None, **lists: ArrayLike) -> None:
+        """All ops, or the first few. `lists` are the arrays that `records.STEP` points to; one left out is empty."""
+        threads, ops = self._threads(), ops or len(self._tape.ops)
         if len(self._scratch) < threads * self._scratch_stride:
             self._scratch = reserve(threads * self._scratch_stride, np.float32)
         arrays = {

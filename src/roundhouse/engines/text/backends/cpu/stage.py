@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.adapters import PackedAdapter
 from roundhouse.engines.text.backends.cpu.isa import Isa, choose
 from roundhouse.engines.text.backends.cpu.library import Library
@@ -24,13 +25,12 @@ from roundhouse.engines.text.stage import StagePlan, States
 
 class CpuStage:
     def __init__(self, plan: StagePlan, host: Host, isa: Isa | None = None) -> None:
-        model, int8 = plan.model, plan.segment.quantization == "i8"
+        model, quantization = plan.model, plan.segment.quantization
         self._isa = isa or choose()
         self.backend = f"cpu ({self._isa.name})"
         library = Library(self._isa, host.cache, host.report)
-        weights = PackedWeights(plan.checkpoint, plan.weights(), int8)
+        weights = PackedWeights(plan.checkpoint, plan.weights(), quantization)
         weights.open(host.cache, host.report)
-        self._int8 = int8
         self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
         self._table = weights.table(model.embedding) if plan.first else None
 
@@ -47,6 +47,9 @@ class CpuStage:
         for slot in plan.slots:
             results = model.forward(tape, slot, results)
         tape.finish(*results)
+        # If no logits are wanted, nothing reads what the last layer makes of its keys and values.
+        stores = np.flatnonzero(tape.ops["kind"] == records.STORE)
+        self._unpicked = int(stores[-1]) + 1 if plan.last and len(stores) else None
         self._inputs, self._outputs = list(map(tape.view, inputs)), list(map(tape.view, results))
         self._angles = [(RopeTable(rope), tape.view(matrix)) for rope, matrix in tape.angles.items()]
 
@@ -60,7 +63,9 @@ class CpuStage:
         self._player = Player(library, tape, host.threads, head_width, longest)
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
-        self._adapters[adapter] = packed = PackedAdapter(lora, self._tape.adaptable, narrow=self._int8)
+        self._adapters[adapter] = packed = PackedAdapter(
+            lora, self._tape.adaptable, narrow=bool(self._plan.segment.quantization)
+        )
         self._initial[adapter] = self._plan.initial_state(tuned) if tuned else self._usual
         return packed.size + (self._usual.nbytes if tuned else 0)
 
@@ -69,14 +74,14 @@ class CpuStage:
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         rows = len(batch.tokens)
-        given = hidden if self._table is None else widen(self._table[batch.tokens])
+        given = hidden if self._table is None else widen(self._table[batch.tokens]) * self._plan.model.embedding.scale
         for view, part in zip(self._inputs, np.hsplit(np.asarray(given), len(self._inputs)), strict=True):
             view[:rows] = part
         for table, view in self._angles:
-            view[:rows] = table.rows(batch.positions)
+            view[:rows] = table.rows(batch)
         pages, tiles = ([], self._prepare_states(batch)) if self._plan.model.states(0) else self._tiles(batch)
         lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages}
-        self._player.play(rows, tile=tiles, run=self._runs(batch), **lists)
+        self._player.play(rows, None if batch.picked else self._unpicked, tile=tiles, run=self._runs(batch), **lists)
         return (
             self._outputs[0][: len(batch.picked)]
             if self._plan.last

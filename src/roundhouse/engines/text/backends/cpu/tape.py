@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, get_args
 
 import numpy as np
@@ -12,7 +13,7 @@ from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.memory import address, reserve, round_up
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
-from roundhouse.engines.text.backends.cpu.records import COLUMNS, GROUP, LANES
+from roundhouse.engines.text.backends.cpu.records import BLOCK, BLOCK_WORDS, COLUMNS, GROUP, LANES
 from roundhouse.engines.text.batch import PAGE
 from roundhouse.engines.text.ops import Attention, Function, LayerNorm, Linear, Norm, Recurrence, Vector
 from roundhouse.engines.text.rope import Rope
@@ -71,9 +72,12 @@ class Tape:
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
         storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
         operand = x
-        if storage == records.INT8:
-            operand = replace(self._new(LANES + round_up(x.width, GROUP) // 2, x.picked), width=x.width)
-            self._note(records.QUANTIZE, x, out=operand)
+        if storage in (records.INT8, records.INT4):
+            words = LANES + round_up(x.width, GROUP) // 2
+            if storage == records.INT4:
+                words = round_up(x.width, BLOCK) // BLOCK * BLOCK_WORDS
+            operand = replace(self._new(words, x.picked), width=x.width)
+            self._note(records.QUANTIZE, x, out=operand, storage=storage)
         out = self._new(columns, x.picked)
         weight, bias = self._weights.address(linear), self._weights.bias(linear)
         self._note(records.LINEAR, operand, out=out, span=columns, storage=storage, weight=weight, bias=bias)
@@ -82,11 +86,11 @@ class Tape:
                 records.LORA, x, out=out, part=sum(len(each.parts) for each in self.adaptable), parts=len(linear.parts)
             )
             self.adaptable.append(linear)
-        parts, offset = [], 0
-        for _, outputs in linear.parts:
-            parts.append(replace(out, width=outputs, offset=offset))
-            offset += outputs
-        return parts
+        return self.split(out, [outputs for _, outputs in linear.parts])
+
+    def split(self, x: Matrix, widths: Sequence[int]) -> Sequence[Matrix]:
+        starts = accumulate(widths, initial=x.offset)
+        return [replace(x, width=width, offset=start) for width, start in zip(widths, starts, strict=False)]
 
     def add(self, x: Matrix, y: Matrix) -> Matrix:
         return self._map(records.ADD, x, y=y)
@@ -94,10 +98,13 @@ class Tape:
     def swiglu(self, gate: Matrix, up: Matrix) -> Matrix:
         return self._map(records.SWIGLU, gate, y=up)
 
+    def geglu(self, gate: Matrix, up: Matrix) -> Matrix:
+        return self._map(records.GEGLU, gate, y=up)
+
     def rope(self, x: Matrix, rope: Rope) -> Matrix:
         if rope not in self.angles:
             self.angles[rope] = self.input(rope.width)
-        return self._map(records.ROPE, x, y=self.angles[rope], span=rope.width)
+        return self._map(records.ROPE, x, y=self.angles[rope], span=rope.head_width, part=rope.width)
 
     def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
         head_stride = self._pages * PAGE * attention.head_width
@@ -115,9 +122,7 @@ class Tape:
             "span": attention.head_width,
         }
         self._note(records.STORE, key, y=value, **cache)
-        return self._map(
-            records.ATTEND, query, window=attention.window or 2**30, scalar=attention.head_width**-0.5, **cache
-        )
+        return self._map(records.ATTEND, query, window=attention.window or 2**30, scalar=attention.scale, **cache)
 
     def constant(self, vector: Vector) -> Matrix:
         """A buffer that is the packed weights themselves, with no step from row to row."""
@@ -184,6 +189,15 @@ class Tape:
                     op[name] = value
             for buffer in {matrix.buffer for matrix in operands[index] if last_use[matrix.buffer] == index}:
                 spare[self._strides[buffer]].append(self._memory[buffer])
+        self._chain()
+
+    def _chain(self) -> None:
+        """Neighbouring ops that keep to their row need no barrier between them, and find that row in the cache."""
+        first = self.ops[0]
+        for op in self.ops:
+            both = first["kind"] in records.ROW_BY_ROW and op["kind"] in records.ROW_BY_ROW
+            first = first if both and op["picked"] == first["picked"] else op
+            first["chain"] += 1
 
     def view(self, matrix: Matrix) -> NDArray[np.float32]:
         return self._memory[matrix.buffer].reshape(self._rows, -1)[:, matrix.offset : matrix.offset + matrix.width]

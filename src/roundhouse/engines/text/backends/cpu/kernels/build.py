@@ -14,6 +14,7 @@ from numba.core import event
 
 from roundhouse.engines.text.backends.cpu.isa import target_machine
 from roundhouse.engines.text.backends.cpu.kernels.replay import replay
+from roundhouse.engines.text.backends.cpu.kernels.tiles import ARM_DOT
 from roundhouse.engines.text.backends.cpu.kernels.vector import ISA, TRIPLE
 from roundhouse.engines.text.backends.cpu.library import BUILD_STAGES, ENTRY
 
@@ -32,11 +33,12 @@ _FROM_LIBC = ("memset", "memcpy", "memmove")
 
 
 def optimized_module() -> Any:
+    llvm.add_symbol(ARM_DOT, 1)  # never called: see `tiles.py`
     dispatcher: Any = replay
     signature = (types.int64,) * 3
     dispatcher.compile(signature)
     compiled = dispatcher.overloads[signature]
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
+    module = llvm.parse_assembly(compiled.library.get_llvm_str().replace(ARM_DOT, "llvm.aarch64.neon.sdot.v4i32.v16i8"))
     module.link_in(llvm.parse_assembly(_WRAPPER.format(inner=compiled.fndesc.llvm_func_name, entry=ENTRY)))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != ENTRY:

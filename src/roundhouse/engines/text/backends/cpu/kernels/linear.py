@@ -1,7 +1,7 @@
 """Matrix products. A task is a few panels of 16 columns, for all rows, so each weight leaves memory once."""
 
 from roundhouse.engines.text.backends.cpu.kernels.rows import row_of
-from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile, int8_tile
+from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile, int4_tile, int8_tile
 from roundhouse.engines.text.backends.cpu.kernels.vector import (
     ISA,
     Pointer,
@@ -16,39 +16,43 @@ from roundhouse.engines.text.backends.cpu.kernels.vector import (
     load,
     store,
 )
-from roundhouse.engines.text.backends.cpu.records import FLOAT16, FLOAT32, GROUP, GROUP_BYTES, INT8, LANES
+from roundhouse.engines.text.backends.cpu.records import (
+    BLOCK,
+    BLOCK_BYTES,
+    FLOAT16,
+    FLOAT32,
+    GROUP,
+    GROUP_BYTES,
+    INT8,
+    LANES,
+)
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
 TASK_COLUMNS = _PANELS * LANES
 _LOOKAHEAD = 2048  # bytes
-_TURN_BYTES = GROUP_BYTES // 16  # of a panel, in one turn of the int8 tile's inner loop
 
 
 @kernel
-def _int8_product(op: Record, rows: int, task: int) -> None:
-    groups = (op.width + GROUP - 1) // GROUP
-    size = groups * GROUP_BYTES
+def _integer_product(op: Record, rows: int, task: int) -> None:
+    group, group_bytes = (GROUP, GROUP_BYTES) if op.storage == INT8 else (BLOCK, BLOCK_BYTES)
+    turn_bytes = GROUP_BYTES // 16 if op.storage == INT8 else BLOCK_BYTES // 4  # in one turn of a tile's inner loop
+    groups = (op.width + group - 1) // group
+    size = groups * group_bytes
     panels = at(int8s(op.weight), task * _PANELS * size)
     passes = (rows + _INT_ROWS - 1) // _INT_ROWS
-    pace = (_TURN_BYTES + passes - 1) // passes
+    pace = (turn_bytes + passes - 1) // passes
     for index in range(passes):
         # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
         # and each fetches its share of the next task meanwhile.
         ahead = _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes
         row = index * rows // passes
-        int8_tile(
-            (index + 1) * rows // passes - row,
-            int16s(op.x + 4 * (op.x_stride * row + LANES)),
-            2 * op.x_stride,
-            row_of(op.x, op.x_stride, row),
-            op.x_stride,
-            panels,
-            groups,
-            at(row_of(op.out, op.out_stride, row), task * TASK_COLUMNS),
-            op.out_stride,
-            at(panels, ahead),
-            pace,
-        )
+        height, x, far = (index + 1) * rows // passes - row, row_of(op.x, op.x_stride, row), at(panels, ahead)
+        out = at(row_of(op.out, op.out_stride, row), task * TASK_COLUMNS)
+        if op.storage == INT8:
+            values = int16s(op.x + 4 * (op.x_stride * row + LANES))
+            int8_tile(height, values, 2 * op.x_stride, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
+        else:
+            int4_tile(height, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
 
 
 @kernel
@@ -64,8 +68,8 @@ def _float_product(op: Record, rows: int, task: int, weights: Pointer) -> None:
 
 @kernel
 def linear(op: Record, rows: int, task: int) -> None:
-    if op.storage == INT8:
-        _int8_product(op, rows, task)
+    if op.storage >= INT8:
+        _integer_product(op, rows, task)
     elif op.storage == FLOAT32:
         _float_product(op, rows, task, floats(op.weight))
     elif op.storage == FLOAT16:

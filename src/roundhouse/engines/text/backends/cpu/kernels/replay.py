@@ -61,7 +61,12 @@ def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> 
         else:
             store_row(op, step, task, halves(op.keys), halves(op.values))
     elif op.kind == records.QUANTIZE:
-        rows.quantize(op, task)
+        if op.storage == records.INT8:
+            rows.quantize(op, task)
+        else:
+            rows.quantize_blocks(op, task)
+    elif op.kind == records.GEGLU:
+        rows.geglu(op, task)
     elif op.kind == records.NORM:
         rows.norm(op, task)
     elif op.kind == records.LAYER_NORM:
@@ -93,7 +98,7 @@ def replay(address: int, thread: int, start: int) -> int:
     for index in range(start, step.ops):
         op = op_at(step.tape + index * _OP_BYTES)
         height = step.picked_rows if op.picked else step.rows
-        tasks, done = _count_tasks(op, step, height), at(int64s(step.done), index)
+        tasks, done = _count_tasks(op, step, height) if op.chain else 0, at(int64s(step.done), index)
         for turn in range(step.threads):
             if observe(done) == tasks:
                 break
@@ -103,7 +108,8 @@ def replay(address: int, thread: int, start: int) -> int:
             while first + observe(claimed) < stop:
                 task = first + fetch_add(claimed, 1)
                 if task < stop:
-                    _run_task(op, step, height, task, thread)
+                    for link in range(index, index + op.chain):
+                        _run_task(op_at(step.tape + link * _OP_BYTES), step, height, task, thread)
                     finished += 1
             if finished:
                 fetch_add(done, finished)

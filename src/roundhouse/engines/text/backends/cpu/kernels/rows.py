@@ -8,18 +8,21 @@ from roundhouse.engines.text.backends.cpu.kernels.vector import (
     exp,
     floats,
     fma,
+    int8s,
     int16s,
+    int32s,
     int64s,
     kernel,
     lane_max,
     lane_sum,
     larger,
     load,
+    rounded,
     splat,
     sqrt,
     store,
 )
-from roundhouse.engines.text.backends.cpu.records import GROUP, LANES
+from roundhouse.engines.text.backends.cpu.records import BLOCK, BLOCK_WORDS, GROUP, LANES
 
 
 @kernel
@@ -86,10 +89,20 @@ def swiglu(op: Record, row: int) -> None:
 
 
 @kernel
+def geglu(op: Record, row: int) -> None:
+    """GELU's tanh form is `x` times the sigmoid of a cubic."""
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        gate = load(x, i)
+        cubic = gate * fma(gate * gate, splat(-0.0713548162726), splat(-1.5957691216057))
+        store(out, i, gate / (splat(1.0) + exp(cubic)) * load(y, i))
+
+
+@kernel
 def rope(op: Record, row: int) -> None:
     """`y` holds the row's cosines, then its sines."""
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
-    half = op.span // 2
+    half = op.part // 2
     for head in range(op.width // op.span):
         low, high = head * op.span, head * op.span + half
         whole = half - half % LANES
@@ -100,6 +113,8 @@ def rope(op: Record, row: int) -> None:
         for i in range(whole, half):
             out[low + i] = x[low + i] * y[i] - x[high + i] * y[half + i]
             out[high + i] = x[high + i] * y[i] + x[low + i] * y[half + i]
+        for i in range(low + op.part, low + op.span):
+            out[i] = x[i]
 
 
 @kernel
@@ -128,3 +143,18 @@ def quantize(op: Record, row: int) -> None:
         store(out, i, load(x, i) * factor)
     for i in range(op.width, op.width + -op.width % GROUP, LANES):
         store(out, i, splat(0.0))
+
+
+@kernel
+def quantize_blocks(op: Record, row: int) -> None:
+    """Write each block as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own block."""
+    x = row_of(op.x, op.x_stride, row)
+    for i in range(0, op.width, BLOCK):
+        low, high = load(x, i), load(x, i + LANES) if i + LANES < op.width else splat(0.0)
+        peak = lane_max(larger(larger(absolute(low), absolute(high)), splat(1e-30)))
+        low, high = low * splat(127.0 / peak), high * splat(127.0 / peak)
+        block = op.out + 4 * (op.out_stride * row + i // BLOCK * BLOCK_WORDS)
+        store(int8s(block), 0, low)
+        store(int8s(block), LANES, high)
+        floats(block)[BLOCK_WORDS - 2] = peak / 127.0 + lane_sum((low + high) * splat(0.0))  # NaN, as above
+        int32s(block)[BLOCK_WORDS - 1] = -8 * int(lane_sum(rounded(low) + rounded(high)))

@@ -108,6 +108,7 @@ def _record_of(dtype: Any) -> Any:
 
 floats, halves, brains = _pointer_to(types.float32, f32), _pointer_to(HALF, i16), _pointer_to(BRAIN, i16)
 int8s, int16s, int64s = _pointer_to(types.int8, i8), _pointer_to(types.int16, i16), _pointer_to(types.int64, i64)
+int32s = _pointer_to(types.int32, i32)
 op_at, step_at, factors_at = _record_of(OP), _record_of(STEP), _record_of(FACTORS)
 at = primitive(lambda pointer, _: pointer)(lambda b, _, pointer, offset: b.gep(pointer, [offset]))
 prefetch = primitive(types.void)(lambda b, _, pointer: fetch(b, pointer))
@@ -132,16 +133,16 @@ def widen(b: Any, element: Any, pointer: Value) -> Value:
 def _narrow(b: Any, element: Any, x: Value) -> Value:
     if element == types.float32:
         return x
-    if element == types.int16:
-        return b.trunc(_nearest(b, x), lanes(i16))
+    if element in (types.int8, types.int16):
+        return b.trunc(_nearest(b, x), lanes(ir.IntType(element.bitwidth)))
     x = _smaller(b, constant(f32, 65504), _larger(b, constant(f32, -65504), x))
     if _NATIVE_HALF:
         return b.fptrunc(x, lanes(ir.HalfType()))
     bits = b.bitcast(b.fmul(x, constant(f32, 2.0**-112)), lanes(i32))
     odd = b.and_(b.lshr(bits, constant(i32, 13)), constant(i32, 1))
-    rounded = b.lshr(b.add(b.add(bits, constant(i32, 0xFFF)), odd), constant(i32, 13))
+    nearest = b.lshr(b.add(b.add(bits, constant(i32, 0xFFF)), odd), constant(i32, 13))
     sign = b.and_(b.lshr(bits, constant(i32, 16)), constant(i32, 0x8000))
-    return b.trunc(b.or_(sign, b.and_(rounded, constant(i32, 0x7FFF))), lanes(i16))
+    return b.trunc(b.or_(sign, b.and_(nearest, constant(i32, 0x7FFF))), lanes(i16))
 
 
 @primitive(VECTOR)
@@ -201,6 +202,7 @@ fma = primitive(VECTOR)(lambda b, _, x, y, z: multiply_add(b, x, y, z))
 larger = primitive(VECTOR)(lambda b, _, x, y: _larger(b, x, y))
 absolute = primitive(VECTOR)(lambda b, _, x: call(b, f"llvm.fabs.v{LANES}f32", lanes(f32), x))
 sqrt = primitive(types.float64)(lambda b, _, x: call(b, "llvm.sqrt.f64", x.type, x))
+rounded = primitive(VECTOR)(lambda b, _, x: b.sitofp(_nearest(b, x), lanes(f32)))
 lane_sum = _fold(lambda b, x, y: b.fadd(x, y))
 lane_max = _fold(_larger)
 
