@@ -33,8 +33,10 @@ def started(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
 
 
 @contextlib.contextmanager
-def serving(command: Sequence[object], port: int, path: str, env: Mapping[str, str] | None = None) -> Iterator[None]:
+def serving(
+    command: Sequence[object], port: int, path: str, env: Mapping[str, str] | None = None
+) -> Iterator[psutil.Popen]:
     with started(command, env) as process:
         wait_for(lambda: process.poll() is not None or answers(port, path), 300)
         assert process.poll() is None, f"This ended with status {process.returncode}: {command}"
-        yield
+        yield process

@@ -1,9 +1,13 @@
 """Perplexity of each CPU strategy on real prose: python -m benchmarks.quality [SOURCE]"""
 
+import re
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -31,28 +35,58 @@ def prose() -> str:
 
 
 def perplexity(runner: Runner, tokens: Sequence[int]) -> float:
+    """Of the second half of each window, as `llama-perplexity` scores."""
     losses = []
     for first in range(0, len(tokens), WINDOW):
         window = tokens[first : first + WINDOW]
-        for start in range(0, len(window) - 1, STEP):
+        for start in range(0, WINDOW, STEP):
             targets = window[start + 1 : start + STEP + 1]
-            logits = runner.forward(
-                [Chunk(window[start : start + len(targets)], start, range(WINDOW // PAGE), len(targets))]
-            )
-            logits = logits - logits.max(axis=1, keepdims=True)
-            losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[range(len(targets)), targets])
+            scored = len(targets) * (start >= WINDOW // 2)
+            logits = runner.forward([Chunk(window[start : start + len(targets)], start, range(WINDOW // PAGE), scored)])
+            if scored:
+                logits = logits - logits.max(axis=1, keepdims=True)
+                losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[range(scored), targets])
     return float(np.exp(np.concatenate(losses).mean(dtype=np.float64)))
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> Runner:
     home = Home.find()
     files = sources.resolve(Database(home), source, None, lambda _: None).files
     budget, cores = {"ram": machine.memory()}, machine.cores()
     host = Host(partial(blobs.locate, home), home.cache, budget, lambda _: None, lambda: cores, None, nullcontext)
-    tokens = Tokenizer(host.locate(files)).encode(prose())[: 10 * WINDOW]
-    for strategy in ("cpu fp32", "cpu fp32i8"):
-        runner = Runner(Layout(ModelSpec("text", files, strategy), host), host)
-        print(f"{strategy}: perplexity {perplexity(runner, tokens):.4f} on {len(tokens)} tokens")
+    return Runner(Layout(ModelSpec("text", files, strategy, kv_cache), host), host)
+
+
+def of_strategy(source: str, strategy: str, windows: int) -> float:
+    runner = open_runner(source, strategy)
+    return perplexity(runner, Tokenizer(runner.layout.paths).encode(prose())[: windows * WINDOW])
+
+
+def of_gguf(program: Path, gguf: Path, windows: int) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
+        print(prose(), file=text, flush=True)
+        command = [
+            program,
+            "-m",
+            gguf,
+            "-f",
+            text.name,
+            "-c",
+            WINDOW,
+            "-b",
+            WINDOW,
+            "--chunks",
+            windows,
+            "-t",
+            machine.cores(),
+        ]
+        report = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+
+
+def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+    for strategy in ("cpu fp32", "cpu fp32i8", "cpu fp32i4"):
+        print(f"{strategy}: {of_strategy(source, strategy, 10):.4f}", flush=True)
 
 
 if __name__ == "__main__":

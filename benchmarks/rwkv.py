@@ -20,19 +20,19 @@ from tests.servers import Server
 
 
 class Package:
-    def __init__(self, path: Path, strategy: str) -> None:
+    def __init__(self, path: Path) -> None:
         os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="1", RWKV_CUDA_ON="0")  # read at its import
         from rwkv.model import RWKV
         from rwkv.utils import PIPELINE
 
-        self._model: Any = RWKV(str(path.with_suffix("")), strategy)
+        self._model: Any = RWKV(str(path.with_suffix("")), "cpu fp32")
         self._encode = PIPELINE(self._model, "rwkv_vocab_v20230424").encode
         for _ in range(3):  # TorchScript optimises during the first calls
             self.rate(load.Workload(1, 1, 4, 4), 0)
 
-    def rate(self, workload: load.Workload, seed: int, requests: int = 3) -> float:
-        """Since requests wait for each other, the first few give the rate of all."""
-        chats, began = load.chats(workload, seed)[:requests], time.perf_counter()
+    def rate(self, workload: load.Workload, seed: int) -> float:
+        """Since requests wait for each other, the first two give the rate of all."""
+        chats, began = load.chats(workload, seed)[:2], time.perf_counter()
         for [message] in chats:
             tokens, state = self._encode(f"User: {message['content']}\n\nAssistant:"), None
             for _ in range(workload.max_tokens):
@@ -49,26 +49,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         sizes = {"width": 1024, "layers": 24, "head": 64, "vocabulary": 65_536, "rank": 32}
         path = make_rwkv(Path(home, "model", "seven.pth"), 7, dtype=torch.bfloat16, **sizes)
-        packages = {strategy: Package(path, strategy) for strategy in ("cpu fp32", "cpu bf16")}
-        trial = {name: each.rate(load.Workload(1, 1, 40, 32), 0) for name, each in packages.items()}
-        print("Trial of the package:", {name: round(rate, 1) for name, rate in trial.items()}, flush=True)
-        best = max(trial, key=trial.__getitem__)
+        package = Package(path)
         with Server(Path(home), f"default={path}") as server:
             server.put("fp32", path, strategy="cpu fp32")
             for name in ("single", "crowd"):
-                workload, ours, theirs = load.WORKLOADS[name], [], []
+                workload, ours, theirs = load.WORKLOADS[name], {"default": [], "fp32": []}, []
                 for seed in range(options.rounds):
-                    ours.append(
-                        {model: load.rate(server.port, [model], workload, seed) for model in ("default", "fp32")}
-                    )
-                    theirs.append({each: packages[each].rate(workload, seed, 2) for each in {best, "cpu fp32"}})
-                for model, strategy in (("default", best), ("fp32", "cpu fp32")):
-                    pairs = [(a[model], b[strategy]) for a, b in zip(ours, theirs, strict=True)]
-                    rates = "{:.1f} against {:.1f}".format(*map(median, zip(*pairs, strict=True)))
-                    print(
-                        f"{name}, {model} against {strategy}: {rates}, {load.spread(a / b for a, b in pairs)}",
-                        flush=True,
-                    )
+                    for model, rates in ours.items():
+                        rates.append(load.rate(server.port, [model], workload, seed))
+                    theirs.append(package.rate(workload, seed))
+                for model, rates in ours.items():
+                    ratios = load.spread(a / b for a, b in zip(rates, theirs, strict=True))
+                    print(f"{name}, {model}: {median(rates):.1f} against {median(theirs):.1f}, {ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,46 +1,145 @@
-"""Output tokens a second against llama-server, which gets its best settings for each workload.
+"""Output tokens a second against llama-server and Ollama. It writes its part of docs/performance.md, and the chart.
 
-python -m benchmarks.speed --llama-server PROGRAM --gguf SmolLM2-360M-Instruct-Q8_0.gguf
+python -m benchmarks.speed --llama FOLDER --ollama PROGRAM --ggufs FOLDER
+
+Short trials find the fastest peer and its best settings for each case. Rounds then alternate between that and
+Roundhouse, which keeps its defaults. Results are kept in --results, so a run that was stopped goes on where it was.
 """
 
 import argparse
+import json
+import subprocess
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from typing import Any
 
-from benchmarks import load, peers
-from roundhouse.core import machine
-from tests.servers import Server, free_port
+from benchmarks import contestants, load, quality, report
+from benchmarks.contestants import Contestant
+
+_FORMATS = {8: ("Q8_0",), 4: ("Q4_0", "Q4_K_M")}
+_WINDOWS = {"360M": 10, "1.7B": 3}  # for perplexity
+_TRIAL_SECONDS = 10  # a shorter one is repeated, and its best counts
+
+
+@dataclass(frozen=True)
+class Case:
+    size: str
+    bits: int
+    workload: str
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.bits}-bit {self.workload}"
+
+    @property
+    def source(self) -> str:
+        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+
+    @property
+    def strategy(self) -> str:
+        return f"cpu fp32i{self.bits}"
+
+
+CASES = [
+    *(Case("360M", 8, name) for name in load.WORKLOADS),
+    Case("360M", 4, "single"),
+    *(Case("1.7B", 8, name) for name in ("single", "crowd")),
+]
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self._options, self._scratch = options, scratch
+        self.results: dict[str, Any] = json.loads(options.results.read_text()) if options.results.exists() else {}
+
+    def _once(self, key: str, measure: Callable[[], Any]) -> Any:
+        if key not in self.results:
+            self.results[key] = measure()
+            self._options.results.write_text(json.dumps(self.results, indent=1))
+            print(f"{key}: {self.results[key]}", flush=True)
+        return self.results[key]
+
+    def _ggufs(self, case: Case) -> list[Path]:
+        return [self._options.ggufs / f"SmolLM2-{case.size}-Instruct-{each}.gguf" for each in _FORMATS[case.bits]]
+
+    def best_peer(self, case: Case) -> tuple[Contestant, dict[str, float]]:
+        """And each peer's best rate in the trials, in which a client asks once unless there is a prefix to reuse."""
+        case, options = replace(case, workload=case.workload.removesuffix("-sampled")), self._options
+        workload, tried = load.WORKLOADS[case.workload], list[tuple[float, Contestant]]()
+        short = (
+            workload if workload.shared or case.workload == "rewrite" else replace(workload, requests=workload.clients)
+        )
+
+        def measure(peer: Contestant) -> float:
+            began, rates = time.monotonic(), []
+            while time.monotonic() - began < _TRIAL_SECONDS:
+                rates.append(peer.run(short, -1)["rate"])
+            return max(rates)
+
+        def trial(peer: Contestant) -> float:
+            tried.append((self._once(f"trial, {case}, {peer.name}, {peer.flags}", lambda: measure(peer)), peer))
+            return tried[-1][0]
+
+        for gguf in self._ggufs(case):
+            best, settings = 0.0, {}
+            for change in contestants.llama_choices(workload):
+                if (rate := trial(contestants.llama_server(options.llama, gguf, workload, settings | change))) > best:
+                    best, settings = rate, settings | change
+            trial(contestants.ollama(options.ollama, gguf, workload, settings["-np"], self._scratch))
+        tried.sort(key=lambda each: each[0])
+        return tried[-1][1], {peer.name: rate for rate, peer in tried}
+
+    def perplexities(self, case: Case, *, ours: bool) -> dict[str, float]:
+        windows, program, found = _WINDOWS[case.size], self._options.llama / "llama-perplexity", {}
+        for gguf in self._ggufs(case):
+            measure = lambda gguf=gguf: quality.of_gguf(program, gguf, windows)  # noqa: E731
+            found[gguf.stem.rpartition("-")[2]] = self._once(f"perplexity, {gguf.stem}", measure)
+        if ours:
+            measure = lambda: quality.of_strategy(case.source, case.strategy, windows)  # noqa: E731
+            found["Roundhouse"] = self._once(f"perplexity, {case.size}, {case.strategy}", measure)
+        return found
+
+    def row(self, case: Case) -> report.Row:
+        (peer, trials), workload = self.best_peer(case), load.WORKLOADS[case.workload]
+        ours = contestants.roundhouse(case.source, case.strategy if case.bits != 8 else None)
+        perplexities = self.perplexities(case, ours=True)  # which also packs the weights, ahead of any timing
+        rounds = [
+            self._once(f"round {seed}, {case}", lambda seed=seed: [each.run(workload, seed) for each in (ours, peer)])
+            for seed in range(self._options.rounds)
+        ]
+        return report.Row(case.size, case.bits, case.workload, peer.name, peer.flags, rounds, trials, perplexities)
+
+
+def _version(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return next(
+        line.rpartition("version")[2].strip(": is")
+        for line in (result.stdout + result.stderr).splitlines()
+        if "version" in line
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama-server", required=True)
-    parser.add_argument("--gguf", required=True)
-    parser.add_argument("--source", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama", type=Path, required=True, help="has llama-server and llama-perplexity")
+    parser.add_argument("--ollama", type=Path, required=True)
+    parser.add_argument("--ggufs", type=Path, required=True, help="has SmolLM2-360M-Instruct-Q8_0.gguf and so on")
+    parser.add_argument("--results", type=Path, default=Path("speed.json"))
+    parser.add_argument("--rounds", type=int, default=3, help="with 0, only the peers' trials run")
     options = parser.parse_args()
-
-    def peer(workload: load.Workload, flash: str, seed: int) -> float:
-        port, context = free_port(), max(4096, 512 * workload.clients)
-        flags = ["-t", machine.cores(), "-np", workload.clients, "-c", context, "-fa", flash, "--port", port]
-        with peers.serving([options.llama_server, "-m", options.gguf, *flags], port, "/health"):
-            list(load.stream(port, "m", "Hello", 4))
-            return load.rate(port, ["m"], workload, seed)
-
-    with tempfile.TemporaryDirectory() as home, Server(Path(home), f"m={options.source}") as server:
-        for index, (name, workload) in enumerate(load.WORKLOADS.items()):
-            seeds = range(100 * index, 100 * index + options.rounds)
-            trial = {flash: peer(workload, flash, seeds[0]) for flash in ("on", "off")}
-            flash = max(trial, key=trial.__getitem__)
-            rates = [(load.rate(server.port, ["m"], workload, seed), peer(workload, flash, seed)) for seed in seeds]
-            ours, theirs = map(median, zip(*rates, strict=True))
-            ratios = sorted(a / b for a, b in rates)
-            print(
-                f"{name}: Roundhouse {ours:.3g}, llama-server {theirs:.3g} (-fa {flash}), "
-                f"ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-                flush=True,
-            )
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(options, Path(scratch))
+        for case in CASES:
+            benchmark.best_peer(case)
+            benchmark.perplexities(case, ours=False)
+        if options.rounds:
+            versions = {
+                "llama-server": _version(options.llama / "llama-server", "--version"),
+                "Ollama": _version(options.ollama, "--version"),
+            }
+            report.write([benchmark.row(case) for case in CASES], versions)
 
 
 if __name__ == "__main__":

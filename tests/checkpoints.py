@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,22 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+GEMMA = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "sliding_window": 21,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+LONGROPE = {  # as Phi-4-mini has it, with heads of 16
+    "original_max_position_embeddings": 64,
+    "partial_rotary_factor": 0.75,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1, 1.1, 1, 1.5, 1, 2],
+        "long_factor": [1, 2, 3, 5, 8, 9],
+    },
+}
 
 
 def byte_tokenizer():
@@ -42,7 +59,7 @@ def on_int8_grid(matrix, step):
     return steps * step
 
 
-def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", **settings):
+def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", grid=None, **settings):
     """Every parameter is random, norms and biases too, so that leaving one out shows.
 
     Matrices lie on a grid that int8 holds exactly, so the int8 kernels can be held to a tight tolerance too.
@@ -56,13 +73,15 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
         "num_key_value_heads": 2,
         "max_position_embeddings": 512,
     }
-    config = transformers.AutoConfig.for_model(kind, **sizes | settings, bos_token_id=0, eos_token_id=1, pad_token_id=1)
+    config = transformers.AutoConfig.for_model(
+        kind, **deepcopy(sizes | settings), bos_token_id=0, eos_token_id=1, pad_token_id=1
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
         if parameter.ndim == 2:
-            parameter.data = on_int8_grid(parameter.data, 1 / 256)
+            parameter.data = grid(parameter.data) if grid and "_proj" in name else on_int8_grid(parameter.data, 1 / 256)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
@@ -107,15 +126,18 @@ def host_for(folder, cache, threads=lambda: 1, report=lambda _: None):
     return Host(lambda _: paths, cache, {"ram": 2**33}, report, threads, None, nullcontext), digests
 
 
-def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, **host):
+def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, options=None, **host):
     host, digests = host_for(folder, cache, **host)
-    return Runner(Layout(ModelSpec("text", digests, strategy, kv_cache), host), host)
+    return Runner(Layout(ModelSpec("text", digests, strategy, kv_cache, options=options), host), host)
 
 
 def logits_of(runner, tokens, step=128, adapter=None):
     pages = range(len(tokens) // PAGE + 1)
     chunks = [(tokens[start : start + step], start) for start in range(0, len(tokens), step)]
-    return np.vstack([runner.forward([Chunk(part, at, pages, len(part), adapter)]).copy() for part, at in chunks])
+    long = len(tokens) > runner.layout.model.short
+    return np.vstack(
+        [runner.forward([Chunk(part, at, pages, len(part), adapter, long=long)]).copy() for part, at in chunks]
+    )
 
 
 def some_tokens(count, seed=0):

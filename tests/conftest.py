@@ -14,6 +14,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the hundreds of pr
 # Tests run side by side, and threads that spin for each other on a full machine take many times as long.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 _LONGEST = (
     "test_jobs.py",
     "test_cpu.py",

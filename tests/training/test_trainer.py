@@ -13,6 +13,8 @@ FAMILIES = [
     ("llama", {}),
     ("mistral", {"sliding_window": 7}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    ("gemma3_text", {"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2}),
+    ("phi3", {"sliding_window": 7}),
 ]
 
 

@@ -25,7 +25,7 @@ from roundhouse.pool.pool import Pool
 from roundhouse.training.queue import Queue
 
 
-def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> ASGIApp:
+def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
     app = _guarded(guard, FOR_INFERENCE)
     for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub, responses, anthropic, ollama):
         dialect.add_routes(app, pool)
@@ -46,16 +46,17 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "not ready", **({"models": reasons} if request.scope["trusted"] else {})}, 503)
 
-    return _with_short_cut(app, pipelines.PREFIX, pipelines.Runner(pool))
+    return app
 
 
-def _with_short_cut(app: FastAPI, prefix: str, handler: ASGIApp) -> ASGIApp:
-    """These posts pass the same guards, but not FastAPI's own layers, which take longer than a small pipeline."""
+def with_short_cut(app: FastAPI, pool: Pool) -> ASGIApp:
+    """Posts to pipelines pass the same guards, but not FastAPI's own layers, which take longer than a small one."""
+    handler: ASGIApp = pipelines.Runner(pool)
     for kind, arguments, options in reversed(app.user_middleware):
         handler = kind(handler, *arguments, **options)
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        short = scope["method"] == "POST" and scope["path"].startswith(prefix)
+        short = scope["method"] == "POST" and scope["path"].startswith(pipelines.PREFIX)
         return (handler if short else app)(scope, receive, send)
 
     return route

@@ -15,7 +15,7 @@ from roundhouse.core.checks import check_list, check_number, check_text, check_w
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.sizes import parse_memory
 from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
-from roundhouse.store.sources import anchored
+from roundhouse.store.sources import anchored, anchored_options
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,8 @@ def _models(table: object, folder: Path, where: list[str]) -> dict[str, Declared
         source = os.path.basename(command[0]) if command else anchored(entry["source"], folder)
         adapter = anchored(entry["adapter"], folder) if "adapter" in entry else None
         settings = {key: entry[key] for key in SETTING_KEYS if key in entry}
-        models[name] = Declared(source, adapter, settings, entry.get("engine"), entry.get("options", {}), command)
+        options = anchored_options(entry.get("options", {}), folder)
+        models[name] = Declared(source, adapter, settings, entry.get("engine"), options, command)
     return models
 
 

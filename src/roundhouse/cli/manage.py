@@ -1,7 +1,6 @@
 """The commands that manage models. All but `ps`, `load` and `unload` also work while no server runs."""
 
 import json
-import os
 from typing import Annotated, Any
 
 import typer
@@ -62,10 +61,10 @@ def swap(
 ) -> None:
     """Point a name, new or in use, at a model. No request fails meanwhile."""
     from roundhouse.cli.config import read_pairs
+    from roundhouse.store.sources import anchored_options
 
     options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
-    if options and isinstance(options.get("tokenizer"), str):
-        options["tokenizer"] = os.path.abspath(os.path.expanduser(options["tokenizer"]))
+    options = options and anchored_options(options)
     _report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
 
 

@@ -134,12 +134,12 @@ class Server:
             if training:
                 queue.resume()
             await guard
-            from roundhouse.api.app import create_app, create_runner_app
+            from roundhouse.api.app import create_app, create_runner_app, with_short_cut
             from roundhouse.api.listener import Listener
             from roundhouse.api.openai.batches import execute
 
             app = create_app(pool, queue, bulk, guard.result(), self.stop)
-            self._listener = Listener(app, config.drain_timeout, config.tls_cert, config.tls_key)
+            self._listener = Listener(with_short_cut(app, pool), config.drain_timeout, config.tls_cert, config.tls_key)
             if ports:
                 bulk.resume()
             if ports and config.rwkv_port:

@@ -99,6 +99,8 @@ class Usage:
     cached_tokens: int
     truncated_tokens: int
     reasoning_tokens: int = 0  # of the completion's
+    drafted_tokens: int = 0  # guessed ahead
+    accepted_tokens: int = 0  # of those, the right ones
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,7 +55,7 @@ def _entries(record: logging.LogRecord) -> list[dict[str, Any]]:
         "message": record.getMessage(),
         "request_id": request_id.get(),
         **{key: value for key, value in vars(record).items() if key not in _STANDARD},
-        "trace": self.formatException(record.exc_info) if record.exc_info else None,
+        "trace": logging.Formatter().formatException(record.exc_info) if record.exc_info else None,
     }
     return [{key: value for key, value in entry.items() if value is not None}]
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+DRAFT = "draft/"  # before the names of a draft model's files, among a model's own
+
 
 @dataclass(frozen=True)
 class ModelSpec:

@@ -39,6 +39,8 @@ class Meter:
                     metrics.prompt_tokens.labels(model).inc(event.prompt_tokens)
                     metrics.cached_tokens.labels(model).inc(event.cached_tokens)
                     metrics.completion_tokens.labels(model).inc(event.completion_tokens)
+                    metrics.drafted_tokens.labels(model).inc(event.drafted_tokens)
+                    metrics.accepted_tokens.labels(model).inc(event.accepted_tokens)
                     if first and event.completion_tokens > 1 and (seconds := time.monotonic() - first):
                         metrics.token_rate.labels(model).observe((event.completion_tokens - 1) / seconds)
                 yield event

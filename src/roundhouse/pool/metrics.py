@@ -27,6 +27,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.completion_tokens = counter("completion_tokens", "Generated tokens.")
+        self.drafted_tokens = counter("drafted_tokens", "Tokens that were guessed ahead.")
+        self.accepted_tokens = counter("accepted_tokens", "Guesses that were right, each of which saved a step.")
         self.loads = counter("loads", "Loads of a worker.", "outcome")
         self.crashes = counter("worker_crashes", "Workers that died or hung.")
         self.swaps = counter("swaps", "Changes of a name's version.", "outcome")

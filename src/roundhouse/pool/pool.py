@@ -174,8 +174,9 @@ class Pool:
             spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
             return Version(spec, change.source or "", None, int(time.time()))
         options = dict(change.options or {})
-        tokenizer = options.pop("tokenizer", None)  # a file, so it is stored with the model's own
-        check_text("options.tokenizer", tokenizer or "")
+        beside = {name: options.pop(name, None) for name in sources.FILE_OPTIONS}
+        for name, source in beside.items():
+            check_text(f"options.{name}", "" if source is None else source)
         database, found = self.instance.database, list[sources.Resolved]()
 
         def work(report: Report) -> None:
@@ -189,7 +190,7 @@ class Pool:
                     refresh=change.refresh,
                     known=known,
                     engine=change.engine,
-                    tokenizer=tokenizer,
+                    **beside,
                 )
             )
 

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.spec import DRAFT
 from roundhouse.store import blobs, modules
 from roundhouse.store.database import Database
 from roundhouse.store.kinds import engine_for
@@ -32,6 +34,8 @@ _HUB_ID = re.compile(
     re.ASCII,
 )
 _BUILT_IN = ("text", "encoder", "transformers", "whisper", "piper", "onnx", "gguf", "external", "module", "pipeline")
+
+FILE_OPTIONS = ("tokenizer", "draft")  # which name files, so those are stored with the model's own
 
 Files = dict[str, str]
 
@@ -86,6 +90,7 @@ def resolve(
     known: Files | None = None,
     engine: str | None = None,
     tokenizer: str | None = None,
+    draft: str | None = None,
 ) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
     if not known and (other := _not_a_model(database, source, engine, report)):
@@ -98,6 +103,11 @@ def resolve(
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
     if tokenizer is not None:
         found = replace(found, files=_with_tokenizer(database, found, tokenizer, report))
+    if draft is not None:
+        if found.engine != "text":
+            raise ModelError(f"Only the text engine takes a draft model, and {found.source} runs on {found.engine}.")
+        files = _store_whole(database, draft, report, refresh)
+        found = replace(found, files=found.files | {DRAFT + name: digest for name, digest in files.items()})
     if found.adapter_source and found.engine != "text":
         raise ModelError(f"{found.source} runs on the {found.engine} engine, and only the text engine takes adapters.")
     return found
@@ -180,10 +190,21 @@ def _model(
     return Resolved(source, files, adapter, adapter_files)
 
 
+def without_draft(files: Mapping[str, str]) -> Files:
+    return {name: digest for name, digest in files.items() if not name.startswith(DRAFT)}
+
+
+def anchored_options(options: Mapping[str, Any], folder: Path | None = None) -> dict[str, Any]:
+    return {
+        name: anchored(value, folder) if name in FILE_OPTIONS and isinstance(value, str) else value
+        for name, value in options.items()
+    }
+
+
 def commit_of(database: Database, files: Mapping[str, str]) -> str | None:
     """The hub's name for these files, if they came from there."""
     rows = database.query("SELECT files, commit_hash FROM pulls")
-    return next((commit for pulled, commit in rows if json.loads(pulled) == files), None)
+    return next((commit for pulled, commit in rows if json.loads(pulled) == without_draft(files)), None)
 
 
 def _named_base(database: Database, files: Files) -> str | None:
@@ -201,7 +222,7 @@ def _is_another(database: Database, named: str, source: str, files: Files) -> bo
     theirs, ours = _hub_id(named), _hub_id(source)
     if theirs and ours and theirs["repository"].split("/")[1].lower() == ours["repository"].split("/")[1].lower():
         return False  # the same model, perhaps from a mirror
-    weights = {digest for name, digest in files.items() if name.endswith((".safetensors", ".pth"))}
+    weights = {digest for name, digest in without_draft(files).items() if name.endswith((".safetensors", ".pth"))}
     if os.path.isfile(named):
         known = {blobs.digest(database.home, Path(named))}
     elif _is_local(named):

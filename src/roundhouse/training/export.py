@@ -11,6 +11,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.store.kinds import is_rwkv
+from roundhouse.store.sources import without_draft
 
 
 def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) -> None:
@@ -20,12 +21,12 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
     draft = target.with_name(f"{target.name}.{secrets.token_hex(4)}.part")
     try:
         draft.mkdir(parents=True)
-        files = spec.adapter or spec.files
+        files = spec.adapter or without_draft(spec.files)
         if spec.adapter and merged_dtype:
             if is_rwkv(blobs.locate(home, spec.files)):
                 raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
             _merge(home, spec, draft, merged_dtype)
-            both = {**spec.files, **spec.adapter}
+            both = {**without_draft(spec.files), **spec.adapter}
             files = {
                 name: both[name]
                 for name in both

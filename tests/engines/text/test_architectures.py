@@ -3,12 +3,26 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from roundhouse.core.errors import ModelError
-from tests.checkpoints import edit, logits_of, make_model, open_runner, reference, reference_logits, some_tokens
+from tests.checkpoints import (
+    GEMMA,
+    LONGROPE,
+    edit,
+    files_of,
+    logits_of,
+    make_adapter,
+    make_model,
+    open_runner,
+    reference,
+    reference_logits,
+    some_tokens,
+)
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -30,6 +44,11 @@ CASES = {
     "qwen3": ("qwen3", {"head_dim": 128, "dtype": torch.bfloat16}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}}),
     "qwen3-sliding": ("qwen3", SLIDING | {"head_dim": 32, "attention_bias": True}),
+    "gemma3": ("gemma3_text", GEMMA | {"dtype": torch.bfloat16}),
+    "gemma3-biases": ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False, "sliding_window": 9}),
+    "phi3": ("phi3", {"sliding_window": 37, "num_key_value_heads": 6}),
+    "phi4-mini-long": ("phi3", LONGROPE | {"tie_word_embeddings": True}),
+    "phi4-mini-short": ("phi3", LONGROPE | {"original_max_position_embeddings": 150}),
 }
 TOKENS = some_tokens(150)
 
@@ -51,11 +70,20 @@ def test_logits_agree_with_transformers(case, tmp_path, cache):
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
         ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}}),
         ("qwen2", SLIDING),
+        ("gemma3_text", {"rope_theta": 5e5, "rope_local_base_freq": 900, **GEMMA, "head_dim": 256}),
+        (
+            "phi3",
+            {"original_max_position_embeddings": 64, "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}
+            | {"rope_scaling": {"type": "su", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}},
+        ),
         ("qwen2", SLIDING | {"use_sliding_window": False}),
     ],
 )
 def test_configs_as_older_transformers_wrote_them(kind, written, tmp_path, cache):
-    edit(make_model(tmp_path, kind) / "config.json", rope_parameters=..., layer_types=..., head_dim=..., **written)
+    edit(
+        make_model(tmp_path, kind) / "config.json",
+        **dict.fromkeys(["rope_parameters", "layer_types", "head_dim"], ...) | written,
+    )
     expected = reference_logits(reference(tmp_path), TOKENS)
     np.testing.assert_allclose(logits_of(open_runner(tmp_path, cache), TOKENS), expected, atol=5e-4)
 
@@ -84,6 +112,34 @@ def test_a_setting_that_is_not_implemented_is_refused(change, named, tiny, tmp_p
     edit(shutil.copytree(tiny, tmp_path / "model") / "config.json", **change)
     with pytest.raises(ModelError, match=named):
         open_runner(tmp_path / "model", cache)
+
+
+def test_the_language_model_of_a_gemma_that_also_sees(tmp_path, cache):
+    text = reference(make_model(tmp_path / "text", "gemma3_text", **GEMMA))
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    logits = logits_of(open_runner(tmp_path / "whole", cache), TOKENS)
+    np.testing.assert_allclose(logits, reference_logits(whole, TOKENS), atol=5e-4)
+
+
+@pytest.mark.parametrize("case", ["gemma3", "phi3"])
+def test_their_adapters_agree_with_peft(case, tmp_path, cache):
+    base = make_model(tmp_path / "base", CASES[case][0], **CASES[case][1])
+    adapter = make_adapter(tmp_path / "adapter", base)
+    expected = reference_logits(peft.PeftModel.from_pretrained(reference(base), adapter), TOKENS)
+    for strategy in ("cpu fp32", "torch-cpu fp32"):
+        runner = open_runner(base, cache, strategy)
+        logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(adapter, cache))[0])
+        np.testing.assert_allclose(logits, expected, atol=5e-4)
 
 
 def test_damaged_weights_are_named(tiny, tmp_path, cache):

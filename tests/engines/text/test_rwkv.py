@@ -16,7 +16,6 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 from safetensors.torch import save_file
 
 from roundhouse.core.errors import ModelError
-from roundhouse.engines.text.backends.recurrent import scan
 from roundhouse.engines.text.batch import INITIAL, Chunk
 from roundhouse.engines.text.opening import open_intake, open_model
 from roundhouse.engines.text.scheduler import Sequence
@@ -220,13 +219,3 @@ def test_every_sequence_gets_the_state_of_its_own_tokens(slots):
             del live[sequence]
         scheduler.check(slots)
     assert not live and cached > 0
-
-
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Triton reads TRITON_INTERPRET=1 at its import")
-def test_the_triton_kernel_in_its_interpreter():
-    pytest.importorskip("triton")
-    from roundhouse.engines.text.backends import wkv_triton
-
-    for count in (4, 6):
-        state, inputs = torch.randn(2, 3, 12, 12), [torch.randn(2, 5, 3, 12) * 0.4 for _ in range(count)]
-        torch.testing.assert_close(wkv_triton.scan(state, inputs), scan(state, inputs), atol=1e-4, rtol=1e-4)

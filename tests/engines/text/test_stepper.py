@@ -1,44 +1,13 @@
 """The engine's loop, one step at a time."""
 
 import random
-import time
 
 import pytest
 
 from roundhouse.core.events import Delta, Finish, Usage
 from roundhouse.core.requests import Generate, Sampling, Stops
-from roundhouse.engines.text.generation import Generation
-from roundhouse.engines.text.intake import Intake
-from roundhouse.engines.text.stepper import Stepper
-from roundhouse.engines.text.tokenizer import Tokenizer
-from tests.checkpoints import open_runner, some_tokens
-
-ENDLESS = Stops(ignore_eos=True)
-
-
-class Bench:
-    def __init__(self, folder, cache, **options):
-        self.runner = open_runner(folder, cache, "cpu fp32i8", **options)
-        self.stepper, paths = Stepper(self.runner), self.runner.layout.paths
-        self._intake = Intake(paths, Tokenizer(paths))
-
-    def add(self, request):
-        events, layout = [], self.runner.layout
-        order = self._intake.prepare(request, layout.vocabulary, layout.context)
-        generation = Generation(order, self._intake.tokenizer, time.monotonic(), events.append)
-        self.stepper.add(generation)
-        return generation, events
-
-    def finish(self):
-        while self.stepper.open:
-            self.stepper.step()
-        assert self.stepper.scheduler.pages.available == self.runner.layout.pages
-
-
-def answer(events):
-    """Everything but the order of the choices and the count of cached tokens; log-probabilities to the last bit."""
-    *rest, usage = events
-    return sorted(rest, key=lambda event: event.choice), usage.prompt_tokens, usage.completion_tokens
+from tests.checkpoints import some_tokens
+from tests.steps import ENDLESS, Bench, answer
 
 
 def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(tiny, cache):

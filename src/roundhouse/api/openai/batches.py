@@ -66,7 +66,7 @@ async def execute(app: FastAPI, route: str, line: bytes) -> Answer:
         if asked.url not in (None, route) or asked.body.get("stream"):
             raise InvalidRequest(f"Its url must be the batch's endpoint, {route}, and it cannot stream.")
         [endpoint] = [each.endpoint for each in app.routes if getattr(each, "path", None) == route]  # type: ignore[attr-defined]
-        response = await endpoint(Request({"type": "http", "headers": [], "facts": {}}, receive))
+        response = await endpoint(Request({"type": "http", "headers": [], "named_headers": {}, "facts": {}}, receive))
         return response.status_code, json.loads(response.body)
     except Exception as error:
         return status_of(shown := fit_to_show(error)), error_body(shown)

@@ -1,12 +1,22 @@
 """The text engine's entry point."""
 
+from collections import Counter
+from dataclasses import replace
+
 from roundhouse.core.engine import Host
-from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.batch import Chunk
+from roundhouse.core.errors import ModelError
+from roundhouse.core.events import Footprint
+from roundhouse.core.spec import DRAFT, ModelSpec
+from roundhouse.engines.text.batch import PAGE, Chunk
+from roundhouse.engines.text.drafting.drafter import Drafter
+from roundhouse.engines.text.drafting.model import DraftModel
 from roundhouse.engines.text.engine import TextEngine
 from roundhouse.engines.text.layout import Layout
 from roundhouse.engines.text.opening import open_intake
 from roundhouse.engines.text.runner import Runner
+from roundhouse.engines.text.tokenizer import Tokenizer
+
+_PROBE = "The 2 quick naïve foxes\n\tdef jump(over): 狐 #1234"
 
 
 class TextBlueprint:
@@ -15,9 +25,39 @@ class TextBlueprint:
     def __init__(self, spec: ModelSpec, host: Host) -> None:
         self._host, self._layout = host, Layout(spec, host)
         self._intake = open_intake(self._layout.paths, self._layout.model)
-        self.footprint = self._layout.footprint()
+        self._draft, self.footprint = self._plan_draft(spec), self._layout.footprint()
+        if self._draft:
+            own, more = self.footprint, self._draft.footprint(alone=False)
+            private, growth = Counter(own.private) + Counter(more.private), Counter(own.growth) + Counter(more.growth)
+            self.footprint = Footprint(dict(private), dict(growth), {**own.shared, **more.shared}, own.capacity)
 
     def load(self) -> TextEngine:
-        runner = Runner(self._layout, self._host)
+        runner, draft = self._warm(self._layout), None
+        if self._draft:
+            draft = DraftModel(self._warm(self._draft), self._layout.vocabulary)
+        return TextEngine(self._intake, runner, self._host, Drafter(draft) if self._layout.speculates else None)
+
+    def _warm(self, layout: Layout) -> Runner:
+        runner = Runner(layout, self._host)
         runner.forward([Chunk([0], 0, [0], 1)])  # brings the weights into memory before the first request
-        return TextEngine(self._intake, runner, self._host)
+        return runner
+
+    def _plan_draft(self, spec: ModelSpec) -> Layout | None:
+        """It runs as the model's first layers do, and caches as many tokens."""
+        if not (
+            files := {name.removeprefix(DRAFT): each for name, each in spec.files.items() if name.startswith(DRAFT)}
+        ):
+            return None
+        if not self._layout.speculates:
+            raise ModelError("A draft model is of no use to RWKV, or with the option speculate set to false.")
+        strategy = self._layout.strategy.split("->")[0].split("*")[0].strip()
+        try:
+            draft = Layout(replace(spec, files=files, strategy=strategy), self._host, self._layout.pages * PAGE)
+            alike = not draft.recurrent and Tokenizer(draft.paths).encode(_PROBE) == self._intake.tokenizer.encode(
+                _PROBE
+            )
+        except ModelError as error:
+            raise ModelError(f"The draft model: {error.message}") from None
+        if not alike:
+            raise ModelError("The draft model must be a transformer with the model's own tokenizer.")
+        return draft

@@ -19,6 +19,7 @@ from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
 from roundhouse.core.tasks import Embed
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.architectures.rwkv_names import speakers
+from roundhouse.engines.text.drafting.drafter import Drafter
 from roundhouse.engines.text.generation import Choice, Generation
 from roundhouse.engines.text.intake import Intake
 from roundhouse.engines.text.labels import segments_of
@@ -29,7 +30,7 @@ Mailbox = asyncio.Queue[Event | Exception]
 
 
 class TextEngine:
-    def __init__(self, intake: Intake, runner: Runner, host: Host) -> None:
+    def __init__(self, intake: Intake, runner: Runner, host: Host, drafter: Drafter | None) -> None:
         layout, chat, model = runner.layout, intake.chat.available, runner.layout.model
         details = {"rwkv": model.version, "speakers": speakers(layout.vocabulary)} if isinstance(model, Rwkv) else {}
         tasks = ("generate", *["embed"] * layout.recurrent, "adapt")
@@ -44,7 +45,7 @@ class TextEngine:
             tasks,
             details,
         )
-        self._runner, self._host, self._stepper = runner, host, Stepper(runner)
+        self._runner, self._host, self._stepper = runner, host, Stepper(runner, drafter)
         self._intakes: dict[str | None, Intake] = {None: intake}  # by adapter, which may bring its own template
         self._sequences = 0
         self._inbox: SimpleQueue[Generation] = SimpleQueue()

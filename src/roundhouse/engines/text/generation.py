@@ -6,7 +6,7 @@ from collections.abc import Callable
 from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, ToolCall, Usage
 from roundhouse.engines.text.intake import Order, Prompt
 from roundhouse.engines.text.parts import Parts
-from roundhouse.engines.text.sampling import Logits, Sampler, score
+from roundhouse.engines.text.sampling import Draw, Logits, Sampler, score
 from roundhouse.engines.text.scheduler import Sequence
 from roundhouse.engines.text.stops import Pattern
 from roundhouse.engines.text.tokenizer import Tokenizer
@@ -32,6 +32,8 @@ class Generation:
             cached_tokens=sum(choice.cached or 0 for choice in firsts),
             truncated_tokens=sum(prompt.truncated for prompt in prompts),
             reasoning_tokens=sum(choice.reasoned for choice in self.choices),
+            drafted_tokens=sum(choice.drafted for choice in self.choices),
+            accepted_tokens=sum(choice.accepted for choice in self.choices),
         )
 
 
@@ -52,7 +54,7 @@ class Choice(Sequence):
         strip_space = order.strips_space
         self._transcript = Transcript(order.text_stops, order.token_stops, strip_space)
         self._splitter, self._grammar = order.splitter and order.splitter(), order.grammar and order.grammar.copy()
-        self._calls = self.reasoned = 0
+        self._calls = self.reasoned = self.drafted = self.accepted = 0
         self._echoed = not request.echo
         first = prompt.tokens[0]
         self._prompt_logprobs = (
@@ -67,8 +69,16 @@ class Choice(Sequence):
     def generated(self) -> int:
         return len(self.tokens) - len(self._prompt.tokens)
 
-    def consume(self, logits: Logits, position: int) -> None:
-        """Take the logits that follow the token at `position`."""
+    @property
+    def left(self) -> int:
+        return self.max_tokens - self.generated
+
+    def draw(self, position: int) -> Draw | None:
+        """How to pick the token after `position`, if that is all that this choice wants of its logits."""
+        return None if self._grammar or self._top is not None else self._sampler.draw(position + 1 - len(self.tokens))
+
+    def consume(self, logits: Logits | int, position: int) -> None:
+        """Take the logits that follow the token at `position`, or the token that its `draw` gave."""
         if position + 1 < len(self.tokens):
             self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
             return
@@ -123,7 +133,8 @@ class Choice(Sequence):
                 self.generation.emit(ToolCall(self._index, self._calls, secrets.token_hex(8), name, arguments))
                 self._calls += 1
 
-    def _logprob(self, logits: Logits, token: int) -> Logprob:
+    def _logprob(self, logits: Logits | int, token: int) -> Logprob:
+        assert not isinstance(logits, int)
         piece = self.generation.tokenizer.piece
         (_, chosen), *top = score(logits, token, self._top or 0)
         return Logprob(token, piece(token), chosen, [Logprob(each, piece(each), value) for each, value in top])

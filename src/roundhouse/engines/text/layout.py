@@ -29,10 +29,13 @@ _DEFAULT_STATES = 64
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
 _WORKER_BYTES, _TORCH_BYTES, CUDA_CONTEXT_BYTES = 60 * 2**20, 200 * 2**20, 512 * 2**20
 _TOKENIZER_EXPANSION = 20
+_SAMPLING_BYTES = 6000  # on a GPU, for each token of the vocabulary: the graphs' logits, and sorting some of them
 
 
 class Layout:
-    def __init__(self, spec: ModelSpec, host: Host) -> None:
+    def __init__(self, spec: ModelSpec, host: Host, tokens: int | None = None) -> None:
+        """`tokens` sizes the KV cache in place of the spec."""
+        options = read_options(spec, "custom_cuda", "speculate")
         self.paths = host.locate(spec.files)
         model, checkpoint = open_model(self.paths, spec.files)
         self.model, self.recurrent = model, bool(model.states(0))
@@ -44,7 +47,9 @@ class Layout:
         page_bytes = Counter[str]()
         for plan in plans:
             page_bytes[plan.resource] += plan.page_bytes
-        if spec.kv_cache:
+        if tokens:
+            self.pages = tokens // PAGE
+        elif spec.kv_cache:
             self.pages = spec.kv_cache // page_bytes.total()
         else:
             budget = {gpu: machine.default_budget(size) for gpu, size in self.gpus.items()} | dict(host.budget)
@@ -58,24 +63,30 @@ class Layout:
         self.vocabulary = model.embedding.tokens
         # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
         self.prefill = 128 if any(plan.segment.device.endswith("cpu") for plan in plans) else 1024
-        self.plans = [replace(plan, rows=self.prefill + MAX_RUNNING, pages=self.pages) for plan in plans]
-        if read_options(spec, "custom_cuda").flag("custom_cuda"):
-            self._choose_triton()
+        self.plans = [
+            replace(plan, rows=self.prefill + MAX_RUNNING, sequences=MAX_RUNNING, pages=self.pages) for plan in plans
+        ]
+        self.speculates = options.flag("speculate", True) and not self.recurrent  # a state cannot be wound back
+        self._choose_triton(options.flag("custom_cuda") if options.get("custom_cuda") is not None else None)
 
-    def _choose_triton(self) -> None:
-        matrices = isinstance(self.model, Rwkv) and self.model.version > 4
-        self.plans = [replace(plan, triton=matrices and plan.resource != "ram") for plan in self.plans]
-        if not any(plan.triton for plan in self.plans):
-            logging.warning("customCuda does not apply: it is for RWKV 5 to 7 on a CUDA device.")
-        elif not find_spec("triton"):
+    def _choose_triton(self, asked: bool | None) -> None:
+        """Transformers use its kernels wherever they can, and RWKV when it is asked to."""
+        usual = not self.recurrent and bool(self.gpus) and bool(find_spec("triton"))
+        if (usual if asked is None else asked) and not (isinstance(self.model, Rwkv) and self.model.version == 4):
+            self.plans = [replace(plan, triton=plan.suits_triton) for plan in self.plans]
+        if asked and not any(plan.triton for plan in self.plans):
+            logging.warning("customCuda does not apply: it is for transformers and RWKV 5 to 7 on a CUDA device.")
+        elif asked and not find_spec("triton"):
             raise ModelError("customCuda needs Triton, which comes with PyTorch's CUDA builds for Linux.")
 
-    def footprint(self) -> Footprint:
-        tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
-        private = Counter({"ram": _WORKER_BYTES + _TOKENIZER_EXPANSION * tokenizer})
-        growth, shared = Counter(dict.fromkeys(self.gpus, CUDA_CONTEXT_BYTES)), {}
-        if not all(plan.native for plan in self.plans):
-            private["ram"] += _TORCH_BYTES
+    def footprint(self, *, alone: bool = True) -> Footprint:
+        """A model that is not `alone` in its worker shares the libraries and the tokenizer."""
+        private, growth, shared = Counter[str](), Counter[str](), {}
+        if alone:
+            tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
+            torch = 0 if all(plan.native for plan in self.plans) else _TORCH_BYTES
+            private["ram"] = _WORKER_BYTES + _TOKENIZER_EXPANSION * tokenizer + torch
+            growth.update(dict.fromkeys(self.gpus, CUDA_CONTEXT_BYTES))
         for plan in self.plans:
             if plan.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
@@ -91,6 +102,8 @@ class Layout:
                     growth[plan.resource] += 6 * max(count for count, _ in sizes)
             widths = {(each.inputs, each.outputs) for each in plan.weights() if isinstance(each, Linear)}
             growth[plan.resource] += plan.pages * plan.page_bytes + 4 * plan.rows * sum(map(sum, widths))
+        if (head := self.plans[-1].resource) != "ram":
+            growth[head] += _SAMPLING_BYTES * self.vocabulary
         return Footprint(dict(private), dict(growth), shared, self.gpus)
 
 

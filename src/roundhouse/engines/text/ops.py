@@ -1,7 +1,7 @@
 """The operations that architectures are written against, and that each back end provides."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -180,6 +180,9 @@ class Architecture(Protocol):
     @property
     def short(self) -> int:
         """A sequence of more tokens than this is rotated by other angles, from its start."""
+
+    @property
+    def ropes(self) -> Collection[Rope]: ...
 
     @property
     def carried(self) -> int:

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,8 @@ from roundhouse.engines.text.batch import Adapter, Batch, Chunk
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.layout import Layout
 from roundhouse.engines.text.lora import Lora, read_lora
-from roundhouse.engines.text.stage import Stage, StagePlan
+from roundhouse.engines.text.sampling import Draw, Logits
+from roundhouse.engines.text.stage import Sampling, Stage, StagePlan
 
 
 class Runner:
@@ -25,14 +27,21 @@ class Runner:
         self.layout = layout
         self._stages = [_build(plan, host) for plan in layout.plans]
         self.backend = " -> ".join(stage.backend for stage in self._stages)
+        self.samples = layout.plans[-1].triton or layout.plans[-1].resource != "ram"  # logits are slow to fetch
 
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """The wanted logits of each chunk in turn, valid until the next call."""
-        batch, result = Batch(chunks, paged=not self.layout.recurrent), None
-        for stage in self._stages:
-            result = stage.forward(batch, result)
-        assert result is not None
-        return result
+        return self._stages[-1].forward(*self._up_to_last(chunks))
+
+    def sample(self, chunks: Sequence[Chunk], draws: Sequence[Draw | None]) -> list[Logits | int]:
+        """Where it `samples`: for each of those rows the token that its draw gives, or else its logits."""
+        return cast(Sampling, self._stages[-1]).sample(*self._up_to_last(chunks), draws)
+
+    def _up_to_last(self, chunks: Sequence[Chunk]) -> tuple[Batch, NDArray[np.float32] | None]:
+        batch, hidden = Batch(chunks, paged=not self.layout.recurrent), None
+        for stage in self._stages[:-1]:
+            hidden = stage.forward(batch, hidden)
+        return batch, hidden
 
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
@@ -70,6 +79,10 @@ def _build(plan: StagePlan, host: Host) -> Stage:
         from roundhouse.engines.text.backends.cpu.stage import CpuStage
 
         return CpuStage(plan, host)
+    if plan.triton and not plan.model.states(0):
+        from roundhouse.engines.text.backends.gpu.stage import open_stage
+
+        return open_stage(plan, host)
     from roundhouse.engines.text.backends.pytorch import TorchStage
 
     return TorchStage(plan, host)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,16 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.requests import Sampling
 
 Logits = NDArray[np.float32]
+
+
+class Draw(NamedTuple):
+    """All that picking one token takes besides its logits, so that a GPU can do it."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float
 
 
 class Sampler:
@@ -25,7 +36,19 @@ class Sampler:
             for token in prompt if settings.global_penalty else ():
                 self._count(token)
 
-    def pick(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
+    def draw(self, ahead: int) -> Draw | None:
+        """For the token after so many more. None if the logits must be adjusted first."""
+        settings = self._settings
+        if settings.logit_bias or settings.temperature_last or self._seen is not None or self._counts is not None:
+            return None
+        top_p = 1 if settings.top_p is None else settings.top_p
+        return Draw(settings.temperature or 0, settings.top_k or 0, top_p, settings.min_p or 0, self._uniform(ahead))
+
+    def pick(self, logits: Logits | int, allowed: NDArray[np.bool_] | None = None) -> int:
+        """A token in place of the logits has been drawn already."""
+        if isinstance(logits, int):
+            self._position += 1
+            return logits
         logits, among = self.adjust(logits), None
         if allowed is not None:
             among = np.flatnonzero(allowed[: len(logits)])
@@ -68,8 +91,8 @@ class Sampler:
             logits[list(self._counts)] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
         return logits
 
-    def _uniform(self) -> float:
-        key = hashlib.sha256(f"{self._settings.seed} {self._choice} {self._position}".encode()).digest()
+    def _uniform(self, ahead: int = 0) -> float:
+        key = hashlib.sha256(f"{self._settings.seed} {self._choice} {self._position + ahead}".encode()).digest()
         return int.from_bytes(key[:6]) / 2**48
 
 

@@ -30,7 +30,12 @@ class Sequence:
         self.root = hashlib.sha256(
             repr((adapter and adapter.digest, salt)).encode()
         ).digest()  # shares no cache with another
+        self.long = False
         self._hashes = [self.root]  # then one for each page
+
+    def lengthen(self) -> None:
+        """From now on it is rotated by the angles for long sequences, so its pages are not those of a short one."""
+        self.long, self._hashes = True, [chain(self.root, [])]
 
     def hash(self, page: int) -> bytes:
         for index in range(len(self._hashes) - 1, page + 1):
@@ -51,8 +56,8 @@ class Scheduler(Generic[S]):
     A step gives each running sequence one token, and shares out `prefill` more.
     """
 
-    def __init__(self, pages: int, prefill: int, max_running: int) -> None:
-        self.pages = Pages(pages)
+    def __init__(self, pages: int, prefill: int, max_running: int, short: int = 2**62) -> None:
+        self.pages, self._short = Pages(pages), short
         self.waiting: list[S] = []
         self.running: list[S] = []
         self._prefill, self._max_running = prefill, max_running
@@ -68,6 +73,8 @@ class Scheduler(Generic[S]):
         """The next step, booked as done: the caller must run it, or throw this scheduler away."""
         work: list[tuple[S, Chunk]] = []
         budget = self._prefill
+        for sequence in [each for each in self.running if len(each.tokens) > self._short and not each.long]:
+            self._requeue(sequence)
         while (budget and self._admit(len(work))) or len(work) < len(self.running):
             sequence = self.running[len(work)]
             if sequence.bulk and not (work and work[-1][0].bulk):
@@ -79,12 +86,24 @@ class Scheduler(Generic[S]):
                 break
             end = min(len(sequence.tokens), sequence.computed + 1 + budget)
             if not self._has_room(sequence, end):
-                self._preempt()
+                self._requeue(self.running[-1])
                 budget = 0
                 continue
             budget -= end - sequence.computed - 1
             work.append((sequence, self._advance(sequence, end)))
         return work
+
+    def reserve(self, sequence: S, guesses: int) -> int:
+        """Pages for up to so many tokens after those scheduled, if nobody has to give way. Returns how many fit."""
+        end = min(sequence.computed + guesses, PAGE * (len(sequence.pages) + self.pages.available))
+        end = end if sequence.long else min(end, self._short)
+        sequence.pages += [self.pages.take() for _ in range(len(sequence.pages), _pages_for(end))]
+        return end - sequence.computed
+
+    def confirm(self, sequence: S, guesses: int) -> None:
+        """So many of them were right, and are among its tokens now. What the others left is written over."""
+        self._book(sequence, sequence.computed + guesses)
+        sequence.unscored += guesses
 
     def _has_room(self, sequence: S, end: int) -> bool:
         return _pages_for(end) - len(sequence.pages) <= self.pages.available
@@ -94,6 +113,8 @@ class Scheduler(Generic[S]):
         if not self.waiting or position != bisect_right(self.running, self.waiting[0].bulk, key=_RANK):
             return False
         sequence = self.waiting[0]
+        if len(sequence.tokens) > self._short and not sequence.long:
+            sequence.lengthen()
         if not self._place(sequence, position):
             return False
         if sequence.cached is None:
@@ -115,25 +136,29 @@ class Scheduler(Generic[S]):
         while pages > self.pages.available or len(self.running) >= self._max_running:
             if position == len(self.running):
                 return False
-            self._preempt()
+            self._requeue(self.running[-1])
         return True
 
-    def _preempt(self) -> None:
-        """The last gives way. It is computed again later, mostly from the prefix cache."""
-        sequence = self.running.pop()
+    def _requeue(self, sequence: S) -> None:
+        """It is computed again later, mostly from the prefix cache."""
+        self.running.remove(sequence)
         self._release(sequence)
         insort_left(self.waiting, sequence, key=_RANK)
 
     def _advance(self, sequence: S, end: int) -> Chunk:
-        start, sequence.computed = sequence.computed, end
+        start = sequence.computed
         sequence.pages += [self.pages.take() for _ in range(len(sequence.pages), _pages_for(end))]
         # Each layer stores all of a step's keys before any query reads them, so a page can be shared
         # in the very step that fills it: requests that arrive together compute their common prefix once.
-        for index in range(start // PAGE, end // PAGE):
-            self.pages.publish(sequence.pages[index], sequence.hash(index))
+        self._book(sequence, end)
         logits = max(0, end - sequence.unscored)
         sequence.unscored += logits
-        return Chunk(sequence.tokens[start:end], start, sequence.pages, logits, sequence.adapter)
+        return Chunk(sequence.tokens[start:end], start, sequence.pages, logits, sequence.adapter, long=sequence.long)
+
+    def _book(self, sequence: S, end: int) -> None:
+        for index in range(sequence.computed // PAGE, end // PAGE):
+            self.pages.publish(sequence.pages[index], sequence.hash(index))
+        sequence.computed = end
 
     def _release(self, sequence: S) -> None:
         self.pages.release(sequence.pages)

@@ -1,6 +1,7 @@
 """A stage runs a range of a model's slots on one back end, and owns their KV pages."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
@@ -14,6 +15,7 @@ from roundhouse.engines.text.batch import PAGE, Adapter, Batch
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Architecture, Attention, Linear, Weight
+from roundhouse.engines.text.sampling import Draw, Logits
 
 States = Mapping[str, NDArray[np.float32]]
 
@@ -25,6 +27,7 @@ class StagePlan:
     segment: Segment
     slots: range
     rows: int = 0  # the most tokens in one step
+    sequences: int = 0  # and the most chunks
     pages: int = 0  # or slots of state
     triton: bool = False
 
@@ -45,6 +48,12 @@ class StagePlan:
     def resource(self) -> str:
         device = self.segment.device
         return f"cuda:{int(device.partition(':')[2] or 0)}" if device.startswith("cuda") else "ram"
+
+    @property
+    def suits_triton(self) -> bool:
+        """Triton's interpreter runs its kernels on the CPU, for tests."""
+        interpreted = self.segment.device == "torch-cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        return (self.resource != "ram" or interpreted) and (not self.segment.streamed or bool(self.model.states(0)))
 
     @property
     def kv_element(self) -> int:
@@ -106,3 +115,11 @@ class Stage(Protocol):
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         """Take the stage before's result; give hidden rows, or the picked rows' logits. Valid until the next call."""
+
+
+class Sampling(Protocol):
+    """A last stage that can pick tokens where its logits are."""
+
+    def sample(
+        self, batch: Batch, hidden: NDArray[np.float32] | None, draws: Sequence[Draw | None]
+    ) -> list[Logits | int]: ...

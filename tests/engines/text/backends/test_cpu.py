@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -14,7 +15,9 @@ import torch
 
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.cpu import isa, library
+from roundhouse.engines.text.backends.cpu.quantize import to_int4
 from roundhouse.engines.text.batch import PAGE, Chunk
+from roundhouse.engines.text.floats import widen
 from tests.checkpoints import (
     files_of,
     logits_of,
@@ -60,7 +63,43 @@ def test_each_path_is_right(forced, windowed, cache):
     assert np.linalg.norm(quantized - expected) / np.linalg.norm(expected) < 0.005
 
 
-@pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8"])
+def on_int4_grid(matrix):
+    """Whole steps, with -8 of them once in every block; the step's sign and size change from block to block."""
+    steps = (matrix * 16).round().clamp(-7, 7)
+    steps[:, ::32] = -8
+    sizes = torch.randint(12, 20, steps[:, ::32].shape) * (torch.randint(2, steps[:, ::32].shape) * 2 - 1) / 512
+    return steps * sizes.repeat_interleave(32, 1)[:, : steps.shape[1]]
+
+
+def test_four_bits_on_each_path(forced, tmp_path, cache):
+    """The weights fit 4 bits exactly, so the reference needs only its activations rounded as the kernels round them."""
+
+    def rounded(_, inputs):
+        blocks = torch.nn.functional.pad(inputs[0], (0, -inputs[0].shape[-1] % 32)).unflatten(-1, (-1, 32))
+        step = blocks.abs().amax(-1, keepdim=True) / 127
+        return ((blocks / step).round() * step).flatten(-2)[..., : inputs[0].shape[-1]]
+
+    model, tokens = reference(make_model(tmp_path, "qwen2", grid=on_int4_grid, num_hidden_layers=1)), some_tokens(100)
+    exact = reference_logits(model, tokens)
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(rounded)
+    expected, logits = reference_logits(model, tokens), logits_of(open_runner(tmp_path, cache, "cpu fp32i4"), tokens, 7)
+    # The float16 cache tips a few roundings the other way; still, it must be far nearer than rounding is to none.
+    assert np.linalg.norm(logits - expected) < 0.75 * np.linalg.norm(exact - expected) < 0.02 * np.linalg.norm(exact)
+
+
+def test_four_bits_fit_weights_better_than_ggufs_q4_0():
+    weights = np.random.default_rng(0).standard_t(8, (64, 256)).astype(np.float32)
+    blocks = to_int4(weights.reshape(4, 16, 256)).reshape(4, 8, -1)
+    lines, scales = blocks[..., :256].reshape(4, 8, 4, 16, 4), widen(blocks[..., 256:].copy().view(np.uint16))
+    steps = np.concatenate([lines & 15, lines >> 4], -1).astype(np.float32) - 8
+    ours = (steps * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4).reshape(weights.shape)
+    theirs = gguf.dequantize(gguf.quantize(weights, kind := gguf.GGMLQuantizationType.Q4_0), kind)
+    assert np.square(ours - weights).sum() < 0.92 * np.square(theirs - weights).sum()
+
+
+@pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8", "cpu fp32i4"])
 def test_logits_are_bit_identical_in_any_batch(forced, strategy, windowed, adapter, cache):
     rng, threads = random.Random(0), [1]
     runner = open_runner(windowed, cache, strategy, threads=lambda: threads[0])
@@ -85,17 +124,16 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, windowed, adapt
 @pytest.mark.parametrize(
     ("name", "triple", "instructions"),
     [
-        ("avx2", "x86_64-unknown-linux-gnu", ["vpmaddwd", "%ymm", "vcvtph2ps", "vfmadd"]),
-        ("avx512", "x86_64-unknown-linux-gnu", ["vpmaddwd", "%zmm"]),
-        ("avx512-vnni", "x86_64-unknown-linux-gnu", ["vpdpwssd", "%zmm"]),
-        ("portable", "aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl"]),
+        ("avx2", "x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd"]),
+        ("avx512", "x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
+        ("avx512-vnni", "x86_64-unknown-linux-gnu", ["vpdpwssd", "vpdpbusd", "%zmm"]),
+        ("neon-dot", "aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot"]),
     ],
 )
 def test_every_path_compiles_to_its_instructions(name, triple, instructions):
     if triple.startswith("x86") and "avx2" not in [each.name for each in isa.runnable()]:
         pytest.skip("Numba compiles for its host first, so x86 intrinsics need an x86 host")
-    target = isa.ISAS[name] if triple.startswith("x86") else dataclasses.replace(isa.ISAS[name], cpu="generic")
-    assembly = library.compile_kernels(target, triple, lambda _: None, assembly=True).decode()
+    assembly = library.compile_kernels(isa.ISAS[name], triple, lambda _: None, assembly=True).decode()
     assert [each for each in instructions if each not in assembly] == []
 
 

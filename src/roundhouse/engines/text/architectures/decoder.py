@@ -117,7 +117,7 @@ class Decoder:
         elif tied and f"{table}.weight" not in checkpoint:
             table = head
         self.embedding = Embedding(table, sizes.vocabulary, sizes.width, scale)
-        self.context, self.short = rope.context, rope.short
+        self.context, self.short, self.ropes = rope.context, rope.short, {each.rope for each in layers if each.rope}
         self.slots, self.carried, self.initial = len(layers) + 1, 1, dict[str, Any]()
         self._layers, self._norm = layers, sizes.norm("model.norm")
         self._head = Linear(sizes.width, ((head, sizes.vocabulary),), delicate=True)

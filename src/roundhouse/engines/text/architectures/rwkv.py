@@ -38,7 +38,7 @@ class Rwkv:
         self._norm = LayerNorm("ln_out", self.embedding.width, epsilon)
         self._head = Linear(self.embedding.width, (("head", self.embedding.tokens),), delicate=True)
         self.slots, self.context, self.carried = count + 1, _CONTEXT, 2 if self.version == 7 else 1
-        self.short = self.context
+        self.short, self.ropes = self.context, ()
         self.initial = self.tuned(checkpoint)
         if self.version == 4:
             for layer in self._layers:  # the running maximum of the keys

@@ -13,12 +13,14 @@ from torch.nn import functional
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.backends.drawing import draw
 from roundhouse.engines.text.backends.recurrent import FUNCTIONS, Scan, recur, scan
 from roundhouse.engines.text.backends.weights import Weights
 from roundhouse.engines.text.batch import PAGE, Adapter, Batch
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Attention, Embedding, Function, LayerNorm, Linear, Norm, Recurrence, Vector
 from roundhouse.engines.text.rope import Rope, RopeTable
+from roundhouse.engines.text.sampling import Draw, Logits
 from roundhouse.engines.text.stage import StagePlan, States
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -56,15 +58,18 @@ def _heads(x: Tensor, width: int) -> Tensor:
 class TorchStage:
     """Both a `Stage` and the `Ops` that it runs its slots with."""
 
+    joined = False
+
     def __init__(self, plan: StagePlan, host: Host) -> None:
         self._plan, self._threads = plan, host.threads
         self._device, self._dtype = _find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
-        self.backend = f"torch ({self._device}{', Triton' * plan.triton}{', streamed' * plan.segment.streamed})"
-        self._tensors = Weights(plan, self._device, self._dtype, host.report)
+        triton = plan.triton and bool(plan.states)
+        self.backend = f"torch ({self._device}{', Triton' * triton}{', streamed' * plan.segment.streamed})"
+        self._tensors = Weights(plan, self._device, self._dtype, host.report, joined=self.joined)
         self._states = torch.zeros(plan.pages, plan.state_size, device=self._device)
         self._initial: WeakKeyDictionary[Adapter, Tensor] = WeakKeyDictionary()
         self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
-        self._scan: Scan = import_module(f"{__package__}.wkv_triton").scan if plan.triton else scan
+        self._scan: Scan = import_module(f"{__package__}.wkv_triton").scan if triton else scan
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
@@ -82,6 +87,14 @@ class TorchStage:
         return sum(down.nbytes + up.nbytes for down, up in factors.values()) + (self._usual.nbytes if tuned else 0)
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        return self.compute(batch, hidden).float().cpu().numpy()
+
+    def sample(
+        self, batch: Batch, hidden: NDArray[np.float32] | None, draws: Sequence[Draw | None]
+    ) -> list[Logits | int]:
+        return draw(self.compute(batch, hidden), draws)
+
+    def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
         if torch.get_num_threads() != self._threads():
             torch.set_num_threads(self._threads())
         self._batch, self._angles = batch, dict[Rope, Tensor]()
@@ -97,7 +110,7 @@ class TorchStage:
         xs = [x.to(torch.float32 if model.states(0) else self._dtype) for x in xs]
         for slot in self._plan.slots:
             xs = model.forward(self, slot, xs)
-        return torch.cat([x.float() for x in xs], -1).cpu().numpy()
+        return torch.cat(list(xs), -1)
 
     def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
         return self._states[slot, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
@@ -222,7 +235,7 @@ class TorchStage:
                 self._caches[layer][: len(cache)] = cache
 
     def _upload(self, array: NDArray[np.float32]) -> Tensor:
-        return torch.from_numpy(array).to(self._device, self._dtype)
+        return torch.from_numpy(array).to(self._device, self._dtype).contiguous()
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)

@@ -6,19 +6,28 @@ from torch.nn import functional
 
 from roundhouse.core.engine import Report
 from roundhouse.core.events import Progress
-from roundhouse.engines.text.ops import Norm, Vector
+from roundhouse.engines.text.ops import Linear, Norm, Vector
 from roundhouse.engines.text.stage import StagePlan
 
 _GROUP = 64  # inputs that share a scale
 
 
 class Weights:
-    def __init__(self, plan: StagePlan, device: torch.device, dtype: torch.dtype, report: Report) -> None:
+    def __init__(
+        self, plan: StagePlan, device: torch.device, dtype: torch.dtype, report: Report, *, joined: bool
+    ) -> None:
+        """If they are `joined`, a product's parts are one tensor, under the name of the first."""
         self._device, self._dtype = device, dtype
         self._held: dict[str, tuple[Tensor, Tensor | None, int]] = {}  # the values, their scales, and a row's length
         home, wanted = torch.device("cpu") if plan.segment.streamed else device, plan.tensors()
-        for name, (weight, _) in wanted.items():
-            values, scales = torch.from_numpy(plan.checkpoint.read(name)), None
+        for done, (name, (weight, _)) in enumerate(wanted.items(), 1):
+            names = [name]
+            if joined and isinstance(weight, Linear):
+                names = [f"{part}.{name.rpartition('.')[2]}" for part, _ in weight.parts]
+            report(Progress("Loading weights", done, len(wanted)))
+            if name != names[0]:
+                continue
+            values, scales = torch.cat([torch.from_numpy(plan.checkpoint.read(each)) for each in names]), None
             inputs = values.shape[-1]
             if plan.is_quantized(weight, name):
                 groups = functional.pad(values, (0, -inputs % _GROUP)).view(len(values), -1, _GROUP)
@@ -32,12 +41,15 @@ class Weights:
                 scales,
                 inputs,
             )
-            report(Progress("Loading weights", len(self._held), len(wanted)))
 
     def __getitem__(self, name: str) -> Tensor:
         values, scales, inputs = self._held[name]
         values = values.to(self._device, non_blocking=True)
         return values if scales is None else (values * scales.to(self._device)).flatten(1)[:, :inputs].to(self._dtype)
+
+    def stored(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """Its values, which with scales are [output][group][input]."""
+        return self._held[name][:2]
 
     def get(self, name: str) -> Tensor | None:
         return self[name] if name in self._held else None

@@ -14,7 +14,7 @@ from roundhouse.engines.text.ops import Linear
 
 
 class PackedAdapter:
-    """Beside integer weights it is `narrow`, in bfloat16: finer than the base, and half as much to read at each step."""
+    """Beside integer weights it is `narrow`, in bfloat16: finer than the base, and half as much to read."""
 
     def __init__(self, lora: Lora, linears: Sequence[Linear], *, narrow: bool) -> None:
         dtype, storage = (floats.BFLOAT16, records.BFLOAT16) if narrow else (np.dtype(np.float32), records.FLOAT32)

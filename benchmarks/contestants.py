@@ -1,0 +1,78 @@
+"""The chat servers that `speed.py` compares, each started afresh for one run."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import load, peers
+from roundhouse.core import machine
+from tests.servers import COMMAND, free_port
+
+_NO_END = {"logit_bias": {"2": -100}}  # SmolLM2's end token: no answer stops early, so that token counts match
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    flags: str  # what was chosen for it, for the report
+    command: Sequence[object]  # in which, as in `env`, PORT stands for its port
+    ready: str = "/health"
+    env: Mapping[str, str] = field(default_factory=dict)
+    prepare: Sequence[object] = ()
+
+    def run(self, workload: load.Workload, seed: int) -> dict[str, float]:
+        port = free_port()
+        env = {name: value.replace("PORT", str(port)) for name, value in self.env.items()}
+        with peers.serving([port if each == "PORT" else each for each in self.command], port, self.ready, env) as root:
+            if self.prepare:
+                subprocess.run(self.prepare, env=os.environ | env, check=True, capture_output=True)
+            list(load.stream(port, "m", "Hello", 4))
+            run = load.run(port, ["m"], workload, seed, **_NO_END)
+            status = [Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True))]
+        peak = sum(int(size) for each in status for size in re.findall(r"VmHWM:\s+(\d+)", each)) / 1024
+        return {"rate": run.rate, "tokens": run.tokens, "gap": float(np.percentile(run.gaps, 99)), "memory": peak}
+
+
+def roundhouse(source: str, strategy: str | None) -> Contestant:
+    flags = ["--strategy", strategy] if strategy else []
+    return Contestant(
+        "Roundhouse", " ".join(flags), [*COMMAND, "serve", f"m={source}", "--port", "PORT", *flags], "/ready"
+    )
+
+
+def _context(workload: load.Workload) -> int:
+    """For one request: no more than it needs, since the peers take all of it at once."""
+    return -(-(int(1.3 * (workload.words + workload.shared)) + 70 + workload.max_tokens) // 256) * 256
+
+
+def llama_server(folder: Path, gguf: Path, workload: load.Workload, settings: Mapping[str, Any]) -> Contestant:
+    flags = [str(word) for each in {"-t": machine.cores(), **settings}.items() for word in each]
+    flags += ["-c", str(settings["-np"] * _context(workload))]
+    command = [folder / "llama-server", "-m", gguf, "--port", "PORT", *flags]
+    return Contestant(f"llama-server {gguf.stem.rpartition('-')[2]}", " ".join(flags), command)
+
+
+def llama_choices(workload: load.Workload) -> Iterator[dict[str, Any]]:
+    """Changes to its settings. Each is kept if it beats the best so far."""
+    yield {"-np": workload.clients, "-fa": "on"}
+    if workload.shared:  # a slot that has read the prefix keeps it, but every other slot must read it too
+        yield from ({"-np": slots} for slots in (1, 2))
+    yield {"-fa": "off"}
+    if workload.max_tokens > 16:
+        yield {"--spec-type": "ngram-simple"}
+    if workload.clients == 1 and workload.max_tokens > 16:
+        yield {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 16}
+
+
+def ollama(program: Path, gguf: Path, workload: load.Workload, slots: int, scratch: Path) -> Contestant:
+    (scratch / "Modelfile").write_text(f"FROM {gguf.absolute()}\nPARAMETER num_thread {machine.cores()}\n")
+    chosen = {"OLLAMA_NUM_PARALLEL": str(slots), "OLLAMA_CONTEXT_LENGTH": str(_context(workload))}
+    env = chosen | {"OLLAMA_HOST": "127.0.0.1:PORT", "OLLAMA_MODELS": str(scratch / "ollama"), "OLLAMA_NO_CLOUD": "1"}
+    flags, create = " ".join(map("=".join, chosen.items())), [program, "create", "m", "-f", scratch / "Modelfile"]
+    return Contestant(f"Ollama {gguf.stem.rpartition('-')[2]}", flags, [program, "serve"], "/", env, create)

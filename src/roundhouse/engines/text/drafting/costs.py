@@ -1,0 +1,25 @@
+"""How long a step of so many rows takes on this machine, learnt from the steps that run anyway."""
+
+import math
+
+_BEND = 3  # how sharply the one limit gives way to the other
+
+
+class Costs:
+    """A step waits for the weights to be read, or for each row's arithmetic, whichever takes longer."""
+
+    def __init__(self) -> None:
+        self._reading, self._row, self._steps = 1.0, 0.25, 0
+
+    def seconds(self, rows: int) -> float:
+        return math.pow(self._reading**_BEND + (rows * self._row) ** _BEND, 1 / _BEND)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Each of the two is corrected by its share in this step. One stalled step moves them only a little."""
+        expected, self._steps = self.seconds(rows), self._steps + 1
+        error, share = max(seconds, 1e-7) / expected, (rows * self._row / expected) ** _BEND
+        if self._steps == 1:
+            self._reading, self._row = self._reading * error, self._row * error
+            return
+        error = min(max(error, 0.25), 2) ** max(0.1, 3 / (self._steps + 1))
+        self._reading, self._row = self._reading * error ** (1 - share), self._row * error**share

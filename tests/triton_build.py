@@ -1,0 +1,52 @@
+"""Compiles, for a GPU that need not be there, each kernel as a step launches it, and prints its name.
+
+Arguments: a scratch folder, and optionally a compute capability, a type and a head's width.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction, mangle_type
+
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.text.backends.gpu.stage import TritonStage
+from roundhouse.engines.text.batch import Adapter, Batch, Chunk
+from roundhouse.engines.text.layout import Layout
+from tests.checkpoints import host_for, make_model
+
+SHARED_MEMORY = 64 * 2**10  # what the smallest GPU that Triton supports gives a program
+
+
+def main(scratch, capability="86", dtype="bf16", head_width="128"):
+    built = set()
+
+    def build(kernel, *arguments, grid, warmup, **options):
+        constants = {
+            each.name: value for each, value in zip(kernel.params, arguments, strict=True) if each.is_constexpr
+        }
+        types = {
+            name: "constexpr" if name in constants else mangle_type(value)
+            for name, value in zip(kernel.arg_names, arguments, strict=True)
+        }
+        if (key := repr((types, constants))) not in built:
+            built.add(key)
+            source = triton.compiler.ASTSource(kernel, types, constants)
+            compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
+            assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY, (key, compiled.metadata.shared)
+            print(kernel.__name__)
+
+    JITFunction.run = build
+    folder = make_model(Path(scratch, "model"), num_hidden_layers=1, head_dim=int(head_width))
+    host, digests = host_for(folder, Path(scratch, "cache"))
+    [plan] = Layout(ModelSpec("text", digests, f"torch-cpu {dtype}i8", 2**20), host).plans
+    stage, adapter = TritonStage(replace(plan, triton=True), host), Adapter(b"")
+    stage.attach(adapter, {}, {})
+    for rows in (1, 300):
+        stage.compute(Batch([Chunk([0] * rows, 0, range(20), 1, adapter)]), None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
