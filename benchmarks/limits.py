@@ -74,9 +74,7 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         contexts, steps := fastest(*(decoding(runner, 1, each) for each in contexts)), strict=True
     ):
         least = steps[0] + (context - contexts[0]) * plan.page_bytes / PAGE / bandwidth
-        print(
-            f"context {context}: {1e3 * step:.1f} ms a token; {1e3 * least:.1f} if attention only had to read"
-        )
+        print(f"context {context}: {1e3 * step:.1f} ms a token; {1e3 * least:.1f} if attention only had to read")
     crowds = (1, 4, 16, 64, 160)
     for count, step in zip(crowds, fastest(*(decoding(runner, each, 128) for each in crowds), tries=6), strict=True):
         print(f"{count} sequences: {1e3 * step / count:.2f} ms a token, {count / step:.0f} a second")

@@ -59,7 +59,15 @@ def write(rows: Sequence[Row], versions: Mapping[str, str]) -> None:
         _table(
             ["Model", "Workload", "Ratio", "Tokens a second", "Tokens", "99th percentile gap, ms", "Peak MiB"],
             (
-                [row.model, f"`{row.workload}`", spread(row.ratios), row.medians("rate", ".3g"), row.medians("tokens", ".0f"), row.medians("gap", ".0f", 1000), row.medians("memory", ".0f")]
+                [
+                    row.model,
+                    f"`{row.workload}`",
+                    spread(row.ratios),
+                    row.medians("rate", ".3g"),
+                    row.medians("tokens", ".0f"),
+                    row.medians("gap", ".0f", 1000),
+                    row.medians("memory", ".0f"),
+                ]
                 for row in rows
             ),
         ),

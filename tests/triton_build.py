@@ -7,11 +7,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
 from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.text.backends import wkv_triton
 from roundhouse.engines.text.backends.gpu.stage import TritonStage
 from roundhouse.engines.text.batch import Adapter, Batch, Chunk
 from roundhouse.engines.text.layout import Layout
@@ -46,6 +48,8 @@ def main(scratch, capability="86", dtype="bf16", head_width="128"):
     stage.attach(adapter, {}, {})
     for rows in (1, 300):
         stage.compute(Batch([Chunk([0] * rows, 0, range(20), 1, adapter)]), None)
+    for count in (4, 6):
+        wkv_triton.scan(torch.zeros(1, 2, 64, 64), [torch.zeros(1, 3, 2, 64)] * count)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def few_programs(monkeypatch):
 
 def fast(folder, cache, strategy=f"{DEVICE} fp32"):
     runner = open_runner(folder, cache, strategy, 2**20, options={"custom_cuda": True})
-    assert "Triton" in runner.backend
+    assert runner.backend.count("Triton") == strategy.count(DEVICE)
     return runner
 
 
@@ -145,5 +145,5 @@ def test_the_launches_of_a_step_compile_for_a_gpu(home):
     env = environment(home, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(home / "triton"))
     result = subprocess.run([sys.executable, "-m", "tests.triton_build", home], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    names = "attend glu int8_product join lora_down lora_up norm rope store"
+    names = "_scan attend glu int8_product join lora_down lora_up norm rope store"
     assert sorted(set(result.stdout.split())) == names.split()

@@ -1,7 +1,6 @@
 """`recurrent.scan` as one Triton kernel, which keeps each head's state in registers for a whole chunk."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -11,16 +10,16 @@ from torch import Tensor
 
 @triton.jit
 def _scan(
-    state: Any,
-    r: Any,
-    k: Any,
-    v: Any,
-    w: Any,
-    read: Any,
-    write: Any,
-    out: Any,
-    tokens: Any,
-    heads: Any,
+    state: tl.tensor,
+    r: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    w: tl.tensor,
+    read: tl.tensor,
+    write: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
     width: tl.constexpr,
     padded: tl.constexpr,
     removes: tl.constexpr,

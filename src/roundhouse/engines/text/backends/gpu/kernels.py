@@ -3,8 +3,6 @@
 All that changes from step to step is read from memory, never passed as a number, so that a CUDA graph can replay them.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -17,7 +15,15 @@ SLICES = tl.constexpr(8)  # into which the inputs of an adapter's first matrix a
 
 
 @triton.jit
-def norm(x: Any, stride: Any, weight: Any, out: Any, epsilon: Any, width: tl.constexpr, padded: tl.constexpr) -> None:
+def norm(
+    x: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    width: tl.constexpr,
+    padded: tl.constexpr,
+) -> None:
     """A program for each row and head."""
     row, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, padded)
     values = tl.load(x + row * stride + head * width + at, at < width, 0.0).to(tl.float32)
@@ -26,7 +32,15 @@ def norm(x: Any, stride: Any, weight: Any, out: Any, epsilon: Any, width: tl.con
 
 
 @triton.jit
-def glu(gate: Any, up: Any, stride: Any, out: Any, width: Any, gelu: tl.constexpr, block: tl.constexpr) -> None:
+def glu(
+    gate: tl.tensor,
+    up: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    gelu: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
     row, at = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     x = tl.load(gate + row * stride + at, at < width, 0.0).to(tl.float32)
     opening = x * (1.5957691216057 + 0.0713548162726 * x * x) if gelu else x
@@ -36,7 +50,13 @@ def glu(gate: Any, up: Any, stride: Any, out: Any, width: Any, gelu: tl.constexp
 
 @triton.jit
 def rope(
-    x: Any, stride: Any, angles: Any, out: Any, half: tl.constexpr, width: tl.constexpr, padded: tl.constexpr
+    x: tl.tensor,
+    stride: tl.tensor,
+    angles: tl.tensor,
+    out: tl.tensor,
+    half: tl.constexpr,
+    width: tl.constexpr,
+    padded: tl.constexpr,
 ) -> None:
     """A program for each row and head, of whose values the first two `half`s turn."""
     row, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, padded)
@@ -51,35 +71,36 @@ def rope(
 
 @triton.jit
 def store(
-    key: Any,
-    key_stride: Any,
-    value: Any,
-    value_stride: Any,
-    cache: Any,
-    slots: Any,
+    key: tl.tensor,
+    key_stride: tl.tensor,
+    value: tl.tensor,
+    value_stride: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
     width: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
     """The cache is [slot][key or value][kv head][dimension]. A row that only pads the step has the slot -1."""
     row, at = tl.program_id(0), tl.arange(0, padded)
     slot = tl.load(slots + row)
-    real = (at < width) & (slot >= 0)
-    tl.store(cache + 2 * slot * width + at, tl.load(key + row * key_stride + at, real), real)
-    tl.store(cache + (2 * slot + 1) * width + at, tl.load(value + row * value_stride + at, real), real)
+    if slot >= 0:
+        real = at < width
+        tl.store(cache + 2 * slot * width + at, tl.load(key + row * key_stride + at, real), real)
+        tl.store(cache + (2 * slot + 1) * width + at, tl.load(value + row * value_stride + at, real), real)
 
 
 @triton.jit
 def attend(
-    query: Any,
-    stride: Any,
-    cache: Any,
-    tiles: Any,
-    pages: Any,
-    positions: Any,
-    out: Any,
-    totals: Any,
-    scale: Any,
-    window: Any,
+    query: tl.tensor,
+    stride: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    totals: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
     group: tl.constexpr,
     width: tl.constexpr,
     padded: tl.constexpr,
@@ -126,7 +147,9 @@ def attend(
 
 
 @triton.jit
-def join(parts: Any, totals: Any, out: Any, width: tl.constexpr, padded: tl.constexpr, splits: tl.constexpr) -> None:
+def join(
+    parts: tl.tensor, totals: tl.tensor, out: tl.tensor, width: tl.constexpr, padded: tl.constexpr, splits: tl.constexpr
+) -> None:
     """A program for each head of each row."""
     place, at = tl.program_id(0) * splits + tl.arange(0, splits), tl.arange(0, padded)
     logarithms = tl.load(totals + place)
@@ -139,14 +162,14 @@ def join(parts: Any, totals: Any, out: Any, width: tl.constexpr, padded: tl.cons
 
 @triton.jit
 def int8_product(
-    x: Any,
-    stride: Any,
-    weights: Any,
-    scales: Any,
-    out: Any,
-    rows: Any,
-    inputs: Any,
-    outputs: Any,
+    x: tl.tensor,
+    stride: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
     height: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -168,7 +191,7 @@ def int8_product(
 
 
 @triton.jit
-def _run_of(runs: Any, part: Any) -> Any:
+def _run_of(runs: tl.tensor, part: tl.tensor) -> tl.tuple:
     """A run is its first row, how many, and the address of its adapter's table. That has a rank, and the addresses of
     two matrices, for each projection."""
     run = runs + 3 * tl.program_id(0)
@@ -180,7 +203,14 @@ def _run_of(runs: Any, part: Any) -> Any:
 
 @triton.jit(do_not_specialize=["part"])
 def lora_down(
-    x: Any, stride: Any, runs: Any, part: Any, narrow: Any, inputs: Any, ranks: Any, block: tl.constexpr
+    x: tl.tensor,
+    stride: tl.tensor,
+    runs: tl.tensor,
+    part: tl.tensor,
+    narrow: tl.tensor,
+    inputs: tl.tensor,
+    ranks: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
     """A program for each run, slice and block of ranks. `narrow` is [row][slice][rank]."""
     row, real, rank, down, _ = _run_of(runs, part)
@@ -199,7 +229,14 @@ def lora_down(
 
 @triton.jit(do_not_specialize=["part"])
 def lora_up(
-    narrow: Any, runs: Any, part: Any, out: Any, stride: Any, outputs: Any, ranks: Any, block: tl.constexpr
+    narrow: tl.tensor,
+    runs: tl.tensor,
+    part: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    outputs: tl.tensor,
+    ranks: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
     """A program for each run and block of columns, to which it adds."""
     row, real, rank, _, up = _run_of(runs, part)
