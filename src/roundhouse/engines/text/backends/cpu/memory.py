@@ -2,8 +2,9 @@
 
 import contextlib
 import mmap
+import os
 import sys
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,6 +18,23 @@ def reserve(count: int, dtype: DTypeLike) -> NDArray[Any]:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             space.madvise(mmap.MADV_NOHUGEPAGE)  # or one token would claim 2 MiB in every head of every layer
     return np.frombuffer(space, dtype, count)
+
+
+def map_file(file: BinaryIO, streamed: int) -> NDArray[np.uint8]:
+    """What lies from `streamed` on is read whole at every step, which is faster from huge pages."""
+    space = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            space.madvise(mmap.MADV_HUGEPAGE, streamed - streamed % mmap.PAGESIZE)
+    return np.frombuffer(space, np.uint8)
+
+
+def uncache(file: BinaryIO) -> None:
+    """Linux caches a file in pages as small as the writes that made it, and in huge ones only if it reads it anew."""
+    if sys.platform == "linux":
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def address(array: NDArray[Any]) -> int:

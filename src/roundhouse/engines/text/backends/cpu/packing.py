@@ -1,7 +1,6 @@
-"""Weights in the kernels' layouts (drawn in `kernels/tiles.py`), in one cached file that workers map and share."""
+"""Weights in the kernels' layouts (drawn in `kernels/`), in one cached file that workers map and share."""
 
 import hashlib
-import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from roundhouse.core.engine import Report
 from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
 from roundhouse.engines.text.backends.cpu import records
-from roundhouse.engines.text.backends.cpu.memory import address, round_up
+from roundhouse.engines.text.backends.cpu.memory import address, map_file, round_up, uncache
 from roundhouse.engines.text.backends.cpu.quantize import to_int4, to_int8
 from roundhouse.engines.text.backends.cpu.records import BLOCK, BLOCK_BYTES, COLUMNS, GROUP, GROUP_BYTES, LANES
 from roundhouse.engines.text.checkpoint import Checkpoint
@@ -68,11 +67,15 @@ class PackedWeights:
                     report(Progress("Packing weights", file.tell(), total))
                     file.write(piece.tobytes())
             file.truncate(total)
+            uncache(file)
             report(Progress("Packing weights", total, total))
 
         path = cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin"
         with build_once(path, lambda path: path.stat().st_size == total, write).open("rb") as file:
-            self._bytes = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            matrices = min(
+                (entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0
+            )
+            self._bytes = map_file(file, matrices)
 
     def address(self, weight: Weight) -> int:
         return address(self._bytes) + self._entries[weight].offset

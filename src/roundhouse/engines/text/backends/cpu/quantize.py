@@ -1,4 +1,4 @@
-"""Rounds panels of [16 columns][input] to integers, in the layouts that `kernels/tiles.py` draws."""
+"""Rounds panels of [16 columns][input] to integers, in the layouts that `kernels/integers.py` draws."""
 
 import numpy as np
 from numpy.typing import NDArray

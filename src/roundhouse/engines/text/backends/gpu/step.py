@@ -33,6 +33,7 @@ class Shape:
 class Step:
     def __init__(self, plan: StagePlan, device: torch.device, dtype: torch.dtype) -> None:
         self._group = max((each.heads // each.kv_heads for each in plan.attentions()), default=1)
+        self._tall = 64 if dtype.itemsize == 2 else 16  # queries in a prompt's tile, as shared memory allows
         self._graphed = min(_GRAPHED, next_power_of_2(plan.rows + 1) // 2)
         sizes = [plan.rows * count for count in _PER_ROW.values()]
         sizes.append(plan.sequences * min(plan.pages, plan.model.context // PAGE + 1))
@@ -51,7 +52,7 @@ class Step:
     ) -> Shape:
         """`tables` has each adapter's table, and its highest rank."""
         rows, tiles, pages, runs, ranks = len(batch.tokens), list[int](), list[int](), list[int](), 0
-        height, first = max(16 if rows <= self._graphed else 64, next_power_of_2(self._group)), 0
+        height, first = max(16 if rows <= self._graphed else self._tall, next_power_of_2(self._group)), 0
         for chunk in batch.chunks:
             stop, most = first + len(chunk.tokens), height // self._group
             for row in range(first, stop, most):

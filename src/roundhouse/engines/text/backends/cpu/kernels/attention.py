@@ -1,4 +1,4 @@
-"""Paged, grouped-query attention. Both of its products are `float_tile`s, because of how a page is laid out:
+"""Paged, grouped-query attention. Both of its products are float tiles, because of how a page is laid out:
 
     keys   [kv head][page][dimension][16 tokens]
     values [kv head][page][dimension / 16][16 tokens][16 dimensions]
@@ -10,7 +10,7 @@ adding a zero changes nothing, so its result does not depend on its neighbours.
 import math
 
 from roundhouse.engines.text.backends.cpu.kernels.rows import row_of
-from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile
+from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile, paged_tile
 from roundhouse.engines.text.backends.cpu.kernels.vector import (
     ISA,
     Pointer,
@@ -31,6 +31,7 @@ from roundhouse.engines.text.backends.cpu.kernels.vector import (
 from roundhouse.engines.text.backends.cpu.records import LANES
 
 _QUERIES = ISA.float_rows
+_PAGES = 4  # whose values are summed in registers
 
 
 @kernel
@@ -86,7 +87,9 @@ def attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer,
             store(queries, q * span + i, load(x, i) * splat(op.scalar))
 
     for page in range(first_page, last_page + 1):
-        ahead = at(keys, pages[page + 1] * page_size) if page < last_page else at(values, pages[first_page] * page_size)
+        ahead = at(keys, pages[min(page + 2, last_page)] * page_size)
+        if page + 2 > last_page:
+            ahead = at(values, pages[first_page + last_page - page] * page_size)
         panel = at(keys, pages[page] * page_size)
         float_tile(count, queries, span, panel, span, at(scores, page * LANES), stride, False, ahead)
 
@@ -94,13 +97,13 @@ def attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer,
         stop = positions[(start + q) // group] + 1
         totals[q] = _softmax(at(scores, q * stride), first_page * LANES, high, max(0, stop - op.window), stop)
 
-    for page in range(first_page, last_page + 1):
-        tokens = min(LANES, high - page * LANES)  # the rest of the page may hold another sequence's leftovers
-        weights = at(scores, page * LANES)
+    for page in range(first_page, last_page + 1, _PAGES):
+        tokens = min(_PAGES * LANES, high - page * LANES)  # the last page's rest may hold another sequence's leftovers
+        weights, listed = at(scores, page * LANES), at(pages, page)
+        ahead = min(_PAGES, max(0, last_page + 1 - page - _PAGES))
         for i in range(0, span, LANES):
-            panel = at(values, pages[page] * page_size + i * LANES)
-            ahead = at(values, pages[min(page + 1, last_page)] * page_size + i * LANES)
-            float_tile(count, weights, stride, panel, tokens, at(results, i), span, page > first_page, ahead)
+            base, result = at(values, i * LANES), at(results, i)
+            paged_tile(count, weights, stride, base, listed, page_size, tokens, result, span, page > first_page, ahead)
 
     for q in range(count):
         out = at(row_of(op.out, op.out_stride, (start + q) // group), (kv_head * group + (start + q) % group) * span)

@@ -13,8 +13,8 @@ from numba import types
 from numba.core import event
 
 from roundhouse.engines.text.backends.cpu.isa import target_machine
+from roundhouse.engines.text.backends.cpu.kernels.integers import ARM_DOT
 from roundhouse.engines.text.backends.cpu.kernels.replay import replay
-from roundhouse.engines.text.backends.cpu.kernels.tiles import ARM_DOT
 from roundhouse.engines.text.backends.cpu.kernels.vector import ISA, TRIPLE
 from roundhouse.engines.text.backends.cpu.library import BUILD_STAGES, ENTRY
 
@@ -33,7 +33,7 @@ _FROM_LIBC = ("memset", "memcpy", "memmove")
 
 
 def optimized_module() -> Any:
-    llvm.add_symbol(ARM_DOT, 1)  # never called: see `tiles.py`
+    llvm.add_symbol(ARM_DOT, 1)  # never called: see `integers.py`
     dispatcher: Any = replay
     signature = (types.int64,) * 3
     dispatcher.compile(signature)

@@ -1,7 +1,8 @@
 """Matrix products. A task is a few panels of 16 columns, for all rows, so each weight leaves memory once."""
 
+from roundhouse.engines.text.backends.cpu.kernels.integers import int4_row, int4_tile, int8_row, int8_tile
 from roundhouse.engines.text.backends.cpu.kernels.rows import row_of
-from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile, int4_tile, int8_tile
+from roundhouse.engines.text.backends.cpu.kernels.tiles import float_tile
 from roundhouse.engines.text.backends.cpu.kernels.vector import (
     ISA,
     Pointer,
@@ -19,6 +20,7 @@ from roundhouse.engines.text.backends.cpu.kernels.vector import (
 from roundhouse.engines.text.backends.cpu.records import (
     BLOCK,
     BLOCK_BYTES,
+    COLUMNS,
     FLOAT16,
     FLOAT32,
     GROUP,
@@ -28,8 +30,13 @@ from roundhouse.engines.text.backends.cpu.records import (
 )
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
-TASK_COLUMNS = _PANELS * LANES
-_LOOKAHEAD = 2048  # bytes
+_TASK_COLUMNS = _PANELS * LANES
+_LOOKAHEAD, _STREAMS_LOOKAHEAD = 2048, 512  # bytes
+
+
+@kernel
+def task_columns(op: Record, rows: int) -> int:
+    return COLUMNS if rows == 1 and op.storage >= INT8 else _TASK_COLUMNS
 
 
 @kernel
@@ -38,7 +45,26 @@ def _integer_product(op: Record, rows: int, task: int) -> None:
     turn_bytes = GROUP_BYTES // 16 if op.storage == INT8 else BLOCK_BYTES // 4  # in one turn of a tile's inner loop
     groups = (op.width + group - 1) // group
     size = groups * group_bytes
-    panels = at(int8s(op.weight), task * _PANELS * size)
+    panels = at(int8s(op.weight), task * task_columns(op, rows) // LANES * size)
+    if rows == 1:
+        x, out, near = floats(op.x), at(floats(op.out), task * COLUMNS), at(panels, _STREAMS_LOOKAHEAD)
+        if op.storage == INT8:
+            int8_row(
+                rows,
+                int16s(op.x + 4 * LANES),
+                op.x_stride,
+                x,
+                op.x_stride,
+                panels,
+                groups,
+                out,
+                op.out_stride,
+                near,
+                turn_bytes,
+            )
+        else:
+            int4_row(rows, x, op.x_stride, panels, groups, out, op.out_stride, near, turn_bytes)
+        return
     passes = (rows + _INT_ROWS - 1) // _INT_ROWS
     pace = (turn_bytes + passes - 1) // passes
     for index in range(passes):
@@ -47,7 +73,7 @@ def _integer_product(op: Record, rows: int, task: int) -> None:
         ahead = _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes
         row = index * rows // passes
         height, x, far = (index + 1) * rows // passes - row, row_of(op.x, op.x_stride, row), at(panels, ahead)
-        out = at(row_of(op.out, op.out_stride, row), task * TASK_COLUMNS)
+        out = at(row_of(op.out, op.out_stride, row), task * _TASK_COLUMNS)
         if op.storage == INT8:
             values = int16s(op.x + 4 * (op.x_stride * row + LANES))
             int8_tile(height, values, 2 * op.x_stride, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
@@ -79,5 +105,5 @@ def linear(op: Record, rows: int, task: int) -> None:
     if op.bias:
         for row in range(rows):
             out = row_of(op.out, op.out_stride, row)
-            for i in range(task * TASK_COLUMNS, (task + 1) * TASK_COLUMNS, LANES):
+            for i in range(task * task_columns(op, rows), (task + 1) * task_columns(op, rows), LANES):
                 store(out, i, load(out, i) + load(floats(op.bias), i))

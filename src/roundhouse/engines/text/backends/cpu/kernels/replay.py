@@ -7,7 +7,7 @@ ends when its tasks are done, not when all threads arrive, so a thread that is l
 from roundhouse.engines.text.backends.cpu import records
 from roundhouse.engines.text.backends.cpu.kernels import recurrent, rows
 from roundhouse.engines.text.backends.cpu.kernels.attention import attend, store_row
-from roundhouse.engines.text.backends.cpu.kernels.linear import TASK_COLUMNS, linear
+from roundhouse.engines.text.backends.cpu.kernels.linear import linear, task_columns
 from roundhouse.engines.text.backends.cpu.kernels.lora import lora
 from roundhouse.engines.text.backends.cpu.kernels.vector import (
     Record,
@@ -31,7 +31,7 @@ _SPINS = 20_000  # up to a millisecond
 def _count_tasks(op: Record, step: Record, height: int) -> int:
     tasks: int = height
     if op.kind == records.LINEAR and height:
-        tasks = op.span // TASK_COLUMNS
+        tasks = op.span // task_columns(op, height)
     elif op.kind == records.ATTEND:
         tasks = step.tiles * op.kv_heads
     elif op.kind == records.SHIFT:
