@@ -26,9 +26,9 @@ def set_up(extras: str) -> None:
     print(f"Installing Roundhouse{extras} into {VENV} ...", file=sys.stderr, flush=True)
     if not PYTHON.exists() or subprocess.call([PYTHON, "-m", "pip", "--version"], stdout=subprocess.DEVNULL):
         venv.create(VENV, with_pip=True, clear=True, symlinks=os.name != "nt")
-    if subprocess.call(
-        [PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".{extras}"], cwd=ROOT, stdout=sys.stderr
-    ):
+    # The tests import a small part of their libraries, and compiling all of them takes minutes.
+    flags = ["--quiet", *["--no-compile"] * (extras == "[dev]"), "--editable", f".{extras}"]
+    if subprocess.call([PYTHON, "-m", "pip", "install", *flags], cwd=ROOT, stdout=sys.stderr):
         sys.exit("The installation failed; pip's message is above.")
     stamp.write_text(wanted)
 
@@ -50,6 +50,7 @@ def main() -> None:
         set_up("[dev]")
         set_up_llama_server()
         os.chdir(ROOT)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     else:
         set_up("[train]" if sys.argv[1:2] in (["train"], ["data"], ["export"]) else "")

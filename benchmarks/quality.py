@@ -34,14 +34,14 @@ def prose() -> str:
     )
 
 
-def perplexity(runner: Runner, tokens: Sequence[int]) -> float:
-    """Of the second half of each window, as `llama-perplexity` scores."""
+def perplexity(runner: Runner, tokens: Sequence[int], unscored: int = WINDOW // 2) -> float:
+    """Of each window past its first tokens. `llama-perplexity` scores the second half."""
     losses = []
     for first in range(0, len(tokens), WINDOW):
         window = tokens[first : first + WINDOW]
         for start in range(0, WINDOW, STEP):
             targets = window[start + 1 : start + STEP + 1]
-            scored = len(targets) * (start >= WINDOW // 2)
+            scored = len(targets) * (start >= unscored)
             logits = runner.forward([Chunk(window[start : start + len(targets)], start, range(WINDOW // PAGE), scored)])
             if scored:
                 logits = logits - logits.max(axis=1, keepdims=True)

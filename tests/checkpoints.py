@@ -1,6 +1,7 @@
 """Small generated models, saved as `transformers` and PEFT save real ones."""
 
 import json
+import re
 from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
@@ -25,6 +26,7 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+FOUR_BITS = re.compile(r"\.(o|gate|up|down)_proj")  # the matrices that `cpu fp32i4` narrows so far
 GEMMA = {
     "head_dim": 32,
     "query_pre_attn_scalar": 48,
@@ -81,7 +83,9 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
         if parameter.ndim == 2:
-            parameter.data = grid(parameter.data) if grid and "_proj" in name else on_int8_grid(parameter.data, 1 / 256)
+            parameter.data = (
+                grid(parameter.data) if grid and FOUR_BITS.search(name) else on_int8_grid(parameter.data, 1 / 256)
+            )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))

@@ -33,7 +33,7 @@ def only_segment(spec: ModelSpec, default: str) -> strategy.Segment:
 
 
 def unquantized(segment: strategy.Segment, reason: str) -> tuple[str, str]:
-    """A server's strategy is for all of its models, so one that has no 8-bit form says so rather than refusing."""
+    """A server's strategy is for all of its models, so one that has no quantised form says so rather than refusing."""
     if segment.quantization:
         reason = f"{segment.quantization} is not implemented for this model"
         logging.warning("The model runs as %s %s: %s.", segment.device, segment.dtype, reason)

@@ -28,7 +28,7 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(real, cache):
 def test_int8_perplexity_is_within_one_percent_of_fp32(real, cache):
     tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:10_240]
     assert len(tokens) == 10_240
-    exact, quantized = (perplexity(open_runner(real, cache, each), tokens) for each in ("cpu fp32", "cpu fp32i8"))
+    exact, quantized = (perplexity(open_runner(real, cache, each), tokens, 0) for each in ("cpu fp32", "cpu fp32i8"))
     assert 2 < exact < 40
     assert abs(quantized / exact - 1) < 0.01
 

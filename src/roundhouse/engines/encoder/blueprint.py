@@ -32,7 +32,7 @@ class EncoderBlueprint:
         segment = only_segment(spec, usual)
         self._backend: NativeEncoder | PaddedEncoder
         if (segment.device, segment.dtype) == ("cpu", "fp32") and bert.is_implemented(self._config, paths):
-            strategy = f"cpu fp32{segment.quantization or ''}"
+            strategy = "cpu fp32i8" if segment.quantization else "cpu fp32"
             self._backend = NativeEncoder(spec, host, recipe, self._output, self._items, strategy, reason)
         else:
             self._backend = PaddedEncoder(spec, host, recipe, self._output)

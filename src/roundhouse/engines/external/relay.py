@@ -9,7 +9,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Any
 
 from roundhouse.core.arrays import Array
@@ -96,10 +96,13 @@ class Relay:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        prompts, _, cached, truncated, _ = map(
-            sum, zip(*(astuple(task.result()) for task in tasks[:: request.n]), strict=True)
+        firsts = [task.result() for task in tasks[:: request.n]]  # each prompt counts once
+        yield Usage(
+            prompt_tokens=sum(each.prompt_tokens for each in firsts),
+            completion_tokens=sum(task.result().completion_tokens for task in tasks),
+            cached_tokens=sum(each.cached_tokens for each in firsts),
+            truncated_tokens=sum(each.truncated_tokens for each in firsts),
         )
-        yield Usage(prompts, sum(task.result().completion_tokens for task in tasks), cached, truncated)
 
     async def _choice(self, request: Generate, index: int, body: Json, emit: Callable[[Event], None]) -> Usage:
         route = "completions" if request.messages is None else "chat/completions"

@@ -19,6 +19,7 @@ from roundhouse.engines.text.backends.cpu.quantize import to_int4
 from roundhouse.engines.text.batch import PAGE, Chunk
 from roundhouse.engines.text.floats import widen
 from tests.checkpoints import (
+    FOUR_BITS,
     files_of,
     logits_of,
     make_adapter,
@@ -82,7 +83,7 @@ def test_four_bits_on_each_path(forced, tmp_path, cache):
     model, tokens = reference(make_model(tmp_path, "qwen2", grid=on_int4_grid, num_hidden_layers=1)), some_tokens(100)
     exact = reference_logits(model, tokens)
     for name, module in model.named_modules():
-        if name.endswith("_proj"):
+        if FOUR_BITS.search(name):
             module.register_forward_pre_hook(rounded)
     expected, logits = reference_logits(model, tokens), logits_of(open_runner(tmp_path, cache, "cpu fp32i4"), tokens, 7)
     # The float16 cache tips a few roundings the other way; still, it must be far nearer than rounding is to none.

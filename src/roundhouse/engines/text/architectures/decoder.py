@@ -58,7 +58,7 @@ class Sizes:
         qkv = tuple((f"{attention}.{name}_proj", count * self.head_width) for name, count in heads.items())
         return Layer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            qkv=Linear(width, qkv, biases[0]),
+            qkv=Linear(width, qkv, biases[0], delicate=True),
             rope=rope,
             attention=Attention(index, self.heads, self.kv_heads, self.head_width, window),
             out=Linear(self.heads * self.head_width, ((f"{attention}.o_proj", width),), biases[1]),
