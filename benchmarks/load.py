@@ -16,7 +16,7 @@ from typing import Any
 Chat = list[dict[str, str]]
 
 _WORDS = [word for _, text in sorted(topics.items()) for word in text.split() if word.strip(",.").isalpha()]
-_ESSAY = "Write a long, detailed essay for beginners, inspired by these notes:\n\n"
+ESSAY = "Write a long, detailed essay for beginners, inspired by these notes:\n\n"
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Workload:
     words: int  # of each request's own
     max_tokens: int
     shared: int = 0  # words in a system prompt that all requests have
-    task: str = _ESSAY
+    task: str = ESSAY
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 

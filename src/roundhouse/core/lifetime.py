@@ -6,7 +6,6 @@ it instead, it is asked to as well.
 
 import asyncio
 import ctypes
-import gc
 import io
 import os
 import signal
@@ -82,7 +81,6 @@ if sys.platform == "win32":
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
-    gc.set_threshold(20_000)  # Python's 700 is less than a few open requests hold, so it would scan them over and over
     if sys.platform == "win32":
         asyncio.run(main)
     else:

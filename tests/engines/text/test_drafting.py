@@ -25,6 +25,9 @@ class Known(Costs):
     def observe(self, rows, seconds):
         pass
 
+    def fade(self):
+        pass
+
 
 def drafter(folder=None, cache=None, *, row=0.001, draft_cost=0.01, **options):
     made = Drafter(folder and DraftModel(open_runner(folder, cache, "cpu fp32i8", **options), VOCABULARY))
@@ -73,6 +76,13 @@ def test_a_good_draft_model_saves_most_steps(tiny, cache):
     bench = Bench(tiny, cache, drafter(tiny, cache))
     run(bench, Generate(prompts=[some_tokens(300)], max_tokens=90, stops=ENDLESS))
     assert bench.steps < 25
+
+
+def test_a_draft_model_is_tried_before_its_cost_is_known(tiny, cache):
+    made = drafter(tiny, cache)
+    made.model.costs = Costs()
+    [events] = run(Bench(tiny, cache, made), Generate(prompts=[[5, 6]], max_tokens=4, stops=ENDLESS))
+    assert events[-1].accepted_tokens == 2
 
 
 @pytest.mark.parametrize("cause", ["it is wrong", "it is slow", "rows are dear"])

@@ -23,7 +23,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     config.only("auto_map", {})
     config.only("quantization_config")
     text = Config(config.name, config.get("text_config", {}) if config.get("model_type") == "gemma3" else config.values)
-    config = Config(config.name, {**_USUAL, **text.values})
+    config = Config(config.name, {**_USUAL, **text.values, "hidden_act": None})  # which Gemma does not read
     checkpoint.forget([name for name in checkpoint if re.match(r"(model\.)?(vision_tower|multi_modal_proj)", name)])
     config.only("hidden_activation", "gelu_pytorch_tanh")
     sizes, bias = Sizes(config, head_width=256), config.flag("attention_bias")

@@ -9,10 +9,14 @@ class Costs:
     """A step waits for the weights to be read, or for each row's arithmetic, whichever takes longer."""
 
     def __init__(self) -> None:
-        self._reading, self._row, self._steps = 1.0, 0.25, 0
+        self._reading, self._row, self._steps = 4e-6, 1e-6, 0  # what has never run looks worth a try
 
     def seconds(self, rows: int) -> float:
         return math.pow(self._reading**_BEND + (rows * self._row) ** _BEND, 1 / _BEND)
+
+    def fade(self) -> None:
+        """So that what once was too slow is tried again in time."""
+        self._reading, self._row = self._reading * 0.999, self._row * 0.999
 
     def observe(self, rows: int, seconds: float) -> None:
         """Each of the two is corrected by its share in this step. One stalled step moves them only a little."""

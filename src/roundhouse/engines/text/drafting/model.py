@@ -32,6 +32,7 @@ class DraftModel:
 
     def age(self) -> None:
         self._tried, self._right = self._tried * _MEMORY, self._right * _MEMORY
+        self.costs.fade()
 
     def score(self, drafted: int, accepted: int) -> None:
         self._tried, self._right = self._tried + min(drafted, accepted + 1), self._right + accepted

@@ -75,7 +75,9 @@ class TritonStage(TorchStage):
 
     def _capture(self, shape: Shape) -> Callable[[], Tensor]:
         """A step can run twice, since it only stores the same keys again. The first time compiles its kernels."""
-        self._launch(shape)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            self._launch(shape)
         graph = torch.cuda.CUDAGraph()
         # Other threads may attach adapters meanwhile. The graphs share their memory: only one's result is ever live.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
