@@ -33,9 +33,15 @@ def main(scratch, capability="86", dtype="bf16", head_width="128"):
             name: "constexpr" if name in constants else mangle_type(value)
             for name, value in zip(kernel.arg_names, arguments, strict=True)
         }
+        addresses = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
+        aligned = {  # as a launch tells the compiler, which then stages loads in shared memory
+            (each.num,): [["tt.divisibility", 16]]
+            for each, value in zip(kernel.params, addresses, strict=True)
+            if type(value) is int and value % 16 == 0 and not (each.is_constexpr or each.do_not_specialize)
+        }
         if (key := repr((types, constants))) not in built:
             built.add(key)
-            source = triton.compiler.ASTSource(kernel, types, constants)
+            source = triton.compiler.ASTSource(kernel, types, constants, aligned)
             compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
             assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY, (key, compiled.metadata.shared)
             print(kernel.__name__)

@@ -183,7 +183,10 @@ def test_ollama_manages_models(server):
     assert client.chat("twin", [], keep_alive=0).done_reason == "unload" and "twin" not in loaded()
     assert client.delete("twin").status == "success"
     assert [each.status for each in client.pull(f"hf.co/{MINI}", stream=True)][-1] == "success"
-    assert client.embed(MINI, "Hi").embeddings and "twin" not in [each.model for each in client.list().models]
+    assert client.pull(f"hf.co/{MINI}", insecure=True).status == "success"
+    assert client.embed(f"hf.co/{MINI}", "Hi").embeddings and "twin" not in [
+        each.model for each in client.list().models
+    ]
     with pytest.raises(ollama.ResponseError, match="pulls from Hugging Face"):
         client.pull("llama3")
 
@@ -255,6 +258,41 @@ def test_responses(server):
     for gone in (first.id, second.id):
         with pytest.raises(openai.NotFoundError):
             responses.create(model="m", input="a", previous_response_id=gone)
+
+
+def test_what_coding_agents_and_chat_apps_send(server):
+    edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+    body = {"model": "m", "messages": QUESTION, "max_tokens": 32_000, "stop_sequences": ["."], **edits}
+    assert (
+        server.ok("POST", "/v1/messages", body | {"output_config": {"effort": "high"}})["content"][0]["text"]
+        == ANSWER[:-1]
+    )
+    body = {
+        "model": "m",
+        "input": QUESTION,
+        "max_output_tokens": 7,
+        "client_metadata": {"a": "b"},
+        "text": {"verbosity": "low"},
+    }
+    assert server.ok("POST", "/v1/responses", body)["output"][0]["content"][0]["text"] == ANSWER
+    call = {"role": "assistant", "tool_calls": [{"index": 0, "function": {"name": "weather", "arguments": {}}}]}
+    body = {"model": "tiny", "messages": [*QUESTION, call, {"role": "tool", "content": "Snow."}], "stream": False}
+    assert server.ok("POST", "/api/chat", body | {"options": {"num_predict": 1}})["eval_count"] == 1
+
+
+def test_half_of_a_surrogate_pair_is_refused_wherever_it_hides(server):
+    tool = {"name": "f", "parameters": {"description": "\ud800"}}
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}],
+    }
+    for path, fields in (
+        ("chat/completions", {"messages": QUESTION, "tools": [{"function": tool}]}),
+        ("chat/completions", {"messages": [*QUESTION, call, *QUESTION]}),
+        ("chat/completions", {"messages": QUESTION, "guided_json": {"const": "\ud800"}}),
+        ("responses", {"input": "a", "metadata": {"a": "\ud800"}}),
+    ):
+        assert "surrogate" in server.refused(f"/v1/{path}", {"model": "thinker", **fields})
 
 
 def test_a_stored_response_belongs_to_its_key(home, tiny):

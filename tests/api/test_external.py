@@ -101,6 +101,7 @@ def test_a_gguf_embedder(server, inner, tmp_path):
     np.testing.assert_allclose(
         [each.embedding for each in ours.data], [each.embedding for each in theirs.data], atol=2e-3
     )
+    assert len(server.ok("POST", "/api/embed", {"model": "mini", "input": "Bye"})["embeddings"][0]) == 384
 
 
 @needs_llama_server

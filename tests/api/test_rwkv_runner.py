@@ -130,15 +130,18 @@ def test_the_state_cache(runner):
     assert (cached(), cached()) == (0, again)
 
 
-def test_config_merges_and_a_state_comes_and_goes(runner, tmp_path):
+def test_config_merges_and_a_state_comes_and_goes(runner, seven, tmp_path):
     for fields in ({"max_tokens": 3, "top_k": 1}, {"max_tokens": None, "top_p": 1}):
         runner.ok("POST", "/update-config", fields)
     assert runner.ok("POST", "/completions", {"prompt": ""})["usage"]["completion_tokens"] == 3
+    body = {"messages": HELLO, "max_completion_tokens": 5}
+    assert runner.ok("POST", "/chat/completions", body)["usage"]["completion_tokens"] == 5
     runner.ok("POST", "/update-config", {"max_tokens": 500, "top_k": 0})
     plain = complete(runner)
     torch.save({f"blocks.{index}.att.time_state": torch.randn(2, 32, 32) * 3 for index in range(4)}, tmp_path / "s.pth")
     runner.ok("POST", "/update-config", {"state": str(tmp_path / "s.pth")})
-    assert complete(runner) != plain
+    assert (tuned := complete(runner)) != plain
+    assert switch(runner, seven, "cpu fp32 *1 -> cpu fp32")[0] == 200 and complete(runner) == tuned
     assert runner.http("POST", "/update-config", {"state": str(tmp_path / "absent.pth")})[0] == 400
     runner.ok("POST", "/update-config", {"state": ""})
     assert complete(runner) == plain

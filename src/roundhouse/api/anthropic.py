@@ -57,6 +57,7 @@ class ToolBody(Cacheable):
     description: str = ""
     input_schema: dict[str, Any]
     strict: bool = False
+    eager_input_streaming: bool = False
 
 
 class ToolChoice(Body):
@@ -68,6 +69,7 @@ class ToolChoice(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
+    display: str | None = None
 
 
 class Format(Body):
@@ -77,6 +79,7 @@ class Format(Body):
 
 class Output(Body):
     format: Format | None = None
+    effort: str | None = None
 
 
 class CountBody(Cacheable):
@@ -87,6 +90,7 @@ class CountBody(Cacheable):
     tool_choice: ToolChoice = Field(default_factory=lambda: ToolChoice(type="auto"))
     thinking: Thinking | None = None
     output_config: Output = Field(default_factory=Output)
+    context_management: dict[str, Any] | None = None  # which only ever saves tokens
 
     def request(self, **fields: Any) -> Generate:
         turns = [*([Turn(role="system", content=self.system)] if self.system else []), *self.messages]
@@ -107,11 +111,11 @@ class CountBody(Cacheable):
             ],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
+            "chat_template_kwargs": {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"},
             "response_format": shape and {"type": "json_schema", "json_schema": {"schema": shape.shape}},
             "continue_final_message": bool(turns) and turns[-1].role == "assistant",
         }
-        return validate(ChatBody, fields).request()
+        return replace(validate(ChatBody, fields).request(), fits_answer=True)
 
 
 class MessagesBody(CountBody):

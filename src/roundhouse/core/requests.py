@@ -107,6 +107,7 @@ class Generate:
     continue_final: bool = False  # the last message is the start of the answer
     cache_salt: str = ""  # only requests with the same share the prefix cache
     only_count: bool = False  # only the prompt's tokens are wanted, which an engine may find without running it
+    fits_answer: bool = False  # a `max_tokens` that the context has no room for is lowered, not refused
 
     def __post_init__(self) -> None:
         if self.messages is not None:

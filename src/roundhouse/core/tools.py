@@ -1,5 +1,6 @@
 """What a request can ask of an answer's form: tools to call, or a shape to keep to."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ class Tool:
             raise InvalidRequest("A tool's name has 1 to 128 letters, digits, dots, dashes and underscores.", "tools")
         check_text("tools", self.description)
         _check_size("tools", self.parameters)
+        _check_escapes("tools", self.parameters)
 
     def definition(self) -> dict[str, Any]:
         """As OpenAI's API and chat templates have it."""
@@ -60,6 +62,15 @@ class Shape:
             check_list(self.field, self.value, 1, limits.ITEMS)
         for text in self.value if self.kind == "choice" else [self.value]:
             _check_size(self.field, text)
+        if self.kind == "json":
+            _check_escapes(self.field, str(self.value))
+
+
+def _check_escapes(field: str, text: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer reads."""
+    with contextlib.suppress(ValueError, RecursionError):  # whatever reads it says so
+        text = json.dumps(json.loads(text), ensure_ascii=False)
+    check_text(field, text)
 
 
 def _check_size(field: str, text: Any) -> None:
@@ -81,3 +92,4 @@ def check_calls(where: str, calls: object) -> None:
             valid = False
         if not valid:
             raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)
+        _check_escapes(where, call["arguments"])

@@ -152,7 +152,8 @@ class ThreadSlot:
         self._lines.append(_Line(_Turn(self._station, jobs, self._expired), self._ask))
         self._inbox.put(self._lines[-1])
         self._offered = False
-        self._offer()
+        if not jobs[0].bulk:  # more of that would hold up whoever comes next
+            self._offer()
 
     def abandon(self, job: Job) -> None:
         for line in self._lines:
@@ -183,7 +184,7 @@ class ThreadSlot:
     def _done(self, turn: _Turn, outcome: Outcome | None) -> None:
         self._station.stuck -= turn.over
         self._lines.popleft()
-        self._depth = self._deepest if outcome and sum(outcome.seconds) < _QUICK else 1
+        self._depth = min(self._deepest, self._depth + 1) if outcome and sum(outcome.seconds) < _QUICK else 1
         turn.end(outcome)
         self._inbox.put(None) if self._replaced else self._offer()
 

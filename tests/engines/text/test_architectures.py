@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from roundhouse.core.errors import ModelError
+from roundhouse.training.trainer.model import load_model, summed_loss
+from roundhouse.training.trainer.packing import Segment, packs
 from tests.checkpoints import (
     GEMMA,
     LONGROPE,
@@ -129,6 +131,25 @@ def test_the_language_model_of_a_gemma_that_also_sees(tmp_path, cache):
     whole.save_pretrained(tmp_path / "whole")
     logits = logits_of(open_runner(tmp_path / "whole", cache), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(whole, TOKENS), atol=5e-4)
+
+    job = {"model_dir": tmp_path / "whole", "seed": 0, "rank": 4, "alpha": 8, "base": "base"}
+    model = load_model(
+        job | {"load_in_4bit": False, "gradient_checkpointing": False}, torch.device("cpu"), torch.float32
+    )
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(tmp_path / "adapter")
+    runner = open_runner(tmp_path / "whole", cache)
+    logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(tmp_path / "adapter", cache))[0])
+    loss = summed_loss(model, next(packs([Segment(TOKENS, [149])], 512)), torch.float32)
+    assert loss.item() == pytest.approx(-torch.from_numpy(logits[148]).log_softmax(0)[TOKENS[149]].item(), abs=1e-3)
+
+
+def test_gemma_is_never_given_float16_unasked(tmp_path, tiny, cache, monkeypatch):
+    monkeypatch.setattr("roundhouse.engines.text.layout.default_strategy", lambda: ("torch-cpu fp16", ""))
+    folders = (make_model(tmp_path, "gemma3_text", **GEMMA), tiny)
+    assert [open_runner(each, cache, None).layout.strategy for each in folders] == ["torch-cpu bf16", "torch-cpu fp16"]
 
 
 @pytest.mark.parametrize("case", ["gemma3", "phi3"])

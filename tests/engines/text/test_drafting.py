@@ -20,6 +20,7 @@ class Known(Costs):
     """Costs that are given, so that no test depends on a clock."""
 
     def __init__(self, reading, row):
+        super().__init__()
         self._reading, self._row = reading, row
 
     def observe(self, rows, seconds):
@@ -114,6 +115,12 @@ def test_costs_are_learnt_from_noisy_steps(row):
         costs.observe(rows, truth.seconds(rows) * rng.choice([0.9, 1, 1.1] * 20 + [30]))
     for rows in (1, 4, 16):
         assert costs.seconds(rows) == pytest.approx(truth.seconds(rows), rel=0.2)
+    known = costs.seconds(1)
+    for _ in range(300_000):  # hours of a crowd, in which a draft model never runs
+        costs.fade()
+    assert costs.seconds(1) == known / 4
+    costs.observe(1, known)
+    assert costs.seconds(1) == pytest.approx(known)
 
 
 @pytest.mark.parametrize("drafts", [False, True])

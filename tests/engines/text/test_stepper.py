@@ -1,11 +1,13 @@
 """The engine's loop, one step at a time."""
 
 import random
+import shutil
 
 import pytest
 
-from roundhouse.core.events import Delta, Finish, Usage
+from roundhouse.core.events import Delta, Finish, ToolCall, Usage
 from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.tools import Tool, Tools
 from tests.checkpoints import some_tokens
 from tests.steps import ENDLESS, Bench, answer
 
@@ -80,3 +82,23 @@ def test_a_failed_step_ends_its_requests_and_poisons_no_later_one(tiny, cache, m
     _, later = bench.add(request)
     bench.finish()
     assert isinstance(failed[0], ZeroDivisionError) and later == expected
+
+
+def test_an_answer_gets_room_after_a_cut_prompt_and_may_end_with_the_context(tiny, cache):
+    bench = Bench(tiny, cache, kv_cache=4 * 16 * 384)  # a context of 64
+    _, cut = bench.add(Generate(prompts=[some_tokens(99)], truncate_prompt_tokens=-1, stops=ENDLESS))
+    _, fitted = bench.add(Generate(prompts=[some_tokens(50)], max_tokens=9000, fits_answer=True, stops=ENDLESS))
+    bench.finish()
+    assert [(each[-1].prompt_tokens, each[-1].completion_tokens) for each in (cut, fitted)] == [(48, 16), (50, 14)]
+
+
+def test_tools_are_taught_to_a_template_with_no_system_role(tiny, cache, tmp_path):
+    template = (
+        "{% for m in messages %}{{ raise_exception('No system') if m.role == 'system' else m.content }}{% endfor %}"
+    )
+    (shutil.copytree(tiny, tmp_path / "m") / "chat_template.jinja").write_text(template)
+    tools = Tools([Tool("clock")], only="clock")
+    bench = Bench(tmp_path / "m", cache)
+    _, events = bench.add(Generate(messages=[{"role": "user", "content": "Time?"}], tools=tools))
+    bench.finish()
+    assert [(each.name, each.arguments) for each in events if isinstance(each, ToolCall)] == [("clock", "{}")]

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -39,13 +40,17 @@ _VERSION = "0.12.0"  # of Ollama's API. Clients compare it to decide what they m
 _FOR_EVER = 100 * 365 * 86400
 
 
+def _plain_name(model: str) -> str:
+    return model.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+
+
 def add_routes(app: FastAPI, pool: Pool) -> None:
     def named(model: str) -> str:
-        return pool.find(model if model in pool.names else model.removesuffix(":latest")).name
+        return pool.find(model if model in pool.names else _plain_name(model)).name
 
     async def answer(http: Request, body: Generating, request: Any, key: str) -> Response:
         model, seconds = named(body.model), body.seconds_alive()
-        writer = OllamaWriter(body.model, key)
+        writer, request = OllamaWriter(body.model, key), replace(request, fits_answer=True)
         return await converse(pool, http, model, request, writer, body.stream, lambda: pool.keep_alive(model, seconds))
 
     async def only_load(body: Asking, key: str) -> Response:
@@ -144,12 +149,12 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/api/pull")
     async def pull(request: Request) -> Response:
         body = validate(Named, await read_json(request))
-        model = (body.model or body.name).removesuffix(":latest")
-        source = model.removeprefix("hf.co/").removeprefix("huggingface.co/")
+        given = body.model or body.name
+        model = given if given in pool.names else _plain_name(given)
         if (known := pool.names.get(model)) and known.record:
             change = pool.load(model)  # a name's source is changed by a swap, not by a client's habit of pulling
-        elif source.count("/") == 1 and ":" not in source and not source.startswith((".", "/", "~")):
-            change = pool.change(model := source, Change(source, refresh=True))
+        elif model.count("/") == 1 and ":" not in model and not model.startswith((".", "/", "~")):
+            change = pool.change(model, Change(model, refresh=True))
         else:
             raise NotFound(
                 f"Roundhouse pulls from Hugging Face, not from Ollama's library. Write org/name, not {model!r:.100}."

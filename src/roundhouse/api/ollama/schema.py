@@ -86,6 +86,7 @@ class Function(Body):
 
 class CallBody(Body):
     id: str = ""
+    index: int | None = None
     type: Literal["function"] = "function"
     function: Function
 
@@ -161,7 +162,7 @@ class Named(Body):
     model: str = ""
     name: str = ""  # its earlier spelling
     verbose: bool = False
-    insecure: Annotated[bool, only(False)] = False
+    insecure: bool = False  # some clients always send it; TLS is checked all the same
     stream: bool = True
 
 

@@ -1,6 +1,7 @@
 """`/v1/responses`. A request is put as a chat, which checks it."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from roundhouse.api.body import Body, only, read_json, validate
 from roundhouse.api.chats import Writer, converse
 from roundhouse.api.openai.schema import ChatBody, Function, Schema
 from roundhouse.core import limits
+from roundhouse.core.checks import check_text
 from roundhouse.core.errors import RoundhouseError, TooLarge
 from roundhouse.core.events import Accepted, Delta, Event, ToolCall, Usage
 from roundhouse.pool.pool import Pool
@@ -47,6 +49,7 @@ class Item(Body):
     role: str = "user"
     content: Content = ""
     summary: Any = None
+    phase: str | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = "{}"
@@ -64,6 +67,7 @@ class Format(Schema):
 
 class Text(Body):
     format: Format = Field(default_factory=lambda: Format(type="text"))
+    verbosity: str | None = None
 
 
 class Reasoning(Body):
@@ -94,6 +98,9 @@ class ResponsesBody(Body):
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    client_metadata: dict[str, Any] | None = None
+    stream_options: dict[str, Any] | None = None
 
     def chat(self, messages: list[Json]) -> ChatBody:
         choice, shape = self.tool_choice, self.text.format
@@ -123,6 +130,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/v1/responses")
     async def create(request: Request) -> Response:
         body, messages = validate(ResponsesBody, await read_json(request)), list[Json]()
+        check_text("The body", json.dumps(body.model_dump(exclude={"input"}), ensure_ascii=False))  # it is sent back
         if body.previous_response_id:
             _, messages = responses.find(database, owner(request), body.previous_response_id, "previous_response_id")
         _extend(messages, [Item(content=body.input)] if isinstance(body.input, str) else body.input)
@@ -180,7 +188,7 @@ def _extend(messages: list[Json], items: Iterable[Item]) -> None:
 class ResponseWriter(Writer):
     def __init__(self, body: ResponsesBody, keep: Callable[[Json], None]) -> None:
         super().__init__()
-        hidden = {"input", "stream", "include"}
+        hidden = {"input", "stream", "include", "client_metadata", "stream_options"}
         self._head = {"id": f"resp_{secrets.token_hex(24)}", "object": "response", "created_at": int(time.time())}
         self._head |= body.model_dump(exclude=hidden, by_alias=True) | {"error": None, "incomplete_details": None}
         self._keep, self._numbers, self._items = keep, itertools.count(), list[Json]()

@@ -60,10 +60,10 @@ class Runner:
         source = PurePath(self.name.serving[0].source) if self.name else PurePath("rwkv")
         return source.stem if source.suffix in (".pth", ".gguf") else source.name
 
-    async def change(self, change: Change) -> None:
-        def done(task: asyncio.Task[None]) -> None:
+    async def change(self, change: Change, *, deploy: bool = False) -> None:
+        def done(task: asyncio.Task[None]) -> None:  # also if the client has hung up
             if not task.cancelled() and not task.exception():
-                self._first = None
+                self._first, self.deployed = None, self.deployed or deploy
 
         (task := self.pool.change(NAME, change)).add_done_callback(done)
         await asyncio.shield(task)
@@ -86,6 +86,8 @@ class Runner:
         if own.pop("state", "") not in ("", self.name and self.name.serving[0].adapter):
             raise InvalidRequest("A state is a file on the server, so only /update-config can name one.")
         settings = self.settings | own
+        if body.get("max_completion_tokens") and "max_tokens" not in own:
+            del settings["max_tokens"]
         return body | settings | {"model": self.label(), "temperature": max(0.1, settings["temperature"])}
 
     def tuned(self, request: Generate) -> Generate:
@@ -143,11 +145,13 @@ def _add_management(app: FastAPI, runner: Runner, stop: Callable[[], None]) -> N
         if not body.model:
             await runner.unload()
             return reply("success")
+        change, old = _change(body), runner.name and runner.name.serving[0]
+        if old and old.source == change.source and (old.adapter or "").endswith(".pth"):
+            change = replace(change, adapter=old.adapter)  # a tuned state stays with its model
         try:
-            await runner.change(_change(body))
+            await runner.change(change, deploy=body.deploy)
         except RoundhouseError as error:
             raise RoundhouseError(f"failed to load: {error.message}") from None
-        runner.deployed = body.deploy
         return reply("success")
 
     @app.post("/update-config")
@@ -234,7 +238,7 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
             raise InvalidRequest("messages not found")
         body.continue_final_message |= body.messages[-1].prefix and body.messages[-1].role == "assistant"
         details, asked = (await pool.info(model)).details, body.request()
-        if "rwkv" in details and not asked.tools.offered:
+        if "rwkv" in details and not (asked.tools.offered or any(each.tool_calls for each in body.messages)):
             asked = body.as_completion(details).request()
         return await generate(request, model, body, asked, ChatReply)
 

@@ -56,6 +56,8 @@ class Relay:
             "truncate_prompt_tokens": request.truncate,
             "prompt_name": request.prompt_name,
         }
+        if self._llama and request.truncate == -1:  # Ollama's default. A text that does not fit is still refused.
+            del extras["truncate_prompt_tokens"]
         self._refuse(extras if self._llama else {})
         inputs = [each.ids if isinstance(each, Tokens) else each for each in request.inputs]
         answer = await self._upstream.post("embeddings", self._body(input=inputs, encoding_format="float", **extras))

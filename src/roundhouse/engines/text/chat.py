@@ -13,7 +13,7 @@ from roundhouse.core.tools import Tool
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.sandbox import Template
 from roundhouse.engines.text.tokenizer import Tokenizer
-from roundhouse.engines.text.toolcalls import THINK, UNTHINK, for_template, format_of
+from roundhouse.engines.text.toolcalls import THINK, UNTHINK, for_template, format_of, without_system
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -62,12 +62,14 @@ class ChatFormat:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         variables = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
         turns, offered = for_template(self.calls, messages, tools)
-        try:
-            prompt = self._template.render(variables | self._masked({**options, "messages": turns, "tools": offered}))
-            return prompt + str(self._masked(begun))
-        except Exception as error:  # a template can fail in any way that Python can
-            cause = str(error).replace(self._mask, "")[:500]
-            raise InvalidRequest(f"The model's chat template refused these messages: {cause}", "messages") from None
+        causes = []
+        for each in (turns, *(without_system(turns) if tools and not offered else ())):
+            try:
+                given = self._masked({**options, "messages": each, "tools": offered})
+                return self._template.render(variables | given) + str(self._masked(begun))
+            except Exception as error:  # a template can fail in any way that Python can
+                causes.append(str(error).replace(self._mask, "")[:500])
+        raise InvalidRequest(f"The model's chat template refused these messages: {causes[0]}", "messages")
 
     def encode(self, rendered: str) -> list[int]:
         if self._mask not in rendered:

@@ -21,6 +21,8 @@ from roundhouse.engines.text.toolcalls import THINK, UNTHINK
 if TYPE_CHECKING:
     from roundhouse.engines.text.grammar import Grammar
 
+_ROOM = 1024  # tokens left for an answer of no stated length, after a prompt that had to be cut
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -160,10 +162,14 @@ class Intake:
         _check_ids(field, tokens, vocabulary)
 
         answer = 1 if request.max_tokens is None else request.max_tokens
+        if request.fits_answer:
+            answer = max(1, min(answer, context - (len(tokens) if self._continues else 1)))
         if answer >= context:
             raise ContextOverflow(f"max_tokens is {answer}, but the context is {context} tokens in all.", "max_tokens")
         size, fit = len(tokens), context - answer if self._continues else context
         fit = size if request.only_count else fit
+        if keep == -1 and size > fit and request.max_tokens is None and self._continues:
+            fit = context - max(1, min(_ROOM, context // 4))
         if keep is not None:
             tokens = tokens[-min(fit, context if keep == -1 else keep) :]
         if len(tokens) > fit:

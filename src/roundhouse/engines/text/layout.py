@@ -15,6 +15,7 @@ from roundhouse.core.events import Footprint
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.options import read_options
+from roundhouse.engines.text.architectures.decoder import Decoder
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.batch import PAGE
@@ -40,6 +41,8 @@ class Layout:
         model, checkpoint = open_model(self.paths, spec.files)
         self.model, self.recurrent = model, bool(model.states(0))
         self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
+        if not spec.strategy and isinstance(model, Decoder) and model.outgrows_half:
+            self.strategy = self.strategy.replace("fp16", "bf16")
         placed = strategy.place(strategy.parse(self.strategy), model.slots)
         plans = [_checked(StagePlan(model, checkpoint, segment, slots)) for segment, slots in placed]
         self.gpus = {plan.resource: _capacity(plan.resource) for plan in plans if plan.resource != "ram"}
@@ -101,7 +104,8 @@ class Layout:
                 if plan.segment.streamed or plan.segment.quantization:  # one matrix at a time, as it is used
                     growth[plan.resource] += 6 * max(count for count, _ in sizes)
             widths = {(each.inputs, each.outputs) for each in plan.weights() if isinstance(each, Linear)}
-            growth[plan.resource] += plan.pages * plan.page_bytes + 4 * plan.rows * sum(map(sum, widths))
+            (private if plan.triton else growth)[plan.resource] += plan.pages * plan.page_bytes  # taken as it loads
+            growth[plan.resource] += 4 * plan.rows * sum(map(sum, widths))
         if (head := self.plans[-1].resource) != "ram":
             growth[head] += _SAMPLING_BYTES * self.vocabulary
         return Footprint(dict(private), dict(growth), shared, self.gpus)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.engines.text.architectures import rwkv_names
+from roundhouse.engines.text.architectures import gemma, rwkv_names
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.batch import Adapter, Batch, Chunk
 from roundhouse.engines.text.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class Runner:
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
         plans, model = self.layout.plans, self.layout.model
-        tensors = Checkpoint(paths, digests, rwkv_names.official if isinstance(model, Rwkv) else str)
+        tensors = Checkpoint(paths, digests, rwkv_names.official if isinstance(model, Rwkv) else gemma.plain_name)
         tuned = model.tuned(tensors) if isinstance(model, Rwkv) else {}
         lora: Lora = {}
         if "adapter_config.json" in paths:

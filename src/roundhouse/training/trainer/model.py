@@ -45,7 +45,9 @@ def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype)
     )
     if job["gradient_checkpointing"]:
         base.activation_checkpointing_enable({"use_reentrant": False})
-    return _adapted(base, job, target_modules="all-linear", task_type="CAUSAL_LM")
+    sees = hasattr(base.config, "vision_config")  # of such a model, only the language model is served
+    targets = r".*language_model\..*_proj" if sees else "all-linear"
+    return _adapted(base, job, target_modules=targets, task_type="CAUSAL_LM")
 
 
 def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
@@ -68,12 +70,13 @@ def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     tokens, positions, owners, rows, targets = (torch.tensor(each, device=base.device) for each in lists)
     distance = positions[:, None] - positions
     visible = (distance >= 0) & ((owners[:, None] == owners) | (owners == -1))
-    window = getattr(base.config, "sliding_window", None) or len(tokens)
+    config = base.config.get_text_config()
+    window = getattr(config, "sliding_window", None) or len(tokens)
     masks: Any = {
         "full_attention": visible[None, None],
         "sliding_attention": (visible & (distance < window))[None, None],
     }
-    if not getattr(base.config, "layer_types", None):
+    if not getattr(config, "layer_types", None):
         masks = masks["sliding_attention"]
     with torch.autocast(base.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
         outputs = base.model(tokens[None], attention_mask=masks, position_ids=positions[None], use_cache=False)

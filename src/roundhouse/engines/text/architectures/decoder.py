@@ -107,6 +107,8 @@ class Layer:
 
 
 class Decoder:
+    outgrows_half = False  # whether its activations are known to exceed float16
+
     def __init__(
         self, sizes: Sizes, layers: Sequence[Layer], rope: Rope, checkpoint: Checkpoint, tied: bool, scale: float = 1
     ) -> None:

@@ -15,7 +15,8 @@ _USUAL = {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads"
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
+    """Of a tensor of the model or of an adapter, as any version of `transformers` has saved it."""
+    return name.replace("language_model.", "", 1)
 
 
 def read(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -50,6 +51,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     for weight in (each for slot in range(model.slots) for each in model.weights(slot)):
         if isinstance(weight, Norm) and (name := f"{weight.name}.weight") in checkpoint:
             _add_one(checkpoint, name)  # its norms are stored as differences from 1
+    model.outgrows_half = True
     return model
 
 

@@ -76,6 +76,8 @@ class TorchStage:
             each.layer: torch.empty(0, 2, each.kv_heads, each.head_width, device=self._device, dtype=self._dtype)
             for each in plan.attentions()
         }
+        if plan.triton:  # a graph holds their addresses
+            self._grow_caches(plan.pages * PAGE)
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]

@@ -19,7 +19,7 @@ from roundhouse.core.errors import ModelError
 from roundhouse.engines.text.backends.gpu import kernels
 from roundhouse.engines.text.backends.gpu.step import Shape, Step
 from roundhouse.engines.text.backends.pytorch import TorchStage
-from roundhouse.engines.text.batch import PAGE, Adapter, Batch, Chunk
+from roundhouse.engines.text.batch import Adapter, Batch, Chunk
 from roundhouse.engines.text.lora import Lora
 from roundhouse.engines.text.ops import Attention, Linear, Norm
 from roundhouse.engines.text.rope import Rope
@@ -50,7 +50,6 @@ class TritonStage(TorchStage):
     def __init__(self, plan: StagePlan, host: Host) -> None:
         super().__init__(plan, host)
         self.backend = f"torch ({self._device}, Triton)"
-        self._grow_caches(plan.pages * PAGE)  # a graph holds their addresses
         self._step = Step(plan, self._device, self._dtype)
         self._parts = dict(zip((name for linear in plan.adaptable() for name, _ in linear.parts), count()))
         self._tables: WeakKeyDictionary[Adapter, tuple[Tensor, int]] = WeakKeyDictionary()
