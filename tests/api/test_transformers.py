@@ -8,7 +8,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from roundhouse.engines.text.architectures.llama import FAMILIES
+from roundhouse.engines.text.architectures import ARCHITECTURES
 from roundhouse.store.kinds import NATIVE_TEXT
 from tests.checkpoints import edit, make_model
 from tests.samples import data_uri, file_of, photo
@@ -29,7 +29,7 @@ def complete(server, model="gpt2", prompt=PROMPT, **options):
 
 
 def test_the_store_knows_which_types_the_text_engine_has():
-    assert set(NATIVE_TEXT) == set(FAMILIES)
+    assert {*NATIVE_TEXT, "gemma3"} == set(ARCHITECTURES)  # which also sees, so it is native only on request
 
 
 def test_a_causal_model_equals_transformers(server):

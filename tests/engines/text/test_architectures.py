@@ -139,7 +139,7 @@ def test_the_language_model_of_a_gemma_that_also_sees(tmp_path, cache):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
-    model.save_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     runner = open_runner(tmp_path / "whole", cache)
     logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(tmp_path / "adapter", cache))[0])
     loss = summed_loss(model, next(packs([Segment(TOKENS, [149])], 512)), torch.float32)

@@ -6,7 +6,7 @@ from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.ops import Architecture
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     **dict.fromkeys(llama.FAMILIES, llama.read),
     "phi3": phi.read,
     "gemma3_text": gemma.read,
@@ -16,8 +16,8 @@ _ARCHITECTURES = {
 
 def read_architecture(config: Config, checkpoint: Checkpoint) -> Architecture:
     kind = str(config.get("model_type"))
-    if kind not in _ARCHITECTURES:
-        raise ModelError(f"The model's type is {kind!r}; Roundhouse runs {', '.join(_ARCHITECTURES)}.")
-    model = _ARCHITECTURES[kind](config, checkpoint)
+    if kind not in ARCHITECTURES:
+        raise ModelError(f"The model's type is {kind!r}; Roundhouse runs {', '.join(ARCHITECTURES)}.")
+    model = ARCHITECTURES[kind](config, checkpoint)
     checkpoint.verify([model.embedding, *(weight for slot in range(model.slots) for weight in model.weights(slot))])
     return model
