@@ -37,7 +37,7 @@ class Contestant:
             status = [Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True))]
         peak = sum(int(size) for each in status for size in re.findall(r"VmHWM:\s+(\d+)", each)) / 1024
         return [
-            {"rate": each.rate, "tokens": each.tokens, "gap": np.percentile(each.gaps, 99), "memory": peak}
+            {"rate": each.rate, "tokens": each.tokens, "gap": float(np.percentile(each.gaps, 99)), "memory": peak}
             for each in runs
         ]
 

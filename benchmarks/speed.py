@@ -51,8 +51,10 @@ CASES = [
 ]
 
 
-def _short(workload: load.Workload) -> load.Workload:
+def _short(workload: load.Workload, size: str = "360M") -> load.Workload:
     """In a trial each client asks once, unless later requests reuse a prefix or the speed depends on the text."""
+    if size != "360M":  # on which the peers would take hours
+        workload = replace(workload, words=workload.words // 4, max_tokens=workload.max_tokens // 4)
     return workload if workload.shared or workload.task != load.ESSAY else replace(workload, requests=workload.clients)
 
 
@@ -79,7 +81,7 @@ class Benchmark:
         def measure(peer: Contestant) -> float:
             began, rates = time.monotonic(), []
             while time.monotonic() - began < _TRIAL_SECONDS:
-                rates.append(peer.run(_short(workload), seed=-1)[0]["rate"])
+                rates.append(peer.run(_short(workload, case.size), seed=-1)[0]["rate"])
             return max(rates)
 
         def trial(peer: Contestant) -> float:

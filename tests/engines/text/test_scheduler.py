@@ -65,7 +65,7 @@ def test_a_long_prompt_does_not_hold_up_decoding():
     scheduler.add(talking)
     step(scheduler)
     scheduler.add(Sequence([2] * 100))
-    assert [len(chunk.tokens) for _, chunk in step(scheduler)] == [1, 33]
+    assert [len(chunk.tokens) for _, chunk in step(scheduler)] == [1, 17]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

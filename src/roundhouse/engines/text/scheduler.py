@@ -53,7 +53,8 @@ _RANK = attrgetter("bulk")
 class Scheduler(Generic[S]):
     """First come, first served, with bulk work behind the rest.
 
-    A step gives each running sequence one token, and shares out `prefill` more.
+    A step gives each running sequence one token, and shares out `prefill` more: half as many while an answer waits
+    for its next token.
     """
 
     def __init__(self, pages: int, prefill: int, max_running: int, short: int = 2**62) -> None:
@@ -72,7 +73,8 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[tuple[S, Chunk]]:
         """The next step, booked as done: the caller must run it, or throw this scheduler away."""
         work: list[tuple[S, Chunk]] = []
-        budget = self._prefill
+        talking = any(each.computed + 1 == len(each.tokens) and not each.bulk for each in self.running)
+        budget = self._prefill // 2 if talking else self._prefill
         for sequence in [each for each in self.running if len(each.tokens) > self._short and not each.long]:
             self._requeue(sequence)
         while (budget and self._admit(len(work))) or len(work) < len(self.running):

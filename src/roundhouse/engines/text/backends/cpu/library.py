@@ -21,6 +21,7 @@ from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
 from roundhouse.engines.text import ops
 from roundhouse.engines.text.backends.cpu.isa import Isa, runnable, target_machine
+from roundhouse.engines.text.backends.cpu.memory import release_code
 
 ENTRY = "roundhouse_replay"
 BUILD_STAGES = 40
@@ -42,6 +43,7 @@ class Library:
         self._jit.finalize_object()
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
         self._replay = signature(self._jit.get_function_address(ENTRY))
+        release_code("libllvmlite")  # loading the kernels touched tens of megabytes of it
 
     def replay(self, step: int, thread: int, start: int) -> int:
         """See `kernels/replay.py`. The GIL is released meanwhile."""

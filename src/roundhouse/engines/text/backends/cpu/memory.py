@@ -1,6 +1,7 @@
 """Memory for the kernels."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -35,6 +36,16 @@ def uncache(file: BinaryIO) -> None:
         file.flush()
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def release_code(library: str) -> None:
+    """Let go of a library's code, which comes back by itself if it is ever needed."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            for span, rights, *_, path in map(bytes.split, maps.readlines()):
+                if rights == b"r-xp" and library.encode() in path:
+                    start, stop = (int(each, 16) for each in span.split(b"-"))
+                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def address(array: NDArray[Any]) -> int:

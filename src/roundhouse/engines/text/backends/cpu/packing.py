@@ -1,6 +1,7 @@
 """Weights in the kernels' layouts (drawn in `kernels/`), in one cached file that workers map and share."""
 
 import hashlib
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,11 +72,11 @@ class PackedWeights:
             report(Progress("Packing weights", total, total))
 
         path = cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin"
-        with build_once(path, lambda path: path.stat().st_size == total, write).open("rb") as file:
-            matrices = min(
-                (entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0
-            )
-            self._bytes = map_file(file, matrices)
+        build_once(path, lambda path: path.stat().st_size == total, write)
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        matrices = (entry.offset for each, entry in self._entries.items() if isinstance(each, Linear))
+        self._bytes = map_file(self._file, min(matrices, default=0))
 
     def address(self, weight: Weight) -> int:
         return address(self._bytes) + self._entries[weight].offset
@@ -85,6 +86,15 @@ class PackedWeights:
 
     def storage(self, linear: Linear) -> int:
         return _STORAGE[self._entries[linear].dtype.name]
+
+    def rows(self, embedding: Embedding, tokens: Sequence[int]) -> NDArray[Any]:
+        """Read from the file: through the mapping, each would bring dozens of its neighbours into memory."""
+        entry = self._entries[embedding]
+        rows = np.empty((len(tokens), embedding.width), entry.dtype)
+        for row, token in zip(rows, tokens, strict=True):
+            self._file.seek(entry.offset + token * row.nbytes)
+            self._file.readinto(row)
+        return rows
 
     def table(self, embedding: Embedding) -> NDArray[Any]:
         entry = self._entries[embedding]

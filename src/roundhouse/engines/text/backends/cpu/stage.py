@@ -32,7 +32,7 @@ class CpuStage:
         weights = PackedWeights(plan.checkpoint, plan.weights(), quantization)
         weights.open(host.cache, host.report)
         self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
-        self._table = weights.table(model.embedding) if plan.first else None
+        self._weights = weights
 
         self._plan, self._states = (
             plan,
@@ -73,9 +73,9 @@ class CpuStage:
         return self._states[slot, self._plan.states[name]].copy() if name in self._plan.states else None
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        rows = len(batch.tokens)
-        given = hidden if self._table is None else widen(self._table[batch.tokens]) * self._plan.model.embedding.scale
-        for view, part in zip(self._inputs, np.hsplit(np.asarray(given), len(self._inputs)), strict=True):
+        rows, table = len(batch.tokens), self._plan.model.embedding
+        given = widen(self._weights.rows(table, batch.tokens)) * table.scale if hidden is None else hidden
+        for view, part in zip(self._inputs, np.hsplit(given, len(self._inputs)), strict=True):
             view[:rows] = part
         for table, view in self._angles:
             view[:rows] = table.rows(batch)
