@@ -73,8 +73,8 @@ class CpuStage:
         return self._states[slot, self._plan.states[name]].copy() if name in self._plan.states else None
 
     def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        rows, table = len(batch.tokens), self._plan.model.embedding
-        given = widen(self._weights.rows(table, batch.tokens)) * table.scale if hidden is None else hidden
+        rows, words = len(batch.tokens), self._plan.model.embedding
+        given = widen(self._weights.rows(words, batch.tokens)) * words.scale if hidden is None else hidden
         for view, part in zip(self._inputs, np.hsplit(given, len(self._inputs)), strict=True):
             view[:rows] = part
         for table, view in self._angles:
