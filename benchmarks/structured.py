@@ -17,7 +17,7 @@ from benchmarks import load
 from tests.schemas import SCHEMAS
 from tests.servers import Server
 
-ROUNDS = 10  # each asks once under every schema
+ROUNDS = {16: 10, 1: 3}  # by the number of clients; each asks once under every schema
 
 
 def ask_all(server: Server, clients: int, bodies: list[dict[str, Any]]) -> tuple[list[Any], float]:
@@ -33,9 +33,9 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     with tempfile.TemporaryDirectory() as home, Server(Path(home), f"m={source}") as server:
         shapes = [{"type": "json_schema", "json_schema": {"name": "it", "schema": each}} for each in SCHEMAS]
         ask_all(server, 1, [common | {"response_format": shapes[0], "max_tokens": 2}])
-        for clients in (16, 1):
+        for clients, rounds in ROUNDS.items():
             ratios, valid = [], 0
-            for seed in range(ROUNDS):
+            for seed in range(rounds):
                 bodies = [common | {"seed": seed, "max_tokens": 200, "response_format": each} for each in shapes]
                 answers, held = ask_all(server, clients, bodies)
                 for answer, schema in zip(answers, SCHEMAS, strict=True):
