@@ -7,15 +7,21 @@ from roundhouse.store.home import Home
 from tests.servers import Server
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct", draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(
+    source: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct", draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+) -> None:
     kinds = {"none": {"speculate": False}, "text": {}, "draft": {"draft": draft}}
     with Server(Home.find().path, "--instance", "drafts") as server:
         for name, options in kinds.items():
             server.put(name, source, options=options, kv_cache="256MiB")
-        rounds = [{name: load.rate(server.port, [name], load.Workload(1, 1, 40, 128), seed) for name in kinds} for seed in range(3)]
+        rounds = [
+            {name: load.rate(server.port, [name], load.Workload(1, 1, 40, 128), seed) for name in kinds}
+            for seed in range(3)
+        ]
         for name in ("text", "draft"):
             right, guessed = (server.metric(f"{each}_tokens_total", model=name) for each in ("accepted", "drafted"))
-            print(f"{name}: {load.spread(each[name] / each['none'] for each in rounds)}, {right:.0f} of {guessed:.0f} right")
+            ratios = load.spread(each[name] / each["none"] for each in rounds)
+            print(f"{name}: {ratios}, {right:.0f} of {guessed:.0f} right")
 
 
 if __name__ == "__main__":

@@ -100,4 +100,4 @@ def rate(port: int, models: Sequence[str], workload: Workload, seed: int) -> flo
 def spread(values: Iterable[float], form: str = ".2f") -> str:
     """The median, with the lowest and the highest."""
     ordered = sorted(values)
-    return f"{median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"
+    return f"{median(ordered):{form}}" + f" ({ordered[0]:{form}} to {ordered[-1]:{form}})" * (len(ordered) > 1)

@@ -55,14 +55,23 @@ def write(rows: Sequence[Row], versions: Mapping[str, str]) -> None:
         "![Roundhouse's output tokens a second, as a multiple of the best peer's](speed.svg)",
         f"{machine.cores()} cores of {name[1] if name else platform.machine()} ({isa.choose().name}); "
         f"{', '.join(map(' '.join, programs.items()))}.\n"
-        f"Medians of {len(rows[0].rounds)} rounds, or {len(rows[-1].rounds)} for {rows[-1].size}; "
-        "each pair is Roundhouse / the best peer.",
+        "Figures are medians, and each pair is Roundhouse / the best peer.",
         _table(
-            ["Model", "Workload", "Ratio", "Tokens a second", "Tokens", "99th percentile gap, ms", "Peak MiB"],
+            [
+                "Model",
+                "Workload",
+                "Rounds",
+                "Ratio",
+                "Tokens a second",
+                "Tokens",
+                "99th percentile gap, ms",
+                "Peak MiB",
+            ],
             (
                 [
                     row.model,
                     f"`{row.workload}`",
+                    str(len(row.rounds)),
                     spread(row.ratios),
                     row.medians("rate", ".3g"),
                     row.medians("tokens", ".0f"),
