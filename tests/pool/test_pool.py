@@ -89,8 +89,11 @@ async def test_a_request_keeps_its_version_through_a_swap_and_a_rollback_undoes_
         assert (version, await text_of(events)) == first
     assert first[0] != second[0] and first[1] != second[1]
     await until(lambda: is_gone(pid))
+    assert [await ask(pool, f"m@{each[0]}") for each in (first, second, first)] == [first, second, first]
     await pool.rollback("m")
     assert await ask(pool, "m") == first
+    with pytest.raises(NotFound, match="has no version"):
+        await ask(pool, f"m@{second[0]}")
     with pytest.raises(InvalidRequest, match="no earlier version"):
         await pool.rollback("m")
 

@@ -26,7 +26,7 @@ async def begin(
 ) -> tuple[Events, Headers]:
     """The events, which last as long as `resources`, and the headers for their answer."""
     facts = http.scope["facts"]
-    facts["model"] = pool.find(model).name
+    facts["model"] = pool.named(model).name
     facts["version"], events = await resources.enter_async_context(pool.run(model, request))
     return events, {"X-Roundhouse-Version": facts["version"]}
 

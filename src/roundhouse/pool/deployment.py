@@ -100,6 +100,7 @@ class Deployment:
         self.sizing: asyncio.Task[None] | None = None
         self.spare: Worker | None = None  # the process that sized the model, if it can go straight on to load it
         self.scopes = 0  # pipelines' requests that will call it again, even if no name points at it any more
+        self.kept_until = 0.0  # likewise, since it was asked for by its version
         self.keep_alive: float | None = None  # a client's idle timeout, in place of the names', until it is unloaded
         self.resident = False  # whether its workers are kept up, and restarted if they die
         self.yielding = False  # takes no new lease, since another model waits for its memory

@@ -249,7 +249,8 @@ class Fleet:
         demand = deployment.demand
         if not awaited and not deployment.leases:
             expired = now - deployment.last_used > deployment.idle_timeout
-            if not (demand or deployment.scopes) or (not deployment.loading and (deployment.yielding or expired)):
+            wanted_ = demand or deployment.scopes or now < deployment.kept_until
+            if not wanted_ or (not deployment.loading and (deployment.yielding or expired)):
                 deployment.retire()
         staying = [replica for replica in deployment.replicas if not replica.retiring]
         wanted = demand.workers if demand else 1

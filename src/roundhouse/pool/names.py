@@ -52,6 +52,12 @@ class Name:
             raise ModelError(f"The model {self.name!r} failed to load. 'roundhouse ps' shows its admin why.", "model")
         raise NotFound(f"The model {self.name!r} was removed.", "model")
 
+    def version(self, version: str) -> ModelSpec:
+        specs = {each.spec.version: each.spec for each in self.record.versions} if self.record else {}
+        if version not in specs:
+            raise NotFound(f"The model {self.name!r} has no version {version!r:.40}.", "model")
+        return specs[version]
+
     def without_last_version(self) -> NameRecord:
         """The settings that are part of a version go back with it."""
         assert self.record

@@ -79,7 +79,7 @@ class Pool:
         self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._requests = Requests(self.fleet, self.find, self.metrics, options.max_queue)
-        self.run, self.info = self._requests.run, self._requests.info
+        self.run, self.info, self.named = self._requests.run, self._requests.info, self._requests.named
         self.ports: Ports | None = None
         self._configure()
 
@@ -111,7 +111,7 @@ class Pool:
 
     def keep_alive(self, model: str, seconds: float | None) -> None:
         """Until it is next unloaded, a name's model idles for this long; with None, as its settings say."""
-        for version in self.find(model).serving:
+        for version in self.named(model).serving:
             self.fleet.deployment(version.spec).keep_alive = seconds
 
     def rollback(self, model: str) -> asyncio.Task[None]:

@@ -21,6 +21,8 @@ from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
 from roundhouse.pool.tickets import Ticket
 
+_EARLIER_SECONDS = 60  # for which a version that no longer serves its name stays loaded after it was asked for
+
 
 @dataclass
 class Scope:
@@ -40,22 +42,28 @@ class Requests:
         self._scopes: dict[int, Scope] = {}
         self._numbers = itertools.count()
 
+    def named(self, model: str) -> Name:
+        """A request may ask for `NAME@VERSION`."""
+        return self._find(model.partition("@")[0])
+
     @contextlib.asynccontextmanager
     async def run(self, model: str, request: Question, scope: Scope | None = None) -> AsyncIterator[tuple[str, Events]]:
         """The version that answers, and its events. The version stays loaded until the block ends."""
-        name = self._find(model)
-        with Meter(self._metrics, model) as meter:
+        name = self.named(model)
+        with Meter(self._metrics, name.name) as meter:
             if name.open_requests >= self._max_queue and not scope:  # a pipeline's own queues bound its calls
                 raise Overloaded(f"The model's queue is full: it holds {self._max_queue} requests. Try again shortly.")
             max_time = _max_time(request)
-            ticket, number = self._ticket(name, scope, request.bulk, max_time), None
+            ticket, number = self._ticket(model, scope, request.bulk, max_time), None
             name.open_requests += 1
             try:
                 async with self._fleet.lease(ticket) as lease:
                     assert lease.replica.worker
                     name.has_served = True
                     if isinstance(request, Generate):
-                        request = replace(name.settings.apply(request), adapter=lease.adapter)
+                        request = name.settings.apply(request)
+                    if hasattr(request, "adapter") and request.adapter != lease.adapter:
+                        request = replace(request, adapter=lease.adapter)  # type: ignore[call-arg]
                     if max_time:
                         request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
                     if lease.spec.engine == "pipeline":
@@ -73,7 +81,7 @@ class Requests:
 
     async def info(self, model: str, scope: Scope | None = None) -> ModelInfo:
         """What a name's model is. That is known once it has been loaded, so this may load it."""
-        ticket = self._ticket(self._find(model), scope or Scope(), bool(scope and scope.bulk), None, draws=bool(scope))
+        ticket = self._ticket(model, scope or Scope(), bool(scope and scope.bulk), None, draws=bool(scope))
         if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):
             return known
         async with self._fleet.lease(ticket) as lease:
@@ -95,9 +103,15 @@ class Requests:
                 yield event
 
     def _ticket(
-        self, name: Name, scope: Scope | None, bulk: bool, max_time: float | None, draws: bool = True
+        self, model: str, scope: Scope | None, bulk: bool, max_time: float | None, draws: bool = True
     ) -> Ticket:
-        draw = name.draw() if draws and not (scope and name.name in scope.versions) else 1
+        name = self.named(model)
+        draw = name.draw() if draws and model == name.name and not (scope and model in scope.versions) else 1
+
+        def exact() -> ModelSpec:
+            spec = name.version(model.partition("@")[2])
+            self._fleet.deployment(spec).kept_until = time.monotonic() + _EARLIER_SECONDS
+            return spec
 
         def pinned() -> ModelSpec | None:
             assert scope
@@ -106,7 +120,7 @@ class Requests:
                 deployment.scopes += any(each.versions is scope.versions for each in self._scopes.values())
             return scope.versions[name.name][0] if name.name in scope.versions else None
 
-        wants = pinned if scope else lambda: name.route(draw)
+        wants = exact if model != name.name else pinned if scope else lambda: name.route(draw)
         return Ticket(
             name.name, wants, bulk, callers=scope.callers if scope else (), patience=max_time or limits.QUEUE_SECONDS
         )

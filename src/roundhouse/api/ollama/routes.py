@@ -48,8 +48,12 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     def named(model: str) -> str:
         return pool.find(model if model in pool.names else _plain_name(model)).name
 
+    def asked(model: str) -> str:
+        name, at, version = model.partition("@")
+        return named(name) + at + version
+
     async def answer(http: Request, body: Generating, request: Any, key: str) -> Response:
-        model, seconds = named(body.model), body.seconds_alive()
+        model, seconds = asked(body.model), body.seconds_alive()
         writer, request = OllamaWriter(body.model, key), replace(request, fits_answer=True)
         return await converse(pool, http, model, request, writer, body.stream, lambda: pool.keep_alive(model, seconds))
 
@@ -65,7 +69,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         )
 
     async def vectors(http: Request, body: Asking, request: Embed) -> tuple[list[Any], Usage, dict[str, str]]:
-        model, seconds = named(body.model), body.seconds_alive()
+        model, seconds = asked(body.model), body.seconds_alive()
         async with AsyncExitStack() as resources:
             events, headers = await begin(pool, http, model, request, resources)
             pool.keep_alive(model, seconds)
@@ -83,7 +87,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         body = validate(OllamaGenerate, await read_json(request))
         if not (body.prompt or body.images):
             return await only_load(body, "response")
-        return await answer(request, body, body.request((await pool.info(named(body.model))).chat), "response")
+        return await answer(request, body, body.request((await pool.info(asked(body.model))).chat), "response")
 
     @app.post("/api/embed")
     async def embed(request: Request) -> Response:
