@@ -1,11 +1,19 @@
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
-from roundhouse.training.launch import launch_command
+from roundhouse.training.launch import Program, launch_command
 
 
 def parsed(**given):
-    usual = {"config": "a b/job.toml", "script": None, "processes": 1, "gpu_ids": [], "threads": 8, "port": 1234}
+    usual = {
+        "config": "a b/job.toml",
+        "home": "h",
+        "program": Program("own"),
+        "processes": 1,
+        "gpu_ids": [],
+        "threads": 8,
+        "port": 1234,
+    }
     launch = launch_command(**usual | {"platform": "linux"} | given)
     assert launch.arguments[:2] == ["-m", "accelerate.commands.launch"]
     return launch_command_parser().parse_args(launch.arguments[2:]), launch.environment
@@ -19,12 +27,12 @@ def test_one_cpu_process():
         8,
         "8",
     )
-    assert (flags.module, flags.training_script_args) == (True, ["--config", "a b/job.toml"])
+    assert (flags.module, flags.training_script_args) == (True, ["--home", "h", "--config", "a b/job.toml"])
 
 
 @pytest.mark.parametrize(("gpus", "several"), [([3], False), ([0, 2], True)])
 def test_gpus(gpus, several):
-    flags, environment = parsed(gpu_ids=gpus, processes=len(gpus), script="/x/own.py")
+    flags, environment = parsed(gpu_ids=gpus, processes=len(gpus), program=Program(script="/x/own.py"))
     assert (flags.cpu, flags.multi_gpu, flags.gpu_ids) == (False, several, ",".join(map(str, gpus)))
     assert (bool(flags.module), flags.training_script) == (
         False,

@@ -40,7 +40,8 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
         paths = {"training": body.data, "validation": body.validation}
         data = {part: (Path(path), Path(path).name) for part, path in paths.items() if path is not None}
         try:
-            return JSONResponse(describe(await queue.submit(body.base, body.name, data, body.options)))
+            draft = await queue.text.draft(body.base, body.name, data, body.options, {})
+            return JSONResponse(describe(await queue.submit(draft)))
         except ModelError as error:
             return error_response(error, 400)
 

@@ -30,6 +30,9 @@ class Job:
     promoted: bool = False
     error: str | None = None
     finished: int | None = None
+    kind: Literal["text", "image", "script"] = "text"
+    trained: bool = False  # its trainer has run to the end
+    samples: list[dict[str, Any]] = field(default_factory=list)  # pictures: each one's `name`, `step` and `prompt`
 
     @property
     def open(self) -> bool:

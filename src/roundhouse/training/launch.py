@@ -5,15 +5,34 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Program:
+    """A trainer. A built-in `module` needs only the job's folder and a home with the base's files, wherever they lie.
+    A registered `script` is tied to this machine."""
+
+    module: str | None = None
+    script: str | None = None
+    flag: str = "--config"  # before the path of `job.toml`
+    python: str | None = None  # of the script's own environment
+
+
+@dataclass(frozen=True)
 class Launch:
     arguments: list[str]  # for Python
     environment: dict[str, str]
 
 
 def launch_command(
-    *, config: str, script: str | None, processes: int, gpu_ids: Sequence[int], threads: int, port: int, platform: str
+    *,
+    config: str,
+    home: str,
+    program: Program,
+    processes: int,
+    gpu_ids: Sequence[int],
+    threads: int,
+    port: int,
+    platform: str,
 ) -> Launch:
-    """`script` is a registered trainer, or None for the built-in one. `threads` are shared by the processes."""
+    """`threads` are shared by the processes."""
     each = str(max(1, threads // processes))
     arguments = ["-m", "accelerate.commands.launch", "--num_machines", "1", "--num_processes", str(processes)]
     arguments += ["--num_cpu_threads_per_process", each, "--mixed_precision", "no", "--dynamo_backend", "no"]
@@ -30,5 +49,5 @@ def launch_command(
             arguments += ["--rdzv_backend", "c10d"]
     elif not gpu_ids:
         arguments.append("--cpu")
-    arguments += [script] if script else ["--module", "roundhouse.training.trainer"]
-    return Launch([*arguments, "--config", config], environment)
+    arguments += [program.script] if program.script else ["--module", program.module or "", "--home", home]
+    return Launch([*arguments, program.flag, config], environment)

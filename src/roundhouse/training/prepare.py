@@ -17,7 +17,6 @@ import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.files import replacing
-from roundhouse.engines.text.layout import default_strategy
 from roundhouse.engines.text.opening import open_intake, open_model
 from roundhouse.engines.text.ops import Architecture, Linear
 from roundhouse.store import blobs
@@ -25,6 +24,7 @@ from roundhouse.store.home import Home
 from roundhouse.training.data.examples import read_dataset
 from roundhouse.training.data.holdout import hold_out, identity
 from roundhouse.training.data.tokenized import tokenize
+from roundhouse.training.devices import choose_gpus
 from roundhouse.training.options import Options
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 200, 10  # small datasets are repeated until the optimiser has had its turns
@@ -75,7 +75,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": digest}
     job = {"model_dir": "base", "train_file": "train.jsonl", "examples_file": "examples.jsonl", "output_dir": "adapter"}
-    job = {key: str(folder / name) for key, name in job.items()} | provenance | settled["options"]
+    job |= provenance | settled["options"]
     with replacing(folder / "job.toml") as out:
         tomli_w.dump({key: value for key, value in job.items() if value is not None}, out)
     tokens = sum(len(each.labels) for each in segments) * settled["options"]["epochs"]
@@ -84,14 +84,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
 
 
 def _settle(options: Options, model: Architecture, steps: int, lengths: list[int]) -> dict[str, Any]:
-    gpus = options.gpu_ids
-    if gpus is None:
-        gpus = list(range(options.processes or 1)) if default_strategy()[0].startswith("cuda") else []
-    capacity = {}
-    if gpus:
-        from roundhouse.engines.text.backends.pytorch import gpu_capacity
-
-        capacity = {f"cuda:{gpu}": gpu_capacity(f"cuda:{gpu}") for gpu in gpus}
+    gpus, capacity = choose_gpus(options.gpu_ids, options.processes)
     processes, pack = len(gpus) or options.processes or 1, options.pack_tokens or (2048 if gpus else 512)
     table = model.embedding
     linears = [each for slot in range(model.slots - 1) for each in model.weights(slot) if isinstance(each, Linear)]

@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from roundhouse.core import lifetime
 from roundhouse.core.errors import RoundhouseError, from_code
 from roundhouse.core.keeper import keeping
 from roundhouse.store.home import Home
-from roundhouse.training.launch import launch_command
+from roundhouse.training.launch import Program, launch_command
 
+_PYTHON = (sys.executable, "-P")
 _NEW_RUN = b"--- a new run ---\n"
 _SIGNAL = r"died with <Signals\.\w+|Signal \d+ \(SIG(?!TERM)\w+\) received"  # in accelerate's words, or torchrun's
 
@@ -30,13 +31,13 @@ class Crash(RoundhouseError):
 
 @contextlib.asynccontextmanager
 async def _kept(
-    arguments: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int | None = None
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int | None = None
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """When the block ends, the process and all that it started are gone."""
     with (folder / "log.txt").open("ab", buffering=0) as log:
         log.write(_NEW_RUN)
         process = await asyncio.create_subprocess_exec(
-            *keeping([sys.executable, "-P", *arguments], idle=True),
+            *keeping(command, idle=True),
             stdin=asyncio.subprocess.PIPE,
             stdout=stdout or log,
             stderr=log,
@@ -52,9 +53,10 @@ async def _kept(
         await process.wait()
 
 
-async def prepare(home: Home, folder: Path) -> dict[str, Any]:
-    arguments = ["-m", "roundhouse.training.prepare", str(home.path), str(folder)]
-    async with _kept(arguments, folder, {}, asyncio.subprocess.PIPE) as process:
+async def prepare(module: str, home: Home, folder: Path) -> dict[str, Any]:
+    """The module prints a summary or an error as JSON."""
+    command = [*_PYTHON, "-m", module, str(home.path), str(folder)]
+    async with _kept(command, folder, {}, asyncio.subprocess.PIPE) as process:
         assert process.stdout
         output = await process.stdout.read()
     if not output:
@@ -66,13 +68,19 @@ async def prepare(home: Home, folder: Path) -> dict[str, Any]:
 
 
 async def train(
-    folder: Path, options: Mapping[str, Any], script: str | None, cores: int, report: Callable[[dict[str, Any]], None]
+    home: Home,
+    folder: Path,
+    options: Mapping[str, Any],
+    program: Program,
+    cores: int,
+    report: Callable[[dict[str, Any]], Awaitable[None]],
 ) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = launch_command(
         config=str(folder / "job.toml"),
-        script=script,
+        home=str(home.path),
+        program=program,
         processes=options["processes"],
         gpu_ids=options["gpu_ids"],
         threads=options["threads"] or cores,
@@ -80,25 +88,24 @@ async def train(
         platform=sys.platform,
     )
     # A user's own accelerate settings (DeepSpeed, say) are looked for in HF_HOME, and must not apply here.
-    environment = launch.environment | ({} if script else {"HF_HOME": str(folder), "HF_HUB_OFFLINE": "1"})
+    environment = launch.environment | ({} if program.script else {"HF_HOME": str(folder), "HF_HUB_OFFLINE": "1"})
+    command = [*([program.python] if program.python else _PYTHON), *launch.arguments]
     cause, unread = None, b""
     with (folder / "progress.jsonl").open("w+b", buffering=0) as progress:
-        async with _kept(launch.arguments, folder, environment) as process:
+        async with _kept(command, folder, environment) as process:
             ended, running = asyncio.ensure_future(process.wait()), True
             while running:
                 running = not (await asyncio.wait([ended], timeout=0.25))[0]
                 *lines, unread = (unread + progress.read()).split(b"\n")
                 for facts in filter(None, map(_facts, lines)):
                     cause = cause or facts.get("error")
-                    report(facts)
+                    await report(facts)
     if cause:
         raise RoundhouseError(f"The trainer failed with {cause}")
     if process.returncode:
         words = _last_words(folder)
         killed = process.returncode > 128 or re.match(_SIGNAL, words)
         raise (Crash if killed else RoundhouseError)(f"The trainer ended with status {process.returncode}: {words}")
-    if not (folder / "adapter").is_dir():
-        raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
 
 
 def _facts(line: bytes) -> dict[str, Any] | None:

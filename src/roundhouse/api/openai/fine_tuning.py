@@ -62,9 +62,8 @@ def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
         data = {part: (uploads.path_of(database, each.id), each.filename) for part, each in files.items()}
         labels = body.model_dump(include={"model", "training_file", "validation_file", "metadata"})
         try:
-            return JSONResponse(
-                _job(await queue.submit(body.model, body.suffix, data, options | body.options, **labels))
-            )
+            draft = await queue.text.draft(body.model, body.suffix, data, options | body.options, labels)
+            return JSONResponse(_job(await queue.submit(draft)))
         except ModelError as error:
             return error_response(error, 400)
 

@@ -1,20 +1,17 @@
-"""The training loop. It reads a job's TOML, and appends its progress to `progress.jsonl` beside it."""
+"""The training loop for a text model's adapter."""
 
-import argparse
 import json
 import math
 import time
-import tomllib
-from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from accelerate import Accelerator
 
 from roundhouse.engines.text.labels import Segment
+from roundhouse.store import trees
+from roundhouse.training.ranks import Rank, run_rank, sum_across_processes
 from roundhouse.training.trainer import checkpoints
 from roundhouse.training.trainer.model import choose_dtype, load_model, summed_loss
 from roundhouse.training.trainer.packing import batches, packs
@@ -22,7 +19,10 @@ from roundhouse.training.trainer.packing import batches, packs
 _WARM_UP = 0.05  # of the steps; the rate then falls linearly
 
 
-def train(job: Mapping[str, Any], folder: Path, accelerator: Any, report: Callable[..., None]) -> None:
+def train(rank: Rank) -> None:
+    folder, accelerator, report = rank.folder, rank.accelerator, rank.report
+    job: dict[str, Any] = rank.job | {key: str(folder / rank.job[key]) for key in ("train_file", "output_dir")}
+    job["model_dir"] = str(trees.folder_of(rank.home, rank.files))
     with open(job["train_file"], "rb") as lines:
         segments = [Segment(**json.loads(line)) for line in lines]
     dtype = choose_dtype(job.get("precision"), accelerator.device)
@@ -46,7 +46,7 @@ def train(job: Mapping[str, Any], folder: Path, accelerator: Any, report: Callab
             torch.autograd.backward(part)
             loss += part.detach()
         if accelerator.num_processes > 1:
-            loss = _sum_across_processes(accelerator, parameters, loss)
+            loss = sum_across_processes(accelerator, parameters, loss)
         if not torch.isfinite(torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)):
             raise FloatingPointError(f"the gradient is not finite at step {step}; try a lower learning rate")
         rate = job["learning_rate"] * min(
@@ -68,36 +68,5 @@ def train(job: Mapping[str, Any], folder: Path, accelerator: Any, report: Callab
         checkpoints.save_adapter(model, job, Path(job["output_dir"]))
 
 
-def _sum_across_processes(accelerator: Any, parameters: list[torch.Tensor], loss: torch.Tensor) -> torch.Tensor:
-    """One exchange a step. Processes have different numbers of packs, which DistributedDataParallel cannot take."""
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-    flat: torch.Tensor = accelerator.reduce(torch.cat([loss[None], *(each.flatten() for each in gradients)]), "sum")
-    loss, *pieces = torch.split(flat, [1, *(each.numel() for each in parameters)])
-    for parameter, piece in zip(parameters, pieces, strict=True):
-        parameter.grad = piece.view_as(parameter)
-    return loss
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, required=True)
-    config = parser.parse_args().config
-    transformers.logging.disable_progress_bar()
-    job = tomllib.loads(config.read_text("utf-8"))
-    accelerator = Accelerator(cpu=not job["gpu_ids"])
-    with config.with_name("progress.jsonl").open("a", buffering=1) as progress:
-
-        def report(**facts: object) -> None:
-            if accelerator.is_main_process or "error" in facts:
-                progress.write(json.dumps(facts) + "\n")
-
-        try:
-            train(job, config.parent, accelerator, report)
-        except Exception as error:
-            report(error=f"{type(error).__name__}: {error}")
-            raise
-    accelerator.end_training()
-
-
 if __name__ == "__main__":
-    main()
+    run_rank(train)

@@ -1,0 +1,1 @@
+"""What differs between the kinds of job. `queue.py` does the rest."""

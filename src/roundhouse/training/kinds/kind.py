@@ -1,0 +1,75 @@
+"""What the queue asks of each kind of job."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.settings import Settings
+from roundhouse.store.instance import Version
+from roundhouse.training.jobs import Job, Jobs
+from roundhouse.training.launch import Program
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A job that has been checked, but is not queued yet."""
+
+    job: Job
+    fill: Callable[[Path], None]  # puts its inputs in its new folder; it runs in a thread
+
+
+class Kind(ABC):
+    last_phase: ClassVar[str]  # while `conclude` runs
+    thrift: ClassVar[str]  # how to make do with less memory
+    resumes: ClassVar[bool] = True  # from a checkpoint, so it can be paused, and started again after a crash
+
+    def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, str]) -> None:
+        self._pool, self._store, self._trainers = pool, store, trainers
+        self._home = pool.instance.database.home
+
+    @abstractmethod
+    async def prepare(self, job: Job) -> dict[str, Any]:
+        """Check the data, and write `job.toml`. The summary has `notes`, the `memory` that is needed, the GPUs'
+        `capacity`, and `options` with `processes`, `gpu_ids` and `threads`."""
+
+    @abstractmethod
+    async def program(self, job: Job) -> Program:
+        """What to launch, once the folder is ready for it."""
+
+    async def collect(self, job: Job) -> None:  # noqa: B027
+        """Take up what is new in the folder. A trainer asks for that by reporting `saved`."""
+
+    @abstractmethod
+    async def conclude(self, job: Job) -> str:
+        """Put the result to use, and say what became of it. After a restart, this may run again."""
+
+    async def promote(self, job: Job, split: float | None) -> None:
+        raise InvalidRequest("This job has no version to promote.", "id")
+
+    async def _base(self, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
+        """A served name's own weights and strategy, so that the result shares its workers; or else a source's."""
+        names = self._pool.names
+        if base in names and names[base].record:
+            version = names[base].serving[0]
+        else:
+            settings = names[name].settings if name in names else Settings()
+            version = await self._pool.resolve(Change(base, options=options), settings, lambda _: None)
+        if version.adapter:
+            raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
+        return version
+
+    def _script(self, trainer: str) -> str:
+        if trainer not in self._trainers:
+            raise InvalidRequest(
+                f"No trainer {trainer!r:.80} is registered under [trainers] in the server's config.", "trainer"
+            )
+        return self._trainers[trainer]
+
+
+def new_id() -> str:
+    return f"ftjob-{secrets.token_hex(6)}"

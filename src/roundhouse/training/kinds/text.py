@@ -1,0 +1,122 @@
+"""A text model's adapter: from a table of examples, through the gate, to a name."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
+from roundhouse.core.extras import require
+from roundhouse.core.sizes import show_size
+from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.pool import Change
+from roundhouse.pool.settings import Settings, check_name
+from roundhouse.store import blobs, sources
+from roundhouse.training import gate, run
+from roundhouse.training.jobs import Job
+from roundhouse.training.kinds.kind import Draft, Kind, new_id
+from roundhouse.training.launch import Program
+from roundhouse.training.options import Options
+
+Data = Mapping[str, tuple[Path, str]]
+"""The `training` file and perhaps a `validation` one, each with the name that its owner knows."""
+
+
+class TextKind(Kind):
+    last_phase = "judging"
+    thrift = "lower max_length or pack_tokens"
+
+    async def draft(
+        self, base: str, name: str | None, data: Data, given: Mapping[str, Any], labels: dict[str, Any]
+    ) -> Draft:
+        options, identity = Options.read(given), new_id()
+        name = name or identity.replace("job", "")
+        check_name(name)
+        check_name(_kept_name(name, "0" * 12))
+        for module in ("accelerate", "peft"):
+            require(module, "train", "Training")
+        if options.load_in_4bit:
+            require("bitsandbytes", "qlora", "Training on a 4-bit base")
+        if options.trainer is not None:
+            self._script(options.trainer)
+        for path, label in data.values():
+            if not path.is_file() or path.stat().st_size > limits.DATASET_BYTES:
+                raise InvalidRequest(f"{label} is not a file of at most {show_size(limits.DATASET_BYTES)}.", "data")
+        version = await self._base(base, name)
+        if version.spec.engine != "text":
+            raise InvalidRequest(
+                f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
+                "model",
+            )
+        job = Job(identity, name, version.source, version.spec, dict(given), int(time.time()), labels)
+        return Draft(job, partial(self._write_order, job, data))
+
+    def _write_order(self, job: Job, data: Data, folder: Path) -> None:
+        for part, (path, label) in data.items():
+            suffix = Path(label).suffix if Path(label).suffix[1:].isalnum() else ""
+            shutil.copyfile(path, folder / f"{part}-data{suffix[:10]}")
+        revision = sources.commit_of(self._pool.instance.database, job.base.files)
+        order = {"files": job.base.files, "source": job.source, "revision": revision, "options": job.options}
+        (folder / "order.json").write_text(
+            json.dumps(order | {"data": {part: label for part, (_, label) in data.items()}})
+        )
+
+    async def prepare(self, job: Job) -> dict[str, Any]:
+        summary = await run.prepare("roundhouse.training.prepare", self._home, self._store.folder(job))
+        counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**summary)
+        return summary | {"notes": [*summary["notes"], counts]}
+
+    async def program(self, job: Job) -> Program:
+        if (trainer := job.options.get("trainer")) is None:
+            return Program(module="roundhouse.training.trainer")
+        await asyncio.to_thread(blobs.link_into, self._home, job.base.files, self._store.folder(job) / "base")
+        return Program(script=self._script(trainer))
+
+    async def conclude(self, job: Job) -> str:
+        pool, options = self._pool, Options.read(job.options)
+        if not (self._store.folder(job) / "adapter").is_dir():
+            raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
+        held = [json.loads(line) for line in (self._store.folder(job) / "heldout.jsonl").read_bytes().splitlines()]
+        candidate = (await pool.resolve(self._change(job), Settings(), lambda _: None)).spec
+        job.served_as = _kept_name(job.name, candidate.version)
+        await pool.change(job.served_as, self._change(job, load=False))
+
+        def incumbent() -> ModelSpec:
+            name = pool.names.get(job.name)
+            return name.serving[0].spec if name and name.record else job.base
+
+        if incumbent() == candidate:  # the server was killed just after promoting it
+            job.served_as, job.promoted = job.name, True
+            return f"It is served as {job.name}."
+        while (
+            not job.gate or job.gate["incumbent"]["version"] != incumbent().version
+        ):  # the name may be swapped meanwhile
+            replacing = incumbent() != job.base
+            job.gate = await gate.compare(pool.fleet, job.name, candidate, incumbent(), held, replacing=replacing)
+        if not (job.gate["better"] or options.force):
+            kept = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
+            return f"Not promoted: {job.gate['reason']}. {kept}"
+        await self.promote(job, options.split)
+        return f"Promoted to {job.name}{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}."
+
+    async def promote(self, job: Job, split: float | None) -> None:
+        pool = self._pool
+        has_version = job.name in pool.names and pool.names[job.name].record
+        await asyncio.shield(pool.change(job.name, self._change(job, split=split if has_version else None)))
+        if job.served_as and job.served_as != job.name:
+            with contextlib.suppress(NotFound):
+                await pool.remove(job.served_as)
+        job.served_as, job.promoted = job.name, True
+
+    def _change(self, job: Job, **more: Any) -> Change:
+        return Change(job.source, str(self._store.folder(job) / "adapter"), base=job.base, **more)
+
+
+def _kept_name(name: str, version: str) -> str:
+    return f"{name}{'-' if ':' in name else ':'}{version}"
