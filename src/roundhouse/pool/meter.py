@@ -22,6 +22,8 @@ class Meter:
         if isinstance(error, Exception):
             self._failed(error)
         self._metrics.requests.labels(self._model, self._outcome).inc()
+        if self._outcome == "ok":
+            self._metrics.request_seconds.labels(self._model).observe(time.monotonic() - self._arrived)
 
     async def watch(self, events: Events) -> Events:
         metrics, model, first = self._metrics, self._model, None

@@ -33,6 +33,7 @@ class Metrics:
         self.crashes = counter("worker_crashes", "Workers that died or hung.")
         self.swaps = counter("swaps", "Changes of a name's version.", "outcome")
         self.queue_seconds = histogram("queue_seconds", "From arrival to a lease.")
+        self.request_seconds = histogram("request_seconds", "From arrival to the end of a request that succeeded.")
         self.first_token = histogram("first_token_seconds", "From arrival to the first text.")
         self.token_rate = histogram("tokens_per_second", "A request's speed after its first text.", _RATES)
         self.load_seconds = histogram("load_seconds", "From a worker's start until it serves.")
