@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -25,15 +25,19 @@ FOR_INFERENCE = (
 
 
 class Access:
-    """`for_inference` are the beginnings of the paths that need no admin."""
+    """`for_inference` are the beginnings of the paths that need no admin.
 
-    def __init__(self, app: ASGIApp, guard: "Guard", for_inference: tuple[str, ...]) -> None:
-        self._app, self._guard, self._for_inference = app, guard, for_inference
+    `pages` are the same for everyone and change nothing, so anyone may get them, even by a link on another site.
+    """
+
+    def __init__(self, app: ASGIApp, guard: "Guard", for_inference: tuple[str, ...], pages: Collection[str]) -> None:
+        self._app, self._guard, self._for_inference, self._pages = app, guard, for_inference, pages
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         kind = {"inference": path.startswith(self._for_inference), "open_": path in _OPEN}
-        scope["trusted"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
+        if not (scope["method"] == "GET" and path in self._pages):
+            scope["trusted"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)
 
 

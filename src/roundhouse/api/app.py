@@ -1,6 +1,6 @@
 """Puts the routes and their guards together."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -10,7 +10,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from roundhouse.api import admin, anthropic, jobs, paddle_pipeline, paddlehub, pipelines, scoring
+from roundhouse.api import admin, anthropic, console, datasets, jobs, paddle_pipeline, paddlehub, pipelines, scoring
 from roundhouse.api.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
@@ -26,7 +26,7 @@ from roundhouse.training.queue import Queue
 
 
 def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
-    app = _guarded(guard, FOR_INFERENCE)
+    app = _guarded(guard, FOR_INFERENCE, console.PAGES)
     for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub, responses, anthropic, ollama):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
@@ -34,6 +34,8 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
     fine_tuning.add_routes(app, queue, pool.instance.database)
     jobs.add_routes(app, queue)
     admin.add_routes(app, pool, stop)
+    datasets.add_routes(app, pool)
+    console.add_routes(app)
     _add_metrics(app, pool)
 
     @app.get("/health")
@@ -81,8 +83,8 @@ def _add_metrics(app: FastAPI, pool: Pool) -> None:
         return Response(await status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
 
 
-def _guarded(guard: Guard, for_inference: tuple[str, ...]) -> FastAPI:
-    guards = [Middleware(Exchange), Middleware(Access, guard, for_inference)]
+def _guarded(guard: Guard, for_inference: tuple[str, ...], pages: Collection[str] = ()) -> FastAPI:
+    guards = [Middleware(Exchange), Middleware(Access, guard, for_inference, pages)]
     if origins := guard.options.allowed_origins:
         methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
         guards.insert(0, Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))

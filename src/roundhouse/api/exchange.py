@@ -13,12 +13,18 @@ from roundhouse.core import logs
 from roundhouse.core.errors import fit_to_show
 
 _HUNG_UP = 499  # as nginx logs it
-_POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/jobs")
+_POLLED = (
+    "/health",
+    "/ready",
+    "/metrics",
+    "/admin/models",
+    "/admin/jobs",
+    "/admin/pipelines",
+    "/admin/runs",
+    "/console/",
+)
 _BRIEF = 0.05  # seconds within which most small requests end, and so need no task to watch for a hang-up
-_HEADERS = [
-    (b"x-content-type-options", b"nosniff"),
-    (b"content-security-policy", b"default-src 'none'; frame-ancestors 'none'"),
-]
+_POLICY = b"default-src 'none'; frame-ancestors 'none'"  # unless a page puts its own in the scope
 
 
 class Exchange:
@@ -57,7 +63,12 @@ class Exchange:
             nonlocal status, complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", identity.encode()), *_HEADERS]
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", identity.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                    (b"content-security-policy", scope.get("policy", _POLICY)),
+                ]
             else:
                 complete = not message.get("more_body")
             await send(message)
@@ -78,6 +89,6 @@ class Exchange:
                 if status is None:
                     await error_response(shown, None, scope["path"])(scope, receive, sending)
         finally:
-            if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 503)):
+            if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 304, 503)):
                 seconds = round(time.monotonic() - began, 3)
                 self._log.add({"request_id": identity, **facts, "status": status, "seconds": seconds})

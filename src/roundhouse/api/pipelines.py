@@ -56,6 +56,10 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         ops = [op | timings.means(name, op["name"]) | dict(live.get(op["name"], {})) for op in graph["ops"]]
         return reply({**graph, "ops": ops})
 
+    @app.get("/admin/runs/{name:path}")
+    async def runs(name: str) -> Response:
+        return reply({"runs": pool.metrics.timings.runs(pool.find(name).name)})
+
     @app.get("/admin/traces/{name:path}")
     async def trace(name: str, request: Request) -> Response:
         return reply(pool.metrics.timings.chrome_trace(pool.find(name).name, request.query_params.get("request")))

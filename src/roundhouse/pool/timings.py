@@ -58,6 +58,18 @@ class Timings(Collector):
             },
         }
 
+    def runs(self, model: str) -> list[dict[str, Any]]:
+        """The latest requests, newest first. `failures` counts attempts, of which a later one may have succeeded."""
+        return [
+            {
+                "id": request,
+                "began": trace.began,
+                "seconds": max((sum(span[1:-1]) for span in trace.spans), default=0.0),
+                "failures": sum(span[-1] is not None for span in trace.spans),
+            }
+            for request, trace in reversed(self._latest.get(model, ()))
+        ]
+
     def chrome_trace(self, model: str, request: str | None) -> dict[str, Any]:
         """A request is a process and each attempt a thread, so that no two slices of a row overlap."""
         events: list[dict[str, Any]] = []

@@ -48,12 +48,14 @@ def find_columns(names: Sequence[str], options: Options) -> dict[str, str]:
     else:
         raise InvalidRequest(
             f"It is not clear which columns to learn from. The columns are: {seen or 'none'}. "
-            "Name them with --prompt-column and --answer-column, or with --text-column."
+            "Name them with --prompt-column and --answer-column, or with --text-column.",
+            "columns",
         )
     for role in roles:
         if len(choices := found.get(role, [])) > 1:
             way_out = f"Name one with --{role}-column" if hasattr(options, f"{role}_column") else "Rename the others"
-            raise InvalidRequest(f"The {role} could be any of the columns {', '.join(map(repr, choices))}. {way_out}.")
+            listed = ", ".join(map(repr, choices))
+            raise InvalidRequest(f"The {role} could be any of the columns {listed}. {way_out}.", "columns")
     return {role: found[role][0] for role in roles if found.get(role)}
 
 

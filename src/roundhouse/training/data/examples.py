@@ -11,7 +11,7 @@ from typing import Any
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.training.data.columns import find_columns
-from roundhouse.training.data.records import read_records
+from roundhouse.training.data.records import Records, read_records
 from roundhouse.training.options import Options
 
 Example = dict[str, Any]
@@ -25,6 +25,9 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "u
 class Dataset:
     unit: str
     notes: list[str]
+    columns: list[str]  # the header, or the first record's keys
+    sheets: list[str]
+    roles: Mapping[str, str] = field(default_factory=dict)  # the columns that the first example was read from
     examples: list[tuple[int, Example]] = field(default_factory=list)
     rejects: list[tuple[int, str]] = field(default_factory=list)
 
@@ -34,9 +37,11 @@ class Dataset:
 
 
 def read_dataset(path: Path, options: Options, label: str | None = None) -> Dataset:
+    """`label` is the name that the file's owner knows, whose suffix counts."""
+    records = Records()
     try:
-        records = read_records(path, options)
-        dataset, unused = Dataset(records.unit, records.notes), Counter[str]()
+        read_records(path, Path(label or path).suffix.lower(), options, records)
+        dataset, unused = Dataset(records.unit, records.notes, records.columns, records.sheets), Counter[str]()
         columns_of, unclear = cache(lambda names: find_columns(names, options)), None
         for number, record in records.items:
             try:
@@ -52,13 +57,15 @@ def read_dataset(path: Path, options: Options, label: str | None = None) -> Data
                     unclear = unclear or error
                     raise InvalidRequest(f"its keys are {', '.join(list(record)[:10]) or 'none'}") from None
                 dataset.examples.append((number, _example(record, columns)))
+                dataset.roles = dataset.roles or columns
                 unused.update(name for name, value in record.items() if value and name not in columns.values())
             except InvalidRequest as error:
                 dataset.rejects.append((number, error.message))
         if not dataset.examples:
             raise unclear or InvalidRequest("; ".join(["It has no usable example", *dataset.complaints()]) + ".")
     except InvalidRequest as error:
-        raise InvalidRequest(f"{label or path.name}: {error}", error.field) from None
+        choices = {"columns": records.columns, "sheets": records.sheets}
+        raise InvalidRequest(f"{label or path.name}: {error}", error.field, choices) from None
     if unused:
         dataset.notes.append(f"Not used: the columns {', '.join(map(repr, list(unused)[:30]))}.")
     return dataset

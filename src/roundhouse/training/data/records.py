@@ -31,20 +31,24 @@ class Records:
     unit: str = "line"  # what the numbers count
     items: list[tuple[int, Any]] = field(default_factory=list)  # a dict, or an error that says what is wrong with it
     notes: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    sheets: list[str] = field(default_factory=list)
 
     def add(self, number: int, record: Any) -> None:
         if len(self.items) == limits.DATASET_ROWS:
             raise InvalidRequest(f"It has more than {limits.DATASET_ROWS} rows.")
+        if not self.columns and isinstance(record, dict):
+            self.columns = list(islice(record, limits.DATASET_COLUMNS))
         self.items.append((number, record))
 
 
-def read_records(path: Path, options: Options) -> Records:
+def read_records(path: Path, suffix: str, options: Options, records: Records) -> None:
+    """After a failure, `records` still has the columns and sheets that were found."""
     try:
         _check_size(path.stat().st_size)
         raw = path.read_bytes()
     except OSError as error:
         raise InvalidRequest(f"It cannot be read: {error.strerror}.") from None
-    records, suffix = Records(), path.suffix.lower()
     if raw.startswith(b"PAR1"):
         _read_parquet(raw, records)
     elif raw.startswith(b"PK\x03\x04"):
@@ -57,7 +61,6 @@ def read_records(path: Path, options: Options) -> Records:
             _read_json(text, records)
         else:
             _read_text(text, options, records, prose=suffix in (".txt", ".md", ".text"))
-    return records
 
 
 def _check_size(size: int) -> None:
@@ -152,6 +155,7 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
     if not top:
         return
     start, names = _header(top, options) or max(top, key=lambda row: sum(map(bool, row[1])))
+    records.columns = [name for name in names[: limits.DATASET_COLUMNS] if name]
     find_columns(names, options)  # here, while two columns of one name can still be told apart
     if above := [number for number, _ in top if number < start]:
         records.notes.append(f"The header is {records.unit} {start}; the {len(above)} above it are left out.")
@@ -176,6 +180,7 @@ def _read_workbook(raw: bytes, options: Options, records: Records) -> None:
     try:
         _check_size(sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(raw)).infolist()))
         sheets = {each.title: each for each in openpyxl.load_workbook(io.BytesIO(raw), True, data_only=True).worksheets}
+        records.sheets = list(sheets)
         usable = [name for name, sheet in sheets.items() if _header(islice(rows(sheet), _HEADER_ROWS), options)]
         chosen = options.sheet or (usable[0] if len(usable) == 1 else None if usable else next(iter(sheets)))
         if chosen not in sheets:

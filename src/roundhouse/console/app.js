@@ -1,0 +1,102 @@
+// The frame: which page is shown, and the clock that keeps it current.
+//
+// A page is `{element, open?(query), load?(), draw()}`. It is made once, so what was typed on it outlasts a visit to
+// another. Each turn fetches the models, lets the page `load` what else it needs, and has it `draw`.
+
+import { key } from "./lib/api.js";
+import { h, patch } from "./lib/dom.js";
+import { refresh, server } from "./lib/server.js";
+import { themeButton } from "./lib/theme.js";
+import { unlockPage } from "./lib/unlock.js";
+import { empty, iconButton } from "./lib/widgets.js";
+import { modelsPage } from "./models/page.js";
+import { pipelinesPage } from "./pipelines/page.js";
+import { playgroundPage } from "./playground/page.js";
+import { trainingPage } from "./training/page.js";
+
+const TURN_MS = 1000;
+const PAGES = new Map([
+  ["models", { title: "Models", make: modelsPage }],
+  ["playground", { title: "Playground", make: playgroundPage, forAnyKey: true }],
+  ["training", { title: "Training", make: trainingPage }],
+  ["pipelines", { title: "Pipelines", make: pipelinesPage }],
+]);
+const [main, banner, nav, tools] = ["main", "banner", "pages", "tools"].map((id) => document.getElementById(id));
+let current, timer, working, again, locked;
+
+function route() {
+  const [, asked, query] = location.hash.match(/^#\/(\w*)\??(.*)$/) ?? [];
+  const name = PAGES.has(asked) ? asked : server.admin ? "models" : "playground";
+  const entry = PAGES.get(name);
+  current = server.admin || entry.forAnyKey ? (entry.page ??= entry.make()) : adminsOnly();
+  entry.href = `#/${name}${query ? `?${query}` : ""}`;
+  document.title = `${entry.title} · Roundhouse`;
+  patch(nav, [...PAGES].map(([each, { title, href = `#/${each}` }]) =>
+    h("a", { href, "aria-current": each === name ? "page" : null }, title)));
+  if (main.firstChild !== current.element) {
+    main.replaceChildren(current.element);
+    if (document.activeElement === document.body) main.focus({ preventScroll: true });
+  }
+  current.open?.(new URLSearchParams(query));
+  current.draw();
+}
+
+function adminsOnly() {
+  const way = h("a.button", { href: "#/playground" }, "Open the playground");
+  return { element: empty("This page needs an admin key", "Yours can only put requests to models.", way), draw() {} };
+}
+
+function drawTools() {
+  const forget = () => {
+    key.set(null);
+    location.reload();
+  };
+  const reference = h("a.button.quiet", { href: "docs" }, "API");
+  patch(tools, reference, themeButton(), key.get() && iconButton("lock", "Forget the key", forget));
+}
+
+function lock() {
+  [locked, current, server.admin] = [true, null, true];
+  key.set(null);
+  for (const each of document.querySelectorAll("dialog")) each.close();
+  patch(nav);
+  main.replaceChildren(unlockPage(() => {
+    locked = false;
+    turn();
+  }));
+  main.querySelector("input").focus();
+}
+
+async function turn() {
+  if ((again = working) || locked) return;
+  clearTimeout(timer);
+  working = true;
+  let trouble;
+  try {
+    await refresh();
+    if (!current) route();
+    await current.load?.();
+    current.draw();
+  } catch (error) {
+    if (error.status === 401) lock();
+    else trouble = `${error.message} Trying again…`;
+    if (error.status === undefined) reportError(error);
+  }
+  patch(banner, trouble);
+  drawTools();
+  working = false;
+  if (again) turn();
+  else if (!document.hidden && (server.admin || trouble)) timer = setTimeout(turn, TURN_MS);
+}
+
+addEventListener("changed", turn);
+addEventListener("visibilitychange", turn);
+addEventListener("hashchange", () => {
+  if (current) route();
+  turn();
+});
+// A file that misses its drop zone would otherwise replace the page.
+for (const kind of ["dragover", "drop"]) {
+  addEventListener(kind, (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+}
+turn();

@@ -1,0 +1,86 @@
+// Calls the server's routes, with the key if there is one.
+
+const KEY = "roundhouse-key";
+
+/** Kept for this tab only. */
+export const key = {
+  get: () => sessionStorage.getItem(KEY),
+  set: (value) => (value ? sessionStorage.setItem(KEY, value) : sessionStorage.removeItem(KEY)),
+};
+
+/** A `status` of 0 means that the server did not answer. */
+export class Refusal extends Error {
+  constructor(status, { message, param, op }) {
+    super(message);
+    Object.assign(this, { status, param, op });
+  }
+}
+
+/** Relative to the page, so that the console also works under a proxy's prefix. */
+export const address = (path) => new URL(`.${path}`, document.baseURI).href;
+export const wasStopped = (error) => error.name === "AbortError";
+const authorization = () => (key.get() ? { Authorization: `Bearer ${key.get()}` } : {});
+const unreachable = (message = "The server does not answer.") => new Refusal(0, { message });
+
+function refusal(status, text) {
+  try {
+    return new Refusal(status, JSON.parse(text).error);
+  } catch {
+    return new Refusal(status, { message: `The server answered with status ${status}.` });
+  }
+}
+
+/** `body` is a form, a file or JSON data. Gives the response, or throws a `Refusal`. */
+export async function send(method, path, body, { signal, headers } = {}) {
+  const isJson = body !== undefined && !(body instanceof FormData || body instanceof Blob);
+  const response = await fetch(address(path), {
+    method,
+    signal,
+    headers: { ...authorization(), ...(isJson && { "Content-Type": "application/json" }), ...headers },
+    body: isJson ? JSON.stringify(body) : body,
+  }).catch((error) => Promise.reject(wasStopped(error) ? error : unreachable()));
+  if (!response.ok) throw refusal(response.status, await response.text());
+  return response;
+}
+
+export const call = async (...request) => (await send(...request)).json();
+export const get = (path) => call("GET", path);
+
+/** The values of a streamed answer, in JSON lines or server-sent events. An error among them is thrown. */
+export async function* values(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const broken = (error) => Promise.reject(wasStopped(error) ? error : unreachable("The connection was lost."));
+  for (let rest = "", piece; !(piece = await reader.read().catch(broken)).done; ) {
+    const lines = (rest + piece.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.map((each) => each.replace(/^data: /, "")).filter((each) => each.startsWith("{"))) {
+      const value = JSON.parse(line);
+      if (value.error?.message) throw new Refusal(500, value.error);
+      yield value;
+    }
+  }
+}
+
+export function formOf(fields) {
+  const form = new FormData();
+  for (const [name, value] of Object.entries(fields)) if (value !== undefined) form.append(name, value);
+  return form;
+}
+
+/** Posts a form. Unlike `fetch`, this can tell how much has been sent. */
+export function upload(path, fields, onProgress, signal) {
+  return new Promise((resolve, reject) => {
+    const request = new XMLHttpRequest();
+    request.open("POST", address(path));
+    for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
+    request.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
+    request.onerror = () => reject(unreachable("The upload was cut off."));
+    request.onabort = () => reject(signal.reason);
+    request.onload = () => {
+      if (request.status === 200) resolve(JSON.parse(request.responseText));
+      else reject(refusal(request.status, request.responseText));
+    };
+    signal.addEventListener("abort", () => request.abort());
+    request.send(formOf(fields));
+  });
+}

@@ -1,0 +1,52 @@
+// One streamed answer: getting it, and showing it.
+
+import { send, values, wasStopped } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, duration, number } from "../lib/format.js";
+import { markdown } from "../lib/markdown.js";
+import { chip, copyButton, failure } from "../lib/widgets.js";
+
+export const newAnswer = (model) => ({ model, text: "", reasoning: "", open: true });
+
+/** Fills in `answer`, failures too, and calls `onChange` as it grows. */
+export async function stream(answer, { path, body }, signal, onChange) {
+  const began = performance.now();
+  try {
+    const response = await send("POST", path, { ...body, stream_options: { include_usage: true } }, { signal });
+    answer.version = response.headers.get("X-Roundhouse-Version");
+    for await (const { choices: [choice], usage } of values(response)) {
+      const seconds = (performance.now() - began) / 1000;
+      const { content, reasoning_content: reasoning } = choice?.delta ?? {};
+      answer.text += content ?? "";
+      answer.reasoning += reasoning ?? "";
+      if (content || reasoning) answer.first ??= seconds;
+      if (choice?.finish_reason === "length") answer.ending = "cut off at the token limit";
+      if (usage) Object.assign(answer, { tokens: usage.completion_tokens, seconds });
+      onChange();
+    }
+  } catch (error) {
+    if (wasStopped(error)) answer.ending = "stopped";
+    else answer.error = error;
+  }
+  answer.open = false;
+  onChange();
+}
+
+function figures({ tokens, seconds, first, ending }) {
+  return [
+    tokens && count(tokens, "token"),
+    tokens > 8 && seconds - first > 0.02 && `${number((tokens - 1) / (seconds - first))} tokens/s`,
+    first && `first in ${duration(first)}`,
+    ending,
+  ].filter(Boolean).join(" · ");
+}
+
+export function answerView(answer) {
+  const { model, version, text, reasoning, open, error } = answer;
+  return h("article.answer.stack.tight", { "aria-label": `Answer of ${model}`, "aria-busy": open },
+    h(".row", h("h3", model.split("@")[0]), chip(version)),
+    reasoning && h("details", h("summary", "Reasoning"), h("p.text.muted", reasoning)),
+    h(".markdown", markdown(text)),
+    failure(error),
+    !open && h(".row", h("small", figures(answer)), text && copyButton("quiet", () => text)));
+}

@@ -1,0 +1,25 @@
+// Chooses a model, or one version of it.
+
+import { h } from "../lib/dom.js";
+import { ago, percent } from "../lib/format.js";
+import { offer } from "../lib/forms.js";
+import { modelsFor } from "../lib/server.js";
+
+function choices({ name, version, split, history }) {
+  const exact = (each, note) => [`${name}@${each}`, `${name}@${each} (${note})`];
+  return [
+    [name],
+    ...(split ? [exact(version, percent(1 - split.weight)), exact(split.version, "on trial")] : []),
+    ...history.map((each) => exact(each.version, `earlier, ${ago(each.created)}`)),
+  ];
+}
+
+/** Models that are loaded and say that they do the task come first, and pipelines last. */
+const rank = (model) => (model.engine === "pipeline" ? 2 : model.tasks ? 0 : 1);
+
+export function picker(task, label = "Model") {
+  const select = h("select", { "aria-label": label });
+  select.refresh = (chosen) =>
+    offer(select, modelsFor(task).sort((a, b) => rank(a) - rank(b)).flatMap(choices), chosen ?? undefined);
+  return select;
+}
