@@ -31,11 +31,11 @@ function refusal(status, text) {
 }
 
 /** `body` is a form, a file or JSON data. Gives the response, or throws a `Refusal`. */
-export async function send(method, path, body, { signal, headers } = {}) {
+export async function send(method, path, body, { headers, ...options } = {}) {
   const isJson = body !== undefined && !(body instanceof FormData || body instanceof Blob);
   const response = await fetch(address(path), {
     method,
-    signal,
+    ...options,
     headers: { ...authorization(), ...(isJson && { "Content-Type": "application/json" }), ...headers },
     body: isJson ? JSON.stringify(body) : body,
   }).catch((error) => Promise.reject(wasStopped(error) ? error : unreachable()));

@@ -1,0 +1,76 @@
+// The gate's comparison of a job's result with what it would replace, and what can be done about it.
+
+import { call } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, link, number, percent, sentence } from "../lib/format.js";
+import { dialog, field, form, numeric } from "../lib/forms.js";
+import { addressOf, changed, find } from "../lib/server.js";
+import { button, chip, notice, table, toast } from "../lib/widgets.js";
+import { rollBack, splitControls } from "../models/changes.js";
+
+/** Where the result is now: "serving", "trial", "kept" beside its name, or "replaced" since it was promoted. */
+export function fate({ name, gate, promoted }) {
+  const [model, version] = [find(name), gate?.candidate.version];
+  if (version && model?.split?.version === version) return "trial";
+  if (version && model?.version === version) return "serving";
+  return promoted ? "replaced" : "kept";
+}
+
+function promote({ id, name, gate }) {
+  const present = find(name)?.version;
+  dialog(`Promote to ${name}?`, (close) => {
+    const submit = async ({ split }) => {
+      await call("POST", `/admin/jobs/${id}/promote`, split < 100 ? { split: split / 100 } : {}).finally(changed);
+      close();
+      toast(`Promoted to ${name}.`);
+    };
+    const share = numeric("split", { min: 0.1, max: 100, placeholder: "100" });
+    return form(submit, [
+      h("p", !gate.better && "The gate did not find it better. ",
+        present ? ["You can roll back to ", chip(present), " afterwards."] : `Requests for ${name} will reach it.`),
+      present && field("Percent of the requests", share, "Less than 100 puts it on trial beside the present version."),
+    ], h(".row.end", button("", close, "Cancel"), h("button.primary", "Promote")));
+  });
+}
+
+function actions(job) {
+  const { name, gate } = job;
+  const [where, model] = [fate(job), find(name)];
+  if (where === "trial") return splitControls(model);
+  const [result, rival] = [gate.candidate, gate.incumbent].map(({ version }) => addressOf(version, name));
+  const open = (look, query, text) => h("a.button", { class: look, href: link("playground", query) }, text);
+  const words = {
+    serving: ["It is served as ", h("b", name), "."],
+    kept: result ? ["It is kept as ", h("b", result), "."] : "It has no name now.",
+    replaced: ["It was promoted, but no longer serves ", h("b", name), "."],
+  };
+  const canRollBack = where === "serving" && !model.split && model.history.length > 0;
+  return h(".row.apart", h("p", words[where]), h(".row",
+    canRollBack && button("", () => rollBack(model), "Roll back"),
+    result && rival && open("", { model: rival, beside: result }, "Compare"),
+    result && open(where === "serving" && "primary", { model: result }, "Chat"),
+    where !== "serving" && button(gate.better && "primary", () => promote(job), "Promote")));
+}
+
+/** `sign` is 1 if more is better, and -1 if less is. */
+function measure(label, before, after, show, sign) {
+  const tone = { 1: "better", "-1": "worse" }[Math.sign(sign * (after - before))];
+  return h(".stat", h("small", label), h("b", h("span.muted", show(before), " → "), h("span", { class: tone }, show(after))));
+}
+
+export function gateCard(job) {
+  const { candidate, incumbent, better, reason, compared, samples } = job.gate;
+  const answer = (text, expected) => h("td.text", { class: text?.trim() === expected.trim() && "better" }, text);
+  const row = ({ prompt, expected, incumbent, candidate }) =>
+    [prompt, expected, answer(incumbent, expected), answer(candidate, expected)];
+  const before = incumbent.version === job.base ? "Base" : "Before";
+  return h("section.card.stack.gate", { "aria-label": "The gate" },
+    h(".row.apart", h("h2", "The gate"), h(".row", chip(incumbent.version), "→", chip(candidate.version))),
+    h(".fields",
+      measure("Held-out loss", incumbent.loss, candidate.loss, number, -1),
+      measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1),
+      h(".stat", h("small", "Judged on"), h("b", count(compared, "example")))),
+    notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(reason)}.`),
+    job.status === "succeeded" && actions(job),
+    samples.length > 0 && table("Held-out answers", ["Prompt", "Expected", before, "Trained"], samples.map(row)));
+}

@@ -1,0 +1,100 @@
+// One job: how far it is, what it has learned, and what became of it.
+
+import { call } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { count, duration, link, number, sentence } from "../lib/format.js";
+import { confirm } from "../lib/forms.js";
+import { changed, find } from "../lib/server.js";
+import { badge, bar, button, facts, failure, table } from "../lib/widgets.js";
+import { fate, gateCard } from "./gate.js";
+import { PICTURES } from "./history.js";
+import { lossChart } from "./loss.js";
+
+const NOTES = 200;
+const isOpen = ({ status }) => status === "queued" || status === "running";
+const shareDone = ({ phase, progress }) => (phase === "training" && progress ? progress.step / progress.total_steps : NaN);
+
+export function standing(job) {
+  const share = shareDone(job);
+  if (share >= 0) return badge("running", `${Math.floor(100 * share)}%`);
+  if (job.status !== "succeeded" || !job.gate) return badge(job.status);
+  const words = { serving: "serving", trial: "on trial", kept: "not promoted", replaced: "replaced" };
+  return badge(["serving", "trial"].includes(fate(job)) ? "ready" : "idle", words[fate(job)]);
+}
+
+function cancel({ id, name }) {
+  const act = () => call("POST", `/admin/jobs/${id}/cancel`).finally(changed);
+  confirm(`Stop training ${name}?`, "What it has learned so far will not be served.", "Stop it", act, "danger");
+}
+
+function remove({ id, name }) {
+  const act = async () => {
+    await call("DELETE", `/admin/jobs/${id}`);
+    location.hash = "#/training";
+  };
+  const text = "Its record, log and copy of the data go. A version that is being served stays.";
+  confirm(`Remove this job of ${name}?`, text, "Remove", act, "danger");
+}
+
+function headCard(job) {
+  const { name, source, summary, progress, phase, created, finished } = job;
+  const about = [
+    source && `On ${source}`,
+    summary?.examples && count(summary.examples, "example"),
+    finished && `took ${duration(finished - created)}`,
+  ];
+  const pace = phase === "training" && progress && [
+    `Step ${number(progress.step)} of ${number(progress.total_steps)}`,
+    progress.examples_per_second && `${number(progress.examples_per_second)} examples/s`,
+    progress.seconds_left >= 1 && `${duration(Math.round(progress.seconds_left))} left`,
+  ];
+  const joined = (parts) => parts.filter(Boolean).join(" · ");
+  const drawing = job.kind === "image" && find(job.served_as) && link("playground", { task: "draw", model: job.served_as });
+  return h("section.card.stack.tight", { "aria-label": "Job" },
+    h(".row.apart",
+      h(".row", h("h2", name), standing(job)),
+      h(".row",
+        drawing && h("a.button.primary", { href: drawing }, "Draw"),
+        isOpen(job) ? button("quiet", () => cancel(job), "Stop") : button("quiet", () => remove(job), "Remove"))),
+    h("small", joined(about)),
+    isOpen(job) && [
+      h(".row.apart", h("span", sentence(phase ?? job.status)), pace && h("small.number", joined(pace))),
+      bar("Progress", shareDone(job)),
+    ],
+    failure(job.error));
+}
+
+function samplesCard({ samples }, { pictures }) {
+  const fetched = samples.slice(-PICTURES).filter(({ name }) => pictures.has(name));
+  const picture = ({ name, step, prompt }) =>
+    h("a", { key: name, href: pictures.get(name), download: name, title: "Download" },
+      h("img", { src: pictures.get(name), alt: `${prompt}, at step ${step}` }), h("small", `Step ${number(step)}`));
+  const series = ([prompt, group]) => h(".stack.tight", h("p.text.muted", prompt), h(".pictures", group.map(picture)));
+  return fetched.length > 0 && h("section.card.stack", { "aria-label": "Samples" },
+    h(".row.apart", h("h2", "Samples"), samples.length > PICTURES && h("small", `The latest ${PICTURES}`)),
+    [...Map.groupBy(fetched, ({ prompt }) => prompt)].map(series));
+}
+
+function recordCard(job, { notes }) {
+  const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
+  const rows = notes.slice(-NOTES).map(({ created, message }) => [h("td.number.muted", time(created)), message]);
+  const options = Object.entries(job.summary?.options ?? job.options).filter(([, value]) => value !== null);
+  const shown = options.map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
+  return h("section.card.stack.tight.record", { "aria-label": "Record" },
+    rows.length > 0 && table("Log", ["Time", "Log"], rows),
+    h("details", h("summary", "Settings"), facts({ id: job.id, folder: job.folder, ...Object.fromEntries(shown) })));
+}
+
+export function jobView(job, history, redraw) {
+  const point = (step) => {
+    history.pointed = step;
+    redraw();
+  };
+  return [
+    headCard(job),
+    job.gate && gateCard(job),
+    history.steps.length > 0 && lossChart(history.steps, history.pointed, point),
+    samplesCard(job, history),
+    recordCard(job, history),
+  ].map((card) => card && Object.assign(card, { key: `${job.id} ${card.ariaLabel}` }));
+}

@@ -1,0 +1,59 @@
+// The Training page: the list of jobs, beside one of them or the form for a new one.
+
+import { get } from "../lib/api.js";
+import { h, patch } from "../lib/dom.js";
+import { ago, link } from "../lib/format.js";
+import { icon } from "../lib/icons.js";
+import { empty, progress } from "../lib/widgets.js";
+import { History } from "./history.js";
+import { jobView, standing } from "./job.js";
+import { newJobPanel } from "./new.js";
+
+const LISTED = 100;
+
+export function trainingPage() {
+  const [head, list, view] = [h(".row.apart"), h("nav.jobs", { "aria-label": "Jobs" }), h(".stack")];
+  const fresh = newJobPanel();
+  let jobs, history;
+
+  async function load() {
+    const asked = history;
+    jobs = (await get("/admin/jobs")).jobs.reverse();
+    const job = jobs.find(({ id }) => id === asked?.id);
+    if (job) await asked.update(job);
+    else if (asked) asked.missing = true;
+  }
+
+  const current = (job) => (job.id === history?.id ? "page" : null);
+  const entry = (job) =>
+    h("a", { key: job.id, href: link("training", { job: job.id }), "aria-current": current(job) },
+      h("b.clip", job.name),
+      h(".row.apart", standing(job), h("small", ago(job.created))));
+
+  function chosen() {
+    const job = jobs?.find(({ id }) => id === history.id);
+    if (job) return jobView(job, history, draw);
+    if (!history.missing) return h(".card", progress({ task: "Looking for the job" }));
+    return empty("There is no such job", "It may have been removed.");
+  }
+
+  function draw() {
+    patch(head, h("h1", "Training"), history && h("a.button.primary", { href: "#/training" }, icon("plus"), "New job"));
+    patch(list, jobs?.slice(0, LISTED).map(entry), jobs?.length > LISTED && h("small", `The latest ${LISTED} jobs`));
+    [list.hidden, fresh.element.hidden, view.hidden] = [!jobs?.length, Boolean(history), !history];
+    patch(view, history && chosen());
+    fresh.refresh();
+  }
+
+  return {
+    element: h(".stack", head, h(".training", fresh.element, view, list)),
+    open(query) {
+      const id = query.get("job");
+      if (id === history?.id) return;
+      history?.close();
+      history = id && new History(id);
+    },
+    load,
+    draw,
+  };
+}
