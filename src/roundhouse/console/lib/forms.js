@@ -18,6 +18,7 @@ export function field(label, control, hint) {
 export const input = (name, more) =>
   h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: "false", ...more });
 export const numeric = (name, more) => input(name, { type: "number", step: "any", ...more });
+export const area = (name, rows, text) => h("textarea", { name, rows, required: true }, text);
 export const check = (label, control) => h("label.check", control, label);
 
 /** Gives a `select` these `[value, text]` pairs, and keeps its choice if that is among them. */

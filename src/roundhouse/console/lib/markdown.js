@@ -99,7 +99,8 @@ function blocks(lines, depth) {
     } else if (startsTable()) {
       const [head, , ...rows] = take((each) => each.includes("|"));
       const row = (tag, text) => h("tr", cells(text).map((cell) => h(tag, inline(cell))));
-      found.push(h(".scrolls", h("table", h("thead", row("th", head)), h("tbody", rows.map((each) => row("td", each))))));
+      const body = h("tbody", rows.map((each) => row("td", each)));
+      found.push(h(".scrolls", h("table", h("thead", row("th", head)), body)));
     } else {
       at++;
       found.push(h("p.text", inline([line, ...take((each) => each.trim() && !startsBlock(each))].join("\n"))));

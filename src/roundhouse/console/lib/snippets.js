@@ -37,10 +37,11 @@ function literal(value, indent = "    ") {
   if (value === null || typeof value === "boolean") return { null: "None", true: "True", false: "False" }[value];
   if (typeof value !== "object") return JSON.stringify(value);
   const [inner, isList] = [`${indent}    `, Array.isArray(value)];
-  const items = Object.entries(value).map(([name, each]) => (isList ? "" : `${literal(name)}: `) + literal(each, inner));
+  const item = ([name, each]) => (isList ? "" : `${literal(name)}: `) + literal(each, inner);
+  const items = Object.entries(value).map(item);
   const [open, close] = isList ? "[]" : "{}";
   if (items.join(", ").length < 80) return open + items.join(", ") + close;
-  return `${open}\n${items.map((item) => `${inner}${item},\n`).join("")}${indent}${close}`;
+  return `${open}\n${items.map((each) => `${inner}${each},\n`).join("")}${indent}${close}`;
 }
 
 function python({ path, body, file, saveAs }) {

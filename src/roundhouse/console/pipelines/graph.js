@@ -39,7 +39,9 @@ function activity(op) {
   const failed = attempts(op) - (op.calls.ok ?? 0);
   const busy = [op.running && `${op.running} running`, op.waiting && `${number(op.waiting)} queued`].filter(Boolean);
   const ills = [failed && `${number(failed)} failed`, op.stuck && `${op.stuck} stuck`].filter(Boolean);
-  return h("small.clip", busy.join(", ") || count(attempts(op), "call"), ills.map((ill) => h("span.worse", `, ${ill}`)));
+  return h("small.clip",
+    busy.join(", ") || count(attempts(op), "call"),
+    ills.map((ill) => h("span.worse", `, ${ill}`)));
 }
 
 export function graphCard({ ops }, timings) {
@@ -51,7 +53,9 @@ export function graphCard({ ops }, timings) {
     const after = op.inputs.length ? `, after ${op.inputs.join(" and ")}` : "";
     const look = op.kind === "read" ? "read" : op.running > 0 && "running";
     return h("li.op", { key: op.name, class: look, style: box(x, y, WIDTH, HEIGHT), "aria-label": op.name + after },
-      h(".title", h("b.clip", { title: op.name }, op.name), attempts(op) > 0 && h("span.number", duration(sum(seconds)))),
+      h(".title",
+        h("b.clip", { title: op.name }, op.name),
+        attempts(op) > 0 && h("span.number", duration(sum(seconds)))),
       h("small.clip", { title: nature(op) }, nature(op)),
       op.kind !== "read" && [activity(op), h(".bar", slices(seconds, slowest))]);
   };

@@ -21,12 +21,13 @@ def route(mood):
 Pipeline("triage", route)`;
 
 const welcome = () =>
-  empty("No pipelines yet", "A pipeline is a Python file that chains models and code. Save one on the server, then add it.",
+  empty("No pipelines yet",
+    "A pipeline is a Python file that chains models and code. Save one on the server, then add it.",
     h("pre", { tabindex: 0 }, EXAMPLE), button("primary", () => openSource(), "Add a pipeline"));
 
 function unloaded(model) {
   if (["loading", "ready"].includes(model.state)) return h(".card", progress(model.progress ?? { task: "Loading" }));
-  return empty("It is not loaded", "Its graph shows once it is. A request loads it too.",
+  return empty("It is not loaded", "Its graph shows once it has been. A request loads it too.",
     button("", () => load(model), "Load"));
 }
 
@@ -44,10 +45,10 @@ class Watch {
     changed();
   };
 
-  async update({ name, state, version }) {
+  async update({ name, tasks, version }) {
     if (version !== this.version) [this.version, this.graph] = [version, null];
-    // Asking for the graph would load the pipeline, and looking at a page must not push a model out of memory.
-    if (state === "ready") this.timings.add((this.graph = await get(`/admin/pipelines/${name}`)));
+    // Until its tasks are known, asking for the graph would load it, and a look must not push a model out of memory.
+    if (tasks) this.timings.add((this.graph = await get(`/admin/pipelines/${name}`)));
     this.runs = (await get(`/admin/runs/${name}`)).runs;
     const id = [this.chosen, this.runs[0]?.id].find((id) => id && this.#has(id));
     if (id && id !== this.traced?.id) this.traced = { id, trace: await get(`/admin/traces/${name}?request=${id}`) };

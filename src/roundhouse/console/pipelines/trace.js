@@ -54,6 +54,8 @@ export function traceCard(runs, traced, choose) {
   return h("section.card.stack", { "aria-label": "Trace" },
     h("h2", "Latest requests"),
     runs.length
-      ? h(".traces", h(".runs", runs.slice(0, RUNS).map(entry)), h(".stack", traced && waterfall(traced.id, traced.trace)))
+      ? h(".traces",
+        h(".runs", runs.slice(0, RUNS).map(entry)),
+        h(".stack", traced && waterfall(traced.id, traced.trace)))
       : h("p.hint", "Once a request has run, this shows where its time went."));
 }

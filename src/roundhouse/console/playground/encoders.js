@@ -2,7 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { count, percent, sum } from "../lib/format.js";
-import { dataUri, dropZone, field, input } from "../lib/forms.js";
+import { area, dataUri, dropZone, field, input } from "../lib/forms.js";
 import { bar, copyButton, table } from "../lib/widgets.js";
 
 const COMPARED = 12; // texts in the table of similarities
@@ -10,7 +10,6 @@ const STRIPES = 96;
 const TEXTS = "How do I reset my password?\nI cannot sign in to my account.\nThe parcel arrived two days late.";
 
 const lines = (text = "") => text.split("\n").filter((line) => line.trim());
-const area = (name, text) => h("textarea", { name, rows: 7, required: true }, text);
 const dot = (a, b) => sum(a.map((value, index) => value * b[index]));
 const cosine = (a, b) => dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b));
 const tint = (share, colour = "--hue-0") =>
@@ -29,15 +28,17 @@ function stripes(vector) {
 export const embed = () => ({
   verb: "Embed",
   hint: "Each line becomes a vector. The table will show how alike each pair is.",
-  fields: field("Texts", area("input", TEXTS), "One on each line."),
+  fields: field("Texts", area("input", 7, TEXTS), "One on each line."),
   request: ({ model, input }) => ({ path: "/v1/embeddings", body: { model, input: lines(input) } }),
   async show(response, { input }) {
     const { data, usage } = await response.json();
     const vectors = data.map((each) => each.embedding);
     const first = vectors.slice(0, COMPARED);
     const alike = (value) => h("td.number.alike", { style: tint(0.5 * value) }, value.toFixed(2));
-    const row = (vector, index) =>
-      [h("td", h("span.muted", `${index + 1} `), input[index], stripes(vector)), ...first.map((each) => alike(cosine(vector, each)))];
+    const row = (vector, index) => [
+      h("td", h("span.muted", `${index + 1} `), input[index], stripes(vector)),
+      ...first.map((each) => alike(cosine(vector, each))),
+    ];
     const summary = `${count(vectors.length, "vector")} of ${count(vectors[0].length, "dimension")}`;
     return [
       h(".row.apart", h("h2", summary), copyButton("quiet", () => JSON.stringify(vectors))),
@@ -52,7 +53,7 @@ export const rerank = () => ({
   hint: "The documents will be listed with the most relevant first.",
   fields: [
     field("Query", input("query", { required: true, value: "My delivery is delayed" })),
-    field("Documents", area("documents", TEXTS), "One on each line."),
+    field("Documents", area("documents", 7, TEXTS), "One on each line."),
   ],
   request: ({ documents, ...body }) => ({ path: "/v1/rerank", body: { ...body, documents: lines(documents) } }),
   show: async (response, { documents }) =>
@@ -62,7 +63,8 @@ export const rerank = () => ({
 
 export function classify() {
   const text = h("textarea", { name: "input", rows: 4 }, "The new timetable is a great improvement.");
-  const zone = dropZone("Drop or choose a picture", "For a model that classifies pictures", () => (text.value = ""), "image/*");
+  const hint = "For a model that classifies pictures";
+  const zone = dropZone("Drop or choose a picture", hint, () => (text.value = ""), "image/*");
   text.oninput = () => zone.show((zone.file = null));
   return {
     verb: "Classify",

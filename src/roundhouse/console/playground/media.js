@@ -2,7 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { duration } from "../lib/format.js";
-import { dropZone, field, input, numeric } from "../lib/forms.js";
+import { area, dropZone, field, input, numeric } from "../lib/forms.js";
 import { copyButton, table } from "../lib/widgets.js";
 
 const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
@@ -37,7 +37,7 @@ export const speak = () => ({
   verb: "Speak",
   hint: "The speech will play here.",
   fields: [
-    field("Text", h("textarea", { name: "input", rows: 5, required: true }, "The next train leaves from platform two.")),
+    field("Text", area("input", 5, "The next train leaves from platform two.")),
     h(".fields",
       field("Voice", input("voice", { placeholder: "The model's own" })),
       field("Speed", numeric("speed", { min: 0.25, max: 4, placeholder: "1" }))),
@@ -53,7 +53,7 @@ export const draw = () => ({
   verb: "Draw",
   hint: "The pictures will appear here.",
   fields: [
-    field("Prompt", h("textarea", { name: "prompt", rows: 3, required: true }, "A steam engine at dawn, in watercolour")),
+    field("Prompt", area("prompt", 3, "A steam engine at dawn, in watercolour")),
     field("Negative prompt", input("negative_prompt", { placeholder: "What to keep out" })),
     h(".fields",
       field("Size", input("size", { placeholder: "Such as 512x512" })),

@@ -8,14 +8,20 @@ import { failure, progress } from "../lib/widgets.js";
 import { previewView } from "./preview.js";
 
 const BYTES = 512 * 2 ** 20;
-const ROLES = { prompt: "Prompt column", answer: "Answer column", system: "System column", text: "Or plain text" };
+const CHOICES = {
+  sheet: "Sheet",
+  prompt_column: "Prompt column",
+  answer_column: "Answer column",
+  system_column: "System column",
+  text_column: "Or plain text",
+};
 
 /** `context()` gives the `base` and `options` that bear on which examples fit. `onChange` follows each new report. */
 export function datasetPanel(context, onChange) {
   const hint = "CSV, Excel, JSON, JSON lines, Parquet or text, up to 512 MiB";
   const zone = dropZone("Drop or choose a file of examples", hint, (file) => attempt((signal) => take(file, signal)));
-  const chooser = (name, label) => field(label, h("select", { name, onchange: () => choose(name) }));
-  const choosers = [chooser("sheet", "Sheet"), ...Object.entries(ROLES).map(([r, text]) => chooser(`${r}_column`, text))];
+  const chooser = ([name, label]) => field(label, h("select", { name, onchange: () => choose(name) }));
+  const choosers = Object.entries(CHOICES).map(chooser);
   const selects = choosers.map((each) => each.querySelector("select"));
   const [choices, view] = [h(".fields", { hidden: true }, choosers), h(".stack.tight", { "aria-live": "polite" })];
   const panel = { element: h("section.card.stack", { "aria-label": "Data" }, zone, choices, view), options, review };

@@ -55,7 +55,9 @@ function actions(job) {
 /** `sign` is 1 if more is better, and -1 if less is. */
 function measure(label, before, after, show, sign) {
   const tone = { 1: "better", "-1": "worse" }[Math.sign(sign * (after - before))];
-  return h(".stat", h("small", label), h("b", h("span.muted", show(before), " → "), h("span", { class: tone }, show(after))));
+  return h(".stat",
+    h("small", label),
+    h("b", h("span.muted", show(before), " → "), h("span", { class: tone }, show(after))));
 }
 
 export function gateCard(job) {

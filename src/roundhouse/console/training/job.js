@@ -12,7 +12,7 @@ import { lossChart } from "./loss.js";
 
 const NOTES = 200;
 const isOpen = ({ status }) => status === "queued" || status === "running";
-const shareDone = ({ phase, progress }) => (phase === "training" && progress ? progress.step / progress.total_steps : NaN);
+const shareDone = ({ phase, progress }) => (phase === "training" ? progress?.step / progress?.total_steps : NaN);
 
 export function standing(job) {
   const share = shareDone(job);
@@ -49,12 +49,12 @@ function headCard(job) {
     progress.seconds_left >= 1 && `${duration(Math.round(progress.seconds_left))} left`,
   ];
   const joined = (parts) => parts.filter(Boolean).join(" · ");
-  const drawing = job.kind === "image" && find(job.served_as) && link("playground", { task: "draw", model: job.served_as });
+  const model = job.kind === "image" && find(job.served_as)?.name;
   return h("section.card.stack.tight", { "aria-label": "Job" },
     h(".row.apart",
       h(".row", h("h2", name), standing(job)),
       h(".row",
-        drawing && h("a.button.primary", { href: drawing }, "Draw"),
+        model && h("a.button.primary", { href: link("playground", { task: "draw", model }) }, "Draw"),
         isOpen(job) ? button("quiet", () => cancel(job), "Stop") : button("quiet", () => remove(job), "Remove"))),
     h("small", joined(about)),
     isOpen(job) && [

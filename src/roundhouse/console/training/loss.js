@@ -28,7 +28,9 @@ export function lossChart(steps, pointed, onPoint) {
   };
   const label = `The loss went from ${number(losses[0])} to ${number(losses.at(-1))} by step ${steps.at(-1).step}`;
   return h("section.card.stack.loss", { "aria-label": "Training loss" },
-    h(".row.apart", h("h2", "Training loss"), h("small.number", `${number(losses[shown])} at step ${steps[shown].step}`)),
+    h(".row.apart",
+      h("h2", "Training loss"),
+      h("small.number", `${number(losses[shown])} at step ${steps[shown].step}`)),
     h(".chart", { role: "img", "aria-label": label, onpointermove: point, onpointerleave: () => onPoint() },
       plot(
         svg("path.grid", { d: marks.map((mark) => line([0, 1].map((x) => [x, mark / marks.at(-1)]))).join("") }),

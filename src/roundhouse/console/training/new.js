@@ -81,5 +81,6 @@ export function newJobPanel() {
   const intro = h("p.muted",
     "Teach a model from a table of prompts and answers. The result is judged on rows that it has not seen, ",
     "and served only if it is better.");
-  return { element: h(".stack", intro, data.element, h("section.card", { "aria-label": "Settings" }, settings)), refresh };
+  const element = h(".stack", intro, data.element, h("section.card", { "aria-label": "Settings" }, settings));
+  return { element, refresh };
 }
