@@ -15,7 +15,7 @@ from roundhouse.api.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
 from roundhouse.api.ollama import routes as ollama
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, responses
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses
 from roundhouse.api.openai import routes as openai
 from roundhouse.api.rwkv_runner import routes as rwkv_runner
 from roundhouse.bulk.batches import Batches
@@ -27,7 +27,7 @@ from roundhouse.training.queue import Queue
 
 def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
     app = _guarded(guard, FOR_INFERENCE, console.PAGES)
-    for dialect in (pipelines, openai, embeddings, scoring, audio, paddlehub, responses, anthropic, ollama):
+    for dialect in (pipelines, openai, embeddings, scoring, audio, images, paddlehub, responses, anthropic, ollama):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
     batches.add_routes(app, bulk, pool.instance.database)

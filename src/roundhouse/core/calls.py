@@ -16,6 +16,7 @@ from roundhouse.core.events import (
     Heard,
     Labels,
     ModelInfo,
+    Picture,
     Piece,
     Relevance,
     Result,
@@ -25,7 +26,7 @@ from roundhouse.core.events import (
     Vectors,
 )
 from roundhouse.core.requests import Generate, Question, Sampling, Stops
-from roundhouse.core.tasks import Call, Classify, Embed, Pair, Rerank, Speak, Transcribe, classified
+from roundhouse.core.tasks import Call, Classify, Draw, Embed, Pair, Rerank, Speak, Transcribe, classified, read_size
 from roundhouse.core.uris import read_base64
 
 _SAMPLING = {field.name for field in fields(Sampling)}
@@ -35,6 +36,7 @@ _STOPS = {"stop": "strings", "stop_token_ids": "token_ids", "stop_token_sequence
 _OTHERS = {"chat_template_kwargs": "template_options"} | {
     name: name for name in ("max_tokens", "truncate_prompt_tokens")
 }
+_DRAWING = ("steps", "seed", "negative_prompt", "guidance_scale", "lora_strength", "sampler", "clip_skip")
 GENERATE_OPTIONS = sorted({*_SAMPLING, *_STOPS, *_OTHERS})
 
 # By task: the keys that can hold what is asked, of which the first that is there counts; and the other keys.
@@ -45,6 +47,7 @@ _KEYS: dict[str, tuple[Sequence[str], Sequence[str]]] = {
     "classify": (("input", "text", "image", "data"), ("text_pair", "top_k", "truncate")),
     "transcribe": (("audio", "data", "input"), ("language", "prompt", "temperature", "translate")),
     "speak": (("input", "text"), ("voice", "speed", "response_format")),
+    "draw": (("prompt", "input", "text"), ("size", "output_format", *_DRAWING)),
 }
 
 
@@ -104,6 +107,11 @@ class Translation:
             )
         if task == "speak":
             return Speak(given, get("voice"), get("speed", 1), get("response_format", "wav"), bulk)
+        if task == "draw":
+            options = {name: self._values[name] for name in _DRAWING if name in self._values}
+            return Draw(
+                given, *read_size(get("size", "auto")), format=get("output_format", "png"), bulk=bulk, **options
+            )
         truncate = -1 if get("truncate", task == "rerank") else None
         if task == "rerank":
             check_whole("top_n", get("top_n"), 1, 2**31)
@@ -149,6 +157,8 @@ class Translation:
                 return result | {
                     "results": [{"index": at, "relevance_score": scores[at], "text": documents[at]} for at in best]
                 }
+            case Picture(data, seed):
+                return {"image": data, "seed": seed}
             case Heard(language, seconds):
                 segments = [
                     {"start": each.start, "end": each.end, "text": each.text}

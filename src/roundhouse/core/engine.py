@@ -67,6 +67,7 @@ _TASKS = {
     "classify": "classification",
     "transcribe": "transcription",
     "speak": "speech",
+    "draw": "pictures",
     "call": "calls with named values (/predict)",
     "adapt": "adapters",
 }

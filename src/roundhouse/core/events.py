@@ -159,6 +159,14 @@ class Sound:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    data: bytes  # its file
+    seed: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     """JSON data, which may also hold bytes and `Array`s."""
 
@@ -188,5 +196,5 @@ class Trace:
 
 
 Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage) | (
-    Vectors | Relevance | Labels | Heard | Segment | Sound | Result | Piece | Trace | ToolCall
+    Vectors | Relevance | Labels | Heard | Segment | Sound | Picture | Result | Piece | Trace | ToolCall
 )

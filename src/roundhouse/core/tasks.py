@@ -1,11 +1,13 @@
 """The requests for all that is not text generation. Like those in `requests.py`, each checks itself."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_tokens, check_whole
+from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.uris import is_data_uri, read_data_uri
 
@@ -123,6 +125,64 @@ class Speak:
 
 
 @dataclass(frozen=True, slots=True)
+class Draw:
+    """Yields `n` of `Picture`, whose seeds count up from `seed`. `None` leaves a setting to the model."""
+
+    task: ClassVar[str] = "draw"
+    prompt: str
+    width: int | None = None
+    height: int | None = None
+    n: int = 1
+    steps: int | None = None
+    seed: int | None = None
+    negative_prompt: str | None = None
+    guidance_scale: float | None = None
+    lora_strength: float | None = None
+    sampler: str | None = None
+    clip_skip: int | None = None
+    format: str = "png"
+    quality: int = 100  # of a lossy format
+    bulk: bool = False
+    adapter: str | None = None
+
+    def __post_init__(self) -> None:
+        negative = "" if self.negative_prompt is None else self.negative_prompt
+        for name, text in (("prompt", self.prompt), ("negative_prompt", negative)):
+            check_text(name, text)
+            if len(text) > limits.PICTURE_CHARACTERS:
+                raise InvalidRequest(
+                    f"{name} has {len(text)} characters; the limit is {limits.PICTURE_CHARACTERS}.", name
+                )
+        for side in (self.width, self.height):
+            if side is not None and (type(side) is not int or not 64 <= side <= limits.PICTURE_SIDE or side % 8):
+                raise InvalidRequest(
+                    f"Each side of size must be a multiple of 8 from 64 to {limits.PICTURE_SIDE}, not {side!r:.20}.",
+                    "size",
+                )
+        check_whole("n", self.n, 1, limits.DRAWN_PICTURES, required=True)
+        check_whole("steps", self.steps, 1, limits.PICTURE_STEPS)
+        check_whole("seed", self.seed, 0, 2**63 - 1)
+        check_number("guidance_scale", self.guidance_scale, 0, 50)
+        check_number("lora_strength", self.lora_strength, -10, 10)
+        check_whole("clip_skip", self.clip_skip, 1, 32)
+        check_whole("output_compression", self.quality, 0, 100, required=True)
+        if self.sampler not in (None, *SAMPLERS):
+            raise InvalidRequest(f"sampler must be one of {', '.join(SAMPLERS)}.", "sampler")
+        if self.format not in ("png", "jpeg", "webp"):
+            raise InvalidRequest("output_format must be png, jpeg or webp.", "output_format")
+        if self.format == "png" and self.quality != 100:
+            raise InvalidRequest("output_compression is for an output_format of jpeg or webp.", "output_compression")
+
+
+def read_size(size: object) -> tuple[int | None, int | None]:
+    if size == "auto":
+        return None, None
+    if not isinstance(size, str) or not (found := re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", size)):
+        raise InvalidRequest("size must be auto, or WIDTHxHEIGHT such as 512x768.", "size")
+    return int(found[1]), int(found[2])
+
+
+@dataclass(frozen=True, slots=True)
 class Call:
     """Named values for a module, an ONNX model or a pipeline. Yields a `Result`, or a `Piece` for each of a stream."""
 
@@ -137,7 +197,7 @@ class Call:
         check_number("timeout", self.max_time, 0, limits.SECONDS)
 
 
-Task = Embed | Rerank | Classify | Transcribe | Speak | Call
+Task = Embed | Rerank | Classify | Transcribe | Speak | Draw | Call
 
 
 def classified(inputs: Sequence[Any]) -> list[Any]:

@@ -26,52 +26,74 @@ def usual_strategy() -> tuple[str, str]:
     return strategy.removesuffix("i8"), reason
 
 
-class Pretrained:
-    """PyTorch is imported only by `load`, unless a GPU must be sized."""
+class Placement:
+    """The device and number type of a model that PyTorch runs, which is imported here only to size a GPU."""
 
-    def __init__(self, spec: ModelSpec, host: Host, extra: str = "transformers") -> None:
-        self.paths, self._host, self._engine = host.locate(spec.files), host, spec.engine
-        self.config = Config.load(self.paths, "config.json", required=True)
-        checkpoint = Checkpoint(self.paths, spec.files)
-        for module in ("torch", "transformers"):
-            require(module, extra, f"A model of the type {self.config.get('model_type')!r:.60}")
+    def __init__(self, spec: ModelSpec, host: Host) -> None:
+        self._host, self._engine = host, spec.engine
         usual, reason = ("", "asked for") if spec.strategy else usual_strategy()
         segment = only_segment(spec, usual)
         self.strategy, self.reason = unquantized(segment, reason)
-        self.device, self._dtype = segment.device.removeprefix("torch-"), _DTYPES[segment.dtype]
+        self.device, self.dtype = segment.device.removeprefix("torch-"), _DTYPES[segment.dtype]
         self.element = 4 if segment.dtype == "fp32" else 2
-        self._resource = f"cuda:{int(self.device[5:] or 0)}" if self.device.startswith("cuda") else "ram"
-        self._weights = self.element * sum(math.prod(checkpoint.shape(name)) for name in checkpoint)
+        self.resource = f"cuda:{int(self.device[5:] or 0)}" if self.device.startswith("cuda") else "ram"
         self.folder = host.folder(spec.files)
         # A config can name kernels and other models on the hub, which the library would fetch and run.
         os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", HF_HUB_DISABLE_PROGRESS_BARS="1")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
-    def footprint(self, growth: int) -> Footprint:
-        private = Counter({"ram": _LIBRARY_BYTES}) + Counter({self._resource: self._weights})
-        if self._resource == "ram":
+    def sized(self, weights: int, growth: int) -> Footprint:
+        private = Counter({"ram": _LIBRARY_BYTES}) + Counter({self.resource: weights})
+        if self.resource == "ram":
             return Footprint(dict(private), {"ram": growth})
         from roundhouse.engines.text.backends.pytorch import gpu_capacity
 
-        capacity = {self._resource: gpu_capacity(self._resource)}
-        return Footprint(dict(private), {self._resource: growth + CUDA_CONTEXT_BYTES}, {}, capacity)
+        capacity = {self.resource: gpu_capacity(self.resource)}
+        return Footprint(dict(private), {self.resource: growth + CUDA_CONTEXT_BYTES}, {}, capacity)
+
+    def use_granted_cores(self) -> None:
+        """In the thread that is about to compute: OpenMP keeps the number for each."""
+        import torch
+
+        if torch.get_num_threads() != (threads := self._host.threads()):
+            torch.set_num_threads(threads)
+
+    def info(self, context: int, *tasks: str, chat: bool = False) -> ModelInfo:
+        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
+
+        used = {} if self.resource == "ram" else {self.resource: gpu_memory_used(self.resource)}
+        return ModelInfo(self._engine, self.strategy, f"torch ({self.device})", context, chat, self.reason, used, tasks)
+
+
+class Pretrained(Placement):
+    def __init__(self, spec: ModelSpec, host: Host, extra: str = "transformers") -> None:
+        self.paths = host.locate(spec.files)
+        self.config = Config.load(self.paths, "config.json", required=True)
+        checkpoint = Checkpoint(self.paths, spec.files)
+        for module in ("torch", "transformers"):
+            require(module, extra, f"A model of the type {self.config.get('model_type')!r:.60}")
+        super().__init__(spec, host)
+        self._weights = self.element * sum(math.prod(checkpoint.shape(name)) for name in checkpoint)
+
+    def footprint(self, growth: int) -> Footprint:
+        return self.sized(self._weights, growth)
 
     def part(self, auto_class: str) -> Any:
         """A tokenizer, processor or config."""
-        with _explained():
+        with explained("transformers"):
             import transformers
 
             return getattr(transformers, auto_class).from_pretrained(self.folder, trust_remote_code=False)
 
     def model(self, auto_class: str, may_lack: tuple[str, ...] = ()) -> Any:
         self._host.report(Progress("Loading weights", 0, 1))
-        with _explained():
+        with explained("transformers"):
             import torch
             import transformers
 
             model, report = getattr(transformers, auto_class).from_pretrained(
                 self.folder,
-                dtype=getattr(torch, self._dtype),
+                dtype=getattr(torch, self.dtype),
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -85,22 +107,9 @@ class Pretrained:
         self._host.report(Progress("Loading weights", 1, 1))
         return model
 
-    def use_granted_cores(self) -> None:
-        """In the thread that is about to compute: OpenMP keeps the number for each."""
-        import torch
-
-        if torch.get_num_threads() != (threads := self._host.threads()):
-            torch.set_num_threads(threads)
-
-    def info(self, context: int, *tasks: str, chat: bool = False) -> ModelInfo:
-        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
-
-        used = {} if self._resource == "ram" else {self._resource: gpu_memory_used(self._resource)}
-        return ModelInfo(self._engine, self.strategy, f"torch ({self.device})", context, chat, self.reason, used, tasks)
-
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained(library: str) -> Iterator[None]:
     try:
         yield
     except RoundhouseError:
@@ -109,4 +118,4 @@ def _explained() -> Iterator[None]:
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
             raise ModelError("The model needs code from its own repository, which Roundhouse never runs.") from None
-        raise ModelError(f"transformers cannot load the model: {cause:.400}") from None
+        raise ModelError(f"{library} cannot load the model: {cause:.400}") from None

@@ -3,6 +3,7 @@
 import io
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, scan_cache_dir, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
+from roundhouse.core.diffusion import INDEX
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.files import replacing
-from roundhouse.store.layout import WEIGHTS, all_files, model_files, single_file
+from roundhouse.store.layout import WEIGHTS, all_files, diffusion_configs, model_files, single_file
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,24 @@ def download(repository: str, file: str | None, revision: str | None, report: Re
     weights = (name for name in present if name.endswith((*WEIGHTS, ".bin", ".pth")))
     had = any(isinstance(try_to_load_from_cache(repository, name, revision=info.sha), str) for name in weights)
     return Download({name: fetch(name) for name in names}, info.sha or "", not had)
+
+
+def configs(repository: str, revision: str | None, report: Report) -> dict[str, Path]:
+    """A diffusers model without its weights. Once they are in the cache, they need no network."""
+    with suppress(OSError, ValueError, ModelError):
+        folder = Path(snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[INDEX]))
+        return {name: folder / name for name in diffusion_configs(repository, all_files(folder), folder.joinpath)}
+    try:
+        info = HfApi().model_info(repository, revision=revision, timeout=60)
+    except Exception as error:
+        raise _explain(repository, error) from error
+    fetch = partial(_fetch, repository, info.sha, report)
+    names = diffusion_configs(repository, {sibling.rfilename for sibling in info.siblings or ()}, fetch)
+    try:  # unlike fetching each by its commit, this records which commit the revision is
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=names))
+    except Exception as error:
+        raise _explain(repository, error) from error
+    return {name: folder / name for name in names}
 
 
 def _choose(repository: str, file: str | None, present: set[str], fetch: Callable[[str], Path]) -> list[str]:

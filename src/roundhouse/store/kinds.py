@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core.diffusion import CHECKPOINT, INDEX
 from roundhouse.core.errors import ModelError
 
 # What `engines/text/architectures` implements in full. Of `gemma3` it has only the language model.
@@ -16,6 +17,8 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForIma
 
 
 def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> str:
+    if INDEX in present or CHECKPOINT in present:
+        return "image"
     if "config.json" not in present:
         if any(name.endswith(".pth") for name in present):
             return "text"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from roundhouse.core import limits
+from roundhouse.core.diffusion import INDEX, is_xl
 from roundhouse.core.errors import ModelError
 from roundhouse.store.kinds import RWKV, engine_for, read_json
 
@@ -28,6 +29,8 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 def model_files(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
     """Only these are fetched: repositories often hold the same weights in several formats. Code is never among them."""
+    if INDEX in present:
+        return diffusion_files(source, present, fetch)
     whole = "model.safetensors" in present or _INDEX in present
     if ADAPTER_CONFIG in present and not whole:
         if _ADAPTER_WEIGHTS not in present:
@@ -38,7 +41,10 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     config = read_json(fetch("config.json")) if "config.json" in present else None
     if isinstance(config, dict) and config.get("model_type") in RWKV:
         return _rwkv_files(source, present, fetch)
-    if not whole and (singles := sorted(filter(_stands_alone, present))):
+    singles = sorted(filter(_stands_alone, present))
+    if not singles and config is None:  # a diffusion model's checkpoint, or its LoRA
+        singles = sorted(name for name in present if name.endswith(".safetensors") and "/" not in name)
+    if not whole and singles:
         if len(singles) > 1:
             raise ModelError(f"{source} holds {len(singles)} models. Name one, such as {source}/{singles[0]}.")
         return single_file(source, singles[0], present)
@@ -54,8 +60,41 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     return [*names, *(["model.safetensors"] if "model.safetensors" in present else _shards(source, present, fetch))]
 
 
+def diffusion_configs(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """All of a diffusers folder but its weights. A checkpoint in one file has none of this."""
+    if INDEX not in present:
+        raise ModelError(f"{source} has no {INDEX}, so it is not a diffusers model.")
+    seconds = ("", "_2") if is_xl(read_json(fetch(INDEX)), source) else ("",)
+    names = [INDEX, "scheduler/scheduler_config.json", "unet/config.json", "vae/config.json"]
+    for suffix in seconds:
+        folder = f"tokenizer{suffix}"
+        words = ("tokenizer.json",) if f"{folder}/tokenizer.json" in present else ("vocab.json", "merges.txt")
+        names += [f"text_encoder{suffix}/config.json", *(f"{folder}/{name}" for name in words)]
+        names += [f"{folder}/{name}" for name in _TEMPLATE[:2] if f"{folder}/{name}" in present]
+    for name in (name for name in names if name not in present):
+        raise ModelError(f"{source} lacks {name}.")
+    return names
+
+
+def diffusion_files(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """Of each network, the full-precision weights, or else the fp16 ones. A safety checker is not fetched."""
+    names = diffusion_configs(source, present, fetch)
+    for part in [name.partition("/")[0] for name in names if name.endswith("/config.json")]:
+        for variant in ("", r"\.fp16"):
+            ends = rf"{variant}(-\d+-of-\d+)?\.safetensors|\.safetensors\.index{variant}\.json"
+            weights = sorted(filter(re.compile(rf"{part}/(diffusion_pytorch_)?model({ends})").fullmatch, present))
+            if any(name.endswith(".safetensors") for name in weights):
+                names += weights
+                break
+        else:
+            raise ModelError(
+                f"{source} has no safetensors file in {part}/. Pickled weights are not loaded, since they can run code."
+            )
+    return names
+
+
 def single_file(source: str, name: str, present: Collection[str]) -> list[str]:
-    """A GGUF, ONNX or RWKV file, with what belongs to it: further parts, external weights, or a voice's settings."""
+    """A model in one file, with what belongs to it: further parts, external weights, or a voice's settings."""
     if name not in present:
         raise ModelError(f"{source} does not exist.")
     if part := _PART.search(name):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from roundhouse.core.diffusion import CHECKPOINT, INDEX, LORA, TITLES, Header
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import DRAFT
@@ -22,6 +23,7 @@ from roundhouse.store.layout import (
     SINGLE_FILES,
     WEIGHTS,
     all_files,
+    diffusion_configs,
     list_folder,
     model_files,
     single_file,
@@ -29,13 +31,32 @@ from roundhouse.store.layout import (
 from roundhouse.store.scripts import script_files
 
 _HUB_ID = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth)))?"
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth|safetensors)))?"
     r"(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
-_BUILT_IN = ("text", "encoder", "transformers", "whisper", "piper", "onnx", "gguf", "external", "module", "pipeline")
+_BUILT_IN = (
+    "text",
+    "encoder",
+    "transformers",
+    "whisper",
+    "piper",
+    "image",
+    "onnx",
+    "gguf",
+    "external",
+    "module",
+    "pipeline",
+)
 
-FILE_OPTIONS = ("tokenizer", "draft")  # which name files, so those are stored with the model's own
+FILE_OPTIONS = ("tokenizer", "draft", "config")  # which name files, so those are stored with the model's own
+
+# Whose configs and tokenizer complete a checkpoint that is one file, unless the option `config` names others.
+_CONFIGS = {
+    "sd1": "stable-diffusion-v1-5/stable-diffusion-v1-5",
+    "sd2": "stabilityai/stable-diffusion-2-1",
+    "sdxl": "stabilityai/stable-diffusion-xl-base-1.0",
+}
 
 Files = dict[str, str]
 
@@ -91,6 +112,7 @@ def resolve(
     engine: str | None = None,
     tokenizer: str | None = None,
     draft: str | None = None,
+    config: str | None = None,
 ) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
     if not known and (other := _not_a_model(database, source, engine, report)):
@@ -101,6 +123,8 @@ def resolve(
         )
         paths = blobs.locate(database.home, found.files)
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
+    if config is not None or (CHECKPOINT in found.files and INDEX not in found.files):
+        found = replace(found, files=_with_configs(database, found, config, report))
     if tokenizer is not None:
         found = replace(found, files=_with_tokenizer(database, found, tokenizer, report))
     if draft is not None:
@@ -108,9 +132,38 @@ def resolve(
             raise ModelError(f"Only the text engine takes a draft model, and {found.source} runs on {found.engine}.")
         files = _store_whole(database, draft, report, refresh)
         found = replace(found, files=found.files | {DRAFT + name: digest for name, digest in files.items()})
-    if found.adapter_source and found.engine != "text":
-        raise ModelError(f"{found.source} runs on the {found.engine} engine, and only the text engine takes adapters.")
+    if found.adapter_source and found.engine != ("image" if LORA in (found.adapter or {}) else "text"):
+        takes = {"text": "a PEFT adapter", "image": "a LoRA in one .safetensors file"}.get(found.engine)
+        raise ModelError(
+            f"{found.source} runs on the {found.engine} engine, "
+            + (f"which takes {takes}." if takes else "and only the text and image engines take adapters.")
+        )
     return found
+
+
+def _with_configs(database: Database, found: Resolved, config: str | None, report: Report) -> Files:
+    if CHECKPOINT not in found.files:
+        raise ModelError(f"Only a diffusion model in one file takes a config, and {found.source} is not one.")
+    family = Header.read(blobs.path_of(database.home, found.files[CHECKPOINT]), found.source).family or "sd1"
+    source = config or _CONFIGS[family]
+    try:
+        with _storing(source):
+            if (hub_id := _hub_id(source)) and not hub_id["file"]:
+                from roundhouse.store import hub  # slow to import
+
+                paths = hub.configs(hub_id["repository"], hub_id["revision"], report)
+            else:
+                folder = Path(source).expanduser()
+                paths = {
+                    name: folder / name for name in diffusion_configs(source, list_folder(folder), folder.joinpath)
+                }
+            files = {name: blobs.add(database.home, path, report) for name, path in paths.items()}
+    except ModelError as error:
+        raise ModelError(
+            f"{found.source} needs the configs and tokenizer of {TITLES[family]}. The option config (model_config in a "
+            f"job) names a diffusers folder or id that has them. {error}"
+        ) from None
+    return files | {CHECKPOINT: found.files[CHECKPOINT]}
 
 
 def _with_tokenizer(database: Database, found: Resolved, tokenizer: str, report: Report) -> Files:
@@ -141,7 +194,7 @@ def _not_a_model(database: Database, source: str, engine: str | None, report: Re
             return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
         # What has weights may be a download, whose code must never run unless an admin says that it is a module.
         is_module = (folder / "module.py").is_file() and not any(
-            name == "config.json" or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
+            name in ("config.json", INDEX) or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
         )
         if engine == "module" or (is_module and not engine):
             return Resolved(source, modules.store_folder(database, folder, report), engine="module")
@@ -171,6 +224,8 @@ def _model(
     database: Database, source: str, adapter: str | None, store: Callable[[str], Files], known: Files | None
 ) -> Resolved:
     files = known or store(source)
+    if LORA in files:
+        raise ModelError(f"{source} is a LoRA. Give its base as the source, and it as the adapter.")
     if ADAPTER_CONFIG in files:
         base = _named_base(database, files)
         if adapter or not base:
@@ -181,10 +236,10 @@ def _model(
     if adapter is None:
         return Resolved(source, files)
     adapter_files = store(adapter)
-    if all(name.endswith(".pth") for name in adapter_files):  # RWKV's tuned state
+    if LORA in adapter_files or all(name.endswith(".pth") for name in adapter_files):  # or RWKV's tuned state
         return Resolved(source, files, adapter, adapter_files)
     if ADAPTER_CONFIG not in adapter_files:
-        raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+        raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter; nor is it a LoRA's file.")
     if (base := _named_base(database, adapter_files)) and _is_another(database, base, source, files):
         raise ModelError(f"The adapter is for another base: its {ADAPTER_CONFIG} names {base}, not {source}.")
     return Resolved(source, files, adapter, adapter_files)
@@ -234,9 +289,23 @@ def _is_another(database: Database, named: str, source: str, files: Files) -> bo
 
 def _store_whole(database: Database, source: str, report: Report, refresh: bool) -> Files:
     files = _store(database, source, report, refresh)
-    if all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
-        return files
-    return _store(database, source, report, False)  # a collection ran meanwhile, and nothing held the first files yet
+    if not all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
+        files = _store(database, source, report, False)  # a collection ran meanwhile, and nothing held them yet
+    if len(files) == 1 and next(iter(files)).endswith(".safetensors"):
+        [digest] = files.values()
+        return {_role_of(blobs.path_of(database.home, digest), source): digest}
+    return files
+
+
+def _role_of(path: Path, source: str) -> str:
+    """The name under which a lone safetensors file is stored."""
+    header = Header.read(path, source)
+    if not header.family and not header.is_lora:
+        raise ModelError(
+            f"{source} is a file, but neither a checkpoint of Stable Diffusion 1, 2 or XL, nor a LoRA. Of another "
+            "model, name the folder that holds config.json and the safetensors files."
+        )
+    return CHECKPOINT if header.family else LORA
 
 
 def _store(database: Database, source: str, report: Report, refresh: bool) -> Files:
@@ -251,12 +320,16 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
         folder = Path(source).expanduser()
         if folder.is_dir():
             names = model_files(source, list_folder(folder), folder.joinpath)
+        elif source.endswith(".safetensors"):
+            return {_role_of(folder, source): blobs.add(database.home, folder, report)}
+        elif source.endswith((".ckpt", ".pt")):
+            raise ModelError(f"{source} is pickled, and so could run code. Convert it to .safetensors.")
         elif source.endswith(SINGLE_FILES):
             folder, names = folder.parent, single_file(source, folder.name, os.listdir(folder.parent))
         else:
             raise ModelError(
-                f"{source} is a file, but not .gguf, .onnx, .pth or .py. Name the folder that holds config.json and "
-                "the safetensors files."
+                f"{source} is a file, but not .gguf, .onnx, .pth, .safetensors or .py. Name the folder that holds "
+                "config.json and the safetensors files."
             )
         wait = ADAPTER_CONFIG not in names
         return {name: blobs.add(database.home, folder / name, report, wait=wait) for name in names}
