@@ -10,6 +10,7 @@ import { themeButton } from "./lib/theme.js";
 import { unlockPage } from "./lib/unlock.js";
 import { empty, iconButton } from "./lib/widgets.js";
 import { modelsPage } from "./models/page.js";
+import { sample } from "./models/traffic.js";
 import { pipelinesPage } from "./pipelines/page.js";
 import { playgroundPage } from "./playground/page.js";
 import { trainingPage } from "./training/page.js";
@@ -75,7 +76,8 @@ async function turn() {
   try {
     await refresh();
     if (!current) route();
-    await current.load?.();
+    // Traffic is followed on every page, so that the last minute is there on coming back to the models.
+    await Promise.all([current.load?.(), server.admin && sample()]);
     current.draw();
   } catch (error) {
     if (error.status === 401) lock();

@@ -9,7 +9,7 @@ import { button, chip, empty, notice, stat } from "../lib/widgets.js";
 import { openSource } from "./changes.js";
 import { memoryCard, nodeCards } from "./memory.js";
 import { modelRow } from "./row.js";
-import { SLOTS, sample, traffic } from "./traffic.js";
+import { SLOTS, traffic } from "./traffic.js";
 
 const STARTERS = [
   ["Chat", { name: "chat", source: "HuggingFaceTB/SmolLM2-360M-Instruct" }],
@@ -51,5 +51,5 @@ export function modelsPage() {
       nodeCards(),
       server.models.length ? h(".models.card", server.models.map(row)) : welcome(),
       server.draining.filter((each) => each.requests).map(draining));
-  return { element, load: sample, draw };
+  return { element, draw };
 }

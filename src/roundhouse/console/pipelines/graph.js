@@ -27,7 +27,7 @@ export class Timings {
 function nature({ kind, models, remote, concurrency, batch_size: batch, map, conditional }) {
   if (kind === "read") return "the request";
   return [
-    remote ? "remote" : kind === "model" ? `model ${models.join(", ")}` : kind,
+    remote ? "remote" : kind === "model" ? `asks ${models.join(", ")}` : kind,
     kind !== "model" && concurrency > 1 && `×${concurrency}`,
     batch > 1 && `batch ${batch}`,
     map && `each of ${map}`,

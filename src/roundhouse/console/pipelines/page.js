@@ -70,8 +70,8 @@ export function pipelinesPage() {
     const seen = model && watch(model);
     const entries = all().map(({ name }) => [name, link("pipelines", { name }), name === model.name]);
     patch(head,
-      h(".row", h("h1", "Pipelines"), model && [chip(model.version), badge(model.state)]),
-      model && tabs("Pipelines", entries));
+      h(".row", h("h1", model?.name ?? "Pipelines"), model && [chip(model.version), badge(model.state)]),
+      entries.length > 1 && tabs("Pipelines", entries));
     if (model) patch(graph, failure(model.error), seen.graph ? graphCard(seen.graph, seen.timings) : unloaded(model));
     else patch(graph, welcome());
     if (trial.firstChild !== seen?.trial) trial.replaceChildren(...(seen ? [seen.trial] : []));

@@ -50,6 +50,7 @@ export function trialPanel(name, onRun) {
   }
 
   text.oninput = () => zone.show((zone.file = null));
+  zone.classList.add("slim");
   stop.hidden = true;
   rest();
   const buttons = h(".row.apart", h(".row", h("button.primary", "Run"), stop), codeButton(request));

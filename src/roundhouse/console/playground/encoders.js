@@ -56,9 +56,12 @@ export const rerank = () => ({
     field("Documents", area("documents", 7, TEXTS), "One on each line."),
   ],
   request: ({ documents, ...body }) => ({ path: "/v1/rerank", body: { ...body, documents: lines(documents) } }),
-  show: async (response, { documents }) =>
-    (await response.json()).results.map(({ index, relevance_score: score }) =>
-      scored(documents[index], Math.min(1, Math.max(0, score)), score.toPrecision(3))),
+  async show(response, { documents }) {
+    const { results } = await response.json();
+    const areLogits = results.some(({ relevance_score: score }) => score < 0 || score > 1);
+    return results.map(({ index, relevance_score: score }) =>
+      scored(documents[index], areLogits ? 1 / (1 + Math.exp(-score)) : score, score.toPrecision(3)));
+  },
 });
 
 export function classify() {

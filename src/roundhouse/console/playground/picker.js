@@ -14,10 +14,9 @@ function choices({ name, version, split, history }) {
   ];
 }
 
-/** Models that are loaded and say that they do the task come first, and pipelines last. */
-const rank = (model) => (model.engine === "pipeline" ? 2 : model.tasks ? 0 : 1);
-
 export function picker(task, label = "Model") {
+  // First those that are made for the task, then those that have yet to say, then those that can also do it.
+  const rank = ({ engine, tasks }) => (engine === "pipeline" ? 3 : !tasks ? 1 : tasks[0] === task ? 0 : 2);
   const select = h("select", { "aria-label": label });
   select.refresh = (chosen) =>
     offer(select, modelsFor(task).sort((a, b) => rank(a) - rank(b)).flatMap(choices), chosen ?? undefined);

@@ -78,9 +78,9 @@ function samplesCard({ samples }, { pictures }) {
 function recordCard(job, { notes }) {
   const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
   const rows = notes.slice(-NOTES).map(({ created, message }) => [h("td.number.muted", time(created)), message]);
-  const options = Object.entries(job.summary?.options ?? job.options).filter(([, value]) => value !== null);
+  const options = Object.entries(job.summary?.options ?? {}).filter(([, value]) => value !== null);
   const shown = options.map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
-  return h("section.card.stack.tight.record", { "aria-label": "Record" },
+  return job.summary && h("section.card.stack.tight.record", { "aria-label": "Record" },
     rows.length > 0 && table("Log", ["Time", "Log"], rows),
     h("details", h("summary", "Settings"), facts({ id: job.id, folder: job.folder, ...Object.fromEntries(shown) })));
 }

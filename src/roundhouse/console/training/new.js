@@ -56,9 +56,10 @@ export function newJobPanel() {
         whole("Rank", "rank", "16"),
         whole("Batch size", "batch_size", "8"),
         whole("Most tokens", "max_length", "4096"),
-        field("Share held out", numeric("holdout", { min: 0, max: 0.5, placeholder: "0.1" })),
-        field("File's encoding", input("encoding", { placeholder: "Detected" }))),
-      field("Other options", input("more", { class: "mono", placeholder: '{"load_in_4bit": true}' }), "As JSON."))),
+        field("Share held out", numeric("holdout", { min: 0, max: 0.5, placeholder: "0.1" }))),
+      h(".fields.wide",
+        field("The file's encoding", input("encoding", { placeholder: "Detected" })),
+        field("Other options, as JSON", input("more", { placeholder: 'Such as {"load_in_4bit": true}' }))))),
     bases,
     names,
   ], h(".row.apart", h("div", skip), h("button.primary", "Start training")));

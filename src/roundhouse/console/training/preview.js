@@ -2,7 +2,14 @@
 
 import { h } from "../lib/dom.js";
 import { count, number, sentence } from "../lib/format.js";
-import { failure, notice, table } from "../lib/widgets.js";
+import { notice, table } from "../lib/widgets.js";
+
+/** The server's advice names the command's flags, for which the page has fields. */
+const forPage = (advice) =>
+  advice
+    .replace(/Name (them|one) with --[^.]*\.$/, "Choose $1 above.")
+    .replace(/Name one of its sheets with --sheet/, "Choose one of its sheets above")
+    .replace(/give --encoding/, "name its encoding under More");
 
 function examplesTable({ unit, examples }) {
   const turn = ({ role, content }) => h("p.text", h("small.role", role), content);
@@ -27,15 +34,11 @@ function rejectsTable({ unit, rejects, rejected }) {
 
 export function previewView(report) {
   const { problem, usable, tokens, notes, rejected } = report;
-  if (problem) {
-    // The server's advice names the flags of the command, for which the page has lists.
-    const pick = { columns: "Choose them above.", sheet: "Choose one above." }[problem.param];
-    return pick ? notice("warn", problem.message.replace(/Name (them|one) with --.*/, pick)) : failure(problem);
-  }
+  if (problem) return notice(["columns", "sheet"].includes(problem.param) ? "warn" : "bad", forPage(problem.message));
   return [
     h("p", h("b", count(usable, "example")), tokens > 0 && h("span.muted", ` · ${number(tokens)} tokens`)),
     usable > 0 && examplesTable(report),
-    notes.map((note) => h("small", note)),
+    notes.length > 0 && h("small", forPage(notes.join(" "))),
     rejected > 0 && rejectsTable(report),
   ];
 }
