@@ -61,18 +61,23 @@ function measure(label, before, after, show, sign) {
 }
 
 export function gateCard(job) {
-  const { candidate, incumbent, better, reason, compared, samples } = job.gate;
-  const answer = (text, expected) => h("td.text", { class: text?.trim() === expected.trim() && "better" }, text);
-  const row = ({ prompt, expected, incumbent, candidate }) =>
-    [prompt, expected, answer(incumbent, expected), answer(candidate, expected)];
-  const before = incumbent.version === job.base ? "Base" : "Before";
+  const { candidate, incumbent, better, reason, compared } = job.gate;
   return h("section.card.stack.gate", { "aria-label": "The gate" },
-    h(".row.apart", h("h2", "The gate"), h(".row", chip(incumbent.version), "→", chip(candidate.version))),
-    h(".fields",
-      measure("Held-out loss", incumbent.loss, candidate.loss, number, -1),
-      measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1),
-      h(".stat", h("small", "Judged on"), h("b", count(compared, "example")))),
+    h(".row.apart", h("h2", "The gate"), h("small", `On ${count(compared, "held-out example")}`)),
+    h(".row.measures",
+      measure("Loss", incumbent.loss, candidate.loss, number, -1),
+      measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1)),
     notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(reason)}.`),
-    job.status === "succeeded" && actions(job),
-    samples.length > 0 && table("Held-out answers", ["Prompt", "Expected", before, "Trained"], samples.map(row)));
+    job.status === "succeeded" && actions(job));
+}
+
+export function answersCard({ base, gate: { incumbent, candidate, samples } }) {
+  const cell = (text, look) => h("td", h(".excerpt.text", { class: look }, text));
+  const answer = (text, expected) => cell(text, text?.trim() === expected.trim() && "better");
+  const row = ({ prompt, expected, incumbent, candidate }) =>
+    [cell(prompt), cell(expected), answer(incumbent, expected), answer(candidate, expected)];
+  const before = [incumbent.version === base ? "Base " : "Before ", chip(incumbent.version)];
+  const heads = ["Held-out prompt", "Expected", before, ["Trained ", chip(candidate.version)]];
+  return samples.length > 0 &&
+    h("section.card.held", { "aria-label": "Answers" }, table("Held-out answers", heads, samples.map(row)));
 }

@@ -6,7 +6,7 @@ import { count, duration, link, number, sentence } from "../lib/format.js";
 import { confirm } from "../lib/forms.js";
 import { changed, find } from "../lib/server.js";
 import { badge, bar, button, facts, failure, table } from "../lib/widgets.js";
-import { fate, gateCard } from "./gate.js";
+import { answersCard, fate, gateCard } from "./gate.js";
 import { PICTURES } from "./history.js";
 import { lossChart } from "./loss.js";
 
@@ -77,7 +77,8 @@ function samplesCard({ samples }, { pictures }) {
 
 function recordCard(job, { notes }) {
   const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
-  const rows = notes.slice(-NOTES).map(({ created, message }) => [h("td.number.muted", time(created)), message]);
+  const row = ({ created, message }) => [h("td.number.muted", time(created)), message];
+  const rows = notes.slice(-NOTES).map(row).reverse();
   const options = Object.entries(job.summary?.options ?? {}).filter(([, value]) => value !== null);
   const shown = options.map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
   return job.summary && h("section.card.stack.tight.record", { "aria-label": "Record" },
@@ -90,10 +91,11 @@ export function jobView(job, history, redraw) {
     history.pointed = step;
     redraw();
   };
+  const chart = history.steps.length > 0 && lossChart(history.steps, history.pointed, point);
   return [
     headCard(job),
-    job.gate && gateCard(job),
-    history.steps.length > 0 && lossChart(history.steps, history.pointed, point),
+    h(".results", chart, job.gate && gateCard(job)),
+    job.gate && answersCard(job),
     samplesCard(job, history),
     recordCard(job, history),
   ].map((card) => card && Object.assign(card, { key: `${job.id} ${card.ariaLabel}` }));

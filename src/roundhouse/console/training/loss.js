@@ -27,7 +27,7 @@ export function lossChart(steps, pointed, onPoint) {
     onPoint(Math.round((total * (clientX - left)) / width));
   };
   const label = `The loss went from ${number(losses[0])} to ${number(losses.at(-1))} by step ${steps.at(-1).step}`;
-  return h("section.card.stack.loss", { "aria-label": "Training loss" },
+  return h("section.card.stack", { key: "loss", "aria-label": "Training loss" },
     h(".row.apart",
       h("h2", "Training loss"),
       h("small.number", `${number(losses[shown])} at step ${steps[shown].step}`)),

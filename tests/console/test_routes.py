@@ -1,0 +1,81 @@
+"""What the server does for the console, without a browser."""
+
+import io
+import re
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+import roundhouse
+from tests.servers import Server
+
+FOLDER = Path(roundhouse.__file__).parent / "console"
+PREVIEW = "/admin/datasets/preview"
+
+
+@pytest.fixture(scope="module")
+def server(new_home, tiny):
+    with Server(new_home(), f"base={tiny}", "--admin-key", "boss", "--api-key", "user", key="boss") as server:
+        yield server
+
+
+def upload(server, name, content):
+    return server.client.files.create(file=(name, content), purpose="fine-tune").id
+
+
+def test_the_files_need_no_key_and_nothing_else_comes_with_them(server):
+    anyone = {"Authorization": "", "Sec-Fetch-Site": "cross-site"}
+    status, page, headers = server.http("GET", "/", None, anyone)
+    assert status == 200 and "<title>Roundhouse" in page
+    policy = headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "trusted-types 'none'" in policy and "unsafe" not in policy
+    status, _, headers = server.http("GET", "/console/app.js", None, anyone)
+    assert (status, headers.get_content_type()) == (200, "text/javascript")
+    assert server.http("GET", "/console/app.js", None, {"If-None-Match": headers["ETag"]})[0] == 304
+    for path in ("/console/../__init__.py", "/console/%2e%2e/api/app.py", "/console/lib"):
+        assert server.http("GET", path, None, {"Authorization": ""})[0] == 401
+        assert server.http("GET", path)[0] == 404
+    assert server.http("POST", "/", {}, {"Authorization": ""})[0] == 401
+    assert server.http("POST", PREVIEW, {"file": "x"}, {"Authorization": "Bearer user"})[0] == 403
+
+
+def test_no_script_parses_text_as_markup_and_no_line_is_long():
+    sources = {path.name: path.read_text("utf-8") for path in FOLDER.rglob("*") if path.suffix in (".js", ".css")}
+    assert "app.js" in sources
+    for name, text in sources.items():
+        assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write|\beval\(", text), name
+        assert max(map(len, text.splitlines())) <= 120, name
+
+
+def test_a_preview_has_the_examples_the_rejects_and_what_is_too_long(server):
+    rows = f"Export\nQuestion;Answer;Note\nHi;Hello;x\nNo answer;;\n{'long ' * 600};Yes;\nBye;See you;\n"
+    file = upload(server, "tickets.csv", rows.encode("utf-16"))
+    report = server.ok("POST", PREVIEW, {"file": file, "count": 2})
+    assert (report["problem"], report["usable"], report["tokens"]) == (None, 3, None)
+    assert report["roles"] == {"prompt": "Question", "answer": "Answer"}
+    assert report["rejects"] == [{"number": 4, "reason": "its Answer is empty"}]
+    first, long = report["examples"]
+    assert first["number"] == 3 and [turn["content"] for turn in first["messages"]] == ["Hi", "Hello"]
+    assert len(long["messages"][0]["content"]) == 2000
+    report = server.ok("POST", PREVIEW, {"file": file, "base": "base", "options": {"max_length": 100}})
+    assert (report["usable"], [each["number"] for each in report["rejects"]]) == (2, [4, 5]) and report["tokens"] > 17
+
+
+def test_a_file_that_is_unclear_offers_its_sheets_and_columns(server):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in (["Ticket", "Team"], ["Where is it?", "Shipping"]):
+        book.active.append(row)
+    book.create_sheet("Notes")
+    book.save(content)
+    report = server.ok("POST", PREVIEW, {"file": upload(server, "book.xlsx", content.getvalue())})
+    assert report["problem"]["param"] == "columns" and report["problem"]["message"].startswith("book.xlsx: ")
+    assert (report["columns"], report["sheets"], report["usable"]) == (["Ticket", "Team"], ["Sheet", "Notes"], 0)
+
+
+def test_a_bad_preview_names_the_cause(server):
+    file = upload(server, "a.csv", b"q,a\n1,2\n")
+    assert "no file" in server.refused(PREVIEW, {"file": "../roundhouse.db"}, 404)
+    assert "count" in server.refused(PREVIEW, {"file": file, "count": 101})
+    assert "colour" in server.refused(PREVIEW, {"file": file, "options": {"colour": 1}})
+    assert "absent" in server.refused(PREVIEW, {"file": file, "base": "absent"}, 404)
