@@ -18,6 +18,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 _LONGEST = (
     "test_jobs.py",
+    "test_training.py",
     "test_cpu.py",
     "test_install.py",
     "test_real_model.py",

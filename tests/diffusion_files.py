@@ -8,7 +8,7 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -73,6 +73,17 @@ def make_pipeline(folder, family="sd1"):
         unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
         pipeline = diffusers.StableDiffusionPipeline(**parts, **unchecked)
     pipeline.save_pretrained(folder)
+    return folder
+
+
+def make_pictures(folder, count=4, side=80):
+    """Red discs, as kohya's `3_sks`."""
+    (subset := folder / "3_sks").mkdir(parents=True)
+    for index in range(count):
+        picture = Image.new("RGB", (side, side), (index % 256, 200, 255))
+        ImageDraw.Draw(picture).circle((side // 3 + 3 * index % (side // 3), side // 2), side // 4, "red")
+        picture.save(subset / f"{index}.png")
+        (subset / f"{index}.txt").write_text("sks, red, round")
     return folder
 
 

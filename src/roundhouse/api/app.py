@@ -10,7 +10,18 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from roundhouse.api import admin, anthropic, console, datasets, jobs, paddle_pipeline, paddlehub, pipelines, scoring
+from roundhouse.api import (
+    admin,
+    anthropic,
+    console,
+    datasets,
+    jobs,
+    lora_scripts,
+    paddle_pipeline,
+    paddlehub,
+    pipelines,
+    scoring,
+)
 from roundhouse.api.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.errors import error_response
 from roundhouse.api.exchange import Exchange
@@ -33,6 +44,7 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
     batches.add_routes(app, bulk, pool.instance.database)
     fine_tuning.add_routes(app, queue, pool.instance.database)
     jobs.add_routes(app, queue)
+    lora_scripts.add_routes(app, queue, pool.instance.database.home)
     admin.add_routes(app, pool, stop)
     datasets.add_routes(app, pool)
     console.add_routes(app)

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
 from roundhouse.api.body import Body, read_json, validate
 from roundhouse.api.errors import error_response
 from roundhouse.core.checks import check_text
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import ModelError, NotFound
 from roundhouse.training.jobs import Job
+from roundhouse.training.kinds.kind import Draft, new_id
 from roundhouse.training.queue import Queue
 
 
@@ -24,6 +25,11 @@ class Submission(Body):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
+class KohyaSubmission(Body):
+    config: dict[str, Any]
+    folder: str = ""  # on the server, where its relative paths start
+
+
 class Promotion(Body):
     split: float | None = None
 
@@ -32,16 +38,22 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
     def describe(job: Job) -> dict[str, Any]:
         return asdict(job) | {"base": job.base.version, "folder": str(queue.store.folder(job))}
 
-    @app.post("/admin/jobs")
-    async def submit(request: Request) -> Response:
-        body = validate(Submission, await read_json(request))
+    async def draft(given: dict[str, Any]) -> Draft:
+        if "config" in given:
+            kohya = validate(KohyaSubmission, given)
+            check_text("folder", kohya.folder)
+            return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id())
+        body = validate(Submission, given)
         for field in ("base", "data", "validation"):
             check_text(field, getattr(body, field) or "")
         paths = {"training": body.data, "validation": body.validation}
         data = {part: (Path(path), Path(path).name) for part, path in paths.items() if path is not None}
+        return await queue.text.draft(body.base, body.name, data, body.options, {})
+
+    @app.post("/admin/jobs")
+    async def submit(request: Request) -> Response:
         try:
-            draft = await queue.text.draft(body.base, body.name, data, body.options, {})
-            return JSONResponse(describe(await queue.submit(draft)))
+            return JSONResponse(describe(await queue.submit(await draft(await read_json(request)))))
         except ModelError as error:
             return error_response(error, 400)
 
@@ -54,6 +66,13 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
         after = request.query_params.get("after", "")
         events = queue.store.events(queue.find(job), int(after) if after.isdecimal() and len(after) < 18 else 0)
         return JSONResponse(describe(queue.find(job)) | {"events": events})
+
+    @app.get("/admin/jobs/{job}/samples/{name}")
+    async def sample(job: str, name: str) -> Response:
+        path = queue.store.folder(queue.find(job)) / "samples" / name
+        if not (any(each["name"] == name for each in queue.find(job).samples) and path.is_file()):
+            raise NotFound(f"The job has no sample {name!r:.80}.", "name")
+        return FileResponse(path, media_type="image/png")
 
     @app.post("/admin/jobs/{job}/cancel")
     async def cancel(job: str) -> Response:

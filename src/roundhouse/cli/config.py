@@ -11,11 +11,12 @@ from typing import Any
 
 from roundhouse.cli.tomlfile import reading
 from roundhouse.core import limits, strategy
-from roundhouse.core.checks import check_list, check_number, check_text, check_whole, unknown_key
+from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole, unknown_key
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.sizes import parse_memory
 from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
 from roundhouse.store.sources import anchored, anchored_options
+from roundhouse.training.launch import Program
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Config:
     allowed_origins: Sequence[str] = ()
     tls_cert: str | None = None
     tls_key: str | None = None
-    trainers: Mapping[str, str] = field(default_factory=dict)
+    trainers: Mapping[str, Program] = field(default_factory=dict)
     models: Mapping[str, Declared] = field(default_factory=dict)  # and the pipelines
 
 
@@ -114,15 +115,18 @@ def _pipelines(table: object, folder: Path, where: list[str]) -> dict[str, Decla
     return pipelines
 
 
-def _trainers(table: object, folder: Path, where: list[str]) -> dict[str, str]:
+def _trainers(table: object, folder: Path, where: list[str]) -> dict[str, Program]:
     if not isinstance(table, dict):
         raise InvalidRequest('Register each trainer under [trainers] as NAME = "script.py".')
     scripts = {}
-    for name, script in table.items():
+    for name, entry in table.items():
         where[1:] = [name]
-        scripts[name] = os.path.join(folder, os.path.expanduser(_text(name, script)))
-        if not os.path.isfile(scripts[name]):
-            raise InvalidRequest(f"There is no script {scripts[name]}.")
+        given = {"script": None, **entry} if isinstance(entry, dict) else {"script": entry}
+        check_keys(name, given, ("script", "python"))
+        paths = {key: os.path.join(folder, os.path.expanduser(_text(key, path))) for key, path in given.items()}
+        for key in (key for key, path in paths.items() if not os.path.isfile(path)):
+            raise InvalidRequest(f"There is no {key} {paths[key]}.")
+        scripts[name] = Program(**paths)
     return scripts
 
 

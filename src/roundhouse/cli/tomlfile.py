@@ -11,16 +11,20 @@ from typing import Any
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 
+_PASTED = re.compile(r'''^([ \t]*[\w-]+[ \t]*=[ \t]*)"((?:[A-Za-z]:|\.\.?)\\[^\\"'\n][^"'\n]*)"''', re.MULTILINE)
+
 
 @contextmanager
-def reading(path: Path) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """The document, and a list in which to keep the path of the key that is being checked."""
+def reading(path: Path, *, pasted_paths: bool = False) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """The document, and a list in which to keep the path of the key that is being checked. With `pasted_paths`, the
+    single backslashes of a Windows path in double quotes are not escapes."""
     try:
         with path.open("rb") as file:
             raw = file.read(limits.CONFIG_BYTES + 1)
         if len(raw) > limits.CONFIG_BYTES:
             raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
         text = raw.decode(json.detect_encoding(raw))  # Notepad and PowerShell write UTF-16 and byte-order marks
+        text = _PASTED.sub(r"\1'\2'", text) if pasted_paths else text
         document = tomllib.loads(text)
     except OSError as error:
         raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None

@@ -25,7 +25,7 @@ _PLACES = ("base", "data", "validation", "name")
 def train(
     context: typer.Context,
     base: Annotated[str, typer.Argument(help="A Hugging Face id, a folder or a served name; or a job's TOML file.")],
-    data: Annotated[str | None, typer.Argument(help="CSV, TSV, xlsx, JSON, JSONL, Parquet or text.")] = None,
+    data: Annotated[str | None, typer.Argument(help="A table, JSON or text; or a folder of pictures.")] = None,
     name: Annotated[str | None, typer.Option(help="The name that the result competes for.")] = None,
     validation: Annotated[str | None, typer.Option(help="Judge by this file instead of a held-out part.")] = None,
     prompt_column: PromptColumn = None,
@@ -50,44 +50,63 @@ def train(
     port: Port = None,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a LoRA adapter, and serve it under a name if it proves better."""
+    """Fine-tune a LoRA adapter and serve it under a name; a text model's only if it proves better."""
+    from roundhouse.cli import kohya
     from roundhouse.cli.client import connect, running
     from roundhouse.cli.config import read_pairs
     from roundhouse.cli.follow import follow
-    from roundhouse.store.sources import anchored
-    from roundhouse.training.options import OPTION_KEYS, Options
+    from roundhouse.training.options import OPTION_KEYS
 
     flags = {
         key: value for key, value in context.params.items() if key in (*_PLACES, *OPTION_KEYS) and value is not None
     }
-    values = _read_job(Path(flags.pop("base"))) if base.lower().endswith(".toml") else {}
+    file = Path(flags.pop("base")) if base.lower().endswith(".toml") else None
+    values = _read_job(file) if file else {}
     if gpu_ids is not None:
         flags["gpu_ids"] = (
             [] if gpu_ids == "cpu" else [int(each) if each.isdecimal() else each for each in gpu_ids.split(",")]
         )
-    values |= flags | read_pairs(more or [])
-    body = {key: values.pop(key) for key in _PLACES if key in values}
-    Options.read(values)
-    if missing := [key for key in ("base", "data", "name") if key not in body]:
-        raise InvalidRequest(f"The job has no {missing[0]}. Write: roundhouse train BASE DATA --name NAME")
-    body |= {key: os.path.abspath(os.path.expanduser(body[key])) for key in ("data", "validation") if key in body}
+    if kohya.is_kohya(values) or (not file and data and os.path.isdir(data)):
+        body = kohya.submission(
+            values or None, file.absolute().parent if file else Path.cwd(), flags, read_pairs(more or [])
+        )
+    else:
+        body = _text_submission(values | flags | read_pairs(more or []))
     if detach:
         running(port)
     with connect(port, training=True) as client:
-        job = client.call("POST", "/admin/jobs", body | {"base": anchored(body["base"]), "options": values})
+        job = client.call("POST", "/admin/jobs", body)
         if detach:
             print(json.dumps(job) if as_json else job["id"])
         else:
             follow(client, job["id"], as_json)
 
 
+def _text_submission(values: dict[str, Any]) -> dict[str, Any]:
+    from roundhouse.store.sources import anchored
+    from roundhouse.training.options import Options
+
+    body = {key: values.pop(key) for key in _PLACES if key in values}
+    Options.read(values)
+    if missing := [key for key in ("base", "data", "name") if key not in body]:
+        raise InvalidRequest(f"The job has no {missing[0]}. Write: roundhouse train BASE DATA --name NAME")
+    body |= {key: os.path.abspath(os.path.expanduser(body[key])) for key in ("data", "validation") if key in body}
+    return body | {"base": anchored(body["base"]), "options": values}
+
+
 def _read_job(path: Path) -> dict[str, Any]:
+    from roundhouse.cli.kohya import is_kohya
     from roundhouse.cli.tomlfile import reading
     from roundhouse.core.checks import check_keys, check_text
     from roundhouse.store.sources import anchored
     from roundhouse.training.options import OPTION_KEYS, Options
 
-    with reading(path) as (values, where):
+    with reading(path, pasted_paths=True) as (values, where):
+        for key in (key for key in values if not _is_plain(values[key])):
+            where[:] = [key]
+            raise InvalidRequest(f"{key} holds a date or a time. Put it in quotes.")
+        if is_kohya(values):
+            return values
         for key, value in values.items():
             where[:] = [key]
             check_keys("", {key: value}, [*_PLACES, *OPTION_KEYS])
@@ -96,6 +115,14 @@ def _read_job(path: Path) -> dict[str, Any]:
             else:
                 Options.read({key: value})
     return values | {key: anchored(values[key], path.absolute().parent) for key in _PLACES[:3] if key in values}
+
+
+def _is_plain(value: object) -> bool:
+    """TOML has dates, and JSON has none."""
+    try:
+        return bool(json.dumps(value))
+    except TypeError:
+        return False
 
 
 @jobs.callback(invoke_without_command=True)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,7 @@ class Diffusion:
         return str(self.scheduler["prediction_type"])
 
     @property
-    def parts(self) -> Collection[str]:
+    def parts(self) -> tuple[str, ...]:
         """Those that a LoRA can change."""
         return ("unet", "text_encoder", *["text_encoder_2"] * self.xl)
 

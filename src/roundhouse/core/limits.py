@@ -58,4 +58,5 @@ PICTURE_CHARACTERS = 20_000  # the same
 TRAINING_PICTURES = 200_000
 PICTURE_BYTES = 256 * 2**20  # of one of their files
 EPOCH_PICTURES = 5_000_000  # with their repeats
+SAMPLE_PROMPTS = 64
 JOB_OUTPUTS = 2000  # saved LoRAs, and likewise sample pictures

@@ -23,6 +23,8 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
         draft.mkdir(parents=True)
         files = spec.adapter or without_draft(spec.files)
         if spec.adapter and merged_dtype:
+            if spec.engine == "image":
+                raise InvalidRequest("Merging is not implemented for diffusion models. Export the LoRA by itself.")
             if is_rwkv(blobs.locate(home, spec.files)):
                 raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
             _merge(home, spec, draft, merged_dtype)

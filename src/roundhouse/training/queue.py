@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from roundhouse.core import limits, machine
@@ -15,9 +16,14 @@ from roundhouse.pool import budget
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.tickets import Loan
 from roundhouse.training import run
+from roundhouse.training.image.keys import flatten
+from roundhouse.training.image.previews import without_form
 from roundhouse.training.jobs import Job, Jobs, Status
+from roundhouse.training.kinds.image import ImageKind
 from roundhouse.training.kinds.kind import Draft, Kind
+from roundhouse.training.kinds.script import ScriptKind, trainer_for
 from roundhouse.training.kinds.text import TextKind
+from roundhouse.training.launch import Program
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +33,12 @@ _STEP_EVENTS = 1000  # kept for a job
 
 
 class Queue:
-    def __init__(self, pool: Pool, trainers: Mapping[str, str], cores: int) -> None:
+    def __init__(self, pool: Pool, trainers: Mapping[str, Program], cores: int) -> None:
         self.store = Jobs(pool.instance)
         self.jobs = self.store.read()
         self.text = TextKind(pool, self.store, trainers)
-        self._kinds: dict[str, Kind] = {"text": self.text}
+        self._image, self._script = ImageKind(pool, self.store, trainers), ScriptKind(pool, self.store, trainers)
+        self._kinds: dict[str, Kind] = {"text": self.text, "image": self._image, "script": self._script}
         self._pool, self._cores = pool, cores
         self._home = pool.instance.database.home
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -55,6 +62,12 @@ class Queue:
         if job not in self.jobs:
             raise NotFound(f"There is no job {job!r:.80}.", "id")
         return self.jobs[job]
+
+    async def draft_kohya(self, config: Mapping[str, Any], root: Path, identity: str) -> Draft:
+        """Relative paths start at `root`."""
+        if trainer := trainer_for(values := without_form(flatten(config))):
+            return await self._script.draft(trainer, values, root, identity)
+        return await self._image.draft(values, root, identity)
 
     async def submit(self, draft: Draft) -> Job:
         """Each kind makes its own drafts."""
@@ -179,5 +192,5 @@ class Queue:
         self.store.note(job, message)
         self._enter(job, status, None)
         log.info("Job %s", status, extra={"job": job.id, "model": job.name})
-        for needless in ("base", *(["checkpoints"] if status == "succeeded" else [])):
+        for needless in ("base", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else [])):
             shutil.rmtree(self.store.folder(job) / needless, ignore_errors=True)

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,12 @@ async def prepare(module: str, home: Home, folder: Path) -> dict[str, Any]:
     if "error" in summary:
         raise from_code(*summary["error"])
     return summary
+
+
+async def graphics_cards(home: Home) -> list[dict[str, Any]]:
+    """Each one's `name` and `bytes`."""
+    with tempfile.TemporaryDirectory(dir=home.path) as scratch:
+        return list((await prepare("roundhouse.training.devices", home, Path(scratch)))["cards"])
 
 
 async def train(

@@ -69,7 +69,7 @@ def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
 
     @app.get(_JOBS)
     async def listing(request: Request) -> Response:
-        return page(request, [_job(job) for job in reversed(queue.jobs.values())])
+        return page(request, [_job(job) for job in reversed(queue.jobs.values()) if job.kind == "text"])
 
     @app.get(_JOBS + "/{job}")
     async def retrieve(job: str) -> Response:
@@ -108,7 +108,7 @@ def _job(job: Job) -> Json:
         "status": "validating_files" if job.open and not job.summary else job.status,
         "error": job.error and {"code": "training_failed", "message": job.error, "param": None},
         "fine_tuned_model": job.served_as if job.status == "succeeded" else None,
-        "trained_tokens": job.summary["trained_tokens"] if job.summary and job.status == "succeeded" else None,
+        "trained_tokens": job.summary.get("trained_tokens") if job.summary and job.status == "succeeded" else None,
         "hyperparameters": hyperparameters,
         "method": {"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
         "seed": options.get("seed", 0),

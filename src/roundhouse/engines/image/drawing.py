@@ -31,10 +31,18 @@ def new_scheduler(config: Mapping[str, Any], sampler: str | None) -> Any:
     return kind(**{key: value for key, value in values.items() if key in known})
 
 
+def check_drawable(parts: Parts, sampler: str | None, prompt: str, negative_prompt: str | None) -> None:
+    new_scheduler(parts.model.scheduler, sampler)
+    for field, text in (("prompt", prompt), ("negative_prompt", negative_prompt)):
+        if (tokens := count_tokens(parts, text or "")) > limits.PICTURE_TOKENS:
+            raise InvalidRequest(f"{field} has {tokens} tokens; the limit is {limits.PICTURE_TOKENS}.", field)
+
+
 @torch.no_grad()
 def draw(parts: Parts, request: Draw, seed: int) -> Generator[None, None, Image.Image]:
     """The request has its size, steps and guidance set. Noise comes from the CPU, on any device."""
     assert request.width and request.height and request.guidance_scale is not None
+    check_drawable(parts, request.sampler, request.prompt, request.negative_prompt)
     width, height, guided = request.width, request.height, request.guidance_scale > 1
     condition = _condition(parts, request, guided).arguments([(height, width, 0, 0, height, width)] * (1 + guided))
     scheduler = new_scheduler(parts.model.scheduler, request.sampler)
@@ -65,9 +73,6 @@ def draw(parts: Parts, request: Draw, seed: int) -> Generator[None, None, Image.
 
 
 def _condition(parts: Parts, request: Draw, guided: bool) -> Condition:
-    for field in ("prompt", "negative_prompt"):
-        if (tokens := count_tokens(parts, getattr(request, field) or "")) > limits.PICTURE_TOKENS:
-            raise InvalidRequest(f"{field} has {tokens} tokens; the limit is {limits.PICTURE_TOKENS}.", field)
     texts = [request.negative_prompt or "", request.prompt] if guided else [request.prompt]
     condition = encode(parts, texts, request.clip_skip or 1, limits.PICTURE_TOKENS)
     zeroed = request.negative_prompt is None and parts.model.index.get("force_zeros_for_empty_prompt", True)

@@ -28,7 +28,7 @@ class Kind(ABC):
     thrift: ClassVar[str]  # how to make do with less memory
     resumes: ClassVar[bool] = True  # from a checkpoint, so it can be paused, and started again after a crash
 
-    def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, str]) -> None:
+    def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, Program]) -> None:
         self._pool, self._store, self._trainers = pool, store, trainers
         self._home = pool.instance.database.home
 
@@ -63,7 +63,7 @@ class Kind(ABC):
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version
 
-    def _script(self, trainer: str) -> str:
+    def _script(self, trainer: str) -> Program:
         if trainer not in self._trainers:
             raise InvalidRequest(
                 f"No trainer {trainer!r:.80} is registered under [trainers] in the server's config.", "trainer"

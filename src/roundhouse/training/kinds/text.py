@@ -76,7 +76,7 @@ class TextKind(Kind):
         if (trainer := job.options.get("trainer")) is None:
             return Program(module="roundhouse.training.trainer")
         await asyncio.to_thread(blobs.link_into, self._home, job.base.files, self._store.folder(job) / "base")
-        return Program(script=self._script(trainer))
+        return self._script(trainer)
 
     async def conclude(self, job: Job) -> str:
         pool, options = self._pool, Options.read(job.options)

@@ -1,0 +1,1 @@
+"""Training a LoRA for Stable Diffusion, from kohya's keys and folders."""

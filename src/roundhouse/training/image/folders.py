@@ -1,0 +1,145 @@
+"""Reads kohya's `<repeats>_<concept>` folders of pictures and captions. It changes nothing in them."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.sizes import show_size
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+_OTHER_PICTURES = (".gif", ".tif", ".tiff", ".avif", ".jxl", ".heic", ".heif", ".jfif", ".psd")
+_SUBSET = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
+_LOOSE_REPEATS = ((10, 7), (50, 5), (100, 3))  # lora-scripts': for up to so many pictures, so many repeats
+_LOOSE_CONCEPT = "zkz"
+_TEXT_BYTES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    label: str  # its path below the folder that was named
+    caption: str
+    repeats: int
+    regularising: bool
+
+
+@dataclass
+class Listing:
+    items: list[Item] = field(default_factory=list)
+    paths: list[Path] = field(default_factory=list)
+    size: int = 0
+    remarks: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # each with its files
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{remark}: {listed(labels)}." for remark, labels in self.remarks.items()]
+
+
+def listed(labels: list[str], separator: str = ", ") -> str:
+    return separator.join(labels[:5]) + (f"{separator}and {len(labels) - 5} more" if len(labels) > 5 else "")
+
+
+def read_folders(training: Path, regularising: Path | None, extension: str) -> Listing:
+    listing, extension = Listing(), f".{extension.lstrip('.')}".lower()
+    for key, root in (("train_data_dir", training), ("reg_data_dir", regularising)):
+        before = len(listing.items)
+        try:
+            if root:
+                _read_root(listing, root, extension, key == "reg_data_dir")
+        except OSError as error:
+            raise InvalidRequest(f"{key}: {_shown(error.filename)} cannot be read: {error.strerror}.", key) from None
+        if root and len(listing.items) == before:
+            raise InvalidRequest(
+                f"{key}: {_shown(root)} has no pictures ({', '.join(_PICTURES)}), in it or in folders named like "
+                f"10_cat. {' '.join(listing.notes)}".strip(),
+                key,
+            )
+    return listing
+
+
+def read_lines(path: Path, label: str) -> list[str]:
+    """Those that are not blank. Notepad and PowerShell write UTF-16 and byte-order marks."""
+    with path.open("rb") as file:
+        raw = file.read(_TEXT_BYTES + 1)
+    if len(raw) > _TEXT_BYTES:
+        raise InvalidRequest(f"{label} is over the limit of {show_size(_TEXT_BYTES)}.")
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeError:
+        raise InvalidRequest(f"{label} is not UTF-8 text. Save it as UTF-8.") from None
+    return [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()]
+
+
+def _read_root(listing: Listing, root: Path, extension: str, regularising: bool) -> None:
+    entries = _entries(root)
+    subsets = {each: found for each in entries if each.is_dir() and (found := _SUBSET.fullmatch(each.name))}
+    loose = [each for each in entries if each.suffix.lower() in _PICTURES]
+    for each in (each for each in entries if each not in subsets and each.is_dir()):
+        listing.remarks["Left out, since they are not named like 10_cat"].append(_shown(each.name))
+    if not subsets:
+        repeats = 1 if regularising else next((times for most, times in _LOOSE_REPEATS if len(loose) <= most), 1)
+        if loose:
+            listing.remarks[f"Read as if it were named {repeats}_{_LOOSE_CONCEPT}"].append(_shown(root.name))
+        _read_subset(listing, root, root, extension, Item("", _LOOSE_CONCEPT, repeats, regularising))
+    for each in loose if subsets else ():
+        listing.remarks["Left out, since they lie beside the numbered folders"].append(_shown(each.name))
+    for folder, found in subsets.items():
+        if int(found[1]):
+            _read_subset(listing, root, folder, extension, Item("", _shown(found[2]), int(found[1]), regularising))
+        else:
+            listing.remarks["Left out, since they have 0 repeats"].append(_shown(folder.name))
+
+
+def _read_subset(listing: Listing, root: Path, folder: Path, extension: str, usual: Item) -> None:
+    entries = _entries(folder)
+    by_name = {each.name: each for each in entries}
+    by_any_case = {each.name.lower(): each for each in entries}
+    for path in entries:
+        label, caption = _shown(path.relative_to(root).as_posix()), usual.caption
+        if folder != root and path.is_dir():
+            listing.remarks["Left out, since they lie too deep"].append(label)
+        elif path.suffix.lower() in _OTHER_PICTURES:
+            listing.remarks["Left out, since their formats are not read"].append(label)
+        elif path.suffix.lower() in _PICTURES and not path.is_dir():
+            if file := by_name.get(path.stem + extension) or by_any_case.get(path.stem.lower() + extension):
+                caption = _caption(listing, file, _shown(file.relative_to(root).as_posix()))
+            elif f"{path.stem.lower()}.txt" in by_any_case:
+                remark = f"Captioned by their folders' names, since caption_extension is {extension} and not .txt"
+                listing.remarks[remark].append(label)
+            elif not usual.regularising:
+                listing.remarks[f"Captioned by their folders' names, for want of a {extension} file"].append(label)
+            _add(listing, path, Item(label, caption, usual.repeats, usual.regularising))
+
+
+def _caption(listing: Listing, file: Path, label: str) -> str:
+    if not (lines := read_lines(file, label) if file.is_file() else []):
+        raise InvalidRequest(f"The caption {label} is empty. Write one, or delete the file.")
+    if len(lines[0]) > limits.PICTURE_CHARACTERS:
+        raise InvalidRequest(f"The caption {label} is over the limit of {limits.PICTURE_CHARACTERS} characters.")
+    if len(lines) > 1:
+        listing.remarks["Only the first line of these captions is used"].append(label)
+    return lines[0]
+
+
+def _add(listing: Listing, path: Path, item: Item) -> None:
+    if (size := path.stat().st_size) > limits.PICTURE_BYTES or not path.is_file():
+        raise InvalidRequest(f"{item.label} is not a file of at most {show_size(limits.PICTURE_BYTES)}.")
+    if len(listing.items) == limits.TRAINING_PICTURES:
+        raise InvalidRequest(f"There are more pictures than the limit of {limits.TRAINING_PICTURES}.")
+    listing.items.append(item)
+    listing.paths.append(path)
+    listing.size += size
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without the hidden ones, such as the `._name.png` that macOS leaves beside each file."""
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+
+
+def _shown(name: object) -> str:
+    """A file's name need not be UTF-8."""
+    return str(name).encode(errors="replace").decode()

@@ -1,0 +1,32 @@
+"""What an image job has written, as the server takes it up."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core.files import replacing
+
+STATE = "state.pt"
+_SAMPLE = re.compile(r"([0-9]{8,9})_([0-9]{2})\.png")
+
+
+def sample_name(step: int, prompt: int) -> str:
+    return f"{step:08d}_{prompt:02d}.png"
+
+
+def list_samples(folder: Path, prompts: Sequence[str]) -> list[dict[str, Any]]:
+    found = filter(None, (_SAMPLE.fullmatch(path.name) for path in sorted(folder.glob("samples/*.png"))))
+    return [{"name": each[0], "step": int(each[1]), "prompt": prompts[int(each[2])]} for each in found]
+
+
+def deliver(folder: Path, output_dir: Path, output_name: str, delivered: set[Path]) -> None:
+    """Copy the whole files that are not yet among `delivered`, and add them to it."""
+    saves = [*folder.glob("outputs/*.safetensors"), *folder.glob(f"outputs/*/{STATE}")]
+    targets = {path: output_dir / path.relative_to(folder / "outputs") for path in saves}
+    targets |= {path: output_dir / "sample" / f"{output_name}_{path.name}" for path in folder.glob("samples/*.png")}
+    for path in sorted(targets.keys() - delivered):
+        with path.open("rb") as source, replacing(targets[path]) as copy:
+            shutil.copyfileobj(source, copy)
+        delivered.add(path)

@@ -1,0 +1,72 @@
+"""What the first process writes: LoRAs and states in `outputs/`, pictures in `samples/`, and `checkpoints/`."""
+
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from roundhouse.core.files import replacing
+from roundhouse.core.tasks import Draw
+from roundhouse.engines.image.drawing import draw
+from roundhouse.engines.image.loading import Parts
+from roundhouse.training.image.plan import Plan
+from roundhouse.training.image.recipe import Recipe
+from roundhouse.training.image.results import STATE, sample_name
+from roundhouse.training.image.trainer.descent import Descent
+from roundhouse.training.image.trainer.metadata import describe, write_lora
+from roundhouse.training.image.trainer.network import Network
+
+DTYPES = {"no": torch.float32, "float": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    return max(folder.glob(f"checkpoints/*[0-9]/{STATE}"), key=lambda path: int(path.parent.name), default=None)
+
+
+class Outputs:
+    def __init__(self, folder: Path, parts: Parts, recipe: Recipe, plan: Plan, order: Mapping[str, Any]) -> None:
+        self._folder, self._parts, self._recipe, self._plan = folder, parts, recipe, plan
+        self._metadata, self._checkpointed = describe(recipe, parts.model, plan, order), time.monotonic()
+        side, skip = parts.model.side, max(1, recipe.clip_skip)
+        usual = Draw("", side, side, steps=30, guidance_scale=7.5, sampler=recipe.sample_sampler, clip_skip=skip)
+        self._previews = [replace(usual, **each) for each in order["previews"]]
+
+    def write(self, step: int, network: Network, descent: Descent) -> bool:
+        """All that is due after this step, and whether there was any. The checkpoint is last: a resumed run goes on
+        after it."""
+        recipe, plan, stems = self._recipe, self._plan, self._plan.saves(step)
+        facts = {"ss_steps": step, "ss_epoch": plan.epoch_of(step), "ss_training_finished_at": time.time()}
+        for stem in stems:
+            metadata = self._metadata | ({} if recipe.no_metadata else {key: str(each) for key, each in facts.items()})
+            tensors = network.tensors(DTYPES[recipe.save_precision])
+            write_lora(self._folder / "outputs" / f"{stem}.safetensors", tensors, metadata)
+            if recipe.save_state or (recipe.save_state_on_train_end and stem == recipe.output_name):
+                descent.save(self._folder / "outputs" / f"{stem}-state" / STATE, step)
+        if sampled := plan.samples(step):
+            self.sample(step)
+        if due := step < plan.steps and time.monotonic() - self._checkpointed >= recipe.checkpoint_seconds:
+            previous = last_checkpoint(self._folder)
+            descent.save(self._folder / "checkpoints" / str(step) / STATE, step)
+            for old in (self._folder / "checkpoints").iterdir():
+                if old.name != str(step) and not (previous and old == previous.parent):
+                    shutil.rmtree(old)
+            self._checkpointed = time.monotonic()
+        return bool(stems) or sampled or due
+
+    def sample(self, step: int) -> None:
+        for network in self._parts.networks.values():
+            network.eval()
+        for index, request in enumerate(self._previews):
+            steps = draw(self._parts, request, (self._recipe.seed or 0) if request.seed is None else request.seed)
+            try:
+                while True:
+                    next(steps)
+            except StopIteration as end:
+                with replacing(self._folder / "samples" / sample_name(step, index)) as file:
+                    end.value.save(file, "png")
+        for network in self._parts.networks.values():
+            network.train()

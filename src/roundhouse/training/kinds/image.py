@@ -1,0 +1,129 @@
+"""A diffusion model's LoRA: from kohya's keys and folders of pictures, to a name."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from roundhouse.core.diffusion import LORA, Diffusion
+from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.extras import require
+from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.settings import check_name, is_name
+from roundhouse.store import blobs
+from roundhouse.training import run
+from roundhouse.training.image.inputs import Inputs
+from roundhouse.training.image.keys import sort_keys
+from roundhouse.training.image.paths import model_source
+from roundhouse.training.image.recipe import KEYS, OPTIMIZERS, Recipe
+from roundhouse.training.image.results import deliver, list_samples
+from roundhouse.training.jobs import Job, Jobs
+from roundhouse.training.kinds.kind import Draft, Kind
+from roundhouse.training.launch import Program
+
+_BASE = "pretrained_model_name_or_path"
+
+
+class ImageKind(Kind):
+    last_phase = "loading"
+    thrift = "set gradient_checkpointing, or lower train_batch_size or resolution"
+
+    def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, Program]) -> None:
+        super().__init__(pool, store, trainers)
+        self._delivered: set[Path] = set()  # of the job that is training
+
+    async def draft(self, values: Mapping[str, Any], root: Path, identity: str) -> Draft:
+        """Relative paths start at `root`."""
+        given, needless = sort_keys(values, KEYS)
+        recipe = Recipe.read(given := {"seed": secrets.randbits(32)} | given)
+        for key in (key for key in (_BASE, "train_data_dir") if not getattr(recipe, key)):
+            raise InvalidRequest(f"The job has no {key}.", key)
+        for module in ("diffusers", "peft", "accelerate", re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]):
+            require(module, "image", "Training on pictures")
+        check_name(name := recipe.name or _name_for(recipe.output_name, identity))
+        self._check_replaceable(name)
+        inputs = await asyncio.to_thread(Inputs.find, recipe, root)
+        base = model_source(_BASE, recipe.pretrained_model_name_or_path, root)
+        config = {"config": model_source("model_config", recipe.model_config, root)} if recipe.model_config else None
+        version = await self._base(base, name, config)
+        if version.spec.engine != "image":
+            raise InvalidRequest(f"{base} runs on the {version.spec.engine} engine, not the image engine.", _BASE)
+        spec = await asyncio.to_thread(self._as_trained, version.spec, recipe)
+        given |= {"output_dir": str(inputs.output_dir)} if inputs.output_dir else {}
+        job = Job(identity, name, version.source, spec, given, int(time.time()), kind="image")
+        notes = [*[f"These keys have no effect here: {', '.join(needless)}."] * bool(needless), *inputs.listing.notes]
+        order = {"files": spec.files, "model_options": spec.options or {}, "options": given, "notes": notes}
+        base_name = PurePosixPath(version.source.replace("\\", "/")).name
+        return Draft(job, partial(inputs.copy_into, order | {"base_name": base_name}))
+
+    def _as_trained(self, spec: ModelSpec, recipe: Recipe) -> ModelSpec:
+        """The result is served with the noise schedule that it was trained on. Configs say `v_parameterization = false`
+        as a matter of course, so that counts only where the model's own files are silent."""
+        options = dict(spec.options or {})
+        model = Diffusion(blobs.locate(self._home, spec.files), options)
+        wanted = "v_prediction" if recipe.v_parameterization else "epsilon"
+        counts = recipe.v_parameterization or (recipe.v_parameterization is False and not model.states_prediction)
+        if counts and wanted != model.prediction:
+            options["prediction"] = wanted
+        if recipe.zero_terminal_snr and not model.scheduler.get("rescale_betas_zero_snr"):
+            options["zero_terminal_snr"] = True
+        return replace(spec, options=options or None)
+
+    def _check_replaceable(self, name: str) -> None:
+        found = self._pool.names.get(name)
+        if found and found.record and LORA not in (found.serving[0].spec.adapter or {}):
+            raise InvalidRequest(f"{name} serves a model that is not an image LoRA. Give the job another name.", "name")
+
+    async def prepare(self, job: Job) -> dict[str, Any]:
+        return await run.prepare("roundhouse.training.image.prepare", self._home, self._store.folder(job))
+
+    async def program(self, job: Job) -> Program:
+        self._delivered = set()
+        return Program(module="roundhouse.training.image.trainer")
+
+    async def collect(self, job: Job) -> None:
+        if trouble := await self._take_up(job):
+            self._store.note(job, trouble)
+
+    async def _take_up(self, job: Job) -> str | None:
+        """A full or missing output_dir is no reason to stop: the job's folder has the files too."""
+        folder, recipe = self._store.folder(job), Recipe.read(job.options)
+        job.samples = await asyncio.to_thread(list_samples, folder, (job.summary or {})["prompts"])
+        self._store.save(job)
+        try:
+            if recipe.output_dir:
+                await asyncio.to_thread(deliver, folder, Path(recipe.output_dir), recipe.output_name, self._delivered)
+        except OSError as error:
+            return f"output_dir cannot be written: {error.strerror}. The files are in {folder / 'outputs'}."
+        return None
+
+    async def conclude(self, job: Job) -> str:
+        result = self._result(job)
+        saved = await self._take_up(job) or f"Saved {Path(job.options.get('output_dir', result.parent), result.name)}."
+        try:
+            await self.promote(job, None)
+        except RoundhouseError as error:
+            return f"{saved} It is not served: {error} 'roundhouse jobs promote {job.id}' tries again."
+        return f"{saved} It is served as {job.name}."
+
+    async def promote(self, job: Job, split: float | None) -> None:
+        self._check_replaceable(job.name)
+        split = split if job.name in self._pool.names and self._pool.names[job.name].record else None
+        change = Change(job.source, str(self._result(job)), base=job.base, split=split)
+        await asyncio.shield(self._pool.change(job.name, change))
+        job.served_as, job.promoted = job.name, True
+
+    def _result(self, job: Job) -> Path:
+        return self._store.folder(job) / "outputs" / f"{Recipe.read(job.options).output_name}.safetensors"
+
+
+def _name_for(output_name: str, identity: str) -> str:
+    """A file's name may be in any script, and a model's may not. Without letters of its own, it could be another's."""
+    name = "-".join(output_name.split())
+    return name if is_name(name) else f"lora-{identity[-8:]}"
