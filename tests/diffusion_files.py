@@ -15,6 +15,22 @@ from tokenizers.pre_tokenizers import ByteLevel
 diffusers.logging.disable_progress_bar()
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 _ATTENDS, _PLAIN = "CrossAttn{}Block2D", "{}Block2D"
+PUBLISHED_UNETS = {  # where their shapes differ from diffusers' defaults
+    "sd1": {"sample_size": 64, "cross_attention_dim": 768},
+    "sdxl": {
+        "sample_size": 128,
+        "block_out_channels": (320, 640, 1280),
+        "down_block_types": [each.format("Down") for each in (_PLAIN, _ATTENDS, _ATTENDS)],
+        "up_block_types": [each.format("Up") for each in (_ATTENDS, _ATTENDS, _PLAIN)],
+        "transformer_layers_per_block": (1, 2, 10),
+        "attention_head_dim": (5, 10, 20),
+        "cross_attention_dim": 2048,
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+}
 
 
 def tokenizer(**settings):
@@ -110,6 +126,18 @@ def drawn(server, model, prompt, seed, size="auto", **settings):
 def distance(one, other):
     """In levels of 255."""
     return np.abs(one - other).max()
+
+
+@torch.no_grad()
+def fixed_loss(pipeline, data):
+    """With diffusers alone, on noise and timesteps that training has not seen."""
+    pixels = torch.cat([pipeline.image_processor.preprocess(Image.open(each), 64, 64) for each in data.glob("*/*.png")])
+    clean = (pipeline.vae.encode(pixels).latent_dist.mean * pipeline.vae.config.scaling_factor).repeat(4, 1, 1, 1)
+    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(99))
+    timesteps = torch.linspace(20, 980, len(clean)).long()
+    noisy = diffusers.DDPMScheduler.from_config(pipeline.scheduler.config).add_noise(clean, noise, timesteps)
+    states = pipeline.encode_prompt("sks, red, round", "cpu", len(clean), False)[0]
+    return (pipeline.unet(noisy, timesteps, states).sample - noise).square().mean().item()
 
 
 def make_checkpoint(folder, path, **markers):

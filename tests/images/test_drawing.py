@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import peft
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest, ModelError
@@ -20,7 +21,7 @@ from roundhouse.core.requests import Attach
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.blueprint import ImageBlueprint
-from roundhouse.store import blobs, sources, trees
+from roundhouse.store import blobs, hub, sources, trees
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from tests.diffusion_files import distance, make_checkpoint, reference, reference_picture
@@ -94,14 +95,35 @@ async def test_samplers_and_clip_skip(engines, pipelines):
         assert distance(found, reference_picture(expected, "a red fox", 7)) <= 1, name
 
 
-async def test_a_checkpoint_can_say_that_it_predicts_v(load, pipelines, tmp_path):
+async def test_a_checkpoint_with_a_marker_and_older_names(load, pipelines, tmp_path):
     path = make_checkpoint(pipelines["sd1"], tmp_path / "v.safetensors", v_pred=torch.zeros(0))
+    save_file(
+        {name.replace("text_model.", ""): each.clone() for name, each in load_file(path).items()},
+        path := tmp_path / "old.safetensors",
+    )
     assert load(path, pipelines["sd1"]).info.details["prediction"] == "v_prediction"
     with pytest.raises(ModelError, match="checkpoint is Stable Diffusion 1, but its config is of SDXL"):
         load(path, pipelines["sdxl"])
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(ModelError, match="Download it again"):
         load(path, pipelines["sd1"])
+
+
+async def test_of_a_hub_repository_only_what_is_needed_is_fetched(engines, load, pipelines, tmp_path, monkeypatch):
+    folder, fetched = shutil.copytree(pipelines["sd1"], tmp_path / "repository"), []
+    make_checkpoint(folder, folder / "whole.safetensors")
+    for name in ("bin", "fp16.safetensors", "non_ema.safetensors"):
+        (folder / f"unet/diffusion_pytorch_model.{name}").touch()
+    names = [SimpleNamespace(rfilename=path.relative_to(folder).as_posix()) for path in folder.rglob("*.*")]
+    monkeypatch.setattr(hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(sha="0" * 40, siblings=names))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, **__: fetched.append(name) or folder / name)
+    expected = await picture(engines["sd1"])
+    assert distance(await picture(load("made/up/whole.safetensors", "made/up")), expected) == 0
+    assert {name for name in fetched if not name.endswith(".json")} == {"whole.safetensors"}
+    fetched.clear()
+    assert distance(await picture(load("made/up")), expected) == 0
+    weights = {f"{part}/diffusion_pytorch_model.safetensors" for part in ("unet", "vae")}
+    assert {name for name in fetched if not name.endswith(".json")} == {*weights, "text_encoder/model.safetensors"}
 
 
 async def test_the_end_of_a_long_prompt_counts(engines):

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 from accelerate import Accelerator
-from diffusers import DDPMScheduler
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -27,7 +26,15 @@ from roundhouse.training.image.prepare import prepare
 from roundhouse.training.image.recipe import Recipe
 from roundhouse.training.image.trainer.loop import train
 from roundhouse.training.ranks import Rank
-from tests.diffusion_files import distance, drawn, make_checkpoint, make_pictures, reference, reference_picture
+from tests.diffusion_files import (
+    distance,
+    drawn,
+    fixed_loss,
+    make_checkpoint,
+    make_pictures,
+    reference,
+    reference_picture,
+)
 from tests.servers import Server, command, is_gone, wait_for
 
 KEYS = {
@@ -100,18 +107,6 @@ def gap(one, other):
     one, other = (load_file(each if each.is_file() else each / "outputs/last.safetensors") for each in (one, other))
     assert one.keys() == other.keys()
     return max((one[name] - other[name]).abs().max().item() for name in one)
-
-
-@torch.no_grad()
-def fixed_loss(pipeline, data):
-    """With diffusers alone, on noise and timesteps that training has not seen."""
-    pixels = torch.cat([pipeline.image_processor.preprocess(Image.open(each), 64, 64) for each in data.glob("*/*.png")])
-    clean = (pipeline.vae.encode(pixels).latent_dist.mean * pipeline.vae.config.scaling_factor).repeat(4, 1, 1, 1)
-    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(99))
-    timesteps = torch.linspace(20, 980, len(clean)).long()
-    noisy = DDPMScheduler.from_config(pipeline.scheduler.config).add_noise(clean, noise, timesteps)
-    states = pipeline.encode_prompt("sks, red, round", "cpu", len(clean), False)[0]
-    return (pipeline.unet(noisy, timesteps, states).sample - noise).square().mean().item()
 
 
 def test_a_killed_job_resumes_learns_and_is_served(server, data, pipelines, run_here, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,11 @@ _ZERO_SNR = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
 _HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+def usual_name(tensor: str) -> str:
+    """Some older checkpoints of version 1 leave `text_model` out of their text encoder's names."""
+    return re.sub(r"^(cond_stage_model\.transformer\.)(?!text_model\.)", r"\1text_model.", tensor)
+
+
 @dataclass(frozen=True)
 class Header:
     shapes: dict[str, tuple[int, ...]]
@@ -49,7 +55,7 @@ class Header:
             try:
                 tensors = json.loads(file.read(length) if length <= _HEADER_BYTES else b"")
                 metadata = dict(tensors.pop("__metadata__", None) or {})
-                shapes = {name: tuple(map(int, each["shape"])) for name, each in tensors.items()}
+                shapes = {usual_name(name): tuple(map(int, each["shape"])) for name, each in tensors.items()}
                 size = 8 + length + max((each["data_offsets"][1] for each in tensors.values()), default=0)
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 raise ModelError(f"{label} is not a safetensors file. Was its download finished?") from None

@@ -11,7 +11,7 @@ from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from
 from safetensors.torch import load_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-from roundhouse.core.diffusion import CHECKPOINT, Diffusion
+from roundhouse.core.diffusion import CHECKPOINT, Diffusion, usual_name
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.pretrained import explained
 
@@ -49,7 +49,7 @@ def load_parts(
     vae_dtype: torch.dtype | None = None,
     vae_file: Path | None = None,
 ) -> Parts:
-    checkpoint = cache(lambda: load_file(folder / CHECKPOINT))
+    checkpoint = cache(lambda: {usual_name(name): each for name, each in load_file(folder / CHECKPOINT).items()})
 
     def load(part: str, dtype: torch.dtype) -> Any:
         with explained("diffusers"):

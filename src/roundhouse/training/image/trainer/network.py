@@ -26,7 +26,7 @@ class Network:
         torch.manual_seed(recipe.seed or 0)
         for part in self.rates:
             network = parts.networks[part]
-            sizes = {each.path: size for each in self._base if each.part == part and (size := _size(each, recipe))}
+            sizes = {each.path: size for each in self._base if each.part == part and (size := size_of(each, recipe))}
             usual = recipe.network_dim, recipe.network_alpha or recipe.network_dim
             config = peft.LoraConfig(
                 r=usual[0],
@@ -86,7 +86,7 @@ def _halves(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
     return layer.lora_A.default.weight, layer.lora_B.default.weight
 
 
-def _size(layer: Layer, recipe: Recipe) -> tuple[int, float] | None:
+def size_of(layer: Layer, recipe: Recipe) -> tuple[int, float] | None:
     """The rank and alpha, if the layer is trained. `conv_dim` adds the UNet's residual and resampling blocks."""
     usual = recipe.network_dim, recipe.network_alpha or recipe.network_dim
     if any(name in layer.path for name in (".attentions.", ".self_attn.", ".mlp.")):
