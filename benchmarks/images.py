@@ -43,7 +43,7 @@ def run(server: Server, base: Path, data: Path, **keys: Any) -> tuple[dict[str, 
         watched = {psutil.Process(server.process.pid): "server"}
         with contextlib.suppress(psutil.Error):
             for each in map(psutil.Process, server.workers()):
-                watched |= {each: role for role, mark in PROCESSES.items() if mark in " ".join(each.cmdline())}
+                watched.update((each, role) for role, mark in PROCESSES.items() if mark in " ".join(each.cmdline()))
             for _ in range(25):
                 for each, role in watched.items():
                     peaks[role] = max(peaks[role], each.memory_info().rss // 2**20)

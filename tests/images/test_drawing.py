@@ -117,6 +117,14 @@ async def test_of_a_hub_repository_only_what_is_needed_is_fetched(engines, load,
     names = [SimpleNamespace(rfilename=path.relative_to(folder).as_posix()) for path in folder.rglob("*.*")]
     monkeypatch.setattr(hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(sha="0" * 40, siblings=names))
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, **__: fetched.append(name) or folder / name)
+
+    def snapshot(_, allow_patterns, local_files_only=False, **__):
+        if local_files_only:
+            raise FileNotFoundError
+        fetched.extend(allow_patterns)
+        return folder
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot)
     expected = await picture(engines["sd1"])
     assert distance(await picture(load("made/up/whole.safetensors", "made/up")), expected) == 0
     assert {name for name in fetched if not name.endswith(".json")} == {"whole.safetensors"}

@@ -1,5 +1,7 @@
 """Real jobs on small generated pipelines. Further runs of their folders are made in this process."""
 
+import base64
+import io
 import json
 import re
 import shutil
@@ -232,6 +234,16 @@ def test_bad_requests_name_their_causes(server, data, tiny):
     for more, cause in [({"size": "65x64"}, "multiple of 8"), ({"lora_strength": 1}, "has none"), ({"n": 11}, "to 10")]:
         with pytest.raises(openai.BadRequestError, match=cause):
             drawn(server, "base", "a fox", 1, **more)
+
+
+def test_a_pipeline_draws(server, tmp_path):
+    (tmp_path / "art.py").write_text(
+        "from roundhouse.pipeline import ModelOp, Pipeline, ReadOp\nart = Pipeline('art', ModelOp('base', ReadOp()))"
+    )
+    server.put("art", tmp_path / "art.py")
+    answer = server.ok("POST", "/pipelines/art", {"prompt": "a fox", "seed": 2, "steps": 3})
+    found = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["image"]))), int)
+    assert distance(found, drawn(server, "base", "a fox", 2)) == 0
 
 
 def test_caching_and_recomputing_change_no_weight(run_here):

@@ -93,6 +93,7 @@ def _notes(recipe: Recipe, model: Diffusion, plan: Plan, previews: list[dict[str
         "clip_skip has no effect on SDXL.": model.xl and recipe.clip_skip > 2,
         "Latents are not cached, since random_crop changes them.": recipe.cache_latents and recipe.random_crop,
         f"{unused} regularisation pictures are left out, since an epoch has fewer of the others.": unused,
+        "No samples are drawn, since sample_prompts has no prompt.": recipe.sample_prompts and not previews,
         "No samples are drawn without sample_every_n_epochs or sample_every_n_steps.": previews and not sampled,
         f"Most processors are far slower with mixed_precision {recipe.mixed_precision} than with 'no'.": (
             recipe.mixed_precision != "no" and not recipe.gpu_ids
