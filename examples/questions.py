@@ -50,4 +50,4 @@ def prompt(question, ranked):
 
 answer = ModelOp("writer", prompt, source="HuggingFaceTB/SmolLM2-360M-Instruct")
 
-Pipeline("questions", answer)
+Pipeline("questions", answer, files=["notes"])

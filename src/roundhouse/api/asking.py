@@ -22,12 +22,12 @@ Headers = dict[str, str]
 
 
 async def begin(
-    pool: Pool, http: Request, model: str, request: Question, resources: AsyncExitStack
+    pool: Pool, http: Request, model: str, request: Question, resources: AsyncExitStack, *, streamed: bool = False
 ) -> tuple[Events, Headers]:
     """The events, which last as long as `resources`, and the headers for their answer."""
     facts = http.scope["facts"]
     facts["model"] = pool.named(model).name
-    facts["version"], events = await resources.enter_async_context(pool.run(model, request))
+    facts["version"], events = await resources.enter_async_context(pool.run(model, request, streamed=streamed))
     return events, {"X-Roundhouse-Version": facts["version"]}
 
 

@@ -90,7 +90,7 @@ async def converse(
             yield writer.framed(writer.failure(shown))
 
     async with AsyncExitStack() as resources:
-        events, headers = await begin(pool, http, model, request, resources)
+        events, headers = await begin(pool, http, model, request, resources, streamed=stream)
         leased()
         first = await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
         if stream:

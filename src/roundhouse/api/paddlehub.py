@@ -93,8 +93,9 @@ def _bert_model(pool: Pool) -> str:
 
 async def _call(pool: Pool, http: Request, name: str, arguments: Json) -> Response:
     async with AsyncExitStack() as resources:
-        events, headers = await begin(pool, http, name, Call(arguments), resources)
-        if "text/event-stream" in http.headers.get("accept", ""):
+        streamed = "text/event-stream" in http.headers.get("accept", "")
+        events, headers = await begin(pool, http, name, Call(arguments), resources, streamed=streamed)
+        if streamed:
             first = await anext(events, None)
             values = stream_values(
                 first, events, partial(_envelope, "000", ""), lambda error: _envelope("101", error.message)

@@ -36,8 +36,9 @@ class Runner:
     async def _run(self, http: Request, name: str) -> Response:
         call = await _call(http)
         async with AsyncExitStack() as resources:
-            events, headers = await begin(self._pool, http, name, call, resources)
-            if "text/event-stream" in http.scope["named_headers"].get("accept", ""):
+            streamed = "text/event-stream" in http.scope["named_headers"].get("accept", "")
+            events, headers = await begin(self._pool, http, name, call, resources, streamed=streamed)
+            if streamed:
                 first = await anext(events, None)  # until then, a failure can still be the answer's status
                 values = stream_values(first, events, lambda value: value, error_body)
                 return Stream(values, "text/event-stream", headers, resources.pop_all())

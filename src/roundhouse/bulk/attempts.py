@@ -9,7 +9,7 @@ Answer = tuple[int, Any]  # an HTTP status, and its JSON
 
 _DEATHS = 4  # of workers, after which an item is taken to be their cause
 _REFUSALS = 600  # by a full queue, a second apart
-_PASSING = ("worker_died", "model_unavailable")
+_PASSING = ("worker_died", "model_unavailable", "node_lost")
 
 
 class Attempts:

@@ -36,6 +36,7 @@ class Config:
     port: int = 8866
     rwkv_port: int | None = None
     instance: str | None = None
+    ray: str | None = None
     strategy: str | None = None
     memory: Mapping[str, int] = field(default_factory=dict)
     threads: int | None = None
@@ -212,7 +213,7 @@ def _list(name: str, value: Any) -> list[str]:
 
 _whole, _seconds = partial(_number, check_whole, int), partial(_number, check_number, float)
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(["host", "instance", "api_key", "admin_key", "tls_cert", "tls_key"], _text),
+    **dict.fromkeys(["host", "instance", "ray", "api_key", "admin_key", "tls_cert", "tls_key"], _text),
     **dict.fromkeys(["allowed_hosts", "allowed_origins"], _list),
     "port": partial(_whole, 0, 65535),
     "rwkv_port": partial(_whole, 1, 65535),

@@ -166,19 +166,40 @@ def ps(port: Port = None, as_json: Json = False) -> None:
             model["backend"] and f"{model['engine']} on {model['backend']}",
             model["reason"] and f"{model['strategy']} ({model['reason']})",
             ", ".join(f"{show_size(size)} {resource}" for resource, size in model["memory"].items()),
-            *(model["requests"], ",".join(map(str, model["pids"]))),
+            *(model["requests"], _workers(model, answer["cluster"])),
         ]
         for model in answer["models"]
         if model["state"] != "unloaded"
     ]
     for old in answer["draining"]:
         rows.append(
-            [old["name"], old["version"], "draining", "", "", "", old["requests"], ",".join(map(str, old["pids"]))]
+            [old["name"], old["version"], "draining", "", "", "", old["requests"], _workers(old, answer["cluster"])]
         )
     print_table(["NAME", "VERSION", "STATE", "ENGINE", "STRATEGY", "MEMORY", "REQUESTS", "PIDS"], rows)
     print()
+    if answer["cluster"]:
+        print_table(["NODE", "STATE", "CORES", "GPUS", "RESERVED", "LABELS"], list(map(_node_row, answer["nodes"])))
+        print()
+    for node in answer["nodes"]:
+        if node["problem"]:
+            print(printable(f"{node['name']}: {node['problem']}"))
     for resource, memory in answer["memory"].items():
         print(f"{resource}: {show_size(memory['used'])} of {show_size(memory['budget'])} reserved")
     for model in answer["models"]:
         if model["error"]:
             print(printable(f"{model['name']}: {model['error']}"))
+
+
+def _workers(model: dict[str, Any], cluster: bool) -> str:
+    started = [each for each in model["replicas"] if each["pid"]]
+    return ",".join(f"{each['pid']}@{each['node']}" if cluster else str(each["pid"]) for each in started)
+
+
+def _node_row(node: dict[str, Any]) -> list[Any]:
+    ram, gpus = node["memory"]["ram"], node["gpus"]
+    return [
+        *(node["name"], "ready" if node["alive"] else "down" if node["problem"] else "joining", node["cores"]),
+        f"{gpus['used']:g} of {gpus['total']:g}" if gpus else "",
+        f"{show_size(ram['used'])} of {show_size(ram['budget'])}",
+        ",".join(f"{key}={value}" for key, value in node["labels"].items()),
+    ]

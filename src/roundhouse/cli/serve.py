@@ -43,6 +43,7 @@ def serve(
     tls_cert: Annotated[str | None, typer.Option(help="A PEM certificate chain, to serve HTTPS.")] = None,
     tls_key: Annotated[str | None, typer.Option(help="Its private key, unless that is in the same file.")] = None,
     instance: Annotated[str | None, typer.Option(help="Which set of names to serve.  [default: default]")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run models and jobs on this Ray cluster.")] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Go to the background once ready.")] = False,
     detached_on: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:

@@ -8,7 +8,8 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,7 @@ from roundhouse.cli.display import Bars, StderrHandler
 from roundhouse.cli.ports import Ports
 from roundhouse.core import logs, machine
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.extras import require
 from roundhouse.core.lifetime import STOP_SIGNALS, run_loop
 from roundhouse.pool import status
 from roundhouse.pool.pool import Change, Pool, PoolOptions
@@ -29,6 +31,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
 from roundhouse.training.queue import Queue
+from roundhouse.workers.nodes import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +87,28 @@ def run(
         certificate = config.tls_cert and os.path.abspath(config.tls_cert)
         identity = (os.getpid(), psutil.Process().create_time(), secrets.token_urlsafe(32))
         record = daemon.Daemon(host, port, instance.name, *identity, certificate)
-        with daemon.owning(database.home, record), alone or contextlib.nullcontext():
+        with daemon.owning(database.home, record), alone or contextlib.nullcontext(), _joined(config.ray):
             try:
                 for name in instance.read_names() if alone else ():
                     instance.write_name(name, None)
                 run_loop(Server(config, instance, record).run(bound, named, quiet, bool(alone)))
             finally:
                 instance.release()
+
+
+@contextlib.contextmanager
+def _joined(address: str | None) -> Iterator[None]:
+    if not address:
+        yield
+        return
+    require("ray", "cluster", "--ray")
+    from roundhouse.workers.cluster import connection
+
+    connection.connect(address)
+    try:
+        yield
+    finally:
+        connection.disconnect()
 
 
 class Server:
@@ -101,10 +119,21 @@ class Server:
 
     async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
         with self._handling_signals():
-            await self.serve(
-                bound, lambda pool: self._start_models(pool, named, quiet, strict), first=next(iter(named), None)
-            )
+            async with self._cluster() as cluster:
+                start = partial(self._start_models, named=named, quiet=quiet, strict=strict)
+                await self.serve(bound, start, first=next(iter(named), None), cluster=cluster)
         log.info("Stopped")
+
+    @contextlib.asynccontextmanager
+    async def _cluster(self) -> AsyncIterator[Cluster | None]:
+        if not self._config.ray:
+            yield None
+            return
+        from roundhouse.workers.cluster.connection import RayCluster
+
+        home, config = self._instance.database.home, self._config
+        async with RayCluster(home, self._instance.name, config.threads, config.memory.get("ram")) as cluster:
+            yield cluster
 
     async def serve(
         self,
@@ -114,6 +143,7 @@ class Server:
         training: bool = True,
         lasting: bool = True,
         first: str | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         """A server that is not `lasting` opens no other port and works on no batch.
 
@@ -123,7 +153,7 @@ class Server:
         options = PoolOptions(
             config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
         )
-        pool = Pool(self._instance, options)
+        pool = Pool(self._instance, options, cluster)
         queue = Queue(pool, config.trainers, cores)
         # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
         guard = asyncio.create_task(self._guard())

@@ -109,6 +109,12 @@ class Unavailable(RoundhouseError):
     code = "model_unavailable"
 
 
+class NodeLost(Unavailable):
+    """The machine that the worker ran on died or was cut off, which no request is to blame for."""
+
+    code = "node_lost"
+
+
 def from_code(code: str, message: str, field: str | None, details: Mapping[str, Any] | None = None) -> RoundhouseError:
     """Rebuild an error that crossed a process boundary."""
     kinds = [RoundhouseError]

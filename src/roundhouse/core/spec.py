@@ -23,6 +23,8 @@ class ModelSpec:
     url: str | None = None  # of a server that runs the model
     command: Sequence[str] | None = None  # that starts such a server; only the config file can give one
     origin: str | None = None  # where a pipeline's file was, beside which its data still is
+    labels: Mapping[str, str] | None = None  # that a node of a cluster must have to run it
+    gpus: float | None = None  # that each replica is given there
 
     @cached_property
     def base(self) -> "ModelSpec":

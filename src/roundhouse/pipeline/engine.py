@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from roundhouse.core.engine import Events, Host
@@ -29,7 +30,8 @@ class PipelineEngine:
         if not spec.origin:
             raise ModelError("The pipeline engine needs a Python file.")
         self._host, self._options = host, read_options(spec, "pipeline", "memory", "listen")
-        self._code = Code(spec.origin, str(host.folder(spec.files)))
+        folder = host.folder(spec.files)
+        self._code = Code(str(folder / spec.origin), str(folder))  # on a node, the origin is only the file's name
         self.footprint = declared_memory(self._options, host, Footprint({"ram": WORKER_BYTES}))
 
     def load(self) -> Self:
@@ -37,6 +39,9 @@ class PipelineEngine:
         self._runtime = Runtime(pipeline, self._code, self._host)
         self._runtime.start()
         details = pipeline.describe()
+        for model, source in details["models"].items():  # the server knows where the originals are
+            if source and Path(source).is_relative_to(self._code.folder):
+                details["models"][model] = f"./{Path(source).relative_to(self._code.folder).as_posix()}"
         if not self._options.flag("listen", True):
             details["ports"] = {}
         backend, tasks = f"{len(self._runtime.stations)} ops", ("call", "generate", "inspect")

@@ -1,6 +1,6 @@
 """A pipeline: the ops that its last op depends on, checked and put in order."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from roundhouse.core import limits
@@ -15,14 +15,22 @@ declared: list["Pipeline"] | None = None  # while a file is being loaded: the pi
 
 
 class Pipeline:
-    """`timeout` is the most seconds that a request may take in all."""
+    """`timeout` is the most seconds that a request may take in all.
+
+    `files` are the files and folders beside the script that its code reads. They become part of its version, and so
+    reach the nodes of a cluster. The server does not run the script, so they must be written out as plain strings.
+    """
 
     ports: dict[str, int] = {}  # noqa: RUF012 (listeners of its own, by protocol; a subclass replaces it)
     running = limits.OPEN_ITEMS  # requests at once
 
-    def __init__(self, name: str, last: Op, *, timeout: float = limits.QUEUE_SECONDS) -> None:
+    def __init__(
+        self, name: str, last: Op, *, timeout: float = limits.QUEUE_SECONDS, files: Sequence[str] = ()
+    ) -> None:
         check_text("A pipeline's name", name)
         check_number("A pipeline's timeout", timeout, 0.001, limits.SECONDS, required=True)
+        if not isinstance(files, list | tuple) or not all(isinstance(each, str) for each in files):
+            raise InvalidRequest('Write a pipeline\'s files as a list of plain strings: files=["notes"].')
         if not isinstance(last, Op):
             raise InvalidRequest(f"Write Pipeline({name!r}, LAST_OP); {last!r:.80} is not an op.")
         self.name, self.last, self.timeout = name, last, timeout

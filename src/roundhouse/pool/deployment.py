@@ -6,19 +6,26 @@ import math
 import secrets
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from roundhouse.core import limits
+from roundhouse.core import limits, strategy
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Footprint, ModelInfo, Progress
 from roundhouse.core.requests import Attach, Detach
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool import budget
+from roundhouse.pool.prefixes import Seen
+from roundhouse.pool.scaling import Bounds, Scale
 from roundhouse.store.instance import Claims
+from roundhouse.workers.nodes import Node
 from roundhouse.workers.process import Worker
 
 State = Literal["unloaded", "loading", "ready", "draining", "failed"]
+
+_SIZING = Footprint({"ram": 2**27})  # what is set aside on a node for the process that finds the real footprint
+_SLACK = 2  # more requests than the least busy has, which a replica may have and still be chosen for its prefix
 
 
 @dataclass
@@ -28,15 +35,18 @@ class Demand:
     names: set[str] = field(default_factory=set)
     pinned_by: set[str] = field(default_factory=set)
     versions: set[str] = field(default_factory=set)
-    workers: int = 1
+    bounds: Bounds = field(default_factory=Bounds)
     idle_timeout: float = 0  # infinite for never
 
 
 class Replica:
     """One worker, from the moment that memory is set aside for it until its process is gone."""
 
-    def __init__(self, footprint: Footprint, number: int) -> None:
-        self.id, self.footprint, self.number = secrets.token_hex(6), footprint, number
+    def __init__(self, footprint: Footprint, number: int, gpus: float) -> None:
+        self.id, self.footprint, self.number, self._gpus = secrets.token_hex(6), footprint, number, gpus
+        self.node: Node | None = None  # until Ray has chosen one
+        self.moving = False  # it is one too many, and takes the place of another once it is ready
+        self.seen = Seen()
         self.worker: Worker | None = None
         self.life: asyncio.Task[None]
         self.ready_at: float | None = None
@@ -56,7 +66,11 @@ class Replica:
 
     def claims(self) -> Claims:
         attached = [budget.claims_of(self.adapters[key].result(), f"{self.id} {key}") for key in self.attached()]
-        return budget.merge([budget.claims_of(self.footprint, self.id), *attached])
+        claims = budget.merge([budget.claims_of(self.footprint, self.id), *attached])
+        return budget.Need(claims, gpus=self._gpus).on(self.node.id) if self.node else {}
+
+    def state(self) -> State:
+        return "draining" if self.retiring else "ready" if self.serving else "loading"
 
     def attached(self) -> list[str]:
         return [key for key, task in self.adapters.items() if _succeeded(task)]
@@ -79,6 +93,7 @@ class Replica:
 
     async def _attach(self, spec: ModelSpec) -> Footprint:
         assert self.worker and spec.adapter
+        await self.worker.provide(spec.adapter)
         async with contextlib.aclosing(self.worker.run(Attach(spec.version, spec.adapter))) as events:
             [footprint] = [event async for event in events if isinstance(event, Footprint)]
         return footprint
@@ -95,6 +110,10 @@ class Deployment:
         self.demand: Demand | None = None
         self.replicas: list[Replica] = []
         self.footprint: Footprint | None = None
+        self.budget: Mapping[str, int] | None = None  # that it was sized for, which its KV cache may depend on
+        self.gpus = _gpus(spec)
+        self.scale = Scale()
+        self.ceiling: int | None = None  # the most replicas that it may have, while a swap rolls to it or from it
         self.info: ModelInfo | None = None
         self.progress: Progress | None = None
         self.sizing: asyncio.Task[None] | None = None
@@ -112,6 +131,23 @@ class Deployment:
     @property
     def leases(self) -> int:
         return sum(replica.leases.total() for replica in self.replicas)
+
+    @property
+    def serving(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.serving]
+
+    @property
+    def staying(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.retiring]
+
+    @property
+    def sized_as(self) -> Footprint:
+        return self.footprint or _SIZING
+
+    def need(self) -> budget.Need:
+        """Of one more replica. A relay to a URL stays with the server, whose environment has the key."""
+        claims = budget.claims_of(self.sized_as, "new")
+        return budget.Need(claims, self.spec.labels or {}, self.gpus, local=bool(self.spec.url))
 
     @property
     def idle_timeout(self) -> float:
@@ -141,10 +177,20 @@ class Deployment:
         """Of the replicas that are not already on their way out."""
         return budget.merge(replica.claims() for replica in self.replicas if not replica.stopping)
 
-    def pick(self, arrived: float) -> Replica | None:
-        """The least busy replica. One that yields still serves all who were waiting when it became ready."""
+    def pick(self, arrived: float, blocks: Sequence[int] = ()) -> Replica | None:
+        """The least busy replica, or one nearly so that has seen more of the prompt's `blocks`.
+
+        A model that yields still serves all who were waiting when it became ready.
+        """
         open_ = [r for r in self.replicas if r.serving and (not self.yielding or arrived <= (r.ready_at or 0))]
-        return min(open_, key=lambda replica: replica.leases.total(), default=None)
+        if len(open_) < 2:
+            return open_[0] if open_ else None
+        loads = {each: each.leases.total() for each in open_ if each.node and each.node.answering}
+        loads = loads or {each: each.leases.total() for each in open_}
+        most = min(loads.values()) + _SLACK
+        return min(
+            (each for each in loads if loads[each] <= most), key=lambda each: (-each.seen.depth(blocks), loads[each])
+        )
 
     def state(self) -> State:
         if any(replica.serving for replica in self.replicas):
@@ -156,6 +202,23 @@ class Deployment:
         return "draining" if self.replicas else "unloaded"
 
     def retire(self) -> None:
-        self.resident, self.keep_alive = False, None
+        self.resident, self.keep_alive, self.scale = False, None, Scale()
         for replica in self.replicas:
             replica.retiring = True
+
+    def trim(self, wanted: int) -> None:
+        """Retire the replicas beyond that number: from the node that has most, and the newest first."""
+        staying = [each for each in self.staying if each.ready_at or not each.moving]
+        while len(staying) > wanted:
+            crowd = Counter(each.node for each in staying)
+            last = max(reversed(staying), key=lambda each: (not each.ready_at, crowd[each.node]))
+            last.retiring = True
+            staying.remove(last)
+
+
+def _gpus(spec: ModelSpec) -> float:
+    """Unless it says, as many as its strategy names."""
+    if spec.gpus is not None:
+        return spec.gpus
+    devices = [each.device.partition(":") for each in strategy.parse(spec.strategy)] if spec.strategy else []
+    return max((int(number or 0) + 1 for kind, _, number in devices if kind == "cuda"), default=0)

@@ -6,31 +6,35 @@ events to get wrong, and a decision that no longer holds (to evict a model, say)
 
 import asyncio
 import contextlib
-import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 
 from roundhouse.core.errors import NoRoom, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool import budget
-from roundhouse.pool.deployment import Demand, Deployment
+from roundhouse.pool import budget, prefixes
+from roundhouse.pool.deployment import Demand, Deployment, Replica
+from roundhouse.pool.room import Room
 from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Lease, Loan, Ticket
-from roundhouse.store.instance import Claims, Instance
+from roundhouse.store.instance import Instance
+from roundhouse.workers.nodes import Node, NodeBerth
 
 _TICK_SECONDS = 0.1
 
 
 class Fleet:
-    def __init__(self, instance: Instance, supervisor: Supervisor, memory: dict[str, int], cores: int) -> None:
-        self.limits, self._cores = memory, cores
+    def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self.deployments: dict[str, Deployment] = {}
         self.tickets: list[Ticket] = []
+        self.room = Room(instance, supervisor, self.deployments)
+        self.limits, self.cluster = supervisor.limits, supervisor.cluster
         self._instance, self._supervisor = instance, supervisor
-        self._reserved: Claims = {}
-        self._loan: Loan | None = None
         self._closed = False
         supervisor.changed, supervisor.failed = self.reconcile, self._fail
+        if self.cluster:
+            self.cluster.changed = self.room.count_nodes
+            self.room.count_nodes()
         self._ticker = asyncio.create_task(self._tick())
 
     def deployment(self, spec: ModelSpec) -> Deployment:
@@ -38,21 +42,24 @@ class Fleet:
             self.deployments[spec.base.version] = Deployment(spec.base)
         return self.deployments[spec.base.version]
 
-    def claims(self) -> Claims:
-        replicas = (replica.claims() for each in self.deployments.values() for replica in each.replicas)
-        return budget.merge([*replicas, self._lent()])
-
     @contextlib.asynccontextmanager
-    async def lend(self, loan: Loan) -> AsyncIterator[None]:
-        assert not self._loan, "one at a time"
-        self._loan = loan
+    async def lend(self, loan: Loan) -> AsyncIterator[list[NodeBerth]]:
+        """Gives a berth on each of the loan's nodes, or none if the memory is on the server's own machine."""
+        assert not self.room.loan, "one at a time"
+        self.room.loan, berths = loan, list[NodeBerth]()
         try:
             self.reconcile()
-            await loan.granted
-            yield
+            free = await loan.granted
+            if self.cluster and not loan.nodes:
+                berths = await self.cluster.place(free, loan.need.own_memory, loan.need.gpus, loan.count)
+                loan.nodes = [berth.node for berth in berths]
+            yield berths
         finally:
-            self._loan = None
-            self.reconcile()
+            try:
+                await asyncio.gather(*(berth.release() for berth in berths))
+            finally:
+                self.room.loan = None
+                self.reconcile()
 
     def configure(self, demands: Mapping[Deployment, Demand]) -> None:
         for deployment in self.deployments.values():
@@ -83,15 +90,11 @@ class Fleet:
                 self.reconcile()
 
     def _joins_others(self, ticket: Ticket) -> bool:
-        """Grant a lease that changes nothing else: nobody waits, and its worker is busy with such requests already."""
+        """Grant a lease that changes nothing else: nobody waits, and the workers are busy with such requests already."""
         if self.tickets or self._closed or ticket.bulk or ticket.swap or not (spec := ticket.wants()):
             return False
-        replica = (deployment := self.deployment(spec)).pick(ticket.arrived)
-        if not replica or not replica.leases or replica.bulk:
-            return False
-        replica.leases[spec.version] += 1
-        ticket.result.set_result(Lease(spec, deployment, replica))
-        return True
+        deployment = self.deployment(spec)
+        return all(each.leases and not each.bulk for each in deployment.replicas) and _grant(ticket, spec, deployment)
 
     async def close(self) -> None:
         self._closed = True
@@ -126,18 +129,24 @@ class Fleet:
                 room_is_promised |= self._bring_in(
                     each, Ticket(each.label, lambda: None), awaited, room_is_promised, now
                 )
-        if self._loan and not self._loan.granted.done() and not self.tickets:
-            self._make_room_for(self._loan, now)
+        if (loan := self.room.loan) and not loan.granted.done() and not self.tickets:
+            self.room.make_room_for(loan, now)
         for deployment in list(self.deployments.values()):
             self._tend(deployment, deployment in awaited, not room_is_promised, now)
-        self._shed_excess()
-        self._publish()
-        replicas = (replica for each in self.deployments.values() for replica in each.replicas)
-        busy = [
-            (each.worker, each.only_bulk) for each in replicas if each.worker and (each.leases or not each.ready_at)
-        ]
-        for (worker, _), threads in zip(busy, budget.share_cores(self._cores, [bulk for _, bulk in busy]), strict=True):
-            worker.grant(threads)
+        self.room.shed_excess()
+        self.room.publish()
+        self._share_cores()
+
+    def _share_cores(self) -> None:
+        busy = defaultdict[Node, list[Replica]](list)
+        for replica in (replica for each in self.deployments.values() for replica in each.replicas):
+            if replica.node and replica.worker and (replica.leases or not replica.ready_at):
+                busy[replica.node].append(replica)
+        for node, replicas in busy.items():
+            shares = budget.share_cores(node.cores, [each.only_bulk for each in replicas])
+            for replica, threads in zip(replicas, shares, strict=True):
+                assert replica.worker
+                replica.worker.grant(threads)
 
     def _serve(self, ticket: Ticket, now: float) -> Deployment | None:
         """Grant or refuse the ticket if that can be done now; otherwise return what it waits for, if that is known."""
@@ -145,24 +154,17 @@ class Fleet:
             return None
         try:
             spec = ticket.wants()
+            deployment = ticket.deployment = self.deployment(spec) if spec else None
+            if spec and deployment and _grant(ticket, spec, deployment):
+                return None
+            if ticket.callers and deployment and deployment.footprint and not deployment.replicas:
+                blocked = {caller for each in self.tickets if not each.result.done() for caller in each.callers}
+                staying = (each.claims() for each in self.deployments.values() if each in blocked or each.pinned)
+                self.room.check(deployment, budget.merge([self._instance.others_claims(), *staying]))
+            if not ticket.swap and now - ticket.arrived > ticket.patience:
+                raise Unavailable(f"The model was not ready within {ticket.patience:g} seconds.")
         except RoundhouseError as error:
             self._refuse(ticket, error)
-            return None
-        deployment = ticket.deployment = self.deployment(spec) if spec else None
-        if spec and deployment and (replica := deployment.pick(ticket.arrived)):
-            replica.leases[spec.version] += 1
-            replica.bulk += ticket.bulk
-            ticket.result.set_result(Lease(spec, deployment, replica))
-            return None
-        if ticket.callers and deployment and deployment.footprint and not deployment.replicas:
-            blocked = {caller for each in self.tickets if not each.result.done() for caller in each.callers}
-            staying = (each.claims() for each in self.deployments.values() if each in blocked or each.pinned)
-            callers = budget.merge([self._instance.others_claims(), *staying])
-            if budget.short_of(self.limits, budget.claims_of(deployment.footprint, "new"), callers):
-                self._refuse(ticket, NoRoom(budget.explain(self.limits, deployment.footprint, callers)))
-                return None
-        if not ticket.swap and now - ticket.arrived > ticket.patience:
-            self._refuse(ticket, Unavailable(f"The model was not ready within {ticket.patience:g} seconds."))
             return None
         return deployment
 
@@ -173,129 +175,51 @@ class Fleet:
         if deployment.loading or (now < deployment.retry_at and not ticket.swap):
             return False
         deployment.label = ticket.name
-        if deployment.footprint is None:
-            self._supervisor.size(deployment)
-            return False
-        need = budget.claims_of(deployment.footprint, "new")
-        loaded = [each for each in self.deployments.values() if each.replicas]
-        own = {ticket.name}  # a name's versions may displace each other even if it is pinned
-        pinned = [each for each in loaded if each.pinned and each.demand and each.demand.pinned_by - own]
-        fixed = budget.merge([self._instance.others_claims(), *(each.claims() for each in pinned)])
-        if budget.short_of(self.limits, need, fixed):
-            deployment.failure = NoRoom(budget.explain(self.limits, deployment.footprint, fixed))
-            self._fail(deployment, deployment.failure)
-            return False
-        if wait or self._start_if_it_fits(deployment):
-            return wait
-
-        def spared(each: Deployment) -> bool:
-            return (
-                each in pinned
-                or each.calling
-                or (each in awaited and each is not deployment)
-                or (ticket.gives_way(now) and each.leases > 0)
-            )
-
-        def last_to_go(each: Deployment) -> tuple[bool, bool, bool, float]:
-            replaced = bool(each.demand and each.demand.names == own)
-            return each.resident, each.leases > 0, not replaced, each.last_used
-
-        # A busy pipeline goes only if it must, and then first: until it has drained, its models may come and go.
-        callers = [each for each in loaded if each.calling and each not in pinned]
-        if callers and budget.short_of(self.limits, need, fixed, *(each.claims() for each in callers)):
-            for each in callers:
-                each.yielding |= each not in ticket.callers and not ticket.gives_way(now)
-            awaited.discard(deployment)
-            return False
-        fixed = budget.merge([fixed, *(each.claims() for each in loaded if spared(each))])
-        candidates = [(each, each.claims()) for each in sorted(loaded, key=last_to_go) if not spared(each)]
-        victims = budget.victims(self.limits, need, budget.merge([fixed, self._lent()]), candidates)
-        if self._loan and self._lent() and (victims is None or any(each.leases for each in victims)):
-            self._loan.recalled.set()
-            return True
-        for victim in victims or ():
-            victim.yielding = victim is not deployment
-        return True
-
-    def _lent(self) -> Claims:
-        return self._loan.claims if self._loan and self._loan.granted.done() else {}
-
-    def _make_room_for(self, loan: Loan, now: float) -> None:
-        others, loaded = self._instance.others_claims(), [each for each in self.deployments.values() if each.replicas]
-        if not budget.short_of(self.limits, loan.claims, self.claims(), others):
-            loan.granted.set_result(None)
-            return
-        idle = [each for each in loaded if each.idle and now - each.last_used >= loan.idle_seconds]
-        fixed = budget.merge([others, *(each.claims() for each in loaded if each not in idle)])
-        candidates = [(each, each.claims()) for each in sorted(idle, key=lambda each: each.last_used)]
-        for victim in budget.victims(self.limits, loan.claims, fixed, candidates) or ():
-            victim.retire()
-
-    def _start_if_it_fits(self, deployment: Deployment) -> bool:
-        assert deployment.footprint
-        need = budget.claims_of(deployment.footprint, "new")
-        if budget.short_of(self.limits, need, self.claims(), self._instance.others_claims()):
-            return False
-        with self._instance.database.transaction(durable=False):  # another server may be about to take the same memory
-            if budget.short_of(self.limits, need, self.claims(), self._instance.others_claims()):
+        try:
+            if deployment.footprint is None and self._supervisor.size(deployment, self.room.suited(deployment.need())):
                 return False
-            self._supervisor.start(deployment)
-            self._reserved = self.claims()
-            self._instance.reserve(self._reserved)
-        return True
+            return self.room.bring_in(deployment, ticket, awaited, wait, now)
+        except NoRoom as error:
+            deployment.failure = error
+            self._fail(deployment, error)
+            return False
 
     def _tend(self, deployment: Deployment, awaited: bool, may_grow: bool, now: float) -> None:
         """Bring a model's replicas to the number that is wanted of it."""
-        demand = deployment.demand
-        if not awaited and not deployment.leases:
+        demand, rolling, leases = deployment.demand, deployment.ceiling is not None, deployment.leases
+        if not awaited and not leases:
             expired = now - deployment.last_used > deployment.idle_timeout
-            wanted_ = demand or deployment.scopes or now < deployment.kept_until
-            if not wanted_ or (not deployment.loading and (deployment.yielding or expired)):
+            kept = demand or rolling or deployment.scopes or now < deployment.kept_until
+            if not kept or (not deployment.loading and (deployment.yielding or expired)):
                 deployment.retire()
-        staying = [replica for replica in deployment.replicas if not replica.retiring]
-        wanted = demand.workers if demand else 1
-        for replica in staying[wanted:]:
-            replica.retiring = True
-        lacking = demand and deployment.resident and len(staying) < wanted and not deployment.yielding
-        if lacking and may_grow and now >= deployment.retry_at and deployment.footprint:
-            started = self._start_if_it_fits(deployment)
-            if not (started or deployment.replicas or deployment.pinned or awaited):
-                deployment.retire()  # another model took its room while it was down; a request brings it back
-                deployment.failure = None
+        waiting = sum(ticket.deployment is deployment for ticket in self.tickets)
+        wanted = deployment.scale.update(demand.bounds, leases + waiting, now) if demand else 1
+        if deployment.ceiling is not None:
+            wanted = max(bool(awaited), min(wanted, deployment.ceiling) if demand else deployment.ceiling)
+        deployment.trim(wanted)
+        grows = demand and deployment.resident and deployment.footprint and not deployment.yielding
+        if grows and may_grow and now >= deployment.retry_at:
+            if len(deployment.staying) < wanted:
+                self._grow(deployment, awaited)
+            elif wanted > 1 and not rolling and len(deployment.serving) == len(deployment.replicas):
+                self.room.spread(deployment)
         for replica in deployment.replicas:
             if replica.retiring and not replica.leases:
                 self._supervisor.stop(replica)
-            elif replica.adapters:
+            elif replica.adapters and not rolling:
                 replica.detach(demand.versions if demand else set())
-        needed = (
-            demand or deployment.replicas or deployment.sizing or any(t.deployment is deployment for t in self.tickets)
-        )
-        if not needed:
+        if not (demand or rolling or waiting or deployment.replicas or deployment.sizing):
             del self.deployments[deployment.spec.version]
 
-    def _shed_excess(self) -> None:
-        """Adapters and measurements can take the total past the budget after the fact. Then idle things go."""
-        staying = {each: each.claims() for each in self.deployments.values() if each.resident}
-        if not budget.short_of(self.limits, budget.merge(staying.values())):
+    def _grow(self, deployment: Deployment, awaited: bool) -> None:
+        if self.room.start_if_it_fits(deployment) or deployment.replicas or deployment.pinned or awaited:
             return
-        idle = [each for each in staying if each.idle]
-        if idle and len(staying) > 1:
-            min(idle, key=lambda each: each.last_used).retire()
-            return
-        for deployment in staying:
-            for replica in deployment.replicas:
-                replica.detach(set(), keep=0)
-
-    def _publish(self) -> None:
-        if (claims := self.claims()) != self._reserved:
-            # On a full disk the loaded models must still answer. The next tick tries again.
-            with contextlib.suppress(sqlite3.Error):
-                with self._instance.database.transaction(durable=False):
-                    self._instance.reserve(claims)
-                self._reserved = claims
+        if not self.room.free_for(deployment.need()):  # its room went while it was down; a request brings it back
+            deployment.retire()
+            deployment.failure = None
 
     def _fail(self, deployment: Deployment, error: RoundhouseError) -> None:
-        if not any(replica.serving for replica in deployment.replicas):
+        if not deployment.serving:
             for ticket in self.tickets:
                 if ticket.deployment is deployment:
                     self._refuse(ticket, error)
@@ -312,3 +236,15 @@ class Fleet:
                 self.reconcile()
             except Exception as error:  # such as a full disk under the database; the next tick tries again
                 fit_to_show(error)
+
+
+def _grant(ticket: Ticket, spec: ModelSpec, deployment: Deployment) -> bool:
+    several = deployment.demand and deployment.demand.bounds.most > 1 and deployment.serving
+    blocks = prefixes.blocks_of(ticket.request, spec.version) if several and ticket.request else []
+    if not (replica := deployment.pick(ticket.arrived, blocks)):
+        return False
+    replica.seen.add(blocks)
+    replica.leases[spec.version] += 1
+    replica.bulk += ticket.bulk
+    ticket.result.set_result(Lease(spec, deployment, replica))
+    return True

@@ -31,6 +31,7 @@ class Metrics:
         self.accepted_tokens = counter("accepted_tokens", "Guesses that were right, each of which saved a step.")
         self.loads = counter("loads", "Loads of a worker.", "outcome")
         self.crashes = counter("worker_crashes", "Workers that died or hung.")
+        self.retries = counter("retries", "Requests that were sent again, since their node was lost.")
         self.swaps = counter("swaps", "Changes of a name's version.", "outcome")
         self.queue_seconds = histogram("queue_seconds", "From arrival to a lease.")
         self.request_seconds = histogram("request_seconds", "From arrival to the end of a request that succeeded.")
@@ -43,6 +44,10 @@ class Metrics:
         self.memory = gauge("model_memory_bytes", "Memory charged for a model's base.", "model", "resource")
         self.reserved = gauge("memory_reserved_bytes", "Memory charged across the home.", "resource")
         self.budget = gauge("memory_budget_bytes", "The memory budget.", "resource")
+        self.node_up = gauge("node_up", "Whether a node takes work.", "node")
+        self.node_workers = gauge("node_workers", "Workers that serve on a node.", "node", "model")
+        self.node_reserved = gauge("node_memory_reserved_bytes", "Memory charged on a node.", "node", "resource")
+        self.node_budget = gauge("node_memory_budget_bytes", "A node's memory budget.", "node", "resource")
 
     def loaded(self, model: str, seconds: float) -> None:
         self.loads.labels(model, "ok").inc()

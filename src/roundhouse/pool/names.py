@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from roundhouse.core import limits
@@ -21,6 +22,7 @@ class Name:
         self.lock = asyncio.Lock()  # orders changes, first come first served
         self.changes = 0  # under way or waiting for the lock
         self.incoming: ModelSpec | None = None
+        self.outgoing: tuple[ModelSpec, Callable[[], float]] | None = None  # of a rolling swap, with its share
         self.progress: Progress | None = None
         self.error: RoundhouseError | None = None  # of the last change
         self.open_requests = 0
@@ -44,6 +46,8 @@ class Name:
 
     def route(self, draw: float) -> ModelSpec | None:
         """None while the first version is on its way."""
+        if self.outgoing and draw < self.outgoing[1]():
+            return self.outgoing[0]
         if self.record:
             return self.serving[-1 if self.record.split is None or draw < self.record.split else 0].spec
         if self.changes:
@@ -62,7 +66,7 @@ class Name:
         """The settings that are part of a version go back with it."""
         assert self.record
         *_, earlier, last = (version.spec for version in self.record.versions)
-        changes: dict[str, object] = {"kv_cache": earlier.kv_cache}
+        changes: dict[str, object] = {"kv_cache": earlier.kv_cache, "labels": earlier.labels, "gpus": earlier.gpus}
         if earlier.strategy != last.strategy:
             changes["strategy"] = earlier.strategy
         settings = asdict(self.settings.changed(changes))

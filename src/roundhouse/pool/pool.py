@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from roundhouse.core import limits, machine
@@ -23,11 +24,13 @@ from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
 from roundhouse.pool.requests import Requests
+from roundhouse.pool.rolling import rolling
 from roundhouse.pool.settings import Settings, check_name, check_options
 from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Ticket
 from roundhouse.store import blobs, garbage, sources
 from roundhouse.store.instance import Instance, NameRecord, Version
+from roundhouse.workers.nodes import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -68,14 +71,14 @@ class Ports(Protocol):
 
 
 class Pool:
-    def __init__(self, instance: Instance, options: PoolOptions) -> None:
+    def __init__(self, instance: Instance, options: PoolOptions, cluster: Cluster | None = None) -> None:
         self.instance, self.metrics, self._options = instance, Metrics(), options
         memory = {"ram": machine.default_budget(machine.memory()), **options.memory}
         cores = options.threads or machine.cores()
         supervisor = Supervisor(
-            instance.database.home, memory, options.hang_timeout, self._forward, self.metrics, cores
+            instance.database.home, memory, options.hang_timeout, self._forward, self.metrics, cores, cluster
         )
-        self.fleet = Fleet(instance, supervisor, memory, cores)
+        self.fleet = Fleet(instance, supervisor)
         self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._requests = Requests(self.fleet, self.find, self.metrics, options.max_queue)
@@ -159,20 +162,26 @@ class Pool:
 
         await asyncio.shield(self._in_turn(name, forget))
         digests = garbage.digests_of(version.spec for version in versions)
-        return await asyncio.to_thread(garbage.collect, self.instance.database, digests)
+        return await self._collect(digests)
 
     async def prune(self, keep: int | None) -> int:
         """Free all that no name needs, after cutting each name's history to `keep` earlier versions."""
         for name in self.names.values():
             if keep is not None and name.record and not name.changes:
                 self._commit(name, replace(name.record, versions=name.record.versions[-len(name.serving) - keep :]))
-        return await asyncio.to_thread(garbage.collect, self.instance.database)
+        return await self._collect(None)
+
+    async def _collect(self, among: set[str] | None) -> int:
+        freed = await asyncio.to_thread(garbage.collect, self.instance.database, among)
+        if self.fleet.cluster:
+            await self.fleet.cluster.sweep()
+        return freed
 
     async def resolve(self, change: Change, settings: Settings, show: Callable[[Progress | None], None]) -> Version:
         """Store a change's files, and give the version that they make."""
         if change.command:
             spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
-            return Version(spec, change.source or "", None, int(time.time()))
+            return Version(self._placed(spec, settings), change.source or "", None, int(time.time()))
         options = dict(change.options or {})
         beside = {name: options.pop(name, None) for name in sources.FILE_OPTIONS}
         for name, source in beside.items():
@@ -216,6 +225,7 @@ class Pool:
 
     def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
         """Code and other servers choose their own devices, so no strategy is part of their versions."""
+        spec = replace(spec, labels=settings.labels, gpus=settings.gpus)
         if spec.engine in ("module", "pipeline", "external"):
             return spec
         return replace(spec, strategy=settings.strategy or self._options.strategy, kv_cache=settings.kv_cache)
@@ -223,10 +233,11 @@ class Pool:
     def _forward(self, model: str, request: Request, scope: int | None) -> Events:
         return self._requests.forward(model, request, scope)
 
-    async def _provide(self, name: Name, info: ModelInfo | None) -> None:
+    async def _provide(self, name: Name, spec: ModelSpec, info: ModelInfo | None) -> None:
         """What a pipeline needs before it serves: its models' names, and its ports."""
         details = info.details if info else {}
-        wanted = details.get("models", {})
+        beside = Path(spec.origin or "").parent  # on a node, a pipeline's code cannot see what lies there
+        wanted = {key: each and sources.anchored(each, beside) for key, each in details.get("models", {}).items()}
         absent = [
             each
             for each in wanted
@@ -287,11 +298,11 @@ class Pool:
             spec = version.spec
         elif not old:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
-        elif (settings.strategy, settings.kv_cache) == (name.settings.strategy, name.settings.kv_cache):
+        elif settings.placement == name.settings.placement:
             self._commit(name, replace(old, settings=asdict(settings)))
             return await self._load(name) if settings.pinned else None
         elif old.split is not None:
-            raise InvalidRequest("End the split before changing the strategy or the KV cache.", "strategy")
+            raise InvalidRequest("End the split before changing strategy, kv_cache, labels or gpus.", "strategy")
         else:
             spec = self._placed(old.versions[-1].spec, settings)
             version = replace(old.versions[-1], spec=spec, created=int(time.time()))
@@ -317,8 +328,11 @@ class Pool:
         name.incoming = spec
         try:
             with self.instance.holding(spec):
-                async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
-                    await self._provide(name, info := lease.deployment.info)
+                async with (
+                    rolling(self.fleet, name, spec, record.split),
+                    self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease,
+                ):
+                    await self._provide(name, spec, info := lease.deployment.info)
                     if info and info.details.get("ports"):  # only a loaded pipeline says which they are
                         record = replace(record, settings={**record.settings, "pinned": True})
                     await self._record(name, record)
@@ -341,7 +355,7 @@ class Pool:
         if not name.record:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
         for version in name.serving:
-            await self._provide(name, await self._touch(name, version.spec))
+            await self._provide(name, version.spec, await self._touch(name, version.spec))
         name.error, name.has_served = None, True
 
     async def _touch(self, name: Name, spec: ModelSpec) -> ModelInfo | None:
@@ -377,11 +391,13 @@ class Pool:
         for name in self.names.values():
             settings = name.settings
             timeout = self._options.idle_timeout if settings.idle_timeout is None else settings.idle_timeout
+            if not settings.workers and settings.idle_timeout is None:
+                timeout = settings.cooldown
             for version in name.serving:
                 demand = demands.setdefault(self.fleet.deployment(version.spec), Demand())
                 demand.names.add(name.name)
                 demand.versions.add(version.spec.version)
-                demand.workers = max(demand.workers, settings.workers)
+                demand.bounds.widen(settings)
                 demand.idle_timeout = max(demand.idle_timeout, timeout or math.inf)
                 if settings.pinned:
                     demand.pinned_by.add(name.name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from roundhouse.core import limits
 from roundhouse.core.calls import Translation
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import InvalidRequest, Overloaded
+from roundhouse.core.errors import InvalidRequest, NodeLost, Overloaded
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import ModelSpec
@@ -19,6 +19,7 @@ from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.meter import Meter
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
+from roundhouse.pool.retries import retried
 from roundhouse.pool.tickets import Ticket
 
 _EARLIER_SECONDS = 60  # for which a version that no longer serves its name stays loaded after it was asked for
@@ -47,37 +48,69 @@ class Requests:
         return self._find(model.partition("@")[0])
 
     @contextlib.asynccontextmanager
-    async def run(self, model: str, request: Question, scope: Scope | None = None) -> AsyncIterator[tuple[str, Events]]:
-        """The version that answers, and its events. The version stays loaded until the block ends."""
+    async def run(
+        self, model: str, request: Question, scope: Scope | None = None, *, streamed: bool = False
+    ) -> AsyncIterator[tuple[str, Events]]:
+        """The version that answers, and its events. The version stays loaded until the block ends.
+
+        On a cluster, events come as they are made only if they are `streamed`.
+        """
         name = self.named(model)
         with Meter(self._metrics, name.name) as meter:
             if name.open_requests >= self._max_queue and not scope:  # a pipeline's own queues bound its calls
                 raise Overloaded(f"The model's queue is full: it holds {self._max_queue} requests. Try again shortly.")
-            max_time = _max_time(request)
-            ticket, number = self._ticket(model, scope, request.bulk, max_time), None
-            name.open_requests += 1
+            ticket = self._ticket(model, scope, request.bulk, _max_time(request))
+            ticket.request, name.open_requests = request, name.open_requests + 1
             try:
-                async with self._fleet.lease(ticket) as lease:
-                    assert lease.replica.worker
+                async with contextlib.AsyncExitStack() as held:
+                    spec, events = await self._begin(held, ticket, name, scope, meter)
                     name.has_served = True
-                    if isinstance(request, Generate):
-                        request = name.settings.apply(request)
-                    if hasattr(request, "adapter") and request.adapter != lease.adapter:
-                        request = replace(request, adapter=lease.adapter)  # type: ignore[arg-type]
-                    if max_time:
-                        request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
-                    if lease.spec.engine == "pipeline":
-                        outer = scope or Scope()
-                        inner = Scope(request.bulk, (*outer.callers, lease.deployment), outer.versions)
-                        self._scopes[number := next(self._numbers)] = inner
-                    async with contextlib.aclosing(meter.watch(lease.replica.worker.run(request, number))) as events:
-                        yield lease.spec.version, events
+
+                    async def again() -> Events:
+                        """With the same version, which the client may have been told."""
+                        self._metrics.retries.labels(name.name).inc()
+                        await held.aclose()
+                        return (await self._begin(held, ticket.anew(lambda: spec), name, scope, meter))[1]
+
+                    events = retried(events, again, streamed) if self._fleet.cluster else events
+                    async with contextlib.aclosing(events):
+                        yield spec.version, events
             finally:
                 name.open_requests -= 1
-                if number is not None:
-                    versions = self._scopes.pop(number).versions
-                    for _, deployment in () if scope and scope.callers else versions.values():
-                        deployment.scopes -= 1
+
+    async def _begin(
+        self, held: contextlib.AsyncExitStack, ticket: Ticket, name: Name, scope: Scope | None, meter: Meter
+    ) -> tuple[ModelSpec, Events]:
+        """Send the request to a replica, on which `held` then has a lease."""
+        for attempt in itertools.count():
+            try:
+                lease = await held.enter_async_context(self._fleet.lease(ticket))
+                break
+            except NodeLost:  # while it was given the adapter
+                if attempt == limits.RETRIES or ticket.result.exception():
+                    raise
+                ticket = ticket.anew(ticket.wants)
+        request = ticket.request
+        assert request
+        if isinstance(request, Generate):
+            request = name.settings.apply(request)
+        if hasattr(request, "adapter") and request.adapter != lease.adapter:
+            request = replace(request, adapter=lease.adapter)  # type: ignore[call-arg]
+        if max_time := _max_time(request):
+            request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
+        number = None
+        if lease.spec.engine == "pipeline":
+            outer = scope or Scope()
+            inner = Scope(request.bulk, (*outer.callers, lease.deployment), outer.versions)
+            self._scopes[number := next(self._numbers)] = inner
+            held.callback(self._end_scope, number, outermost=not outer.callers)
+        assert lease.replica.worker
+        return lease.spec, meter.watch(lease.replica.worker.run(request, number))
+
+    def _end_scope(self, number: int, *, outermost: bool) -> None:
+        versions = self._scopes.pop(number).versions
+        for _, deployment in versions.values() if outermost else ():
+            deployment.scopes -= 1
 
     async def info(self, model: str, scope: Scope | None = None) -> ModelInfo:
         """What a name's model is. That is known once it has been loaded, so this may load it."""
@@ -98,7 +131,7 @@ class Requests:
         request, translation = replace(request, bulk=request.bulk or scope.bulk), None
         if isinstance(request, Call):
             request = (translation := Translation(request, await self.info(model, scope))).request
-        async with self.run(model, request, scope) as (_, events):
+        async with self.run(model, request, scope, streamed=True) as (_, events):
             async for event in translation.answer(events) if translation else events:
                 yield event
 

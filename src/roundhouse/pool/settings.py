@@ -14,6 +14,7 @@ from roundhouse.core.sizes import parse_size
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 _NAME = re.compile(rf"({_PART}/)?{_PART}(:{_PART})?")
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,316}")
 BERT_SERVICE = "bert_service"  # the name that answers on PaddleHub's route of that name
 SAMPLING_KEYS = tuple(each.name for each in fields(Sampling) if each.name != "logit_bias")
 
@@ -41,13 +42,40 @@ def check_options(options: object) -> None:
         raise InvalidRequest(f"options must map names to values, in up to {limits.CONFIG_BYTES} bytes.", "options")
 
 
+def read_labels(value: Any) -> dict[str, str] | None:
+    """A table, or `KEY=VALUE,KEY=VALUE` as `ray start --labels` takes it."""
+    if isinstance(value, str):
+        value = {key.strip(): text.strip() for key, _, text in (each.partition("=") for each in value.split(","))}
+    check_labels(value)
+    return value or None
+
+
+def check_labels(labels: object) -> None:
+    if labels is None:
+        return
+    texts = [*labels, *labels.values()] if isinstance(labels, dict) and len(labels) <= limits.LABELS else [None]
+    if not all(isinstance(each, str) and _LABEL.fullmatch(each) for each in texts):
+        raise InvalidRequest(f'labels must be up to {limits.LABELS} of a node\'s, such as {{"zone": "a"}}.', "labels")
+
+
+def check_gpus(gpus: Any) -> None:
+    check_number("gpus", gpus, 0, limits.WORKERS)
+    if gpus and (gpus < 0.01 or (gpus > 1 and gpus % 1)):
+        raise InvalidRequest("gpus must be a whole number, or a share of one from 0.01.", "gpus")
+
+
 @dataclass(frozen=True)
 class Settings:
-    """They outlast swaps. `strategy` and `kv_cache` are part of a version, so changing them makes a new one."""
+    """They outlast swaps. Those in `placement` are part of a version, so changing them makes a new one."""
 
     strategy: str | None = None
     kv_cache: int | None = None
-    workers: int = 1
+    labels: Mapping[str, str] | None = None
+    gpus: float | None = None
+    workers: int = 1  # the fewest while it is loaded. With 0, it is unloaded after an idle `cooldown`
+    max_workers: int | None = None
+    target_load: int = 8  # open requests for each worker, beyond which another is started
+    cooldown: float = 60  # for which a worker must not have been needed before it is stopped
     pinned: bool = False
     idle_timeout: float | None = None  # None: as the server says; 0: never
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -56,12 +84,21 @@ class Settings:
         if self.strategy is not None:
             check_text("strategy", self.strategy)
             strategy.parse(self.strategy)
-        check_whole("workers", self.workers, 1, limits.WORKERS, required=True)
+        check_labels(self.labels)
+        check_gpus(self.gpus)
+        check_whole("workers", self.workers, 0, limits.WORKERS, required=True)
+        check_whole("max_workers", self.max_workers, max(1, self.workers), limits.WORKERS)
+        check_whole("target_load", self.target_load, 1, limits.OPEN_SEQUENCES, required=True)
+        check_number("cooldown", self.cooldown, 0.1, 86400, required=True)
         if not isinstance(self.pinned, bool):
             raise InvalidRequest("pinned must be true or false.", "pinned")
         check_number("idle_timeout", self.idle_timeout, 0, 365 * 86400)
         check_keys("sampling", self.sampling, SAMPLING_KEYS)
         Sampling(**self.sampling)
+
+    @property
+    def placement(self) -> tuple[object, ...]:
+        return self.strategy, self.kv_cache, self.labels, self.gpus
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """A null puts a setting, or one key of `sampling`, back to its default."""
@@ -69,6 +106,8 @@ class Settings:
         values = asdict(self) | dict(changes)
         if changes.get("kv_cache") is not None:
             values["kv_cache"] = parse_size("kv_cache", changes["kv_cache"])
+        if "labels" in changes:
+            values["labels"] = read_labels(changes["labels"])
         if changes.get("sampling") is not None:
             check_keys("sampling", changes["sampling"], SAMPLING_KEYS)
             merged = {**self.sampling, **changes["sampling"]}

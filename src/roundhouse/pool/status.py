@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,7 @@ from roundhouse.pool.deployment import Deployment, State
 from roundhouse.pool.names import Name
 from roundhouse.pool.pool import Pool
 from roundhouse.store.instance import Version
+from roundhouse.workers.nodes import Node
 
 
 def describe(pool: Pool, name: Name) -> dict[str, Any]:
@@ -43,7 +44,8 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "tasks": [task for task in info.tasks if task not in INNER_TASKS] if info else None,
         "context": info.context if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
-        "memory": dict(budget.usage(deployment.claims())) if deployment else {},
+        "replicas": _replicas(deployment) if deployment and state != "unloaded" else [],
+        "memory": dict(budget.by_kind(budget.usage(deployment.claims()))) if deployment else {},
         "requests": name.open_requests,
         "spec": asdict(current.spec) if current else None,
         "settings": asdict(name.settings),
@@ -59,21 +61,51 @@ def progress_of(pool: Pool, name: Name) -> Progress | None:
 
 
 def overview(pool: Pool) -> dict[str, Any]:
-    used = budget.usage(pool.fleet.claims(), pool.instance.others_claims())
+    used = budget.usage(pool.fleet.room.claims(), pool.instance.others_claims())
+    nodes = [_node(each, pool.fleet.limits, used) for each in sorted(pool.fleet.room.nodes, key=lambda each: each.name)]
+    memory: dict[str, Counter[str]] = {}
+    for resource, amounts in (item for node in nodes if node["alive"] for item in node["memory"].items()):
+        memory.setdefault(resource, Counter()).update(amounts)
     return {
         "instance": pool.instance.name,
         "models": [describe(pool, name) for _, name in sorted(pool.names.items())],
         # Versions that no name points at any more, and that are finishing their last requests.
         "draining": [
             {"name": each.label, "version": each.spec.version, "requests": each.leases}
-            | {"pids": [replica.worker.pid for replica in each.replicas if replica.worker]}
+            | {"pids": [replica.worker.pid for replica in each.replicas if replica.worker], "replicas": _replicas(each)}
             for each in pool.fleet.deployments.values()
             if not each.demand and each.replicas and not each.loading
         ],
-        "memory": {
-            resource: {"budget": limit, "used": used[resource]} for resource, limit in pool.fleet.limits.items()
-        },
+        "memory": memory,
+        "cluster": bool(pool.fleet.cluster),
+        "nodes": nodes,
     }
+
+
+def _node(node: Node, limits: Mapping[str, int], used: Counter[str]) -> dict[str, Any]:
+    own = {"ram": f"ram@{node.id}"} if node.id else {resource: resource for resource in limits}
+    return {
+        "name": node.name,
+        "address": node.address,
+        "alive": node.alive,
+        "problem": node.problem,
+        "labels": {key: value for key, value in node.labels.items() if key != "ray.io/node-id"},
+        "cores": node.cores,
+        "gpus": {"total": node.gpus, "used": used[f"gpus@{node.id}"] / budget.GPU} if node.gpus else None,
+        "memory": {kind: {"budget": limits[resource], "used": used[resource]} for kind, resource in own.items()},
+    }
+
+
+def _replicas(deployment: Deployment) -> list[dict[str, Any]]:
+    return [
+        {
+            "node": each.node and each.node.name,
+            "pid": each.worker and each.worker.pid,
+            "requests": each.leases.total(),
+            "state": each.state(),
+        }
+        for each in deployment.replicas
+    ]
 
 
 def unready(pool: Pool) -> dict[str, str]:
@@ -108,18 +140,26 @@ async def stations(pool: Pool, names: Iterable[str]) -> dict[str, dict[str, Coun
 async def exposition(pool: Pool) -> bytes:
     pool.metrics.timings.stations = await stations(pool, pool.names)
     metrics, status = pool.metrics, overview(pool)
-    for gauge in (metrics.open, metrics.waiting, metrics.workers, metrics.memory):
+    of_nodes = (metrics.node_up, metrics.node_workers, metrics.node_budget, metrics.node_reserved)
+    for gauge in (metrics.open, metrics.waiting, metrics.workers, metrics.memory, *of_nodes):
         gauge.clear()
     for model in status["models"]:
         name = model["name"]
         metrics.open.labels(name).set(model["requests"])
         metrics.waiting.labels(name).set(sum(ticket.name == name and not ticket.swap for ticket in pool.fleet.tickets))
-        metrics.workers.labels(name).set(len(model["pids"]) if model["state"] == "ready" else 0)
+        metrics.workers.labels(name).set(len(ready := [each for each in model["replicas"] if each["state"] == "ready"]))
+        for replica in ready:
+            metrics.node_workers.labels(replica["node"], name).inc()
         for resource, size in model["memory"].items():
             metrics.memory.labels(name, resource).set(size)
     for resource, memory in status["memory"].items():
         metrics.budget.labels(resource).set(memory["budget"])
         metrics.reserved.labels(resource).set(memory["used"])
+    for node in status["nodes"]:
+        metrics.node_up.labels(node["name"]).set(node["alive"])
+        for resource, memory in node["memory"].items():
+            metrics.node_budget.labels(node["name"], resource).set(memory["budget"])
+            metrics.node_reserved.labels(node["name"], resource).set(memory["used"])
     return generate_latest(metrics.registry)
 
 

@@ -1,6 +1,7 @@
 """The folder that holds everything Roundhouse keeps."""
 
 import os
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,20 @@ class Home:
     def cache(self) -> Path:
         """What can be made again: packed weights, compiled kernels, known digests."""
         return self.path / "cache"
+
+    def identity(self) -> str:
+        """A random name, by which a node of a cluster tells whether it sees this very folder."""
+        path = self.path / "identity"
+        if not (path.exists() and path.read_text()):
+            self.path.mkdir(parents=True, exist_ok=True)
+            path.write_text(secrets.token_hex(8))
+        return path.read_text()
+
+    def known_as(self, identity: str) -> bool:
+        try:
+            return (self.path / "identity").read_text() == identity
+        except OSError:
+            return False
 
     def instance_lock(self, name: str) -> Path:
         return self.path / "run" / f"instance-{name}.lock"

@@ -1,4 +1,4 @@
-"""What makes up a version of a pipeline: its file, the code beside it that it imports, and the configs that they name.
+"""What makes up a version of a pipeline: its file, the code beside it that it imports, and the files that they name.
 
 The code is only parsed here. The rest of its folder, which may be anyone's whole home, is left where it is.
 """
@@ -15,13 +15,14 @@ from roundhouse.core.errors import ModelError
 
 
 def script_files(script: Path) -> list[str]:
-    folder, found = script.parent, [script]
+    folder, found, known = script.parent, [script], {script}
     for path in found:  # which grows
         for each in _named_by(path, folder) if path.suffix == ".py" else _models_of(path, folder):
-            if each not in found and _is_file(each):
+            if each not in known and _is_file(each):
                 found.append(each)
-        if len(found) > limits.FOLDER_FILES:
-            raise ModelError(f"{script} imports more than {limits.FOLDER_FILES} files.")
+                known.add(each)
+            if len(found) > limits.FOLDER_FILES:
+                raise ModelError(f"{script} imports and names more than {limits.FOLDER_FILES} files.")
     return [path.relative_to(folder).as_posix() for path in found]
 
 
@@ -48,6 +49,25 @@ def _named_by(path: Path, folder: Path) -> Iterator[Path]:
             named = folder / node.value
             if named.is_relative_to(folder) and ".." not in named.parts:
                 yield named
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "Pipeline":
+            yield from (each for word in node.keywords if word.arg == "files" for each in _listed(word.value, folder))
+
+
+def _listed(node: ast.expr, folder: Path) -> Iterator[Path]:
+    """What `Pipeline(files=[...])` names, without hidden files."""
+    items = node.elts if isinstance(node, ast.List | ast.Tuple) else [None]
+    for item in items:
+        if not (isinstance(item, ast.Constant) and isinstance(item.value, str)):
+            raise ModelError(f'Line {node.lineno}: write a pipeline\'s files as plain strings, as in files=["notes"].')
+        named = folder / item.value
+        if not (named.is_relative_to(folder) and ".." not in named.parts and os.path.exists(named)):
+            raise ModelError(
+                f"The pipeline's files name {item.value!r:.200}, which is not in the folder of its script."
+            )
+        yield named
+        for root, folders, names in os.walk(named):
+            folders[:] = sorted(each for each in folders if not each.startswith((".", "__pycache__")))
+            yield from (Path(root, each) for each in sorted(names) if not each.startswith("."))
 
 
 def _models_of(path: Path, folder: Path) -> Iterator[Path]:

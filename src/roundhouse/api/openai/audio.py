@@ -58,7 +58,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         body = validate(SpeechBody, await read_json(request))
         async with AsyncExitStack() as resources:
             speech = Speak(body.input, body.voice, body.speed, body.response_format)
-            events, headers = await begin(pool, request, body.model, speech, resources)
+            events, headers = await begin(pool, request, body.model, speech, resources, streamed=True)
             await anext(events)
             pieces = (event.data async for event in events if isinstance(event, Sound))
             return Stream(pieces, _MEDIA.get(speech.format, "audio/pcm"), headers, resources.pop_all())
@@ -80,7 +80,7 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
         if form.response_format not in ("json", "text"):
             raise InvalidRequest("A stream has only text. Leave response_format out.", "response_format")
         async with AsyncExitStack() as resources:
-            events, headers = await begin(pool, http, form.model, request, resources)
+            events, headers = await begin(pool, http, form.model, request, resources, streamed=True)
             await anext(events)
             return Stream(_deltas(events), "text/event-stream", headers, resources.pop_all())
     (heard, *segments, _), headers = await ask(pool, http, form.model, request)

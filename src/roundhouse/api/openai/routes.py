@@ -48,7 +48,7 @@ def _model(name: Name) -> Json:
 
 async def answer(pool: Pool, http: Request, model: str, body: Common, request: Generate, kind: type[Reply]) -> Response:
     async with AsyncExitStack() as resources:
-        events, headers = await begin(pool, http, model, request, resources)
+        events, headers = await begin(pool, http, model, request, resources, streamed=body.stream)
         await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
         reply = kind(body.model, http.scope["facts"]["version"], request.choices, request.top_logprobs is not None)
         if body.stream:
