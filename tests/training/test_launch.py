@@ -1,7 +1,7 @@
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
-from roundhouse.training.launch import Program, launch_command
+from roundhouse.training.launch import Part, Program, launch_command
 
 
 def parsed(**given):
@@ -12,7 +12,7 @@ def parsed(**given):
         "processes": 1,
         "gpu_ids": [],
         "threads": 8,
-        "port": 1234,
+        "part": Part(1234),
     }
     launch = launch_command(**usual | {"platform": "linux"} | given)
     assert launch.arguments[:2] == ["-m", "accelerate.commands.launch"]

@@ -21,6 +21,7 @@ from roundhouse.store.instance import Instance
 from roundhouse.workers.nodes import Node, NodeBerth
 
 _TICK_SECONDS = 0.1
+_CROWDED_SECONDS = 30
 
 
 class Fleet:
@@ -48,11 +49,16 @@ class Fleet:
         assert not self.room.loan, "one at a time"
         self.room.loan, berths = loan, list[NodeBerth]()
         try:
-            self.reconcile()
-            free = await loan.granted
-            if self.cluster and not loan.nodes:
-                berths = await self.cluster.place(free, loan.need.own_memory, loan.need.gpus, loan.count)
-                loan.nodes = [berth.node for berth in berths]
+            while not loan.nodes:
+                self.reconcile()
+                free = await loan.granted
+                if self.cluster and not loan.nodes:
+                    try:
+                        berths = await self.cluster.place(free, loan.need.own_memory, loan.need.gpus, loan.count)
+                    except Unavailable:  # other programs hold the room. Meanwhile, models get their turn to be placed
+                        self.room.loan, loan.granted = None, asyncio.Future()
+                        await asyncio.sleep(_CROWDED_SECONDS)
+                    self.room.loan, loan.nodes = loan, [berth.node for berth in berths]
             yield berths
         finally:
             try:
@@ -90,7 +96,7 @@ class Fleet:
                 self.reconcile()
 
     def _joins_others(self, ticket: Ticket) -> bool:
-        """Grant a lease that changes nothing else: nobody waits, and the workers are busy with such requests already."""
+        """Grant a lease that changes nothing else: nobody waits, and the workers already have such requests."""
         if self.tickets or self._closed or ticket.bulk or ticket.swap or not (spec := ticket.wants()):
             return False
         deployment = self.deployment(spec)

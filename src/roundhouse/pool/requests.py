@@ -95,7 +95,7 @@ class Requests:
         if isinstance(request, Generate):
             request = name.settings.apply(request)
         if hasattr(request, "adapter") and request.adapter != lease.adapter:
-            request = replace(request, adapter=lease.adapter)  # type: ignore[call-arg]
+            request = replace(request, adapter=lease.adapter)  # type: ignore[arg-type]
         if max_time := _max_time(request):
             request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
         number = None

@@ -1,17 +1,21 @@
 """The GPUs that training can use. As a program, it prints them as JSON, since the server does not import PyTorch."""
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from roundhouse.engines.text.layout import default_strategy
+from roundhouse.training.launch import NODE_GPUS
 
 
 def choose_gpus(wanted: Sequence[int] | None, processes: int | None) -> tuple[list[int], dict[str, int]]:
     """Their numbers, and their bytes by resource. Unless told, it is one for each process, if there are any."""
-    gpus = list(range(processes or 1) if _has_cuda() else ()) if wanted is None else list(wanted)
-    if not gpus:
-        return [], {}
+    on_nodes = os.environ.get(NODE_GPUS)
+    if wanted is None:
+        wanted = range(processes or 1) if (on_nodes == "1" if on_nodes else _has_cuda()) else ()
+    if not (gpus := list(wanted)) or on_nodes:  # there, Ray chooses the GPUs, and each is taken whole
+        return gpus, {}
     from roundhouse.engines.text.backends.pytorch import gpu_capacity
 
     return gpus, {f"cuda:{gpu}": gpu_capacity(f"cuda:{gpu}") for gpu in gpus}

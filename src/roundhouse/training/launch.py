@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+NODE_GPUS = "ROUNDHOUSE_NODE_GPUS"  # set if the job will run on a cluster: to 1 if its nodes have GPUs, else to 0
+
 
 @dataclass(frozen=True)
 class Program:
@@ -13,6 +15,16 @@ class Program:
     script: str | None = None
     flag: str = "--config"  # before the path of `job.toml`
     python: str | None = None  # of the script's own environment
+
+
+@dataclass(frozen=True)
+class Part:
+    """A machine's place in a run. The processes meet at the first machine's address and port."""
+
+    port: int
+    address: str = "127.0.0.1"
+    rank: int = 0
+    nodes: int = 1
 
 
 @dataclass(frozen=True)
@@ -29,21 +41,22 @@ def launch_command(
     processes: int,
     gpu_ids: Sequence[int],
     threads: int,
-    port: int,
+    part: Part,
     platform: str,
 ) -> Launch:
-    """`threads` are shared by the processes."""
+    """`threads` are shared by this machine's `processes`."""
     each = str(max(1, threads // processes))
-    arguments = ["-m", "accelerate.commands.launch", "--num_machines", "1", "--num_processes", str(processes)]
+    arguments = ["-m", "accelerate.commands.launch", "--num_machines", str(part.nodes)]
+    arguments += ["--machine_rank", str(part.rank), "--num_processes", str(processes * part.nodes)]
     arguments += ["--num_cpu_threads_per_process", each, "--mixed_precision", "no", "--dynamo_backend", "no"]
     environment = {"OMP_NUM_THREADS": each, "PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false"}
     if gpu_ids:
         arguments += ["--gpu_ids", ",".join(map(str, gpu_ids))]
     else:
         environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    if processes > 1:
+    if processes * part.nodes > 1:
         # With --cpu, accelerate starts several processes only through MPI. This flag picks torchrun, on any device.
-        arguments += ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+        arguments += ["--multi_gpu", "--main_process_ip", part.address, "--main_process_port", str(part.port)]
         if platform == "win32":  # whose PyTorch builds lack libuv
             environment["USE_LIBUV"] = "0"
             arguments += ["--rdzv_backend", "c10d"]

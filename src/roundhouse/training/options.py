@@ -7,6 +7,7 @@ from typing import Any
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.pool.settings import read_labels
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Options:
     threads: int | None = None
     processes: int | None = None
     gpu_ids: Sequence[int] | None = None  # empty: the CPU
+    nodes: int = 1  # of a cluster; each has the `processes` and as many GPUs
+    labels: Mapping[str, str] | str | None = None  # that they must have
     # Promoting
     force: bool = False
     split: float | None = None
@@ -59,6 +62,7 @@ class Options:
             check_whole(name, getattr(self, name), least, most)
         for name, (low, high) in _NUMBERS.items():
             check_number(name, getattr(self, name), low, high)
+        read_labels(self.labels)
         if self.precision not in (None, "fp32", "bf16"):
             raise InvalidRequest("precision must be fp32 or bf16.", "precision")
         if self.gpu_ids is not None:
@@ -79,6 +83,7 @@ _WHOLE = {
     "pack_tokens": (1, 2**20),
     "threads": (1, 1024),
     "processes": (1, 64),
+    "nodes": (1, 64),
 }
 _NUMBERS = {
     "holdout": (0, 0.5),

@@ -13,7 +13,9 @@ from roundhouse.core import limits, machine
 from roundhouse.core.errors import InvalidRequest, NoRoom, NotFound, Overloaded, fit_to_show
 from roundhouse.core.sizes import show_size
 from roundhouse.pool import budget
+from roundhouse.pool.budget import Need
 from roundhouse.pool.pool import Pool
+from roundhouse.pool.settings import read_labels
 from roundhouse.pool.tickets import Loan
 from roundhouse.training import run
 from roundhouse.training.image.keys import flatten
@@ -24,6 +26,7 @@ from roundhouse.training.kinds.kind import Draft, Kind
 from roundhouse.training.kinds.script import ScriptKind, trainer_for
 from roundhouse.training.kinds.text import TextKind
 from roundhouse.training.launch import Program
+from roundhouse.training.nodes import remote
 
 log = logging.getLogger(__name__)
 
@@ -135,22 +138,19 @@ class Queue:
 
     async def _train(self, job: Job, kind: Kind, summary: Mapping[str, Any]) -> None:
         fleet, folder, options = self._pool.fleet, self.store.folder(job), summary["options"]
-        for gpu, capacity in summary["capacity"].items():
-            fleet.limits.setdefault(gpu, machine.default_budget(capacity))
-        claims = {f"{job.id} {resource}": (resource, size) for resource, size in summary["memory"].items()}
-        if short := budget.short_of(fleet.limits, claims):
-            raise NoRoom(
-                f"Training needs about {show_size(summary['memory'][short])} of {short}, but the budget is "
-                f"{show_size(fleet.limits[short])}. Raise --memory, or {kind.thrift}."
-            )
-        program = await kind.program(job)
+        program, heard = await kind.program(job), partial(self._heard, job)
+        need, nodes = self._need(job, kind, summary, program)
         idle_seconds, crashes = 0, list[object]()
         while True:
             self._enter(job, "queued", "waiting for memory")
-            async with fleet.lend(loan := Loan(claims, idle_seconds)):
+            async with fleet.lend(loan := Loan(need, idle_seconds, nodes)) as berths:
                 self._enter(job, "running", "training")
+                if berths:
+                    self.store.note(job, f"Running on {' and '.join(each.node.name for each in berths)}.")
                 training = asyncio.create_task(
-                    run.train(self._home, folder, options, program, self._cores, partial(self._heard, job))
+                    remote.train(self._pool.instance, folder, job.base.files, options, program, berths, heard)
+                    if berths
+                    else run.train(self._home, folder, options, program, self._cores, heard)
                 )
                 recall = asyncio.create_task((loan.recalled if kind.resumes else asyncio.Event()).wait())
                 try:
@@ -163,13 +163,32 @@ class Queue:
                 self.store.note(job, "Paused, since a request needs the memory.")
                 idle_seconds = _AFTER_RECALL_SECONDS
                 continue
-            crashes.append(sorted(folder.glob("checkpoints/*[0-9]")))
+            crashes.append(run.checkpoints(folder))
             if (
                 not (kind.resumes and isinstance(training.exception(), run.Crash))
                 or crashes.count(crashes[-1]) == _CRASHES
             ):
                 return training.result()
             self.store.note(job, f"{training.exception()} Starting again from the last checkpoint.")
+
+    def _need(self, job: Job, kind: Kind, summary: Mapping[str, Any], program: Program) -> tuple[Need, int]:
+        """What it takes of each node, and of how many. Refused if waiting would be in vain."""
+        fleet, options = self._pool.fleet, summary["options"]
+        for gpu, capacity in summary["capacity"].items():
+            fleet.limits.setdefault(gpu, machine.default_budget(capacity))
+        claims = {f"{job.id} {resource}": (resource, size) for resource, size in summary["memory"].items()}
+        need = Need(claims, read_labels(options.get("labels")) or {}, len(options["gpu_ids"]), bool(program.script))
+        count, suited = options.get("nodes", 1), fleet.room.suited(need)
+        if len(suited) < count:
+            why = f"only {len(suited)} could run it" if suited[0].id else "it can run only on the server's machine"
+            raise NoRoom(f"The job asks for {count} nodes, but {why}.")
+        if short := budget.short_of(fleet.limits, need.on(suited[count - 1].id)):
+            resource = short.partition("@")[0]
+            raise NoRoom(
+                f"Training needs about {show_size(summary['memory'][resource])} of {resource}, but the budget is "
+                f"{show_size(fleet.limits[short])}. Raise --memory, or {kind.thrift}."
+            )
+        return need, count
 
     async def _heard(self, job: Job, facts: dict[str, Any]) -> None:
         if "start" in facts:

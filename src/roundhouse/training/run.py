@@ -17,7 +17,7 @@ from roundhouse.core import lifetime
 from roundhouse.core.errors import RoundhouseError, from_code
 from roundhouse.core.keeper import keeping
 from roundhouse.store.home import Home
-from roundhouse.training.launch import Program, launch_command
+from roundhouse.training.launch import Part, Program, launch_command
 
 _PYTHON = (sys.executable, "-P")
 _NEW_RUN = b"--- a new run ---\n"
@@ -54,10 +54,16 @@ async def _kept(
         await process.wait()
 
 
-async def prepare(module: str, home: Home, folder: Path) -> dict[str, Any]:
+def checkpoints(folder: Path) -> list[Path]:
+    return sorted(folder.glob("checkpoints/*[0-9]"))
+
+
+async def prepare(
+    module: str, home: Home, folder: Path, environment: Mapping[str, str] | None = None
+) -> dict[str, Any]:
     """The module prints a summary or an error as JSON."""
     command = [*_PYTHON, "-m", module, str(home.path), str(folder)]
-    async with _kept(command, folder, {}, asyncio.subprocess.PIPE) as process:
+    async with _kept(command, folder, environment or {}, asyncio.subprocess.PIPE) as process:
         assert process.stdout
         output = await process.stdout.read()
     if not output:
@@ -81,9 +87,10 @@ async def train(
     program: Program,
     cores: int,
     report: Callable[[dict[str, Any]], Awaitable[None]],
+    part: Part | None = None,
 ) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        part = part or Part(probe.getsockname()[1])
     launch = launch_command(
         config=str(folder / "job.toml"),
         home=str(home.path),
@@ -91,7 +98,7 @@ async def train(
         processes=options["processes"],
         gpu_ids=options["gpu_ids"],
         threads=options["threads"] or cores,
-        port=port,
+        part=part,
         platform=sys.platform,
     )
     # A user's own accelerate settings (DeepSpeed, say) are looked for in HF_HOME, and must not apply here.

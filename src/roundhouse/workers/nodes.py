@@ -61,9 +61,6 @@ class NodeBerth(Berth, Protocol):
     @property
     def node(self) -> Node: ...
 
-    async def fetch(self, digest: str, target: Path) -> None:
-        """Copy one of the node's blobs to the server's machine."""
-
 
 class Cluster(Protocol):
     changed: Callable[[], None]

@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool.pool import Change, Pool
-from roundhouse.pool.settings import Settings
+from roundhouse.pool.settings import Settings, read_labels
 from roundhouse.store.instance import Version
+from roundhouse.training import run
 from roundhouse.training.jobs import Job, Jobs
-from roundhouse.training.launch import Program
+from roundhouse.training.launch import NODE_GPUS, Program
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class Kind(ABC):
         if version.adapter:
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version
+
+    async def _check(self, module: str, job: Job) -> dict[str, Any]:
+        """Run the module that prepares a built-in trainer's job, and tell it what GPUs that will find."""
+        cluster, labels = self._pool.fleet.cluster, read_labels(job.options.get("labels")) or {}
+        gpus = cluster and any(each.gpus and labels.items() <= each.labels.items() for each in cluster.nodes)
+        on_nodes = {NODE_GPUS: "1" if gpus else "0"} if cluster and not job.options.get("trainer") else {}
+        return await run.prepare(module, self._home, self._store.folder(job), on_nodes)
 
     def _script(self, trainer: str) -> Program:
         if trainer not in self._trainers:

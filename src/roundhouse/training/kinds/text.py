@@ -18,7 +18,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.pool import Change
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store import blobs, sources
-from roundhouse.training import gate, run
+from roundhouse.training import gate
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, Kind, new_id
 from roundhouse.training.launch import Program
@@ -68,7 +68,7 @@ class TextKind(Kind):
         )
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        summary = await run.prepare("roundhouse.training.prepare", self._home, self._store.folder(job))
+        summary = await self._check("roundhouse.training.prepare", job)
         counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**summary)
         return summary | {"notes": [*summary["notes"], counts]}
 

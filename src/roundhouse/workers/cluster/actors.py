@@ -7,15 +7,16 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import roundhouse
 from roundhouse.core import machine
 from roundhouse.store import blobs, trees
 from roundhouse.store.home import Home
-from roundhouse.workers.channel import PIECE, ChildProcess
+from roundhouse.workers.channel import ChildProcess
 
+VERSION = version("roundhouse-server")
 _FORSAKEN_SECONDS = 30  # without a call from the server, after which a relay ends; the server gives up sooner
 _LOG_LINES = 1000  # that wait for the server; more are dropped
 
@@ -37,9 +38,9 @@ class Steward:
                 (self._home.cache / "kernels").symlink_to(host.cache / "kernels", target_is_directory=True)
             for part in self._home.blobs.glob("*.part"):
                 part.unlink(missing_ok=True)
-            shutil.rmtree(self._home.path / "jobs", ignore_errors=True)
+            shutil.rmtree(self._home.cache / "runs", ignore_errors=True)
         facts = {"home": str(self._home.path), "shared": self._home == own, "cores": machine.cores()}
-        return facts | {"version": roundhouse.__version__}
+        return facts | {"version": VERSION}
 
     def ping(self) -> None:
         pass
@@ -63,11 +64,6 @@ class Steward:
 
     def discard(self, transfer: str) -> None:
         self._part(transfer).unlink(missing_ok=True)
-
-    def read(self, digest: str, offset: int) -> bytes:
-        with blobs.path_of(self._home, digest).open("rb") as file:
-            file.seek(offset)
-            return file.read(PIECE)
 
     def listing(self) -> list[str]:
         return [path.name.removeprefix("sha256-") for path in self._home.blobs.glob("sha256-*")]

@@ -36,9 +36,6 @@ class RayBerth:
             self._cargo.held += new
         await self._cargo.provide(files, report)
 
-    async def fetch(self, digest: str, target: Path) -> None:
-        await self._cargo.fetch(digest, target)
-
     async def start(self, module: str) -> Channel:
         place = PlacementGroupSchedulingStrategy(self._group, self._index)
         relay = _Relay.options(num_cpus=0, num_gpus=self._gpus, scheduling_strategy=place).remote()

@@ -1,7 +1,6 @@
-"""Files between the server and one node, by digest. Each goes once, in pieces, and is checked where it arrives."""
+"""Files from the server to one node, by digest. Each goes once, in pieces, and is checked where it arrives."""
 
 import asyncio
-import hashlib
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -72,17 +71,6 @@ class Cargo:
         except BaseException:
             steward.discard.remote(transfer)
             raise
-
-    async def fetch(self, digest: str, target: Path) -> None:
-        member, hasher = self._member, hashlib.sha256()
-        with await asyncio.to_thread(target.open, "wb") as file:
-            while True:
-                piece = await member.ask(member.steward.read.remote(digest, file.tell()))
-                await asyncio.gather(asyncio.to_thread(hasher.update, piece), asyncio.to_thread(file.write, piece))
-                if len(piece) < PIECE:
-                    break
-        if hasher.hexdigest() != digest:
-            raise ModelError(f"{target.name} was damaged on its way from the node {member.node.name}.")
 
     async def sweep(self) -> None:
         member = self._member

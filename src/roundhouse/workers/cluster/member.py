@@ -11,10 +11,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
-import roundhouse
 from roundhouse.core.errors import ModelError, NodeLost, RoundhouseError
 from roundhouse.store.home import Home
-from roundhouse.workers.cluster.actors import Steward
+from roundhouse.workers.cluster.actors import VERSION, Steward
 from roundhouse.workers.nodes import Node
 
 log = logging.getLogger(__name__)
@@ -92,8 +91,8 @@ class Member:
                 await asyncio.sleep(1 if was_alive else _REFUSED_SECONDS)
 
     def _settle(self, facts: dict[str, Any]) -> None:
-        if facts["version"] != roundhouse.__version__:
-            raise ModelError(f"It has version {facts['version']}, and the server has {roundhouse.__version__}.")
+        if facts["version"] != VERSION:
+            raise ModelError(f"It has version {facts['version']}, and the server has {VERSION}.")
         self.home, self.shares_disk = facts["home"], facts["shared"]
         self.node.cores = min(self.node.cores, facts["cores"])
 

@@ -1,0 +1,1 @@
+"""Training on the nodes of a cluster, which share no disk with the server."""
