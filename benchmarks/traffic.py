@@ -19,11 +19,16 @@ TOKENS = 24
 PROMPTS = ["Tell me about trains.", "Count to twenty.", "What is a roundhouse?", "Write a short poem."]
 
 
+class BrokenOff(ValueError):
+    """An answer that had begun ended with an error, whose code this holds."""
+
+
 class Traffic:
     """Clients that stream greedy answers without a pause. Each version has one right answer to each prompt."""
 
     def __init__(self, port: int, clients: int = 16) -> None:
         self.failed = self.hung = 0
+        self.broken_off = Counter[str]()  # of the failed
         self.answers: list[tuple[str, str, str]] = []
         self._port, self._stop = port, threading.Event()
         self._threads = [threading.Thread(target=self._client, args=[index]) for index in range(clients)]
@@ -46,6 +51,9 @@ class Traffic:
             response = connection.getresponse()
             *lines, last = response.read().decode().strip().split("\n\n")
         chunks = [json.loads(line.removeprefix("data: ")) for line in lines]
+        if errors := [chunk["error"]["code"] for chunk in chunks if "error" in chunk]:
+            begun = any(choice["delta"].get("content") for chunk in chunks for choice in chunk.get("choices", ()))
+            raise (BrokenOff if begun else ValueError)(errors[0])
         if response.status != 200 or last != "data: [DONE]" or chunks[-1]["usage"]["completion_tokens"] != TOKENS:
             raise ValueError(last)
         text = "".join(choice["delta"].get("content", "") for chunk in chunks for choice in chunk["choices"])
@@ -64,12 +72,13 @@ class Traffic:
                 self.answers.append(self.ask(PROMPTS[index % len(PROMPTS)]))
             except TimeoutError:
                 self.hung += 1
-            except (OSError, http.client.HTTPException, ValueError, KeyError):
+            except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
                 self.failed += 1
+                self.broken_off.update([str(error)] * isinstance(error, BrokenOff))
                 time.sleep(0.1)
 
 
-def _learn(server: Server, traffic: Traffic, sources: Sequence[Any], settings: Mapping[str, Any]) -> set[Any]:
+def learn(server: Server, traffic: Traffic, sources: Sequence[Any], settings: Mapping[str, Any]) -> set[Any]:
     right = set()
     for source in sources:
         server.put("m", source, **settings)
@@ -81,7 +90,7 @@ def swap_under_traffic(
     server: Server, sources: Sequence[Any], swaps: int, settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     traffic, seconds, in_memory, done = Traffic(server.port), [], [0], threading.Event()
-    right = _learn(server, traffic, sources, settings)
+    right = learn(server, traffic, sources, settings)
 
     def watch() -> None:
         while not done.wait(0.05):
@@ -128,7 +137,7 @@ def kill_at_random(home: Path, sources: Sequence[Any], kills: int) -> dict[str, 
 
     admin = threading.Thread(target=administer)
     try:
-        right = _learn(server, traffic, sources, {})
+        right = learn(server, traffic, sources, {})
         with traffic:
             admin.start()
             for _ in range(kills):

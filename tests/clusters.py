@@ -80,10 +80,10 @@ class Cluster:
         self.heal(node)
 
     def partition(self, node):
-        _ip("-n", f"{self._prefix}head", "link", "set", node, "nomaster")
+        _ip("-n", f"{self._prefix}head", "link", "set", f"port-{node}", "nomaster")
 
     def heal(self, node):
-        _ip("-n", f"{self._prefix}head", "link", "set", node, "master", "net")
+        _ip("-n", f"{self._prefix}head", "link", "set", f"port-{node}", "master", "net")
 
     def pids(self, node):
         return [int(pid) for pid in _ip("netns", "pids", self._prefix + node).split() if int(pid) != os.getpid()]
@@ -110,8 +110,10 @@ class Cluster:
             if node == "head":
                 _ip("-n", head, "link", "add", "net", "address", "02:00:00:00:00:01", "type", "bridge")
             else:
-                _ip("-n", head, "link", "add", node, "type", "veth", "peer", "name", "net", "netns", namespace)
-                _ip("-n", head, "link", "set", node, "master", "net", "up")
+                _ip(
+                    "-n", head, "link", "add", f"port-{node}", "type", "veth", "peer", "name", "net", "netns", namespace
+                )
+                _ip("-n", head, "link", "set", f"port-{node}", "master", "net", "up")
             _ip("-n", namespace, "address", "add", f"{address}/24", "dev", "net")
             for device in ("lo", "net"):
                 _ip("-n", namespace, "link", "set", device, "up")

@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 _LONGEST = (
+    "test_cluster.py",
     "test_jobs.py",
     "test_training.py",
     "test_cpu.py",
@@ -89,6 +90,6 @@ def real():
     return _download(REAL)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

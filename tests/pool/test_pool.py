@@ -246,7 +246,7 @@ async def test_twenty_loads_and_unloads_return_all_memory(pools, tiny):
         [pid] = show(pool, "m")["pids"]
         await pool.unload("m")
         assert states(pool) == {"m": "unloaded"} and not psutil.pid_exists(pid)
-    assert (process.children(), pool.fleet.claims()) == ([], {})
+    assert (process.children(), pool.fleet.room.claims()) == ([], {})
     assert process.num_fds() <= files and process.memory_info().rss - memory < 10 * 2**20
 
 
@@ -288,7 +288,7 @@ async def test_replicas_share_weights_requests_and_cores(pools, tiny):
     pool = pools()
     await put(pool, "m", tiny, workers=2)
     [deployment] = pool.fleet.deployments.values()
-    assert len([key for key in pool.fleet.claims() if key.startswith("file")]) == 1
+    assert len([key for key in pool.fleet.room.claims() if key.startswith("file")]) == 1
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(pool.run("m", request()))
         assert deployment.replicas[0].worker._threads == 2
@@ -392,7 +392,9 @@ async def test_a_deadline_covers_the_wait_for_memory(pools, tiny, other):
 async def test_servers_of_one_home_share_the_budget(pools, tiny, other):
     first, second = pools(room=1), pools(room=1, instance="second")
     await put(first, "m", tiny)
-    assert second.names == {} and budget.usage(second.instance.others_claims()) == budget.usage(first.fleet.claims())
+    assert second.names == {} and budget.usage(second.instance.others_claims()) == budget.usage(
+        first.fleet.room.claims()
+    )
     with pytest.raises(NoRoom, match="other servers"):
         await put(second, "m", other)
     await first.unload("m")

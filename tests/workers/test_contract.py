@@ -12,6 +12,7 @@ from roundhouse.core.requests import Generate
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store.home import Home
 from roundhouse.workers.link import WINDOW
+from roundhouse.workers.nodes import Here
 from roundhouse.workers.process import Worker
 from tests.servers import is_gone
 
@@ -22,15 +23,24 @@ async def other_model(name, request, scope):
     yield Delta(0, f"{name} got {request.prompts[0]} and {request.prompts[1]}")
 
 
-@pytest.fixture
-async def worker(tmp_path, monkeypatch, request):
-    (info := tmp_path / "scripted-1.dist-info").mkdir()
+def install_scripted(folder):
+    """The PYTHONPATH with which a worker finds that engine."""
+    (info := folder / "scripted-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: scripted\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[roundhouse.engines]\nscripted = scripted:Scripted\n")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(Path(__file__).parent)]))
-    worker = await Worker.plan(
-        ModelSpec("scripted", {}), Home(tmp_path), {}, other_model, getattr(request, "param", 60)
-    )
+    return os.pathsep.join([str(folder), str(Path(__file__).parent)])
+
+
+@pytest.fixture
+def berth(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", install_scripted(tmp_path))
+    return Here(Home(tmp_path))
+
+
+@pytest.fixture
+async def worker(tmp_path, berth, request):
+    patience = getattr(request, "param", 60)
+    worker = await Worker.plan(ModelSpec("scripted", {}), Home(tmp_path), {}, other_model, patience, berth=berth)
     reports = []
     await worker.load(reports.append)
     assert reports == [Progress("Warming", 1, 1)]
@@ -85,6 +95,6 @@ async def test_a_hung_worker_is_ended(worker, how):
         await ask(worker, "stick")
 
 
-async def test_an_unknown_engine_is_named(tmp_path):
+async def test_an_unknown_engine_is_named(tmp_path, berth):
     with pytest.raises(ModelError, match=r"'absent'.*text"):
-        await Worker.plan(ModelSpec("absent", {}), Home(tmp_path), {})
+        await Worker.plan(ModelSpec("absent", {}), Home(tmp_path), {}, berth=berth)

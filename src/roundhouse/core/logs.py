@@ -54,7 +54,7 @@ def _entries(record: logging.LogRecord) -> list[dict[str, Any]]:
         "level": record.levelname.lower(),
         "message": record.getMessage(),
         "request_id": request_id.get(),
-        **{key: value for key, value in vars(record).items() if key not in _STANDARD},
+        **{key: value for key, value in vars(record).items() if key not in _STANDARD and key[0] != "_"},
         "trace": logging.Formatter().formatException(record.exc_info) if record.exc_info else None,
     }
     return [{key: value for key, value in entry.items() if value is not None}]
