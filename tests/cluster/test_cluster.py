@@ -34,6 +34,7 @@ def cluster(cache):
 
 
 @pytest.mark.anyio
+@pytest.mark.usefixtures("anyio_backend")
 class TestWhatLocalWorkersPass:
     @pytest.fixture(scope="class")
     async def joined(self, cluster, new_home):
@@ -96,7 +97,7 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
     assert not list(cluster.home("a").glob("guests/*/cache/runs/*/*"))
 
     both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5, force=True)
-    wait_for(lambda: list(Path(job["folder"]).with_name(both).glob("checkpoints/*[0-9]")), 240)
+    assert until(server, both, lambda job: list(Path(job["folder"]).glob("checkpoints/*[0-9]")))["phase"]
     for pid in cluster.ours("a"):
         if b"training.trainer" in Path(f"/proc/{pid}/cmdline").read_bytes():
             os.kill(pid, 9)
@@ -152,7 +153,7 @@ def test_replicas_follow_the_queue_and_a_chat_stays_with_its_prefix(server, tiny
     with ThreadPoolExecutor(4) as threads:
         links = list(threads.map(lambda _: server.send("POST", "/v1/completions", endless), range(4)))
     wait_for(lambda: ready_on(server) == ["a", "b"])
-    server.ok("PUT", "/admin/models/m", {"workers": 2})
+    server.put("m", tiny, workers=2)
     for link in links:
         link.close()
     wait_for(lambda: server.model("m")["requests"] == 0)

@@ -17,7 +17,6 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.pool import Change, Pool
 from roundhouse.pool.settings import check_name, is_name
 from roundhouse.store import blobs
-from roundhouse.training import run
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.keys import sort_keys
 from roundhouse.training.image.paths import model_source
@@ -81,7 +80,7 @@ class ImageKind(Kind):
             raise InvalidRequest(f"{name} serves a model that is not an image LoRA. Give the job another name.", "name")
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        return await run.prepare("roundhouse.training.image.prepare", self._home, self._store.folder(job))
+        return await self._check("roundhouse.training.image.prepare", job)
 
     async def program(self, job: Job) -> Program:
         self._delivered = set()

@@ -67,7 +67,8 @@ class Kind(ABC):
     async def _check(self, module: str, job: Job) -> dict[str, Any]:
         """Run the module that prepares a built-in trainer's job, and tell it what GPUs that will find."""
         cluster, labels = self._pool.fleet.cluster, read_labels(job.options.get("labels")) or {}
-        gpus = cluster and any(each.gpus and labels.items() <= each.labels.items() for each in cluster.nodes)
+        nodes = [each for each in cluster.nodes if labels.items() <= each.labels.items()] if cluster else []
+        gpus = sum(each.gpus >= 1 for each in nodes) >= (job.options.get("nodes") or 1)
         on_nodes = {NODE_GPUS: "1" if gpus else "0"} if cluster and not job.options.get("trainer") else {}
         return await run.prepare(module, self._home, self._store.folder(job), on_nodes)
 
