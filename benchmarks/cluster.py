@@ -66,8 +66,8 @@ def roll(server: Server, sources: Sequence[Any], swaps: int) -> dict[str, Any]:
     def watch() -> None:
         while not done.wait(0.1):
             now = server.ok("GET", "/admin/models")
-            replicas = [each for model in (*now["models"], *now["draining"]) for each in model["replicas"]]
-            counts.add(sum(each["state"] == "ready" for each in replicas))
+            versions = [each for each in (*now["models"], *now["draining"]) if each["name"] == "m"]
+            counts.add(sum(each["state"] == "ready" for version in versions for each in version["replicas"]))
 
     (watcher := threading.Thread(target=watch)).start()
     try:

@@ -1,5 +1,6 @@
 """The base install, as users get it, run outside the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -43,3 +44,7 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
             run(scripts / "roundhouse", "run", tiny, "Hi", "--strategy", "cuda fp16", **options)
         assert f'pip install "roundhouse-server[torch] @ {origin}' in failure.value.stderr
         run(scripts / "roundhouse", "prune", **options)
+    found = json.loads(run(scripts / "roundhouse", "doctor", "--json", **options).stdout)
+    assert not any(each["found"] for each in found["Extras"])
+    assert f'pip install "roundhouse-server[train] @ {origin}' in str(found["Extras"])
+    assert {"text", "encoder"} <= {each["name"] for each in found["Engines"] if each["found"]}

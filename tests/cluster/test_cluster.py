@@ -1,12 +1,12 @@
 """A head and two workers that share no disk. The faults are short forms of `benchmarks/cluster.py`."""
 
 import asyncio
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from benchmarks.cluster import lose_a_node, ready_on, roll
@@ -98,10 +98,8 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
 
     both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5, force=True)
     assert until(server, both, lambda job: list(Path(job["folder"]).glob("checkpoints/*[0-9]")))["phase"]
-    for pid in cluster.ours("a"):
-        if b"training.trainer" in Path(f"/proc/{pid}/cmdline").read_bytes():
-            os.kill(pid, 9)
-            break
+    [trainer] = [each for each in map(psutil.Process, cluster.ours("a")) if each.environ().get("LOCAL_RANK")]
+    trainer.kill()
     spanned = until(server, both)
     assert spanned["status"] == "succeeded", spanned["error"]
     assert {"Running on a and b.", "Running on b and a."} & set(said(server, both))

@@ -15,7 +15,7 @@ from roundhouse.store import keys
 from roundhouse.store.database import Database
 from roundhouse.store.keys import Key
 
-_OPEN = ("/health", "/ready")
+OPEN = ("/health", "/ready")
 FOR_INFERENCE = (
     *("/v1/messages", "/v1/responses", "/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"),
     "/api/version",
@@ -35,7 +35,7 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        kind = {"inference": path.startswith(self._for_inference), "open_": path in _OPEN}
+        kind = {"inference": path.startswith(self._for_inference), "open_": path in OPEN}
         if not (scope["method"] == "GET" and path in self._pages):
             scope["trusted"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)

@@ -28,6 +28,7 @@ from roundhouse.api.exchange import Exchange
 from roundhouse.api.ollama import routes as ollama
 from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses
 from roundhouse.api.openai import routes as openai
+from roundhouse.api.reference import routes as reference
 from roundhouse.api.rwkv_runner import routes as rwkv_runner
 from roundhouse.bulk.batches import Batches
 from roundhouse.core.errors import InvalidRequest
@@ -48,6 +49,7 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
     admin.add_routes(app, pool, stop)
     datasets.add_routes(app, pool)
     console.add_routes(app)
+    reference.add_routes(app)
     _add_metrics(app, pool)
 
     @app.get("/health")

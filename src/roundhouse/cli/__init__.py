@@ -4,7 +4,7 @@ import sys
 
 
 def main() -> None:
-    from roundhouse.cli import chat, data, keys, manage, modules, paddlehub, pipelines, serve, train  # noqa: F401 (they register their commands)
+    from roundhouse.cli import chat, data, doctor, keys, manage, modules, paddlehub, pipelines, serve, train  # noqa: F401 (they register their commands)
     from roundhouse.cli.app import app
     from roundhouse.core.errors import RoundhouseError
 

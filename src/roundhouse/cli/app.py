@@ -34,4 +34,4 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def root(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
-    """Serve models, and swap them under traffic."""
+    """Serve models, swap them under traffic, chain them into pipelines and fine-tune them."""

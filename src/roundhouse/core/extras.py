@@ -8,7 +8,24 @@ from roundhouse.core.errors import ModelError
 
 def require(module: str, extra: str, purpose: str) -> None:
     if not _is_installed(module):
-        raise ModelError(f"{purpose} needs {module}, which is not installed. Install it with: {_command(extra)}")
+        raise ModelError(f"{purpose} needs {module}, which is not installed. Install it with: {command(extra)}")
+
+
+def missing(extra: str) -> list[str]:
+    """What the extra asks for that is not installed, or is too old."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    lacking = []
+    for each in map(Requirement, metadata.requires("roundhouse-server") or ()):
+        if each.marker and each.marker.evaluate({"extra": extra}) and not each.marker.evaluate({"extra": ""}):
+            try:
+                if not each.specifier.contains(metadata.version(each.name), prereleases=True):
+                    lacking.append(f"{each.name}{each.specifier}")
+            except metadata.PackageNotFoundError:
+                lacking.append(each.name)
+    return lacking
 
 
 def _is_installed(module: str) -> bool:
@@ -18,7 +35,7 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _command(extra: str) -> str:
+def command(extra: str) -> str:
     """Install from where this copy came from: on a package index, the name could belong to anyone."""
     import sys
     from importlib.metadata import distribution

@@ -118,7 +118,7 @@ async def train(
         raise RoundhouseError(f"The trainer failed with {cause}")
     if process.returncode:
         words = _last_words(folder)
-        killed = process.returncode > 128 or re.match(_SIGNAL, words)
+        killed = not 0 < process.returncode <= 128 or re.match(_SIGNAL, words)
         raise (Crash if killed else RoundhouseError)(f"The trainer ended with status {process.returncode}: {words}")
 
 

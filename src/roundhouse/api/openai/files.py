@@ -1,27 +1,30 @@
 """`/v1/files`."""
 
 import asyncio
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
+from roundhouse.api.body import Body, validate
 from roundhouse.api.forms import read_form
 from roundhouse.api.openai.pages import page
 from roundhouse.core import limits
-from roundhouse.core.errors import InvalidRequest
 from roundhouse.store import uploads
 from roundhouse.store.database import Database
+
+
+class UploadForm(Body):
+    purpose: Literal["fine-tune", "batch"]
 
 
 def add_routes(app: FastAPI, database: Database) -> None:
     @app.post("/v1/files")
     async def upload(request: Request) -> Response:
         async with read_form(request, limits.DATASET_BYTES, ["purpose"]) as (file, form):
-            if (purpose := form.get("purpose")) not in ("fine-tune", "batch"):
-                raise InvalidRequest("purpose must be 'fine-tune' or 'batch'.", "purpose")
+            purpose = validate(UploadForm, {"purpose": form.get("purpose")}).purpose
             name = (file.filename or "upload").encode(errors="replace").decode()[-255:]
-            return JSONResponse(_file(await asyncio.to_thread(uploads.add, database, file.file, name, str(purpose))))
+            return JSONResponse(_file(await asyncio.to_thread(uploads.add, database, file.file, name, purpose)))
 
     @app.get("/v1/files")
     async def listing(request: Request) -> Response:

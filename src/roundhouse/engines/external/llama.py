@@ -35,7 +35,7 @@ class GgufBlueprint:
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
         self._command = [
             *(
-                _program(),
+                find_program(),
                 "--model",
                 str(host.folder(spec.files) / names[0]),
                 "--host",
@@ -75,7 +75,7 @@ class GgufBlueprint:
         return Relay(self._server.upstream, model["id"], info, llama=True)
 
 
-def _program() -> str:
+def find_program() -> str:
     if found := shutil.which(os.environ.get("ROUNDHOUSE_LLAMA_SERVER") or "llama-server"):
         return found
     raise ModelError(

@@ -7,16 +7,15 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from roundhouse.core import machine
+from roundhouse.core.release import VERSION
 from roundhouse.store import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.channel import ChildProcess
 
-VERSION = version("roundhouse-server")
 _FORSAKEN_SECONDS = 30  # without a call from the server, after which a relay ends; the server gives up sooner
 _LOG_LINES = 1000  # that wait for the server; more are dropped
 

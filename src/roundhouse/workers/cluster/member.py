@@ -12,8 +12,9 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from roundhouse.core.errors import ModelError, NodeLost, RoundhouseError
+from roundhouse.core.release import VERSION
 from roundhouse.store.home import Home
-from roundhouse.workers.cluster.actors import VERSION, Steward
+from roundhouse.workers.cluster.actors import Steward
 from roundhouse.workers.nodes import Node
 
 log = logging.getLogger(__name__)
