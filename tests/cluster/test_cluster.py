@@ -18,7 +18,7 @@ from tests.clusters import HEAD, Cluster, obstacle
 from tests.pipeline.files import write
 from tests.pool import test_pool
 from tests.servers import Server, command, wait_for
-from tests.training.test_jobs import submit, table, until, weights
+from tests.training.test_jobs import submit, table, until
 from tests.workers import test_contract
 from tests.workers.test_contract import worker  # noqa: F401
 
@@ -96,7 +96,7 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
     assert ready_on(server, "tuned") == ["b"] and server.model("tuned")["pids"][0] in cluster.pids("b")
     assert not list(cluster.home("a").glob("guests/*/cache/runs/*/*"))
 
-    both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5, force=True)
+    both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5)
     assert until(server, both, lambda job: list(Path(job["folder"]).glob("checkpoints/*[0-9]")))["phase"]
     [trainer] = [each for each in map(psutil.Process, cluster.ours("a")) if each.environ().get("LOCAL_RANK")]
     trainer.kill()
@@ -104,7 +104,9 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
     assert spanned["status"] == "succeeded", spanned["error"]
     assert {"Running on a and b.", "Running on b and a."} & set(said(server, both))
     assert any(each.startswith("Resuming after step") for each in said(server, both))
-    assert np.linalg.norm(weights(spanned) - weights(job)) < 0.05 * np.linalg.norm(weights(job))
+    one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (job, spanned))
+    np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
+    assert len(two) == len(one) and spanned["promoted"]
     assert "asks for 3 nodes, but only 2" in until(server, submit(server, data, "three", nodes=3))["error"]
     remove(server, "tuned", "spanned")
 

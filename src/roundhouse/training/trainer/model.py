@@ -1,6 +1,5 @@
 """The base with a fresh adapter, and its loss on a pack."""
 
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from roundhouse.engines.text.backends.cpu import isa
 from roundhouse.training.trainer.packing import Pack
 from roundhouse.training.trainer.rwkv import Trainable, open_rwkv
 
@@ -19,16 +19,7 @@ def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if precision == "bf16" else torch.float32
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-
-    def seconds(dtype: torch.dtype) -> float:  # only some processors multiply bfloat16; the rest are far slower at it
-        x, best = torch.ones(256, 256, dtype=dtype), 1e9
-        for _ in range(5):
-            began = time.perf_counter()
-            torch.nn.functional.linear(x, x)
-            best = min(best, time.perf_counter() - began)
-        return best
-
-    return torch.bfloat16 if 1.5 * seconds(torch.bfloat16) < seconds(torch.float32) else torch.float32
+    return torch.bfloat16 if isa.multiplies_bfloat16() else torch.float32
 
 
 def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Any:

@@ -46,6 +46,11 @@ def runnable() -> list[Isa]:
     return [isa for isa in ISAS.values() if all(features.get(feature) for feature in isa.features)]
 
 
+def multiplies_bfloat16() -> bool:
+    """Other processors only emulate that, far more slowly than they multiply float32."""
+    return _X86 and bool(llvm.get_host_cpu_features().get("avx512bf16"))
+
+
 def _has_arm_dot() -> bool:
     """LLVM's own list for an Arm host leaves this out."""
     try:
