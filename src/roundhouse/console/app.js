@@ -5,6 +5,7 @@
 
 import { key } from "./lib/api.js";
 import { h, patch } from "./lib/dom.js";
+import { link } from "./lib/format.js";
 import { refresh, server } from "./lib/server.js";
 import { themeButton } from "./lib/theme.js";
 import { unlockPage } from "./lib/unlock.js";
@@ -16,21 +17,23 @@ import { playgroundPage } from "./playground/page.js";
 import { trainingPage } from "./training/page.js";
 
 const TURN_MS = 1000;
+// `place` is the part of a page's query that its link leads back to.
 const PAGES = new Map([
   ["models", { title: "Models", make: modelsPage }],
-  ["playground", { title: "Playground", make: playgroundPage, forAnyKey: true }],
-  ["training", { title: "Training", make: trainingPage }],
-  ["pipelines", { title: "Pipelines", make: pipelinesPage }],
+  ["playground", { title: "Playground", make: playgroundPage, place: "task", forAnyKey: true }],
+  ["training", { title: "Training", make: trainingPage, place: "job" }],
+  ["pipelines", { title: "Pipelines", make: pipelinesPage, place: "name" }],
 ]);
 const [main, banner, nav, tools] = ["main", "banner", "pages", "tools"].map((id) => document.getElementById(id));
 let current, timer, working, again, locked;
 
 function route() {
-  const [, asked, query] = location.hash.match(/^#\/(\w*)\??(.*)$/) ?? [];
+  const [, asked, search] = location.hash.match(/^#\/(\w*)\??(.*)$/) ?? [];
+  const query = new URLSearchParams(search);
   const name = PAGES.has(asked) ? asked : server.admin ? "models" : "playground";
   const entry = PAGES.get(name);
   current = server.admin || entry.forAnyKey ? (entry.page ??= entry.make()) : adminsOnly();
-  entry.href = `#/${name}${query ? `?${query}` : ""}`;
+  entry.href = query.has(entry.place) ? link(name, { [entry.place]: query.get(entry.place) }) : undefined;
   document.title = `${entry.title} · Roundhouse`;
   patch(nav, [...PAGES].map(([each, { title, href = `#/${each}` }]) =>
     h("a", { href, "aria-current": each === name ? "page" : null }, title)));
@@ -38,7 +41,7 @@ function route() {
     main.replaceChildren(current.element);
     if (document.activeElement === document.body) main.focus({ preventScroll: true });
   }
-  current.open?.(new URLSearchParams(query));
+  current.open?.(query);
   current.draw();
 }
 

@@ -74,9 +74,11 @@ export function newJobPanel() {
     const taken = find(name.value.trim())?.version;
     outcomeField.hidden = outcome.disabled = !taken;
     patch(verdict, taken ? "The result must beat this name's present version." : "The result is served under it.");
-    const { rejected, unit } = data.report ?? {};
-    skip.hidden = skip.control.disabled = !rejected;
-    patch(skipping, `Leave out the ${count(rejected, unit)} that cannot be used`);
+    const { usable, rejected, unit, tokens } = data.report ?? {};
+    const unmeasured = usable > 0 && tokens === null;
+    skip.hidden = skip.control.disabled = !(rejected || unmeasured);
+    const which = rejected ? `the ${count(rejected, unit)} that cannot be used` : "any example that is too long";
+    patch(skipping, `Leave out ${which}`);
   }
 
   const intro = h("p.muted",
