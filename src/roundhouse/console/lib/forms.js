@@ -18,7 +18,10 @@ export function field(label, control, hint) {
 export const input = (name, more) =>
   h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: "false", ...more });
 export const numeric = (name, more) => input(name, { type: "number", step: "any", ...more });
+export const seed = () => numeric("seed", { step: 1, max: Number.MAX_SAFE_INTEGER, placeholder: "Random" });
+export const whole = (name, placeholder) => numeric(name, { min: 1, step: 1, placeholder });
 export const area = (name, rows, text) => h("textarea", { name, rows, required: true }, text);
+export const suggest = (list, names) => patch(list, names.map((value) => h("option", { key: value, value })));
 export const check = (label, control) => h("label.check", control, label);
 
 /** Gives a `select` these `[value, text]` pairs, and keeps its choice if that is among them. */

@@ -1,16 +1,17 @@
 // Memory against the budget, and the machines that hold it.
 
 import { h } from "../lib/dom.js";
-import { count, size, sum } from "../lib/format.js";
+import { count, number, size, sum } from "../lib/format.js";
 import { server } from "../lib/server.js";
-import { badge, bar, chip, hue, legend, stat } from "../lib/widgets.js";
+import { badge, bar, chip, failure, hue, legend, stat } from "../lib/widgets.js";
 
 const title = (resource) => (resource === "ram" ? "Memory" : `Memory on ${resource}`);
 
 /** Names that share workers share their memory too, and so have one share between them. */
 function shares(resource, used) {
   const loaded = server.models.filter((model) => model.memory[resource] && model.state !== "unloaded");
-  const groups = [...Map.groupBy(loaded, (model) => model.pids.join() || model.name).values()];
+  const workers = ({ name, replicas }) => replicas.map(({ node, pid }) => `${node} ${pid}`).join() || name;
+  const groups = [...Map.groupBy(loaded, workers).values()];
   const parts = groups.map((models, index) => ({
     label: models.map((model) => model.name).join(" + "),
     bytes: models[0].memory[resource],
@@ -34,18 +35,20 @@ function gauge([resource, { used, budget }]) {
 
 export const memoryCard = () => h(".card.stack.memory", Object.entries(server.memory).map(gauge));
 
-function nodeCard({ name, address, alive, labels, cores, memory }) {
-  const here = server.models.filter((model) => model.replicas?.some((replica) => replica.node === name));
-  const tags = Object.entries(labels ?? {}).map((pair) => pair.join("="));
-  return h(".card.stack.tight", { key: name },
-    h(".row.apart", h("h3", name), alive ? badge("ready", "alive") : badge("failed", "lost")),
-    h("small", [address !== name && address, count(cores, "core"), ...tags].filter(Boolean).join(" · ")),
-    Object.entries(memory).map(([resource, { used, budget }]) => [
+function nodeCard({ name, address, alive, problem, labels, cores, gpus, memory }) {
+  const here = server.models.filter((model) => model.replicas.some((replica) => replica.node === name));
+  const tags = Object.entries(labels).map((pair) => pair.join("="));
+  const cards = gpus && `${number(gpus.used)} of ${count(gpus.total, "GPU")} in use`;
+  return h(".card.stack.tight", { key: `${name} ${address} ${alive}` },
+    h(".row.apart", h("h3", name), alive ? badge("ready", "alive") : badge("failed", "down")),
+    h("small", [address !== name && address, count(cores, "core"), cards, ...tags].filter(Boolean).join(" · ")),
+    failure(problem),
+    alive && Object.entries(memory).map(([resource, { used, budget }]) => [
       h(".row.apart", h("small", title(resource)), h("small.number", `${size(used)} of ${size(budget)}`)),
       bar(`${title(resource)} of ${name}`, used / budget, "meter"),
     ]),
-    h(".row", here.length ? here.map((model) => chip(model.name)) : h("small", "Nothing is loaded here.")));
+    alive && h(".row", here.length ? here.map((model) => chip(model.name)) : h("small", "Nothing is loaded here.")));
 }
 
 export const nodeCards = () =>
-  server.nodes.length > 1 && h("section.nodes", { "aria-label": "Nodes" }, server.nodes.map(nodeCard));
+  server.cluster && h("section.nodes", { "aria-label": "Nodes" }, server.nodes.map(nodeCard));

@@ -40,10 +40,9 @@ function actions(model, open, toggle) {
 }
 
 function details(model) {
-  const { name, history, settings } = model;
-  const replicas = model.replicas ?? model.pids.map((pid) => ({ pid, state: model.state }));
+  const { name, history, settings, replicas } = model;
   const worker = ({ node, pid, state, requests }) =>
-    h("div", `${pid ? `Process ${pid}` : "A process"}${node ? ` on ${node}` : ""}, ${state}`,
+    h("div", `${pid ? `Process ${pid}` : "A process"}${node && server.cluster ? ` on ${node}` : ""}, ${state}`,
       requests > 0 && `, ${count(requests, "request")}`);
   const compare = ({ version }) => tasksOf(model).includes("generate") &&
     h("a", { href: link("playground", { model: name, beside: `${name}@${version}` }) }, "Compare");
@@ -72,7 +71,7 @@ function details(model) {
 
 export function modelRow(model, open, toggle) {
   const { name, state, requests } = model;
-  const nodes = server.nodes.length > 1 ? [...new Set(model.replicas?.map((replica) => replica.node))] : [];
+  const nodes = server.cluster ? [...new Set(model.replicas.map((replica) => replica.node))].filter(Boolean) : [];
   const summary = [origin(model), model.strategy, nodes.length && `on ${nodes.join(", ")}`].filter(Boolean).join(" · ");
   return h("article.model.stack.tight", { key: name, "aria-label": name },
     h(".line",

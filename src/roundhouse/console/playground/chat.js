@@ -1,7 +1,7 @@
 // A conversation, with one model or with two side by side. Each side sees only its own answers.
 
 import { h, patch } from "../lib/dom.js";
-import { dataUri, field, numeric, read } from "../lib/forms.js";
+import { dataUri, field, numeric, read, seed } from "../lib/forms.js";
 import { icon } from "../lib/icons.js";
 import { codeButton } from "../lib/snippets.js";
 import { button, iconButton, toast } from "../lib/widgets.js";
@@ -15,7 +15,7 @@ function settingsForm() {
     field("System prompt", h("textarea", { name: "system", rows: 1, placeholder: "The model's own" })),
     field("Temperature", numeric("temperature", { min: 0, max: 2, placeholder: "Default" })),
     field("Most tokens", numeric("max_tokens", { min: 1, step: 1, value: 1024, placeholder: "No limit" })),
-    field("Seed", numeric("seed", { step: 1, placeholder: "Random" })));
+    field("Seed", seed()));
 }
 
 const pictureOf = (turn) => turn.picture && h("img", { src: turn.picture, alt: "The attached picture" });

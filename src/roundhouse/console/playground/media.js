@@ -2,7 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { duration } from "../lib/format.js";
-import { area, dropZone, field, input, numeric } from "../lib/forms.js";
+import { area, dropZone, field, input, numeric, seed, whole } from "../lib/forms.js";
 import { copyButton, table } from "../lib/widgets.js";
 
 const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
@@ -57,10 +57,10 @@ export const draw = () => ({
     field("Negative prompt", input("negative_prompt", { placeholder: "What to keep out" })),
     h(".fields",
       field("Size", input("size", { placeholder: "Such as 512x512" })),
-      field("Pictures", numeric("n", { min: 1, step: 1, placeholder: "1" })),
-      field("Steps", numeric("steps", { min: 1, step: 1, placeholder: "Default" })),
+      field("Pictures", whole("n", "1")),
+      field("Steps", whole("steps", "Default")),
       field("Guidance", numeric("guidance_scale", { min: 0, placeholder: "Default" })),
-      field("Seed", numeric("seed", { step: 1, placeholder: "Random" })),
+      field("Seed", seed()),
       field("Adapter strength", numeric("lora_strength", { placeholder: "1" }))),
   ],
   request: (body) => ({ path: "/v1/images/generations", body }),

@@ -16,17 +16,17 @@ export function fate({ name, gate, promoted }) {
   return promoted ? "replaced" : "kept";
 }
 
-function promote({ id, name, gate }) {
+export function promote({ id, name, gate }) {
   const present = find(name)?.version;
   dialog(`Promote to ${name}?`, (close) => {
     const submit = async ({ split }) => {
       await call("POST", `/admin/jobs/${id}/promote`, split < 100 ? { split: split / 100 } : {}).finally(changed);
       close();
-      toast(`Promoted to ${name}.`);
+      toast(split < 100 ? `It is on trial as ${name}.` : `Promoted to ${name}.`);
     };
     const share = numeric("split", { min: 0.1, max: 100, placeholder: "100" });
     return form(submit, [
-      h("p", !gate.better && "The gate did not find it better. ",
+      h("p", gate?.better === false && "The gate did not find it better. ",
         present ? ["You can roll back to ", chip(present), " afterwards."] : `Requests for ${name} will reach it.`),
       present && field("Percent of the requests", share, "Less than 100 puts it on trial beside the present version."),
     ], h(".row.end", button("", close, "Cancel"), h("button.primary", "Promote")));
@@ -63,8 +63,8 @@ function measure(label, before, after, show, sign) {
 export function gateCard(job) {
   const { candidate, incumbent, better, reason, compared } = job.gate;
   return h("section.card.stack.gate", { "aria-label": "The gate" },
-    h(".row.apart", h("h2", "The gate"), h("small", `On ${count(compared, "held-out example")}`)),
-    h(".row.measures",
+    h(".row.apart", h("h2", "The gate"), compared > 0 && h("small", `On ${count(compared, "held-out example")}`)),
+    compared > 0 && h(".row.measures",
       measure("Loss", incumbent.loss, candidate.loss, number, -1),
       measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1)),
     notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(reason)}.`),

@@ -6,7 +6,7 @@ import { count, duration, link, number, sentence } from "../lib/format.js";
 import { confirm } from "../lib/forms.js";
 import { changed, find } from "../lib/server.js";
 import { badge, bar, button, facts, failure, table } from "../lib/widgets.js";
-import { answersCard, fate, gateCard } from "./gate.js";
+import { answersCard, fate, gateCard, promote } from "./gate.js";
 import { PICTURES } from "./history.js";
 import { lossChart } from "./loss.js";
 
@@ -40,7 +40,7 @@ function headCard(job) {
   const { name, source, summary, progress, phase, created, finished } = job;
   const about = [
     source && `On ${source}`,
-    summary?.examples && count(summary.examples, "example"),
+    summary?.examples && count(summary.examples, job.kind === "image" ? "picture" : "example"),
     finished && `took ${duration(finished - created)}`,
   ];
   const pace = phase === "training" && progress && [
@@ -55,6 +55,7 @@ function headCard(job) {
       h(".row", h("h2", name), standing(job)),
       h(".row",
         model && h("a.button.primary", { href: link("playground", { task: "draw", model }) }, "Draw"),
+        job.kind === "image" && job.status === "succeeded" && !model && button("", () => promote(job), "Promote"),
         isOpen(job) ? button("quiet", () => cancel(job), "Stop") : button("quiet", () => remove(job), "Remove"))),
     h("small", joined(about)),
     isOpen(job) && [
@@ -70,7 +71,7 @@ function samplesCard({ samples }, { pictures }) {
     h("a", { key: name, href: pictures.get(name), download: name, title: "Download" },
       h("img", { src: pictures.get(name), alt: `${prompt}, at step ${step}` }), h("small", `Step ${number(step)}`));
   const series = ([prompt, group]) => h(".stack.tight", h("p.text.muted", prompt), h(".pictures", group.map(picture)));
-  return fetched.length > 0 && h("section.card.stack", { "aria-label": "Samples" },
+  return fetched.length > 0 && h("section.card.stack.samples", { "aria-label": "Samples" },
     h(".row.apart", h("h2", "Samples"), samples.length > PICTURES && h("small", `The latest ${PICTURES}`)),
     [...Map.groupBy(fetched, ({ prompt }) => prompt)].map(series));
 }
@@ -79,7 +80,7 @@ function recordCard(job, { notes }) {
   const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
   const row = ({ created, message }) => [h("td.number.muted", time(created)), message];
   const rows = notes.slice(-NOTES).map(row).reverse();
-  const options = Object.entries(job.summary?.options ?? {}).filter(([, value]) => value !== null);
+  const options = Object.entries({ ...job.options, ...job.summary?.options }).filter(([, value]) => value !== null);
   const shown = options.map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);
   return job.summary && h("section.card.stack.tight.record", { "aria-label": "Record" },
     rows.length > 0 && table("Log", ["Time", "Log"], rows),

@@ -6,9 +6,9 @@ import { number, sum } from "../lib/format.js";
 
 /** The mean of each value's neighbours on both sides, so that the line does not lag. */
 function smoothed(values) {
-  const reach = Math.ceil(values.length / 40);
+  const reach = Math.round(values.length / 40);
   return values.map((_, index) => {
-    const near = Math.min(reach, index, values.length);
+    const near = Math.min(reach, index);
     const window = values.slice(index - near, index + near + 1);
     return sum(window) / window.length;
   });

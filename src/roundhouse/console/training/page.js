@@ -4,17 +4,19 @@ import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { ago, link } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { empty, progress } from "../lib/widgets.js";
+import { empty, progress, tabs } from "../lib/widgets.js";
 import { History } from "./history.js";
 import { jobView, standing } from "./job.js";
-import { newJobPanel } from "./new.js";
+import { picturesPanel } from "./pictures.js";
+import { textPanel } from "./text.js";
 
 const LISTED = 100;
 
 export function trainingPage() {
-  const [head, list, view] = [h(".row.apart"), h("nav.jobs", { "aria-label": "Jobs" }), h(".stack")];
-  const fresh = newJobPanel();
-  let jobs, history;
+  const [head, stage, view] = [h(".row.apart"), h(".stack"), h(".stack")];
+  const list = h("nav.jobs", { "aria-label": "Jobs" });
+  const forms = new Map([["Text", textPanel()], ["Pictures", picturesPanel()]]);
+  let jobs, history, kind = "Text";
 
   async function load() {
     const asked = history;
@@ -38,16 +40,22 @@ export function trainingPage() {
   }
 
   function draw() {
-    patch(head, h("h1", "Training"), history && h("a.button.primary", { href: "#/training" }, icon("plus"), "New job"));
+    const kinds = [...forms.keys()].map((each) => [each, link("training", { on: each }), each === kind]);
+    patch(head,
+      h("h1", "Training"),
+      history ? h("a.button.primary", { href: "#/training" }, icon("plus"), "New job") : tabs("Learn from", kinds));
     patch(list, jobs?.slice(0, LISTED).map(entry), jobs?.length > LISTED && h("small", `The latest ${LISTED} jobs`));
-    [list.hidden, fresh.element.hidden, view.hidden] = [!jobs?.length, Boolean(history), !history];
+    [list.hidden, view.hidden, stage.hidden] = [!jobs?.length, !history, Boolean(history)];
     patch(view, history && chosen());
-    fresh.refresh();
+    const panel = !history && forms.get(kind);
+    if (stage.firstChild !== panel.element) stage.replaceChildren(...(panel ? [panel.element] : []));
+    if (panel) panel.refresh();
   }
 
   return {
-    element: h(".stack", head, h(".training", fresh.element, view, list)),
+    element: h(".stack", head, h(".training", stage, view, list)),
     open(query) {
+      if (forms.has(query.get("on"))) kind = query.get("on");
       const id = query.get("job");
       if (id === history?.id) return;
       history?.close();

@@ -4,6 +4,8 @@ import { h } from "../lib/dom.js";
 import { count, number, sentence } from "../lib/format.js";
 import { notice, table } from "../lib/widgets.js";
 
+const JUDGED = 30;
+
 /** The server's advice names the command's flags, for which the page has fields. */
 const forPage = (advice) =>
   advice
@@ -39,6 +41,7 @@ export function previewView(report) {
     h("p", h("b", count(usable, "example")), tokens > 0 && h("span.muted", ` · ${number(tokens)} tokens`)),
     usable > 0 && examplesTable(report),
     notes.length > 0 && h("small", forPage(notes.join(" "))),
+    usable < JUDGED && notice("warn", `The gate needs ${JUDGED} examples, so you will have to judge the result.`),
     rejected > 0 && rejectsTable(report),
   ];
 }

@@ -1,25 +1,23 @@
-// The form for a new job. It keeps its file, so that other settings can be tried on the same data.
+// The form for a new job on text. It keeps its file, so that other settings can be tried on the same data.
 
 import { call } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { count, link } from "../lib/format.js";
-import { check, field, form, input, numeric, offer, parseObject, read } from "../lib/forms.js";
+import { check, field, form, input, numeric, offer, parseObject, read, suggest, whole } from "../lib/forms.js";
 import { find, server } from "../lib/server.js";
 import { datasetPanel } from "./dataset.js";
 
 const STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const OUTCOMES = [["", "Serve it"], ["0.1", "Try it on 10% of the requests"], ["0.5", "Try it on 50% of the requests"]];
 const isBase = (model) => model?.engine === "text" && !model.adapter;
-const suggest = (list, names) => patch(list, names.map((value) => h("option", { key: value, value })));
 
-export function newJobPanel() {
+export function textPanel() {
   const [bases, names] = [h("datalist", { id: "bases" }), h("datalist", { id: "names" })];
   const base = input("model", { list: bases.id });
   const name = input("name", { list: names.id, required: true, maxlength: 180, placeholder: "Such as support" });
   const outcome = offer(h("select", { name: "split" }), OUTCOMES);
   const [outcomeField, skipping] = [field("If it is better", outcome), h("span")];
   const skip = check(skipping, input("skip_invalid", { type: "checkbox" }));
-  const whole = (label, key, placeholder) => field(label, numeric(key, { min: 1, step: 1, placeholder }));
   const verdict = h("small");
   const data = datasetPanel(context, refresh);
 
@@ -51,11 +49,11 @@ export function newJobPanel() {
       outcomeField),
     h("details", h("summary", "More"), h(".stack",
       h(".fields",
-        whole("Epochs", "epochs", "Automatic"),
+        field("Epochs", whole("epochs", "Automatic")),
         field("Learning rate", numeric("learning_rate", { min: 0, placeholder: "Automatic" })),
-        whole("Rank", "rank", "16"),
-        whole("Batch size", "batch_size", "8"),
-        whole("Most tokens", "max_length", "4096"),
+        field("Rank", whole("rank", "16")),
+        field("Batch size", whole("batch_size", "8")),
+        field("Most tokens", whole("max_length", "4096")),
         field("Share held out", numeric("holdout", { min: 0, max: 0.5, placeholder: "0.1" }))),
       h(".fields.wide",
         field("The file's encoding", input("encoding", { placeholder: "Detected" })),
