@@ -24,7 +24,8 @@ function kind(schema) {
 function members({ properties, required = [] }) {
   return h("ul.members", Object.entries(properties).map(([name, schema]) => {
     const usual = [undefined, null, ""].includes(schema.default) ? "" : ` = ${JSON.stringify(schema.default)}`;
-    const line = [h("code", name), h("span.muted", kind(schema), usual), required.includes(name) && h("em", "required")];
+    const needed = required.includes(name) && h("em", "required");
+    const line = [h("code", name), h("span.muted", kind(schema), usual), needed];
     const inner = objects(schema).filter((each) => each.properties);
     const ontoggle = ({ target }) => target.children.length > 1 || target.append(...inner.map(members));
     return h("li", inner.length ? h("details", { ontoggle }, h("summary", line)) : line);
@@ -75,7 +76,8 @@ function show({ info, tags, paths, components }) {
   };
   none.hidden = true;
   const search = h("input", { type: "search", placeholder: "Find a route or a field", "aria-label": "Find", oninput });
-  main.replaceChildren(h("h1", "API ", h("small", info.version)), h("p.muted", info.description), search, ...sections, none);
+  const title = h("h1", "API ", h("small", info.version));
+  main.replaceChildren(title, h("p.muted", info.description), search, ...sections, none);
   document.getElementById(location.hash.slice(1))?.scrollIntoView();
 }
 
