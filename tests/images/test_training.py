@@ -218,6 +218,7 @@ def test_bad_requests_name_their_causes(server, data, tiny):
     for keys, cause in [
         ({"model_train_type": "sd3-lora"}, r"not built in.*register it under \[trainers\]"),
         ({"color_aug": True, "full_fp16": True}, "Not implemented: color_aug, full_fp16"),
+        ({"model_train_type": "flux-lora", "guidance_scale": float("nan")}, "must be JSON data"),
         ({"train_data_dir": "missing"}, "train_data_dir: there is no folder"),
         ({"train_data_dir": ""}, "no train_data_dir"),
         ({"pretrained_model_name_or_path": "./gone.safetensors"}, "there is no file or folder"),

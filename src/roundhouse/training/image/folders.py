@@ -63,8 +63,11 @@ def read_folders(training: Path, regularising: Path | None, extension: str) -> L
 
 def read_lines(path: Path, label: str) -> list[str]:
     """Those that are not blank. Notepad and PowerShell write UTF-16 and byte-order marks."""
-    with path.open("rb") as file:
-        raw = file.read(_TEXT_BYTES + 1)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(f"{label} cannot be read: {error.strerror}.") from None
     if len(raw) > _TEXT_BYTES:
         raise InvalidRequest(f"{label} is over the limit of {show_size(_TEXT_BYTES)}.")
     try:

@@ -30,8 +30,11 @@ def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for section, content in document.items():
         for key, value in content.items() if isinstance(content, dict) else [(section, content)]:
-            if value is not None and value != "" and values.setdefault(key, value) != value:
+            if value is None or value == "":
+                continue
+            if key in values and values[key] != value:
                 raise InvalidRequest(f"{key:.100} is set twice: to {brief(values[key])}, and to {brief(value)}.", key)
+            values[key] = value
     return values
 
 

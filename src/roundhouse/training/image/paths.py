@@ -30,6 +30,8 @@ def existing_path(key: str, text: str, root: Path, *, folder: bool) -> Path:
     path = local_path(key, text, root)
     if not (os.path.isdir if folder else os.path.isfile)(path):
         raise InvalidRequest(f"{key}: there is no {'folder' if folder else 'file'} {path!s:.300}.", key)
+    if not os.access(path, os.R_OK):
+        raise InvalidRequest(f"{key}: the server may not read {path!s:.300}.", key)
     return path
 
 

@@ -17,6 +17,7 @@ from roundhouse.core.diffusion import TITLES, Diffusion
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.files import replacing
 from roundhouse.engines.pictures import read_picture
+from roundhouse.engines.text.layout import CUDA_CONTEXT_BYTES
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.training.devices import choose_gpus
@@ -48,7 +49,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     staging = model.weight_bytes(2) if gpus else each  # a GPU's weights pass through memory
     return {
         "options": {key: getattr(recipe, key) for key in ("processes", "gpu_ids", "threads", "seed", "resolution")},
-        "memory": dict.fromkeys(capacity, each) | {"ram": processes * (LIBRARY_BYTES + staging)},
+        "memory": dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES) | {"ram": processes * (LIBRARY_BYTES + staging)},
         "capacity": capacity,
         "examples": sum(not each.regularising for each in items),
         "steps": plan.steps,

@@ -15,7 +15,7 @@ from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.pool import Change, Pool
-from roundhouse.pool.settings import check_name, is_name
+from roundhouse.pool.settings import check_name, check_options, is_name
 from roundhouse.store import blobs
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.keys import sort_keys
@@ -41,6 +41,7 @@ class ImageKind(Kind):
         """Relative paths start at `root`."""
         given, needless = sort_keys(values, KEYS)
         recipe = Recipe.read(given := {"seed": secrets.randbits(32)} | given)
+        check_options(given)
         for key in (key for key in (_BASE, "train_data_dir") if not getattr(recipe, key)):
             raise InvalidRequest(f"The job has no {key}.", key)
         for module in ("diffusers", "peft", "accelerate", re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]):

@@ -16,6 +16,7 @@ from roundhouse.core.checks import check_text
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.sizes import parse_size
 from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.settings import check_options
 from roundhouse.training import run
 from roundhouse.training.image.keys import ADVICE
 from roundhouse.training.image.paths import existing_path, local_path, model_source
@@ -57,6 +58,7 @@ class ScriptKind(Kind):
                 "model_train_type",
             )
         self._script(trainer)
+        check_options(dict(values))
         gpus = read_gpu_ids(values["gpu_ids"]) if "gpu_ids" in values else None
         Options(gpu_ids=gpus, processes=values.get("processes"), threads=values.get("threads"))
         parse_size("memory", values.get("memory", _MEMORY))

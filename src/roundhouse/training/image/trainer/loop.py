@@ -34,7 +34,7 @@ def train(rank: Rank) -> None:
     network = Network(parts, recipe)
     descent = Descent(network, recipe, plan.steps, parts.device)
     first = _begin(rank, parts, recipe, plan, network, descent)
-    outputs = Outputs(folder, parts, recipe, plan, order) if accelerator.is_main_process else None
+    outputs = Outputs(rank, parts, recipe, plan, order) if accelerator.is_main_process else None
     if outputs and recipe.sample_at_first and not first:
         outputs.sample(0)
         rank.report(saved=0)

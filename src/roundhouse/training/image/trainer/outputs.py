@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.files import replacing
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.drawing import draw
@@ -19,6 +20,7 @@ from roundhouse.training.image.results import STATE, sample_name
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.metadata import describe, write_lora
 from roundhouse.training.image.trainer.network import Network
+from roundhouse.training.ranks import Rank
 
 DTYPES = {"no": torch.float32, "float": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -28,8 +30,9 @@ def last_checkpoint(folder: Path) -> Path | None:
 
 
 class Outputs:
-    def __init__(self, folder: Path, parts: Parts, recipe: Recipe, plan: Plan, order: Mapping[str, Any]) -> None:
-        self._folder, self._parts, self._recipe, self._plan = folder, parts, recipe, plan
+    def __init__(self, rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, order: Mapping[str, Any]) -> None:
+        self._folder, self._parts, self._recipe, self._plan = rank.folder, parts, recipe, plan
+        self._report = rank.report
         self._metadata, self._checkpointed = describe(recipe, parts.model, plan, order), time.monotonic()
         side, skip = parts.model.side, max(1, recipe.clip_skip)
         usual = Draw("", side, side, steps=30, guidance_scale=7.5, sampler=recipe.sample_sampler, clip_skip=skip)
@@ -68,5 +71,7 @@ class Outputs:
             except StopIteration as end:
                 with replacing(self._folder / "samples" / sample_name(step, index)) as file:
                     end.value.save(file, "png")
+            except InvalidRequest as error:  # which is not worth the run
+                self._report(message=f"Sample {index + 1} of step {step} could not be drawn: {error}")
         for network in self._parts.networks.values():
             network.train()
