@@ -1,5 +1,6 @@
 """The `image` engine's entry point."""
 
+import logging
 import os
 
 from roundhouse.core.diffusion import PREDICTIONS, Diffusion
@@ -30,6 +31,8 @@ class ImageBlueprint:
         self._host, self._model = host, Diffusion(host.locate(spec.files), spec.options or {})
         self._placement = placement = Placement(spec, host)
         os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+        for name in ("bitsandbytes", "kernels"):  # which diffusers imports, and which warn that they are offline
+            logging.getLogger(name).setLevel(logging.ERROR)
         # The VAE's activations are the largest, even beside the UNet's for the largest picture.
         growth = self._model.vae_bytes(1.5 * self._model.side**2) + _SLACK_BYTES
         self.footprint = placement.sized(self._model.weight_bytes(placement.element), growth)

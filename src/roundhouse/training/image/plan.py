@@ -35,7 +35,7 @@ class Plan:
         for bucket, repeats in zip(buckets, self.repeats, strict=True):
             self.counts[bucket] += repeats
         self.batches = sum(math.ceil(count / recipe.train_batch_size) for count in self.counts.values())
-        self._width = (recipe.processes or 1) * recipe.gradient_accumulation_steps
+        self._width = recipe.step_batches
         self.epoch_steps = math.ceil(self.batches / self._width)
         self.steps = recipe.max_train_epochs * self.epoch_steps or recipe.max_train_steps
         self.epochs = math.ceil(self.steps / self.epoch_steps)

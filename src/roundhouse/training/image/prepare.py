@@ -27,6 +27,8 @@ from roundhouse.training.image.memory import LIBRARY_BYTES, training_bytes
 from roundhouse.training.image.plan import Plan, read_items
 from roundhouse.training.image.recipe import Recipe
 
+_SHOWN = ("processes", "gpu_ids", "threads", "nodes", "labels", "seed", "resolution")
+
 
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
@@ -48,7 +50,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     each = training_bytes(model, recipe, max(map(math.prod, plan.counts)), bool(previews))
     staging = model.weight_bytes(2) if gpus else each  # a GPU's weights pass through memory
     return {
-        "options": {key: getattr(recipe, key) for key in ("processes", "gpu_ids", "threads", "seed", "resolution")},
+        "options": {key: getattr(recipe, key) for key in _SHOWN},
         "memory": dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES) | {"ram": processes * (LIBRARY_BYTES + staging)},
         "capacity": capacity,
         "examples": sum(not each.regularising for each in items),

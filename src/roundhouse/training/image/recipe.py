@@ -140,6 +140,8 @@ class Recipe:
     gpu_ids: Sequence[int] | None = None
     processes: int | None = _whole(None, 1, 64)
     threads: int | None = _whole(None, 1, 1024)
+    nodes: int = _whole(1, 1, 64)  # of a cluster; each has the `processes`
+    labels: str | None = None
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "Recipe":
@@ -147,7 +149,7 @@ class Recipe:
         return cls(**{key: _read(key, value) for key, value in values.items() if value is not None})
 
     def __post_init__(self) -> None:
-        Options(gpu_ids=self.gpu_ids, processes=self.processes)
+        Options(gpu_ids=self.gpu_ids, processes=self.processes, labels=self.labels)
         if self.network_train_unet_only and self.network_train_text_encoder_only:
             raise InvalidRequest("Set only one of network_train_unet_only and network_train_text_encoder_only.")
         if not (self.max_train_steps or self.max_train_epochs):
@@ -161,6 +163,10 @@ class Recipe:
         if self.lr_scheduler == "adafactor" and not self.sets_own_rate:
             raise InvalidRequest("The lr_scheduler adafactor is for Adafactor with relative_step.", "lr_scheduler")
         check_output_name(self.output_name)
+
+    @property
+    def step_batches(self) -> int:
+        return self.nodes * (self.processes or 1) * self.gradient_accumulation_steps
 
     @property
     def sets_own_rate(self) -> bool:

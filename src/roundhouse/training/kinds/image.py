@@ -55,6 +55,7 @@ class ImageKind(Kind):
         if version.spec.engine != "image":
             raise InvalidRequest(f"{base} runs on the {version.spec.engine} engine, not the image engine.", _BASE)
         spec = await asyncio.to_thread(self._as_trained, version.spec, recipe)
+        given |= {"nodes": recipe.nodes} if "nodes" in given else {}
         given |= {"output_dir": str(inputs.output_dir)} if inputs.output_dir else {}
         job = Job(identity, name, version.source, spec, given, int(time.time()), kind="image")
         notes = [*[f"These keys have no effect here: {', '.join(needless)}."] * bool(needless), *inputs.listing.notes]

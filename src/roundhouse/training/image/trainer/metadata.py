@@ -53,7 +53,7 @@ def describe(recipe: Recipe, model: Diffusion, plan: Plan, order: Mapping[str, A
             "max_train_steps": plan.steps,
             "num_batches_per_epoch": plan.batches,
             "batch_size_per_device": recipe.train_batch_size,
-            "total_batch_size": recipe.train_batch_size * recipe.gradient_accumulation_steps * (recipe.processes or 1),
+            "total_batch_size": recipe.train_batch_size * recipe.step_batches,
         }
     families = {"sd1": "v1", "sd2": "v2-768-v" if velocity else "v2-512", "sdxl": "xl-v1-base"}
     spec = {
