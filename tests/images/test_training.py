@@ -25,7 +25,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.prepare import prepare
-from roundhouse.training.image.recipe import Recipe
+from roundhouse.training.image.recipe import OPTIMIZERS, Recipe
 from roundhouse.training.image.trainer.loop import train
 from roundhouse.training.ranks import Rank
 from tests.diffusion_files import (
@@ -275,6 +275,14 @@ def test_a_saved_state_goes_on_to_the_same_weights(keys, run_here):
     assert gap(whole / "last.safetensors", whole / "last-step00000003.safetensors") > 0
     resumed = run_here(**keys, max_train_steps=4, resume=str(whole / "last-step00000003-state"))
     assert gap(whole / "last.safetensors", resumed) == 0
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_each_optimizer_moves_the_weights(optimizer, run_here):
+    keys = {"optimizer_type": optimizer, "network_train_text_encoder_only": True, "loss_type": "l1"}
+    tensors = load_file(run_here(**keys, max_train_steps=1) / "outputs/last.safetensors")
+    ups = [each for name, each in tensors.items() if "lora_up" in name]
+    assert len(ups) == 18 and all(each.isfinite().all() and each.any() for each in ups)
 
 
 def test_network_weights_keep_their_effect_and_norms_are_limited(run_here):

@@ -103,8 +103,8 @@ def _notes(recipe: Recipe, model: Diffusion, plan: Plan, previews: list[dict[str
         ),
     }
     counts = (
-        f"{len(plan.items) - others} pictures{f' and {others - unused} for regularisation' if others else ''}, in "
-        f"{len(+plan.counts)} buckets: {plan.steps} steps in {plan.epochs} epochs, on {TITLES[model.family]}."
+        f"{TITLES[model.family]}. Pictures: {len(plan.items) - others}; for regularisation: {others - unused}; "
+        f"buckets: {len(+plan.counts)}; epochs: {plan.epochs}; steps: {plan.steps}."
     )
     return [*(remark for remark, applies in remarks.items() if applies), counts]
 
