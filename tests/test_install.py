@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ def clone(tmp_path_factory):
 
 def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
+    assert "roundhouse/console/lib/dom.js" in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     venv.create(tmp_path / "venv", with_pip=True)
     scripts, options = tmp_path / "venv" / "bin", {"cwd": tmp_path, "env": environment(tmp_path / "home")}
     for origin, flags in (

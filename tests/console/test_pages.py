@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -230,6 +231,19 @@ def test_an_answer_is_markdown_and_never_markup(server, visit):
     for hard in ("> " * 3000, "*a " * 20_000, "[" * 50_000, "- " * 3000 + "x", "`" * 50_000, "#" + " " * 50_000):
         assert say(page, f"{hard}\n\nend").locator(".markdown").text_content().endswith("end")
         press(page, "Clear")
+
+
+def test_embeddings_are_compared_as_the_route_gives_them(server, visit):
+    page = visit(server, "playground?task=embed")
+    press(page, "Add it")
+    press(page.get_by_role("dialog"), "Add")
+    page.get_by_label("Texts").fill(f"A cat\n\n{MARKUP}")
+    press(page, "Embed")
+    rows = page.get_by_role("table", name="Cosine similarity").get_by_role("row")
+    expect(rows).to_have_count(3)
+    answer = server.client.embeddings.create(model="all-MiniLM-L6-v2", input=["A cat", MARKUP])
+    alike = np.dot(*(each.embedding for each in answer.data))
+    assert rows.last.get_by_role("cell").all_text_contents() == [f"2 {MARKUP}", f"{alike:.2f}", "1.00"]
 
 
 def test_a_pipeline_is_drawn_tried_and_traced(server, visit):

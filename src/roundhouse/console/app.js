@@ -80,8 +80,7 @@ async function turn() {
     await refresh();
     if (!current) route();
     // Traffic is followed on every page, so that the last minute is there on coming back to the models.
-    await Promise.all([current.load?.(), server.admin && sample()]);
-    current.draw();
+    await Promise.all([current.load?.(), server.admin && sample()]).finally(() => current.draw());
   } catch (error) {
     if (error.status === 401) lock();
     else trouble = `${error.message} Trying again…`;

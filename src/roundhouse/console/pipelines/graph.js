@@ -47,15 +47,18 @@ function activity(op) {
 export function graphCard({ ops }, timings) {
   const { places, edges, width, height } = layOut(ops);
   const slowest = Math.max(...ops.map((op) => sum(timings.of(op))));
-  const box = (x, y, width, height) => ({ left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
+  const box = (x, y, wide, tall) =>
+    ({ "--x": `${x}px`, "--y": `${y}px`, "--width": `${wide}px`, "--height": `${tall}px` });
   const node = (op) => {
     const [{ x, y }, seconds] = [places.get(op.name), timings.of(op)];
-    const after = op.inputs.length ? `, after ${op.inputs.join(" and ")}` : "";
+    const after = op.inputs.length ? `after ${op.inputs.join(", ")}` : "";
     const look = op.kind === "read" ? "read" : op.running > 0 && "running";
-    return h("li.op", { key: op.name, class: look, style: box(x, y, WIDTH, HEIGHT), "aria-label": op.name + after },
+    const label = after ? `${op.name}, ${after}` : op.name;
+    return h("li.op", { key: op.name, class: look, style: box(x, y, WIDTH, HEIGHT), "aria-label": label },
       h(".title",
         h("b.clip", { title: op.name }, op.name),
         attempts(op) > 0 && h("span.number", duration(sum(seconds)))),
+      after && h("small.after", after),
       h("small.clip", { title: nature(op) }, nature(op)),
       op.kind !== "read" && [activity(op), h(".bar", slices(seconds, slowest))]);
   };

@@ -4,7 +4,8 @@ import { send, values, wasStopped } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, duration, number } from "../lib/format.js";
 import { markdown } from "../lib/markdown.js";
-import { chip, copyButton, failure } from "../lib/widgets.js";
+import { find } from "../lib/server.js";
+import { chip, copyButton, failure, progress } from "../lib/widgets.js";
 
 export const newAnswer = (model) => ({ model, text: "", reasoning: "", open: true });
 
@@ -43,8 +44,11 @@ function figures({ tokens, seconds, first, ending }) {
 
 export function answerView(answer) {
   const { model, version, text, reasoning, open, error } = answer;
+  const [name] = model.split("@");
+  const loading = open && !version && find(name)?.state === "loading";
   return h("article.answer.stack.tight", { "aria-label": `Answer of ${model}`, "aria-busy": open },
-    h(".row", h("h3", model.split("@")[0]), chip(version)),
+    h(".row", h("h3", name), chip(version)),
+    loading && progress(find(name).progress ?? { task: "Loading the model" }),
     reasoning && h("details", h("summary", "Reasoning"), h("p.text.muted", reasoning)),
     h(".markdown", markdown(text)),
     failure(error),

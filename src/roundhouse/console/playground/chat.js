@@ -1,7 +1,7 @@
 // A conversation, with one model or with two side by side. Each side sees only its own answers.
 
 import { h, patch } from "../lib/dom.js";
-import { dataUri, field, numeric, read, seed } from "../lib/forms.js";
+import { dataUri, field, numeric, read, seed, whole } from "../lib/forms.js";
 import { icon } from "../lib/icons.js";
 import { codeButton } from "../lib/snippets.js";
 import { button, iconButton, toast } from "../lib/widgets.js";
@@ -14,7 +14,7 @@ function settingsForm() {
   return h("form.settings", { hidden: true, onsubmit: () => false },
     field("System prompt", h("textarea", { name: "system", rows: 1, placeholder: "The model's own" })),
     field("Temperature", numeric("temperature", { min: 0, max: 2, placeholder: "Default" })),
-    field("Most tokens", numeric("max_tokens", { min: 1, step: 1, value: 1024, placeholder: "No limit" })),
+    field("Most tokens", whole("max_tokens", "No limit")),
     field("Seed", seed()));
 }
 
@@ -139,7 +139,10 @@ export function chatPanel() {
 
   return {
     element,
-    refresh: () => pickers.forEach((each) => each.refresh()),
+    refresh() {
+      for (const each of pickers) each.refresh();
+      if (stopper) draw();
+    },
     open(query) {
       if (!query.has("model")) return;
       pickers[0].refresh(query.get("model"));

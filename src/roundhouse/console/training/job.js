@@ -41,7 +41,7 @@ function headCard(job) {
   const about = [
     source && `On ${source}`,
     summary?.examples && count(summary.examples, job.kind === "image" ? "picture" : "example"),
-    finished && `took ${duration(finished - created)}`,
+    finished > created && `took ${duration(finished - created)}`,
   ];
   const pace = phase === "training" && progress && [
     `Step ${number(progress.step)} of ${number(progress.total_steps)}`,
