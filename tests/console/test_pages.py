@@ -50,7 +50,7 @@ Pipeline("endless", talk)
 
 
 @pytest.fixture(scope="module")
-def server(new_home, tiny):
+def server(browser, new_home, tiny):  # without a browser, no server need start
     home = new_home()
     (home / "echo.py").write_text(PIPELINE)
     with Server(home, f"base={tiny}", "--pipeline", "echo.py") as server:
@@ -162,9 +162,8 @@ def test_models_are_added_split_unloaded_and_removed(server, visit, tiny, other,
     dialog.get_by_label("Source").fill(str(other))
     page.keyboard.press("Enter")
     expect(row.locator(".badge")).to_have_text("ready")
-    expect(page.get_by_role("meter", name="Memory", exact=True)).to_have_attribute(
-        "aria-valuenow", str(server.ok("GET", "/admin/models")["memory"]["ram"]["used"])
-    )
+    meter = page.get_by_role("meter", name="Memory", exact=True)
+    wait_for(lambda: int(meter.get_attribute("aria-valuenow")) == server.metric("memory_reserved_bytes"))
     version, _ = server.ask("team/new")
     expect(row.locator(".figure", has_text="Tokens/s")).to_have_text(re.compile(r"Tokens/s\d"))
     expect(row.locator(".figure", has_text="Latency")).to_have_text(re.compile(r"\d m?s$"))
@@ -237,6 +236,7 @@ def test_embeddings_are_compared_as_the_route_gives_them(server, visit):
     page = visit(server, "playground?task=embed")
     press(page, "Add it")
     press(page.get_by_role("dialog"), "Add")
+    expect(page.get_by_role("dialog")).to_have_count(0)
     page.get_by_label("Texts").fill(f"A cat\n\n{MARKUP}")
     press(page, "Embed")
     rows = page.get_by_role("table", name="Cosine similarity").get_by_role("row")
