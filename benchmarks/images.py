@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,14 @@ KEYS = {"caption_extension": ".txt", "cache_latents": True, "seed": 1, "output_n
 PROCESSES = {"check": "-m roundhouse.training.image.prepare", "trainer": "-m roundhouse.training.image.trainer"}
 
 
+def private(process: psutil.Process) -> int:
+    """In MiB, without the files that it has mapped, which the system can take back."""
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared) // 2**20
+
+
 def run(server: Server, base: Path, data: Path, **keys: Any) -> tuple[dict[str, Any], dict[str, int]]:
-    """The finished job, and each process's peak resident MiB, sampled every 20 ms."""
+    """The finished job, and each process's peak private MiB, sampled every 20 ms."""
     config = KEYS | {"pretrained_model_name_or_path": str(base), "train_data_dir": str(data)} | keys
     job, peaks = server.ok("POST", "/admin/jobs", {"config": config}), Counter[str]()
     while (job := server.ok("GET", f"/admin/jobs/{job['id']}?after={10**9}"))["phase"]:
@@ -46,7 +53,7 @@ def run(server: Server, base: Path, data: Path, **keys: Any) -> tuple[dict[str, 
                 watched.update((each, role) for role, mark in PROCESSES.items() if mark in " ".join(each.cmdline()))
             for _ in range(25):
                 for each, role in watched.items():
-                    peaks[role] = max(peaks[role], each.memory_info().rss // 2**20)
+                    peaks[role] = max(peaks[role], private(each))
                 time.sleep(0.02)
     assert job["status"] == "succeeded", job["error"]
     return job, dict(peaks)
@@ -90,28 +97,24 @@ def full(server: Server, scratch: Path) -> None:
         facts = {"estimate": job["summary"]["memory"]["ram"] // 2**20, "peak": peaks["trainer"]}
         print(json.dumps({"gradient_checkpointing": recomputing, **facts}), flush=True)
         server.ok("POST", "/admin/unload", {"name": "tuned"})
-    server.client = server.client.with_options(timeout=1800)
+    drawing(server, base, Path(job["folder"], "outputs", "tuned.safetensors"))
+
+
+def drawing(server: Server, base: Path, lora: Path) -> None:
+    """One thread's processor time for a picture of two steps, in turns."""
+    server.client, pipeline = server.client.with_options(timeout=1800), reference(base, lora)
     drawn(server, "tuned", "a fox", 1, "64x64")
-    worker, expected = (
-        psutil.Process(server.model("tuned")["pids"][0]),
-        Path(job["folder"], "outputs/tuned.safetensors"),
-    )
-    began = sum(worker.cpu_times()[:2])
-    ours = drawn(server, "tuned", "a fox", 1, steps=2)
-    seconds = sum(worker.cpu_times()[:2]) - began
-    peak = Path(f"/proc/{worker.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    print(
-        json.dumps({"cpu seconds": round(seconds), "peak": int(peak) // 1024, "model": server.model("tuned")}),
-        flush=True,
-    )
-    server.ok("POST", "/admin/unload", {"name": "tuned"})
-    pipeline, began = reference(base, expected), time.process_time()
-    theirs = reference_picture(pipeline, "a fox", 1, steps=2)
-    print(
-        json.dumps(
-            {"diffusers' cpu seconds": round(time.process_time() - began), "distance": int(distance(ours, theirs))}
-        )
-    )
+    worker = psutil.Process(server.model("tuned")["pids"][0])
+    for _ in range(2):
+        began, peak = sum(worker.cpu_times()[:2]), 0
+        with ThreadPoolExecutor(1) as pool:
+            ours = pool.submit(drawn, server, "tuned", "a fox", 1, steps=2)
+            while not wait([ours], 0.02).done:
+                peak = max(peak, private(worker))
+        facts = {"seconds": round(sum(worker.cpu_times()[:2]) - began), "peak": peak}
+        facts["charged"], began = server.model("tuned")["memory"]["ram"] // 2**20, time.process_time()
+        facts["distance"] = int(distance(ours.result(), reference_picture(pipeline, "a fox", 1, steps=2)))
+        print(json.dumps(facts | {"diffusers' seconds": round(time.process_time() - began)}), flush=True)
 
 
 if __name__ == "__main__":
