@@ -60,7 +60,7 @@ def test_flags_beat_the_environment_which_beats_the_file(read, monkeypatch):
         ("source", "sorce", "line 9: .* Did you mean source"),
         ("workers", "Workers", "line 10: .* Did you mean workers"),
         ("temperature", "temprature", "line 11: .* Did you mean temperature"),
-        ("workers = 2", "workers = 0", "line 10: workers must be"),
+        ("workers = 2", "workers = -1", "line 10: workers must be"),
         ("workers = 2", "port = 1", "line 10: port is not a known key"),
         ('"8GiB"', "8", "line 3: memory must be a size"),
         ("https://app.example/", "*", "line 4: .* no wildcard"),
