@@ -112,7 +112,7 @@ def _pipelines(table: object, folder: Path, where: list[str]) -> dict[str, Decla
     for name, pipeline in pipelines.items():
         where[1:] = [name]
         if not (pipeline.source.endswith(".py") and os.path.isfile(pipeline.source)):
-            raise InvalidRequest(f"There is no Python file {pipeline.source}.")
+            raise InvalidRequest(f"There is no Python file {pipeline.source:.500}.")
     return pipelines
 
 

@@ -50,7 +50,7 @@ def check_keys(field: str, value: object, known: Collection[str]) -> None:
         raise InvalidRequest(f"{field or 'The body'} must map keys to values, not be {brief(value)}.", field or None)
     for key in value:
         if key not in known:
-            raise unknown_key(f"{field}.{key}" if field else key, key, known)
+            raise unknown_key(f"{field}.{key}" if field else str(key), str(key), known)
 
 
 def unknown_key(field: str, key: str, known: Collection[str]) -> InvalidRequest:

@@ -47,7 +47,9 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
                 f"{label}: {len(dataset.rejects)} of its examples cannot be used: {'; '.join(dataset.complaints())}."
             )
             if not options.skip_invalid or not dataset.examples:
-                raise InvalidRequest(f"{listed} Mend them, or leave them out with --skip-invalid.", "data")
+                raise InvalidRequest(
+                    f"{listed} Mend them, or leave them out with skip_invalid (--skip-invalid).", "data"
+                )
             notes.append(listed)
         notes += [f"{label}: {note}" for note in dataset.notes]
 

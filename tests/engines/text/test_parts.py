@@ -23,7 +23,7 @@ BOTH = [("f", '{"a": "</tool_call> é"}'), ("g", "{}")]
 
 def split(form, text, rng, cut=False, thinking=False):
     splitter, ends = (
-        Splitter(form, "fg", thinking=thinking, may_think=True),
+        Splitter(form, ["f", "g"], thinking=thinking, may_think=True),
         sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))),
     )
     pieces = [text[a:b] for a, b in zip([0, *ends], [*ends, len(text)], strict=True)]

@@ -220,5 +220,5 @@ def _read_parquet(raw: bytes, records: Records) -> None:
             _check_size(size := size + batch.nbytes)
             for record in batch.to_pylist():
                 records.add(len(records.items) + 1, record)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InvalidRequest(f"It is not a readable Parquet file: {error}.") from None
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InvalidRequest(f"It is not a readable Parquet file: {error!s:.300}.") from None
