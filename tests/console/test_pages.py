@@ -310,3 +310,13 @@ def test_it_asks_for_a_key_and_outlasts_a_restart(new_home, visit):
     with Server(*arguments, port=server.port):
         expect(page.get_by_role("status", include_hidden=True)).to_be_empty()
         expect(page.get_by_text("No models yet")).to_be_visible()
+
+
+def test_the_reference_finds_a_route_and_its_example_works(server, visit):
+    tab = visit(server, "models")
+    tab.get_by_role("link", name="API").click()
+    tab.get_by_label("Find").fill("/admin/unload")
+    (route := tab.locator(".route:visible")).locator("summary").click()
+    expect(route.get_by_role("listitem")).to_have_text([re.compile("name.*required")])
+    example = route.locator("pre").inner_text().replace('"chat"', '"echo"')
+    assert json.loads(subprocess.check_output(example, shell=True))["state"] == "unloaded"

@@ -79,7 +79,7 @@ def read_settings(path: str | os.PathLike[str] | None, given: Mapping[str, Any] 
         return _checked(given)
     except OSError as error:
         raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, InvalidRequest, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path or 'yml_dict'}: {' '.join(str(error).split()):.400}") from None
 
 

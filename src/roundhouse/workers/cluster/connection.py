@@ -137,13 +137,19 @@ class RayCluster:
         for key in sorted(live.keys() - self._members.keys()):
             member = Member(self._node(live[key]), self._home, self._instance, lambda: self.changed())
             self._members[key] = member, Cargo(member, self._home)
+        for key in live:  # a node that restarted before Ray gave it up gets its own name back
+            if not self._is_taken(name := live[key]["NodeName"]):
+                self._members[key][0].node.name = name
         if (nodes := [member.node for member, _ in self._members.values()]) != self.nodes:
             self.nodes = nodes
             self.changed()
 
+    def _is_taken(self, name: str) -> bool:
+        return any(member.node.name == name for member, _ in self._members.values())
+
     def _node(self, entry: dict[str, Any]) -> Node:
         resources, name = entry["Resources"], entry["NodeName"]
-        if any(member.node.name == name for member, _ in self._members.values()):
+        if self._is_taken(name):
             name = f"{name}-{entry['NodeID'][:6]}"
         cores, memory = max(1, int(resources["CPU"])), int(resources.get("memory", 0))
         return Node(
