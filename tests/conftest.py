@@ -25,6 +25,7 @@ _LONGEST = (
     "test_real_model.py",
     "test_commands.py",
     "test_traffic.py",
+    "test_manual.py",
 )
 
 

@@ -1,6 +1,7 @@
-"""Runs the examples of the README and the docs, page by page, as they are written, but for the port.
+"""Runs the examples of the README and the docs, page by page, with real commands and servers.
 
-A folder beats a hub id, so small generated models stand where the chat and picture models are named.
+A folder beats a hub id, so small generated models stand where the chat and picture models are named. Only the port, a
+picture's size, and the name that such a folder is served under differ from what is written.
 """
 
 import base64
@@ -135,7 +136,8 @@ def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypat
         if page.name in _SERVED:
             reader.roundhouse("serve", *_SERVED[page.name], "--detach")
         for language, text in blocks:
-            getattr(reader, language)(text.replace("8866", str(reader.port)))
+            text = text.replace("8866", str(reader.port)).replace("512x768", "64x96")
+            getattr(reader, language)(text.replace(f'model="{_CHAT}"', f'model="{Path(_CHAT).name}"'))
     finally:
         reader.roundhouse("stop", "--force", check=False)
     assert _RESULTS.get(page.name, "") in capsys.readouterr().out

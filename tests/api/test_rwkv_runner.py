@@ -200,6 +200,7 @@ def test_a_model_from_the_command_line_deploy_mode_and_exit(home, seven, tmp_pat
         ] == [403, 403, 403, 200]
 
 
+@pytest.mark.long
 def test_train_tunes_an_rwkv_model(runner, seven):
     rows = [{"prompt": f"Ticket {index}", "completion": "Thanks"} for index in range(40)]
     (runner.home / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -15,6 +15,8 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
 from tests.clusters import HEAD, Cluster, obstacle
+from tests.diffusion_files import distance, drawn, make_pictures, make_pipeline, reference, reference_picture
+from tests.images.test_training import KEYS, gap
 from tests.pipeline.files import write
 from tests.pool import test_pool
 from tests.servers import Server, command, wait_for
@@ -86,16 +88,27 @@ def said(server, job):
     return [each.message for each in server.client.fine_tuning.jobs.list_events(job, limit=100)]
 
 
-def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, server, tiny, tmp_path):
+@pytest.fixture(scope="module")
+def trained(server, tiny, tmp_path_factory):
     server.put("base", tiny, labels={"zone": "b"})
-    data = table(tmp_path / "words.csv")
-    job = until(server, submit(server, data, "tuned", labels="zone=a"))
+    data = table(tmp_path_factory.mktemp("data") / "words.csv")
+    return data, until(server, submit(server, data, "tuned", labels="zone=a"))
+
+
+def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, server, trained):
+    data, job = trained
     assert job["promoted"] and "Running on a." in said(server, job["id"]), job["error"]
     chat = {"model": "tuned", "messages": [{"role": "user", "content": "fffffa"}], "max_tokens": 9}
     assert server.client.chat.completions.create(**chat).choices[0].message.content == "Y"
     assert ready_on(server, "tuned") == ["b"] and server.model("tuned")["pids"][0] in cluster.pids("b")
     assert not list(cluster.home("a").glob("guests/*/cache/runs/*/*"))
+    assert "asks for 3 nodes, but only 2" in until(server, submit(server, data, "three", nodes=3))["error"]
+    remove(server, "tuned")
 
+
+@pytest.mark.long
+def test_a_job_spans_two_nodes_and_outlasts_a_killed_trainer(cluster, server, trained):
+    data, job = trained
     both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5)
     assert until(server, both, lambda job: list(Path(job["folder"]).glob("checkpoints/*[0-9]")))["phase"]
     [trainer] = [each for each in map(psutil.Process, cluster.ours("a")) if each.environ().get("LOCAL_RANK")]
@@ -107,8 +120,21 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
     one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (job, spanned))
     np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
     assert len(two) == len(one) and spanned["promoted"]
-    assert "asks for 3 nodes, but only 2" in until(server, submit(server, data, "three", nodes=3))["error"]
-    remove(server, "tuned", "spanned")
+    remove(server, "spanned")
+
+
+@pytest.mark.long
+def test_an_image_lora_is_the_same_from_one_node_and_from_two(server, tmp_path):
+    base, data = make_pipeline(tmp_path / "base"), make_pictures(tmp_path / "data")
+    keys = {"pretrained_model_name_or_path": str(base), "train_data_dir": str(data), "output_dir": str(tmp_path)}
+    keys |= {"max_train_steps": 4, "sample_every_n_steps": 4, "positive_prompts": "sks", "sample_steps": 2}
+    for name, more in {"one": {"labels": "zone=a", "gradient_accumulation_steps": 2}, "two": {"nodes": 2}}.items():
+        job = server.ok("POST", "/admin/jobs", {"config": KEYS | keys | more | {"output_name": name}})
+        job = until(server, job["id"])
+        assert job["status"] == "succeeded" and len(job["samples"]) == 1, job["error"]
+    assert gap(tmp_path / "one.safetensors", lora := tmp_path / "two.safetensors") < 1e-5
+    assert distance(drawn(server, "two", "sks", 5), reference_picture(reference(base, lora), "sks", 5)) <= 1
+    remove(server, "one", "two")
 
 
 def test_a_pipeline_and_its_files_go_to_a_node_and_call_a_model_on_another(cluster, server, tiny, tmp_path):
@@ -177,7 +203,7 @@ def test_a_swap_rolls_and_no_request_fails(server, tiny, other):
     assert result["ready_replicas"][0] >= 2 and result["ready_replicas"][1] <= 3
 
 
-@pytest.mark.parametrize("fault", ["partition", "power cut"])
+@pytest.mark.parametrize("fault", [pytest.param("partition", marks=pytest.mark.long), "power cut"])
 def test_a_lost_node_fails_no_request_that_had_not_begun(fault, cluster, server, tiny):
     server.put("m", tiny, workers=2)
     steps = (cluster.partition, cluster.heal) if fault == "partition" else (cluster.kill, cluster.start)

@@ -171,6 +171,7 @@ def is_rank(process):
     return "-m roundhouse.training.image.trainer" in " ".join(process.cmdline())
 
 
+@pytest.mark.long
 def test_a_kohya_toml_on_two_processes_and_one_sdxl_file(server, data, pipelines, run_here, tmp_path):
     make_checkpoint(pipelines["sdxl"], tmp_path / "xl.safetensors")
     shutil.copytree(data, tmp_path / "train" / "new")

@@ -69,6 +69,7 @@ def test_check_graph_run_and_the_config_file(home):
         assert server.ok("POST", "/pipelines/declared", {"n": 2}) == {"left": 3, "right": -3}
 
 
+@pytest.mark.long
 def test_two_thousand_items_survive_killed_workers_and_a_killed_command(home):
     body = """
     @op(read, worker="process", concurrency=2, batch_size=8)
@@ -129,6 +130,7 @@ def test_odd_lines_poison_and_outputs_that_are_not_ours(home):
     assert (home / "out.jsonl").read_text() == "my notes"
 
 
+@pytest.mark.long
 def test_the_examples_run_with_real_models(home, small):
     (calls := home / "calls").mkdir()
     with Server(home, f"voice={VOICE}", f"writer={small}", "--pipeline", EXAMPLES / "questions.py") as server:

@@ -152,12 +152,14 @@ def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path
     assert server.ok("POST", "/admin/rollback", {"name": "tuned"})["version"] == good
 
 
+@pytest.mark.long
 def test_a_better_version_replaces_a_worse_one(server, trained, data, adapters):
     server.put("worse", adapters[0])
     job = until(server, submit(server, data, "worse", epochs=4))
     assert job["promoted"] and len(server.model("worse")["history"]) == 1
 
 
+@pytest.mark.long
 def test_two_processes_learn_what_one_does(server, trained, data):
     job = until(server, submit(server, data, "pair", processes=2))
     assert job["promoted"], job["error"]
@@ -197,6 +199,7 @@ def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_pat
     assert not Path(kept["folder"]).exists() and server.ask(kept["served_as"])
 
 
+@pytest.mark.long
 def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, data, trained):
     def advanced(job, step):
         return until(
@@ -223,6 +226,7 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
     np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)
 
 
+@pytest.mark.long
 def test_train_needs_no_server_and_reads_plain_text_and_a_toml(home, tiny):
     (home / "notes.txt").write_text("\n\n".join(f"The train to platform {number} is late." for number in range(60)))
     (home / "job.toml").write_text(

@@ -20,7 +20,7 @@ async def rolling(fleet: Fleet, name: Name, spec: ModelSpec, split: float | None
     """
     before = name.serving[0].spec if len(name.serving) == 1 and split is None else spec
     old, new = fleet.deployment(before), fleet.deployment(spec)
-    if len(old.serving) < 2 or new.replicas or new.demand or not old.demand or old.demand.names != {name.name}:
+    if len(old.serving) < 2 or new.staying or new.demand or not old.demand or old.demand.names != {name.name}:
         yield
         return
     count = len(old.serving)

@@ -1,6 +1,7 @@
 """SmolLM2-360M-Instruct against `transformers`."""
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -12,10 +13,11 @@ from tests.checkpoints import logits_of, open_runner, reference
 QUESTIONS = ["Explain why the sky is blue.", "Write a Python function that reverses a string.", "Écris un haïku."]
 
 
-def test_fp32_gives_the_greedy_tokens_of_transformers(real, cache):
+@pytest.mark.parametrize("questions", [QUESTIONS[:1], pytest.param(QUESTIONS[1:], marks=pytest.mark.long)])
+def test_fp32_gives_the_greedy_tokens_of_transformers(questions, real, cache):
     runner, model = open_runner(real, cache), reference(real)
     tokenizer = transformers.AutoTokenizer.from_pretrained(real)
-    for question in QUESTIONS:
+    for question in questions:
         tokens = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
         tokens, done = tokens["input_ids"], 0
         expected = model.generate(torch.tensor([tokens]), max_new_tokens=48, do_sample=False)[0].tolist()
@@ -25,9 +27,10 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(real, cache):
         assert tokens == expected
 
 
-def test_int8_perplexity_is_within_one_percent_of_fp32(real, cache):
-    tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:10_240]
-    assert len(tokens) == 10_240
+@pytest.mark.parametrize("count", [1024, pytest.param(10_240, marks=pytest.mark.long)])
+def test_int8_perplexity_is_within_one_percent_of_fp32(count, real, cache):
+    tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:count]
+    assert len(tokens) == count
     exact, quantized = (perplexity(open_runner(real, cache, each), tokens, 0) for each in ("cpu fp32", "cpu fp32i8"))
     assert 2 < exact < 40
     assert abs(quantized / exact - 1) < 0.01

@@ -20,6 +20,9 @@ from roundhouse.workers.cluster.member import Member
 _Relay = ray.remote(Relay)
 _INLINE_BYTES = 2**16  # more goes through Ray's object store, and putting it there can block
 _DYING_SECONDS = 0.5  # by which a node's processes may outlast each other
+# A call takes milliseconds from the node's cores, too much for each token of a quick model. So a trickle gathers for
+# this long between calls, but for the first few after anything is sent: a short answer, or a first token, does not wait.
+_GATHER_SECONDS, _PROMPT_READS = 0.1, 3
 
 
 class RayBerth:
@@ -59,10 +62,13 @@ class RayChannel:
         self._unsent = bytearray()
         self._writing: asyncio.Task[None] | None = None
         self._broken: NodeLost | None = None
+        self._hurry, self._prompt_reads = asyncio.Event(), 0
 
     def write(self, data: bytes) -> None:
         if self.running:
             self._unsent += data
+            self._prompt_reads = _PROMPT_READS
+            self._hurry.set()
             self._writing = self._writing or asyncio.create_task(self._write())
 
     async def _write(self) -> None:
@@ -74,10 +80,15 @@ class RayChannel:
             self._writing = None
 
     async def read(self) -> bytes:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GATHER_SECONDS):
+                await self._hurry.wait()
         data: bytes | None = None
         while data is None:
             data, said = await self._ask(self._relay.read.remote())
             self._log(said)
+        self._prompt_reads = 1 if len(data) >= _INLINE_BYTES else self._prompt_reads - 1
+        self._hurry.set() if self._prompt_reads > 0 else self._hurry.clear()
         return data
 
     async def measure(self, mapped: int) -> int | None:

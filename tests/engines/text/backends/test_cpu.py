@@ -31,11 +31,12 @@ from tests.checkpoints import (
 )
 from tests.servers import COMMAND, environment
 
+HERE = [each.name for each in isa.runnable()]
 # AVX-512's tile shapes with this processor's instructions, so that their indexing runs on every machine.
 WIDE = dataclasses.replace(isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8)
 
 
-@pytest.fixture(params=[*(each.name for each in isa.runnable()), WIDE.name])
+@pytest.fixture(params=[*HERE, *[WIDE.name] * ("avx512" not in HERE)])
 def forced(request, monkeypatch):
     monkeypatch.setitem(isa.ISAS, WIDE.name, WIDE)
     monkeypatch.setenv("ROUNDHOUSE_ISA", request.param)
@@ -122,17 +123,18 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, windowed, adapt
             assert runner.forward([chunk for _, chunk in batch]).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(
-    ("name", "triple", "instructions"),
-    [
-        ("avx2", "x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd"]),
-        ("avx512", "x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
-        ("avx512-vnni", "x86_64-unknown-linux-gnu", ["vpdpwssd", "vpdpbusd", "%zmm"]),
-        ("neon-dot", "aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot"]),
-    ],
-)
-def test_every_path_compiles_to_its_instructions(name, triple, instructions):
-    if triple.startswith("x86") and "avx2" not in [each.name for each in isa.runnable()]:
+TARGETS = {
+    "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd"]),
+    "avx512": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
+    "avx512-vnni": ("x86_64-unknown-linux-gnu", ["vpdpwssd", "vpdpbusd", "%zmm"]),
+    "neon-dot": ("aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot"]),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in HERE)) for each in TARGETS])
+def test_every_path_compiles_to_its_instructions(name):
+    triple, instructions = TARGETS[name]
+    if triple.startswith("x86") and "avx2" not in HERE:
         pytest.skip("Numba compiles for its host first, so x86 intrinsics need an x86 host")
     assembly = library.compile_kernels(isa.ISAS[name], triple, lambda _: None, assembly=True).decode()
     assert [each for each in instructions if each not in assembly] == []
@@ -154,6 +156,7 @@ def test_the_kernel_cache_is_keyed_by_every_source(tmp_path):
     assert len(keys) == len(isa.ISAS) + len(edited)
 
 
+@pytest.mark.long
 def test_concurrent_first_starts_build_once_and_damage_is_rebuilt(tiny, tmp_path):
     def start():
         arguments = [*COMMAND, "run", str(tiny), "Hello", "--max-tokens", "20"]
