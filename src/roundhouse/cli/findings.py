@@ -93,7 +93,7 @@ def _memory() -> Finding:
 
 
 def _gpus() -> list[Finding]:
-    if not (shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")):
+    if not machine.gpu_is_likely():
         return [Finding("GPU", False, "none was found, so models run on the processor")]
     if extras.missing("torch"):
         return [Finding("GPU", False, "using it needs PyTorch", extras.command("torch"))]

@@ -1,7 +1,10 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""What this process may use of its machine: cores and memory within a container's limits, a GPU, a port."""
 
 import math
 import os
+import platform
+import shutil
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,3 +57,14 @@ def _read(*paths: Path) -> str:
 def default_budget(capacity: int) -> int:
     """Leave a fifth to the system, to other programs, and to what no estimate foresees."""
     return capacity * 4 // 5
+
+
+def gpu_is_likely() -> bool:
+    """A guess that needs no PyTorch."""
+    return bool(shutil.which("nvidia-smi")) or (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    """For a program that cannot be handed a bound socket."""
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -19,6 +19,31 @@ class Segment:
     count: int | None = None
     streamed: bool = False  # as written, the slots beyond `count` are; as placed, all: they wait in RAM for each step
 
+    @property
+    def name(self) -> str:
+        """The strategy that runs a whole model in this way."""
+        return f"{self.device} {self.dtype}{self.quantization or ''}"
+
+    @property
+    def native(self) -> bool:
+        """Whether it runs on the `cpu` back end rather than on `torch`."""
+        return (self.device, self.dtype) == ("cpu", "fp32")
+
+    @property
+    def gpu(self) -> int | None:
+        """The CUDA device's number."""
+        return int(self.device.partition(":")[2] or 0) if self.device.startswith("cuda") else None
+
+    @property
+    def resource(self) -> str:
+        """The memory that it is charged to."""
+        return "ram" if self.gpu is None else f"cuda:{self.gpu}"
+
+    @property
+    def element(self) -> int:
+        """Bytes for each number that is not quantised."""
+        return 4 if self.dtype == "fp32" else 2
+
 
 def parse(strategy: str) -> list[Segment]:
     segments = []
@@ -50,12 +75,10 @@ def place(segments: list[Segment], slots: int) -> list[tuple[Segment, range]]:
     if any(segment.streamed for segment in segments):
         counted = [replace(each, count=each.count or 0, streamed=False) for each in segments]
         at = [each.streamed for each in segments].index(True)
-        on_cpu = (segments[at].device, segments[at].dtype) == ("cpu", "fp32")  # whose weights are in RAM anyway
-        rest = (
-            [replace(counted[at], count=(counted[at].count or 0) + spare)]
-            if on_cpu
-            else [counted[at], replace(segments[at], count=spare)]
-        )
+        if segments[at].native:  # whose weights are in RAM anyway
+            rest = [replace(counted[at], count=(counted[at].count or 0) + spare)]
+        else:
+            rest = [counted[at], replace(segments[at], count=spare)]
         segments, spare = [*counted[:at], *rest, *counted[at + 1 :]], 0
     sharing = sum(segment.count is None for segment in segments)
     placed, start = [], 0

@@ -10,6 +10,7 @@ from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.sizes import parse_memory
 from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.devices import default_strategy
 from roundhouse.engines.text.config import Config
 
 WORKER_BYTES = 70 * 2**20  # a worker with NumPy, as measured on Linux
@@ -30,6 +31,12 @@ def only_segment(spec: ModelSpec, default: str) -> strategy.Segment:
     if rest:
         raise ModelError(f"The {spec.engine} engine runs a model on one device, so its strategy cannot have '->'.")
     return first
+
+
+def chosen_segment(spec: ModelSpec) -> tuple[strategy.Segment, str]:
+    """The one that was asked for, or else the machine's best without quantisation; and why."""
+    usual, reason = ("", "asked for") if spec.strategy else default_strategy()
+    return only_segment(spec, usual.removesuffix("i8")), reason
 
 
 def unquantized(segment: strategy.Segment, reason: str) -> tuple[str, str]:

@@ -12,18 +12,13 @@ from roundhouse.core.errors import ModelError, RoundhouseError
 from roundhouse.core.events import Footprint, ModelInfo, Progress
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.options import only_segment, unquantized
+from roundhouse.engines.devices import CUDA_CONTEXT_BYTES, gpu_capacity, gpu_memory_used
+from roundhouse.engines.options import chosen_segment, unquantized
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
-from roundhouse.engines.text.layout import CUDA_CONTEXT_BYTES, default_strategy
 
 _LIBRARY_BYTES = 400 * 2**20  # PyTorch and transformers, once imported
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-
-
-def usual_strategy() -> tuple[str, str]:
-    strategy, reason = default_strategy()
-    return strategy.removesuffix("i8"), reason
 
 
 class Placement:
@@ -31,12 +26,10 @@ class Placement:
 
     def __init__(self, spec: ModelSpec, host: Host) -> None:
         self._host, self._engine = host, spec.engine
-        usual, reason = ("", "asked for") if spec.strategy else usual_strategy()
-        segment = only_segment(spec, usual)
+        segment, reason = chosen_segment(spec)
         self.strategy, self.reason = unquantized(segment, reason)
         self.device, self.dtype = segment.device.removeprefix("torch-"), _DTYPES[segment.dtype]
-        self.element = 4 if segment.dtype == "fp32" else 2
-        self.resource = f"cuda:{int(self.device[5:] or 0)}" if self.device.startswith("cuda") else "ram"
+        self.element, self.resource = segment.element, segment.resource
         self.folder = host.folder(spec.files)
         # A config can name kernels and other models on the hub, which the library would fetch and run.
         os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -46,8 +39,6 @@ class Placement:
         private = Counter({"ram": _LIBRARY_BYTES}) + Counter({self.resource: weights})
         if self.resource == "ram":
             return Footprint(dict(private), {"ram": growth})
-        from roundhouse.engines.text.backends.pytorch import gpu_capacity
-
         capacity = {self.resource: gpu_capacity(self.resource)}
         return Footprint(dict(private), {self.resource: growth + CUDA_CONTEXT_BYTES}, {}, capacity)
 
@@ -59,8 +50,6 @@ class Placement:
             torch.set_num_threads(threads)
 
     def info(self, context: int, *tasks: str, chat: bool = False) -> ModelInfo:
-        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
-
         used = {} if self.resource == "ram" else {self.resource: gpu_memory_used(self.resource)}
         return ModelInfo(self._engine, self.strategy, f"torch ({self.device})", context, chat, self.reason, used, tasks)
 

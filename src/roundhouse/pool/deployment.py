@@ -220,5 +220,5 @@ def _gpus(spec: ModelSpec) -> float:
     """Unless it says, as many as its strategy names."""
     if spec.gpus is not None:
         return spec.gpus
-    devices = [each.device.partition(":") for each in strategy.parse(spec.strategy)] if spec.strategy else []
-    return max((int(number or 0) + 1 for kind, _, number in devices if kind == "cuda"), default=0)
+    segments = strategy.parse(spec.strategy) if spec.strategy else []
+    return max((each.gpu + 1 for each in segments if each.gpu is not None), default=0)

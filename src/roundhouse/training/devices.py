@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from roundhouse.engines.text.layout import default_strategy
+from roundhouse.engines.devices import default_strategy, gpu_capacity
 from roundhouse.training.launch import NODE_GPUS
 
 
@@ -16,8 +16,6 @@ def choose_gpus(wanted: Sequence[int] | None, processes: int | None) -> tuple[li
         wanted = range(processes or 1) if (on_nodes == "1" if on_nodes else _has_cuda()) else ()
     if not (gpus := list(wanted)) or on_nodes:  # there, Ray chooses the GPUs, and each is taken whole
         return gpus, {}
-    from roundhouse.engines.text.backends.pytorch import gpu_capacity
-
     return gpus, {f"cuda:{gpu}": gpu_capacity(f"cuda:{gpu}") for gpu in gpus}
 
 

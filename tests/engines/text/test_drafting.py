@@ -6,12 +6,23 @@ from dataclasses import replace
 import pytest
 
 from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tools import Shape
+from roundhouse.engines.text.blueprint import TextBlueprint
 from roundhouse.engines.text.drafting.costs import Costs
 from roundhouse.engines.text.drafting.drafter import Drafter
 from roundhouse.engines.text.drafting.echoes import Echoes
 from roundhouse.engines.text.drafting.model import DraftModel
-from tests.checkpoints import LONGROPE, VOCABULARY, make_model, open_runner, reference, reference_logits, some_tokens
+from tests.checkpoints import (
+    LONGROPE,
+    VOCABULARY,
+    host_for,
+    make_model,
+    open_runner,
+    reference,
+    reference_logits,
+    some_tokens,
+)
 from tests.servers import Server, command
 from tests.steps import ENDLESS, Bench, answer
 
@@ -134,6 +145,13 @@ def test_a_sequence_that_outgrows_longrope_is_computed_again(drafts, tmp_path, c
         generation, _ = bench.add(replace(request, prompts=[tokens[:length]], max_tokens=80 - length))
         bench.finish()
         assert generation.choices[0].tokens == tokens
+
+
+def test_a_draft_model_runs_where_the_first_layers_do(tiny, cache):
+    host, files = host_for(tiny, cache)
+    both = files | {f"draft/{name}": digest for name, digest in files.items()}
+    spec = ModelSpec("text", both, "cuda:99 fp16 *0 -> cpu fp32i8")
+    assert TextBlueprint(spec, host).footprint.growth.keys() == {"ram"}
 
 
 def test_a_served_model_with_a_draft_model(home, tiny, other, small):

@@ -8,8 +8,7 @@ from roundhouse.engines.encoder.engine import EncoderEngine
 from roundhouse.engines.encoder.native import NativeEncoder
 from roundhouse.engines.encoder.padded import PaddedEncoder
 from roundhouse.engines.encoder.recipe import POOLINGS, Recipe
-from roundhouse.engines.options import only_segment, read_options
-from roundhouse.engines.pretrained import usual_strategy
+from roundhouse.engines.options import chosen_segment, read_options
 from roundhouse.engines.text.config import Config
 
 _OUTPUTS = {"SequenceClassification": "sequence", "TokenClassification": "tokens", "ImageClassification": "picture"}
@@ -28,10 +27,9 @@ class EncoderBlueprint:
         if pooling := options.get("pooling"):
             self._output, recipe.modes = ("pooler", ["cls"]) if pooling == "pooler" else ("hidden", [pooling])
         self._items = options.count("batch_size", 16 if self._output == "picture" else 64, most=limits.ITEMS)
-        usual, reason = ("", "asked for") if spec.strategy else usual_strategy()
-        segment = only_segment(spec, usual)
+        segment, reason = chosen_segment(spec)
         self._backend: NativeEncoder | PaddedEncoder
-        if (segment.device, segment.dtype) == ("cpu", "fp32") and bert.is_implemented(self._config, paths):
+        if segment.native and bert.is_implemented(self._config, paths):
             strategy = "cpu fp32i8" if segment.quantization else "cpu fp32"
             self._backend = NativeEncoder(spec, host, recipe, self._output, self._items, strategy, reason)
         else:

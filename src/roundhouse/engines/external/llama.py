@@ -29,7 +29,7 @@ class GgufBlueprint:
         def size(key: str, default: int) -> int:
             return value if type(value := metadata.get(f"{architecture}.{key}")) is int and value > 0 else default
 
-        self._host, self._device = host, only_segment(spec, "cpu fp32").device if spec.strategy else None
+        self._host, self._segment = host, only_segment(spec, "cpu fp32") if spec.strategy else None
         self._context = options.count("context", min(size("context_length", 2048), _USUAL_CONTEXT))
         pooling = size("pooling_type", 0)
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
@@ -63,14 +63,15 @@ class GgufBlueprint:
         return ["--reranking" if self._task == "rerank" else "--embeddings", *whole_text]
 
     def load(self) -> Relay:
-        key, device = secrets.token_urlsafe(32), self._device  # other users of this machine can reach loopback too
+        key, segment = secrets.token_urlsafe(32), self._segment  # other users of this machine can reach loopback too
         environment, placement = {"LLAMA_API_KEY": key}, []
-        if device:
-            placement = ["--device", "none"] if device.endswith("cpu") else ["--n-gpu-layers", "999"]
-            placement += ["--device", f"CUDA{device[5:] or 0}"] if device.startswith("cuda") else []
+        if segment:
+            placement = ["--device", "none"] if segment.device.endswith("cpu") else ["--n-gpu-layers", "999"]
+            placement += [] if segment.gpu is None else ["--device", f"CUDA{segment.gpu}"]
         self._server = Managed([*self._command, *placement], key, environment, quiet=True)
         [model, *_] = self._server.wait(self._host.report)
-        strategy, reason, chat = device or "its own", "the file sets the precision", self._task == "generate"
+        strategy = segment.device if segment else "its own"
+        reason, chat = "the file sets the precision", self._task == "generate"
         info = ModelInfo("gguf", strategy, "llama-server", self._context, chat, reason, {}, [self._task])
         return Relay(self._server.upstream, model["id"], info, llama=True)
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from roundhouse.core import machine
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError, Unavailable
 from roundhouse.core.events import Progress
@@ -25,8 +25,7 @@ class Managed:
         """`{port}` in the command stands for the port that it must listen on."""
         if not shutil.which(command[0]):
             raise ModelError(f"The program {command[0]!r} is not installed, or not on the server's PATH.")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = machine.free_port()
         self._name, self._quiet, self._ready = os.path.basename(command[0]), quiet, False
         self._last: deque[str] = deque(maxlen=30)
         self._process = subprocess.Popen(

@@ -18,7 +18,7 @@ class Session:
         names = [name for name in spec.files if name.endswith(".onnx")]
         if len(names) != 1:
             raise ModelError(f"The {spec.engine} engine needs one .onnx file.")
-        self._engine, self._cores, self._device = spec.engine, host.cores, only_segment(spec, "cpu fp32").device
+        self._engine, self._cores, self._gpu = spec.engine, host.cores, only_segment(spec, "cpu fp32").gpu
         self.path = host.folder(spec.files) / names[0]
         size = sum(path.stat().st_size for path in host.locate(spec.files).values())
         self.footprint = Footprint({"ram": WORKER_BYTES + 2 * size}, {"ram": _ACTIVATION_BYTES})
@@ -31,10 +31,10 @@ class Session:
         options.enable_cpu_mem_arena = False  # or one large input would keep its memory for good
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other models share these cores
         providers: list[Any] = ["CPUExecutionProvider"]
-        if self._device.startswith("cuda"):
+        if self._gpu is not None:
             if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
                 raise ModelError("This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use 'cpu fp32'.")
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(self._device[5:] or 0)}))
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": self._gpu}))
         try:
             session = onnxruntime.InferenceSession(self.path, options, providers)
         except Exception as error:  # its errors have no common class

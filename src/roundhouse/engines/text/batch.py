@@ -1,6 +1,6 @@
 """The work of one step, as the scheduler hands it to the runner. Plain lists, no tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -65,4 +65,13 @@ class Batch:
             if adapter:
                 runs.append((adapter, range(start, stop)))
             start = stop
+        return runs
+
+    def adapter_runs(self, height: int, table: Callable[[Adapter], int]) -> list[int]:
+        """Those runs cut for a kernel, as triples: the first row, how many, and the address of the adapter's table."""
+        runs: list[int] = []
+        for adapter, rows in self.adapted():
+            address = table(adapter)
+            for first in rows[::height]:
+                runs += (first, min(height, rows.stop - first), address)
         return runs

@@ -44,18 +44,15 @@ class TextBlueprint:
 
     def _plan_draft(self, spec: ModelSpec) -> Layout | None:
         """It runs as the model's first layers do, and caches as many tokens."""
-        if not (
-            files := {name.removeprefix(DRAFT): each for name, each in spec.files.items() if name.startswith(DRAFT)}
-        ):
+        files = {name.removeprefix(DRAFT): each for name, each in spec.files.items() if name.startswith(DRAFT)}
+        if not files:
             return None
         if not self._layout.speculates:
             raise ModelError("A draft model is of no use to RWKV, or with the option speculate set to false.")
-        strategy = self._layout.strategy.split("->")[0].split("*")[0].strip()
+        strategy, probed = self._layout.plans[0].segment.name, self._intake.tokenizer.encode(_PROBE)
         try:
             draft = Layout(replace(spec, files=files, strategy=strategy), self._host, self._layout.pages * PAGE)
-            alike = not draft.recurrent and Tokenizer(draft.paths).encode(_PROBE) == self._intake.tokenizer.encode(
-                _PROBE
-            )
+            alike = not draft.recurrent and Tokenizer(draft.paths).encode(_PROBE) == probed
         except ModelError as error:
             raise ModelError(f"The draft model: {error.message}") from None
         if not alike:

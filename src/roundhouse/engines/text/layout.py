@@ -2,8 +2,6 @@
 
 import logging
 import math
-import platform
-import shutil
 from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
@@ -14,8 +12,8 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.devices import CUDA_CONTEXT_BYTES, default_strategy, gpu_capacity
 from roundhouse.engines.options import read_options
-from roundhouse.engines.text.architectures.decoder import Decoder
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.backends.cpu.packing import PackedWeights
 from roundhouse.engines.text.batch import PAGE
@@ -28,7 +26,7 @@ _DEFAULT_TOKENS = 32_768  # in the KV cache, unless the model's context is longe
 _DEFAULT_STATES = 64
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
-_WORKER_BYTES, _TORCH_BYTES, CUDA_CONTEXT_BYTES = 60 * 2**20, 200 * 2**20, 512 * 2**20
+_WORKER_BYTES, _TORCH_BYTES = 60 * 2**20, 200 * 2**20
 _TOKENIZER_EXPANSION = 20
 _SAMPLING_BYTES = 6000  # on a GPU, for each token of the vocabulary: the graphs' logits, and sorting some of them
 
@@ -41,11 +39,11 @@ class Layout:
         model, checkpoint = open_model(self.paths, spec.files)
         self.model, self.recurrent = model, bool(model.states(0))
         self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
-        if not spec.strategy and isinstance(model, Decoder) and model.outgrows_half:
+        if not spec.strategy and model.outgrows_half:
             self.strategy = self.strategy.replace("fp16", "bf16")
         placed = strategy.place(strategy.parse(self.strategy), model.slots)
         plans = [_checked(StagePlan(model, checkpoint, segment, slots)) for segment, slots in placed]
-        self.gpus = {plan.resource: _capacity(plan.resource) for plan in plans if plan.resource != "ram"}
+        self.gpus = {plan.resource: gpu_capacity(plan.resource) for plan in plans if plan.resource != "ram"}
 
         page_bytes = Counter[str]()
         for plan in plans:
@@ -87,17 +85,16 @@ class Layout:
         private, growth, shared = Counter[str](), Counter[str](), {}
         if alone:
             tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
-            torch = 0 if all(plan.native for plan in self.plans) else _TORCH_BYTES
+            torch = 0 if all(plan.segment.native for plan in self.plans) else _TORCH_BYTES
             private["ram"] = _WORKER_BYTES + _TOKENIZER_EXPANSION * tokenizer + torch
             growth.update(dict.fromkeys(self.gpus, CUDA_CONTEXT_BYTES))
         for plan in self.plans:
-            if plan.native:
+            if plan.segment.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
                 shared[packed.key] = packed.size
             else:
-                element = 4 if plan.segment.dtype == "fp32" else 2
                 sizes = [
-                    (math.prod(shape), 17 / 16 if plan.is_quantized(weight, name) else element)
+                    (math.prod(shape), 17 / 16 if plan.is_quantized(weight, name) else plan.segment.element)
                     for name, (weight, shape) in plan.tensors().items()
                 ]
                 private["ram" if plan.segment.streamed else plan.resource] += int(sum(map(math.prod, sizes)))
@@ -111,29 +108,10 @@ class Layout:
         return Footprint(dict(private), dict(growth), shared, self.gpus)
 
 
-def default_strategy() -> tuple[str, str]:
-    # Importing PyTorch takes seconds, so it is asked only where a GPU is likely.
-    if not (shutil.which("nvidia-smi") or (platform.system(), platform.machine()) == ("Darwin", "arm64")):
-        return "cpu fp32i8", "no GPU was found"
-    if not find_spec("torch"):
-        return "cpu fp32i8", "the GPU needs the torch extra"
-    from roundhouse.engines.text.backends.pytorch import best_gpu
-
-    gpu = best_gpu()
-    return (gpu, "a GPU was found") if gpu else ("cpu fp32i8", "PyTorch finds no GPU")
-
-
 def _checked(plan: StagePlan) -> StagePlan:
-    if not plan.native:
-        segment = plan.segment
-        name = f"The strategy '{segment.device} {segment.dtype}{segment.quantization or ''}'"
-        if segment.device == "dml":
+    if not plan.segment.native:
+        name = f"The strategy '{plan.segment.name}'"
+        if plan.segment.device == "dml":
             raise ModelError(f"{name} needs DirectML, which Roundhouse does not implement. Use cpu or cuda.")
         require("torch", "torch", name)
     return plan
-
-
-def _capacity(gpu: str) -> int:
-    from roundhouse.engines.text.backends.pytorch import gpu_capacity
-
-    return gpu_capacity(gpu)

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from roundhouse.core.errors import ModelError
-from roundhouse.engines.text.architectures import gemma, read_architecture, rwkv_names
+from roundhouse.engines.text.architectures import read_architecture, rwkv_names
+from roundhouse.engines.text.architectures.gemma import Gemma
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.chat import ChatFormat
 from roundhouse.engines.text.checkpoint import Checkpoint
@@ -31,9 +32,9 @@ _TEMPLATE = (
 def open_model(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Architecture, Checkpoint]:
     config = Config.load(paths, "config.json")
     if "config.json" in paths and not str(config.get("model_type")).startswith("rwkv"):
-        checkpoint = Checkpoint(paths, digests, gemma.plain_name if config.get("model_type") == "gemma3" else str)
+        checkpoint = Checkpoint(paths, digests, Gemma.plain_name if config.get("model_type") == "gemma3" else str)
         return read_architecture(config, checkpoint), checkpoint
-    checkpoint = Checkpoint(paths, digests, rwkv_names.official)
+    checkpoint = Checkpoint(paths, digests, Rwkv.plain_name)
     return Rwkv(config, checkpoint), checkpoint
 
 

@@ -192,6 +192,13 @@ class Architecture(Protocol):
     def initial(self) -> Mapping[str, NDArray[np.float32]]:
         """The states that do not begin as zeros."""
 
+    @property
+    def outgrows_half(self) -> bool:
+        """Whether its activations are known to exceed float16."""
+
+    def plain_name(self, name: str) -> str:
+        """Its own name for a tensor of the model or of an adapter, however a file spells it."""
+
     def states(self, slot: int) -> Mapping[str, int]:
         """The names and sizes of a recurrent layer's states. A model has these or attention, not both."""
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.engines.text.architectures import gemma, rwkv_names
+from roundhouse.engines.devices import gpu_memory_used
 from roundhouse.engines.text.architectures.rwkv import Rwkv
 from roundhouse.engines.text.batch import Adapter, Batch, Chunk
 from roundhouse.engines.text.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class Runner:
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
         plans, model = self.layout.plans, self.layout.model
-        tensors = Checkpoint(paths, digests, rwkv_names.official if isinstance(model, Rwkv) else gemma.plain_name)
+        tensors = Checkpoint(paths, digests, model.plain_name)
         tuned = model.tuned(tensors) if isinstance(model, Rwkv) else {}
         lora: Lora = {}
         if "adapter_config.json" in paths:
@@ -67,15 +67,11 @@ class Runner:
         return next(arranged(state) for stage in self._stages if (state := stage.state(slot, name)) is not None)
 
     def gpu_memory(self) -> dict[str, int]:
-        if not self.layout.gpus:
-            return {}
-        from roundhouse.engines.text.backends.pytorch import gpu_memory_used
-
         return {gpu: gpu_memory_used(gpu) for gpu in self.layout.gpus}
 
 
 def _build(plan: StagePlan, host: Host) -> Stage:
-    if plan.native:
+    if plan.segment.native:
         from roundhouse.engines.text.backends.cpu.stage import CpuStage
 
         return CpuStage(plan, host)

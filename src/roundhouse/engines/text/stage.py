@@ -40,14 +40,8 @@ class StagePlan:
         return self.slots.stop == self.model.slots
 
     @property
-    def native(self) -> bool:
-        """Whether it runs on the `cpu` back end rather than on `torch`."""
-        return (self.segment.device, self.segment.dtype) == ("cpu", "fp32")
-
-    @property
     def resource(self) -> str:
-        device = self.segment.device
-        return f"cuda:{int(device.partition(':')[2] or 0)}" if device.startswith("cuda") else "ram"
+        return self.segment.resource
 
     @property
     def suits_triton(self) -> bool:
@@ -58,7 +52,7 @@ class StagePlan:
     @property
     def kv_element(self) -> int:
         """Bytes for each cached number. Only fp32 keeps all four, unless the `cpu` back end quantises it."""
-        return 4 if self.segment.dtype == "fp32" and not (self.segment.quantization and self.native) else 2
+        return 2 if self.segment.quantization and self.segment.native else self.segment.element
 
     @property
     def page_bytes(self) -> int:

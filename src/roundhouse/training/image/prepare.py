@@ -16,8 +16,8 @@ from roundhouse.core import limits
 from roundhouse.core.diffusion import TITLES, Diffusion
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.files import replacing
+from roundhouse.engines.devices import CUDA_CONTEXT_BYTES
 from roundhouse.engines.pictures import read_picture
-from roundhouse.engines.text.layout import CUDA_CONTEXT_BYTES
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.training.devices import choose_gpus

@@ -107,7 +107,7 @@ class Layer:
 
 
 class Decoder:
-    outgrows_half = False  # whether its activations are known to exceed float16
+    outgrows_half = False
 
     def __init__(
         self, sizes: Sizes, layers: Sequence[Layer], rope: Rope, checkpoint: Checkpoint, tied: bool, scale: float = 1
@@ -123,6 +123,10 @@ class Decoder:
         self.slots, self.carried, self.initial = len(layers) + 1, 1, dict[str, Any]()
         self._layers, self._norm = layers, sizes.norm("model.norm")
         self._head = Linear(sizes.width, ((head, sizes.vocabulary),), delicate=True)
+
+    @staticmethod
+    def plain_name(name: str) -> str:
+        return name
 
     def weights(self, slot: int) -> Sequence[Weight]:
         return self._layers[slot].weights() if slot < len(self._layers) else [self._norm, self._head]

@@ -14,9 +14,13 @@ from roundhouse.engines.text.rope import Rope, read_rope
 _USUAL = {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
 
 
-def plain_name(name: str) -> str:
-    """Of a tensor of the model or of an adapter, as any version of `transformers` has saved it."""
-    return name.replace("language_model.", "", 1)
+class Gemma(Decoder):
+    outgrows_half = True
+
+    @staticmethod
+    def plain_name(name: str) -> str:
+        """Each version of `transformers` saves the language model under a prefix of its own."""
+        return name.replace("language_model.", "", 1)
 
 
 def read(config: Config, checkpoint: Checkpoint) -> Decoder:
@@ -47,11 +51,10 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
         )
 
     layers = [layer(*each) for each in enumerate(sliding_layers(config, usual, config.count("sliding_window", 4096)))]
-    model = Decoder(sizes, layers, full, checkpoint, config.flag("tie_word_embeddings", True), math.sqrt(sizes.width))
+    model = Gemma(sizes, layers, full, checkpoint, config.flag("tie_word_embeddings", True), math.sqrt(sizes.width))
     for weight in (each for slot in range(model.slots) for each in model.weights(slot)):
         if isinstance(weight, Norm) and (name := f"{weight.name}.weight") in checkpoint:
             _add_one(checkpoint, name)  # its norms are stored as differences from 1
-    model.outgrows_half = True
     return model
 
 

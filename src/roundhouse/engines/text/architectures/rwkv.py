@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.text.architectures import rwkv_names
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.ops import Embedding, Function, LayerNorm, Linear, Ops, Recurrence, T, Vector, Weight
@@ -20,6 +21,9 @@ _LANES = 16  # to which the small matrices' ranks are padded
 
 
 class Rwkv:
+    outgrows_half = False  # between its matrix products it stays in float32
+    plain_name = staticmethod(rwkv_names.official)
+
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         if (
             "emb.weight" not in checkpoint

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError
+from roundhouse.engines.devices import find_device
 from roundhouse.engines.text.backends.drawing import draw
 from roundhouse.engines.text.backends.recurrent import FUNCTIONS, Scan, recur, scan
 from roundhouse.engines.text.backends.weights import Weights
@@ -27,30 +27,6 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _GROWTH = 64 * PAGE  # the cache grows by at least this many tokens
 
 
-def best_gpu() -> str | None:
-    """The default strategy for this machine's GPU, if PyTorch sees one."""
-    if torch.cuda.is_available():
-        return "cuda bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "cuda fp16"
-    return "mps fp16" if torch.backends.mps.is_available() else None
-
-
-def gpu_capacity(name: str) -> int:
-    return int(torch.cuda.get_device_properties(_find_device(name)).total_memory)
-
-
-def gpu_memory_used(name: str) -> int:
-    return torch.cuda.memory_reserved(name)
-
-
-def _find_device(name: str) -> torch.device:
-    device = torch.device(name.removeprefix("torch-"))
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ModelError(f"The strategy names {name}, but PyTorch finds {torch.cuda.device_count()} CUDA devices.")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise ModelError("The strategy names mps, but PyTorch finds no Apple GPU.")
-    return device
-
-
 def _heads(x: Tensor, width: int) -> Tensor:
     return torch.unflatten(x, -1, (x.shape[-1] // width, width))
 
@@ -62,7 +38,7 @@ class TorchStage:
 
     def __init__(self, plan: StagePlan, host: Host) -> None:
         self._plan, self._threads = plan, host.threads
-        self._device, self._dtype = _find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
+        self._device, self._dtype = find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
         triton = plan.triton and bool(plan.states)
         self.backend = f"torch ({self._device}{', Triton' * triton}{', streamed' * plan.segment.streamed})"
         self._tensors = Weights(plan, self._device, self._dtype, host.report, joined=self.joined)

@@ -81,7 +81,8 @@ class CpuStage:
             view[:rows] = table.rows(batch)
         pages, tiles = ([], self._prepare_states(batch)) if self._plan.model.states(0) else self._tiles(batch)
         lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "pages": pages}
-        self._player.play(rows, None if batch.picked else self._unpicked, tile=tiles, run=self._runs(batch), **lists)
+        runs = batch.adapter_runs(self._isa.float_rows, lambda adapter: address(self._adapters[adapter].table))
+        self._player.play(rows, None if batch.picked else self._unpicked, tile=tiles, run=runs, **lists)
         return (
             self._outputs[0][: len(batch.picked)]
             if self._plan.last
@@ -96,15 +97,6 @@ class CpuStage:
             chunks += (row, len(chunk.tokens), chunk.pages[0])
             row += len(chunk.tokens)
         return chunks
-
-    def _runs(self, batch: Batch) -> list[int]:
-        runs: list[int] = []
-        height = self._isa.float_rows
-        for adapter, rows in batch.adapted():
-            table = address(self._adapters[adapter].table)
-            for first in rows[::height]:
-                runs += (first, min(height, rows.stop - first), table)
-        return runs
 
     def _tiles(self, batch: Batch) -> tuple[list[int], list[int]]:
         """Cut each chunk's queries into attention tiles, in the form that `records.STEP` describes."""

@@ -51,7 +51,7 @@ class Step:
         self, batch: Batch, hidden: NDArray[np.float32] | None, tables: Mapping[Adapter, tuple[torch.Tensor, int]]
     ) -> Shape:
         """`tables` has each adapter's table, and its highest rank."""
-        rows, tiles, pages, runs, ranks = len(batch.tokens), list[int](), list[int](), list[int](), 0
+        rows, tiles, pages = len(batch.tokens), list[int](), list[int]()
         height, first = max(16 if rows <= self._graphed else self._tall, next_power_of_2(self._group)), 0
         for chunk in batch.chunks:
             stop, most = first + len(chunk.tokens), height // self._group
@@ -59,11 +59,9 @@ class Step:
                 tiles += (row, min(most, stop - row), len(pages))
             pages += chunk.pages[: -(-chunk.end // PAGE)]
             first = stop
-        for adapter, span in batch.adapted():
-            ranks = max(ranks, RUN.value, next_power_of_2(tables[adapter][1]))
-            for row in span[:: RUN.value]:
-                runs += (row, min(RUN.value, span.stop - row), tables[adapter][0].data_ptr())
-
+        runs = batch.adapter_runs(RUN.value, lambda adapter: tables[adapter][0].data_ptr())
+        highest = max((tables[each.adapter][1] for each in batch.chunks if each.adapter), default=None)
+        ranks = 0 if highest is None else max(RUN.value, next_power_of_2(highest))
         self._host[: self._fixed], self._staged["slots"][:] = 0, -1
         given = (batch.tokens, batch.positions, batch.slots, batch.picked, tiles, runs, pages)
         for staged, values in zip(self._staged.values(), given, strict=True):
