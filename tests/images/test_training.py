@@ -118,7 +118,7 @@ def test_a_killed_job_resumes_learns_and_is_served(server, data, pipelines, run_
     saving = {"output_dir": str(tmp_path), "output_name": "my fox", "save_every_n_epochs": 2, "checkpoint_seconds": 0}
     identity = submit(server, train_data_dir=str(data), xformers=True, **keys, **previews, **saving)
     folder = server.home / "jobs" / identity
-    wait_for(lambda: list(folder.glob("checkpoints/*/state.pt")) or task(server, identity)["error"], 240)
+    wait_for(lambda: list(folder.glob("checkpoints/*[0-9]/state.pt")) or task(server, identity)["error"], 240)
     [trainer] = [each for each in map(psutil.Process, server.workers()) if is_rank(each)]
     trainer.kill()
     assert [ended(server, identity)[key] for key in ("error", "status", "served_as")] == [None, "FINISHED", "my-fox"]

@@ -104,7 +104,8 @@ class Diffusion:
         try:
             self.shrink = 2 ** (len(vae["block_out_channels"]) - 1)  # pixels to a latent's side
             self.side = int(unet["sample_size"]) * self.shrink
-            self.unet_width, self.vae_width = int(unet["block_out_channels"][0]), int(vae["block_out_channels"][0])
+            self.unet_widths = list(map(int, unet["block_out_channels"]))
+            self.vae_width = int(vae["block_out_channels"][0])
             self.encoder_layers = int(encoder["num_hidden_layers"])
         except (LookupError, TypeError, ValueError) as error:
             raise ModelError(f"The model's configs lack a size, or have a wrong one: {error!s:.100}.") from None

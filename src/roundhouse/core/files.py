@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ from typing import BinaryIO
 def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     """Write a draft, which takes the name `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = draft or path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+    draft = draft or _draft_of(path)
     try:
         with draft.open("wb") as file:
             yield file
@@ -21,6 +22,33 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """The same for a folder. One that has the name already must be empty."""
+    draft = draft or _draft_of(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for each in filter(Path.is_file, draft.rglob("*")):
+            flush(each)
+        with suppress(FileNotFoundError):
+            path.rmdir()
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on disk."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def build_once(path: Path, is_whole: Callable[[Path], bool], write: Callable[[BinaryIO], None]) -> Path:

@@ -92,6 +92,10 @@ class Pool:
             raise NotFound(f"There is no model {name!r:.{limits.NAME_LENGTH + 2}}. {known}", "model")
         return self.names[name]
 
+    def current(self, model: str) -> Version | None:
+        """What a name serves, if it is there and has a version. During a split, the settled one."""
+        return next(iter(self.names[model].serving), None) if model in self.names else None
+
     def change(self, model: str, change: Change) -> asyncio.Task[None]:
         """Create, swap or configure a name. The task ends once that serves, whether or not anyone waits for it."""
         check_name(model)
@@ -99,7 +103,7 @@ class Pool:
         check_text("engine", change.engine or "")
         check_options(change.options or {})
         check_number("split", change.split, 0, 1)
-        if change.split is not None and not (model in self.names and self.names[model].record):
+        if change.split is not None and not self.current(model):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
         name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
         return self._in_turn(name, lambda: self._apply(name, change))

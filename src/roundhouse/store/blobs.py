@@ -15,6 +15,7 @@ from pathlib import Path
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
+from roundhouse.core.files import flush
 from roundhouse.store.home import Home
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -71,7 +72,7 @@ def add(home: Home, path: Path, report: Report, *, wait: bool = True) -> str:
         if _identity(path) != identity:
             raise ModelError(f"{path.name} changed while it was being read. Try again once it is written.")
         if wait := wait or path_of(home, found).exists():
-            _flush(incoming)
+            flush(incoming)
         incoming.replace(path_of(home, found))  # also mends a blob that lost power before it was ever recorded
     finally:
         incoming.unlink(missing_ok=True)
@@ -91,12 +92,7 @@ def add(home: Home, path: Path, report: Report, *, wait: bool = True) -> str:
 def sync(home: Home, digests: Iterable[str]) -> None:
     for sha256 in digests:
         with suppress(PermissionError):  # a link into a read-only cache, which was not written here
-            _flush(path_of(home, sha256))
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+            flush(path_of(home, sha256))
 
 
 def _copy(path: Path, target: Path, report: Report) -> str:

@@ -1,16 +1,17 @@
 """Writes a served version as a folder that other tools load."""
 
-import secrets
 import shutil
 import tempfile
 from pathlib import Path
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.extras import require
+from roundhouse.core.files import new_folder
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.store.kinds import is_rwkv
+from roundhouse.store.layout import ADAPTER_CONFIG
 from roundhouse.store.sources import without_draft
 
 
@@ -18,35 +19,28 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
     """The adapter if there is one, else the model; or, given a type for them, the two merged."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InvalidRequest(f"{target} exists and is not an empty folder.")
-    draft = target.with_name(f"{target.name}.{secrets.token_hex(4)}.part")
+    files = spec.adapter or without_draft(spec.files)
     try:
-        draft.mkdir(parents=True)
-        files = spec.adapter or without_draft(spec.files)
-        if spec.adapter and merged_dtype:
-            if spec.engine == "image":
-                raise InvalidRequest("Merging is not implemented for diffusion models. Export the LoRA by itself.")
-            if is_rwkv(blobs.locate(home, spec.files)):
-                raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
-            _merge(home, spec, draft, merged_dtype)
-            both = {**without_draft(spec.files), **spec.adapter}
-            files = {
-                name: both[name]
-                for name in both
-                if ".safetensors" not in name and name not in ("config.json", "adapter_config.json")
-            }
-        for name, path in blobs.locate(home, files).items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / name)
-        if target.exists():
-            target.rmdir()
-        draft.rename(target)
+        with new_folder(target) as draft:
+            if spec.adapter and merged_dtype:
+                _merge(home, spec, draft, merged_dtype)
+                files = {
+                    name: digest
+                    for name, digest in {**without_draft(spec.files), **spec.adapter}.items()
+                    if ".safetensors" not in name and name not in ("config.json", ADAPTER_CONFIG)
+                }
+            for name, path in blobs.locate(home, files).items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, draft / name)
     except OSError as error:
         raise InvalidRequest(f"{target} cannot be written: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _merge(home: Home, spec: ModelSpec, target: Path, dtype: str) -> None:
+    if spec.engine == "image":
+        raise InvalidRequest("Merging is not implemented for diffusion models. Export the LoRA by itself.")
+    if is_rwkv(blobs.locate(home, spec.files)):
+        raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
     require("peft", "train", "Merging an adapter")
     import peft
     import torch

@@ -18,6 +18,7 @@ from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import read_labels
 from roundhouse.pool.tickets import Loan
 from roundhouse.training import run
+from roundhouse.training.checkpoints import checkpoints_of
 from roundhouse.training.image.keys import flatten
 from roundhouse.training.image.previews import without_form
 from roundhouse.training.jobs import Job, Jobs, Status
@@ -163,7 +164,7 @@ class Queue:
                 self.store.note(job, "Paused, since a request needs the memory.")
                 idle_seconds = _AFTER_RECALL_SECONDS
                 continue
-            crashes.append(run.checkpoints(folder))
+            crashes.append(checkpoints_of(folder))
             if (
                 not (kind.resumes and isinstance(training.exception(), run.Crash))
                 or crashes.count(crashes[-1]) == _CRASHES

@@ -6,6 +6,7 @@ process writes to the job's folder; the others may have only a copy of it, as it
 
 import argparse
 import json
+import time
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,24 @@ class Rank:
         if self.accelerator.is_main_process or "error" in facts:
             with (self.folder / "progress.jsonl").open("a") as progress:
                 progress.write(json.dumps(facts) + "\n")
+
+    def report_start(self, done: int, dtype: torch.dtype) -> None:
+        doing = f"Resuming after step {done}" if done else "Training"
+        self.report(start=done, message=f"{doing}, in {dtype} on {self.accelerator.device}.")
+
+
+class Pace:
+    """Reports each step of a run that begins now with some `done`, and the speed since."""
+
+    def __init__(self, rank: Rank, done: int, total: int) -> None:
+        self._rank, self._done, self._total = rank, done, total
+        self._began, self._examples = time.monotonic(), 0
+
+    def report(self, step: int, examples: int, **facts: object) -> None:
+        self._examples, seconds = self._examples + examples, time.monotonic() - self._began
+        left = seconds / (step - self._done) * (self._total - step)
+        speed = {"examples_per_second": self._examples / seconds, "seconds_left": left}
+        self._rank.report(step=step, total_steps=self._total, **facts, **speed)
 
 
 def run_rank(train: Callable[[Rank], None]) -> None:

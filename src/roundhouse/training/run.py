@@ -6,14 +6,13 @@ import json
 import math
 import os
 import re
-import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import lifetime
+from roundhouse.core import lifetime, machine
 from roundhouse.core.errors import RoundhouseError, from_code
 from roundhouse.core.keeper import keeping
 from roundhouse.store.home import Home
@@ -54,10 +53,6 @@ async def _kept(
         await process.wait()
 
 
-def checkpoints(folder: Path) -> list[Path]:
-    return sorted(folder.glob("checkpoints/*[0-9]"))
-
-
 async def prepare(
     module: str, home: Home, folder: Path, environment: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
@@ -89,8 +84,6 @@ async def train(
     report: Callable[[dict[str, Any]], Awaitable[None]],
     part: Part | None = None,
 ) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        part = part or Part(probe.getsockname()[1])
     launch = launch_command(
         config=str(folder / "job.toml"),
         home=str(home.path),
@@ -98,7 +91,7 @@ async def train(
         processes=options["processes"],
         gpu_ids=options["gpu_ids"],
         threads=options["threads"] or cores,
-        part=part,
+        part=part or Part(machine.free_port()),
         platform=sys.platform,
     )
     # A user's own accelerate settings (DeepSpeed, say) are looked for in HF_HOME, and must not apply here.
@@ -133,10 +126,14 @@ def _facts(line: bytes) -> dict[str, Any] | None:
     return None
 
 
+def log_end(folder: Path, size: int) -> bytes:
+    with (folder / "log.txt").open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - size))
+        return log.read()
+
+
 def _last_words(folder: Path) -> str:
     """The signal that ended the last run, or its first exception, which is the trainer's rather than the launcher's."""
-    with (folder / "log.txt").open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - 16_000))
-        text = log.read().rpartition(_NEW_RUN)[2].decode(errors="replace")
+    text = log_end(folder, 16_000).rpartition(_NEW_RUN)[2].decode(errors="replace")
     found = re.search(_SIGNAL, text) or re.search(r"^[\w.]*(Error|Exception): .*", text, re.MULTILINE)
     return (found[0] if found else text.strip().rpartition("\n")[2] or "no message")[:500]

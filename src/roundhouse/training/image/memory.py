@@ -14,7 +14,7 @@ _ADAPTER_BYTES = 24  # for each number: itself, its gradient and a copy of that,
 def training_bytes(model: Diffusion, recipe: Recipe, pixels: int, samples: bool) -> int:
     element = 4 if recipe.mixed_precision == "no" else 2
     kept, largest, adapter = 0.0, 0.0, 0
-    for level, width in enumerate(model.unet["block_out_channels"]):
+    for level, width in enumerate(model.unet_widths):
         blocks = 2 * _of_level(model, "layers_per_block", level, 2) + 1
         attends = "Attn" in _of_level(model, "down_block_types", level, "Attn")
         depth = attends * _of_level(model, "transformer_layers_per_block", level, 1)

@@ -165,6 +165,10 @@ class Recipe:
         check_output_name(self.output_name)
 
     @property
+    def alpha(self) -> float:
+        return self.network_alpha or self.network_dim
+
+    @property
     def step_batches(self) -> int:
         return self.nodes * (self.processes or 1) * self.gradient_accumulation_steps
 

@@ -14,7 +14,7 @@ from roundhouse.core.diffusion import LORA, Diffusion
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import check_name, check_options, is_name
 from roundhouse.store import blobs
 from roundhouse.training.image.inputs import Inputs
@@ -77,8 +77,7 @@ class ImageKind(Kind):
         return replace(spec, options=options or None)
 
     def _check_replaceable(self, name: str) -> None:
-        found = self._pool.names.get(name)
-        if found and found.record and LORA not in (found.serving[0].spec.adapter or {}):
+        if (version := self._pool.current(name)) and LORA not in (version.spec.adapter or {}):
             raise InvalidRequest(f"{name} serves a model that is not an image LoRA. Give the job another name.", "name")
 
     async def prepare(self, job: Job) -> dict[str, Any]:
@@ -115,9 +114,7 @@ class ImageKind(Kind):
 
     async def promote(self, job: Job, split: float | None) -> None:
         self._check_replaceable(job.name)
-        split = split if job.name in self._pool.names and self._pool.names[job.name].record else None
-        change = Change(job.source, str(self._result(job)), base=job.base, split=split)
-        await asyncio.shield(self._pool.change(job.name, change))
+        await self._serve(job, self._result(job), split)
         job.served_as, job.promoted = job.name, True
 
     def _result(self, job: Job) -> Path:

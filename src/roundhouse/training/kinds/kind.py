@@ -1,5 +1,6 @@
 """What the queue asks of each kind of job."""
 
+import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -55,14 +56,17 @@ class Kind(ABC):
     async def _base(self, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
         """A served name's own weights and strategy, so that the result shares its workers; or else a source's."""
         names = self._pool.names
-        if base in names and names[base].record:
-            version = names[base].serving[0]
-        else:
+        if not (version := self._pool.current(base)):
             settings = names[name].settings if name in names else Settings()
             version = await self._pool.resolve(Change(base, options=options), settings, lambda _: None)
         if version.adapter:
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version
+
+    async def _serve(self, job: Job, adapter: Path, split: float | None) -> None:
+        """Give the job's name to its result. A name's first version gets all of its requests."""
+        change = Change(job.source, str(adapter), base=job.base, split=split if self._pool.current(job.name) else None)
+        await asyncio.shield(self._pool.change(job.name, change))
 
     async def _check(self, module: str, job: Job) -> dict[str, Any]:
         """Run the module that prepares a built-in trainer's job, and tell it what GPUs that will find."""

@@ -80,42 +80,39 @@ class TextKind(Kind):
 
     async def conclude(self, job: Job) -> str:
         pool, options = self._pool, Options.read(job.options)
-        if not (self._store.folder(job) / "adapter").is_dir():
+        if not self._result(job).is_dir():
             raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
         held = [json.loads(line) for line in (self._store.folder(job) / "heldout.jsonl").read_bytes().splitlines()]
-        candidate = (await pool.resolve(self._change(job), Settings(), lambda _: None)).spec
+        kept = Change(job.source, str(self._result(job)), base=job.base, load=False)
+        candidate = (await pool.resolve(kept, Settings(), lambda _: None)).spec
         job.served_as = _kept_name(job.name, candidate.version)
-        await pool.change(job.served_as, self._change(job, load=False))
+        await pool.change(job.served_as, kept)
 
         def incumbent() -> ModelSpec:
-            name = pool.names.get(job.name)
-            return name.serving[0].spec if name and name.record else job.base
+            return version.spec if (version := pool.current(job.name)) else job.base
 
         if incumbent() == candidate:  # the server was killed just after promoting it
             job.served_as, job.promoted = job.name, True
             return f"It is served as {job.name}."
-        while (
-            not job.gate or job.gate["incumbent"]["version"] != incumbent().version
-        ):  # the name may be swapped meanwhile
+        # The name may be swapped meanwhile.
+        while not job.gate or job.gate["incumbent"]["version"] != incumbent().version:
             replacing = incumbent() != job.base
             job.gate = await gate.compare(pool.fleet, job.name, candidate, incumbent(), held, replacing=replacing)
         if not (job.gate["better"] or options.force):
-            kept = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
-            return f"Not promoted: {job.gate['reason']}. {kept}"
+            way_out = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
+            return f"Not promoted: {job.gate['reason']}. {way_out}"
         await self.promote(job, options.split)
         return f"Promoted to {job.name}{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}."
 
     async def promote(self, job: Job, split: float | None) -> None:
-        pool = self._pool
-        has_version = job.name in pool.names and pool.names[job.name].record
-        await asyncio.shield(pool.change(job.name, self._change(job, split=split if has_version else None)))
+        await self._serve(job, self._result(job), split)
         if job.served_as and job.served_as != job.name:
             with contextlib.suppress(NotFound):
-                await pool.remove(job.served_as)
+                await self._pool.remove(job.served_as)
         job.served_as, job.promoted = job.name, True
 
-    def _change(self, job: Job, **more: Any) -> Change:
-        return Change(job.source, str(self._store.folder(job) / "adapter"), base=job.base, **more)
+    def _result(self, job: Job) -> Path:
+        return self._store.folder(job) / "adapter"
 
 
 def _kept_name(name: str, version: str) -> str:

@@ -6,7 +6,6 @@ On its pipe it offers a port, reads one order, and then ends the run when anythi
 import asyncio
 import os
 import shutil
-import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -16,11 +15,12 @@ from typing import Any
 
 import psutil
 
-from roundhouse.core import lifetime
+from roundhouse.core import lifetime, machine
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 from roundhouse.training import run
+from roundhouse.training.checkpoints import checkpoints_of
 from roundhouse.training.launch import Part, Program
 from roundhouse.training.nodes.mirror import Sender
 from roundhouse.workers import wire
@@ -52,12 +52,12 @@ async def _train(home: Home, order: Mapping[str, Any], folder: Path, send: Calla
         options["gpu_ids"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     if part.nodes > 1:
         _use_interface_of(order["address"])
-    sender, sent = Sender(folder, send), run.checkpoints(folder)
+    sender, sent = Sender(folder, send), checkpoints_of(folder)
 
     async def report(facts: dict[str, Any]) -> None:
         nonlocal sent
-        if (saved := run.checkpoints(folder)) != sent or "saved" in facts:
-            sent = saved if await asyncio.to_thread(sender.send_changes) else []
+        if (saved := checkpoints_of(folder)) != sent or "saved" in facts:
+            sent = saved if await asyncio.to_thread(sender.send_changes) else {}
         send("facts", facts)
 
     try:
@@ -76,8 +76,7 @@ async def main() -> None:
         outgoing.write(wire.pack(message))
         outgoing.flush()
 
-    with socket.create_server(("", 0)) as probe:
-        send("port", probe.getsockname()[1])
+    send("port", machine.free_port(""))
     unpacker = wire.unpacker()
     while not (order := next(unpacker, None)):
         if not (data := os.read(incoming, 2**20)):
@@ -100,9 +99,8 @@ async def main() -> None:
         pass
     except (RoundhouseError, OSError) as error:
         outcome = ("failed", isinstance(error, run.Crash), str(error))
-    with suppress(FileNotFoundError), (folder / "log.txt").open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        send("log", log.read())
+    with suppress(FileNotFoundError):
+        send("log", run.log_end(folder, _LOG_BYTES))
     shutil.rmtree(folder, ignore_errors=True)
     send(*outcome)
 

@@ -2,25 +2,27 @@
 
 import json
 import math
-import time
+import shutil
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from roundhouse.core.files import new_folder
 from roundhouse.engines.text.labels import Segment
 from roundhouse.store import trees
-from roundhouse.training.ranks import Rank, run_rank, sum_across_processes
-from roundhouse.training.trainer import checkpoints
+from roundhouse.training.checkpoints import Checkpoints, last_checkpoint
+from roundhouse.training.ranks import Pace, Rank, run_rank, sum_across_processes
 from roundhouse.training.trainer.model import choose_dtype, load_model, summed_loss
 from roundhouse.training.trainer.packing import batches, packs
+from roundhouse.training.trainer.saving import restore, save_adapter, save_optimizer
 
 _WARM_UP = 0.05  # of the steps; the rate then falls linearly
 
 
 def train(rank: Rank) -> None:
-    folder, accelerator, report = rank.folder, rank.accelerator, rank.report
+    folder, accelerator = rank.folder, rank.accelerator
     job: dict[str, Any] = rank.job | {key: str(folder / rank.job[key]) for key in ("train_file", "output_dir")}
     job["model_dir"] = str(trees.folder_of(rank.home, rank.files))
     with open(job["train_file"], "rb") as lines:
@@ -29,15 +31,11 @@ def train(rank: Rank) -> None:
     model = load_model(job, accelerator.device, dtype)
     parameters = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
-    first = checkpoints.resume(model, optimizer, folder / "checkpoints")
+    first = restore(model, optimizer, last) if (last := last_checkpoint(folder)) else 0
     total = job["epochs"] * math.ceil(len(segments) / job["batch_size"])
-    report(
-        start=first,
-        message=f"{'Resuming after step ' + str(first) if first else 'Training'}, in {dtype} on {accelerator.device}.",
-    )
+    rank.report_start(first, dtype)
 
-    began = saved = time.monotonic()
-    examples = 0
+    pace, checkpoints = Pace(rank, first, total), Checkpoints(folder, job["checkpoint_seconds"], total)
     remaining = islice(batches(segments, job["batch_size"], job["epochs"], job["seed"]), first, None)
     for step, batch in enumerate(remaining, first + 1):
         labels, loss = sum(len(each.labels) for each in batch), torch.zeros((), device=accelerator.device)
@@ -56,16 +54,15 @@ def train(rank: Rank) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        examples, seconds = examples + len(batch), time.monotonic() - began
-        left = seconds / (step - first) * (total - step)
-        report(
-            step=step, total_steps=total, loss=loss.item(), examples_per_second=examples / seconds, seconds_left=left
-        )
-        if accelerator.is_main_process and step < total and time.monotonic() - saved >= job["checkpoint_seconds"]:
-            checkpoints.save_checkpoint(model, optimizer, job, folder / "checkpoints", step)
-            saved = time.monotonic()
+        pace.report(step, len(batch), loss=loss.item())
+        if accelerator.is_main_process and checkpoints.due(step):
+            with checkpoints.writing(step) as draft:
+                save_adapter(model, job, draft)
+                save_optimizer(optimizer, draft)
     if accelerator.is_main_process:
-        checkpoints.save_adapter(model, job, Path(job["output_dir"]))
+        shutil.rmtree(output := Path(job["output_dir"]), ignore_errors=True)  # of a run that was killed at its end
+        with new_folder(output, output.with_suffix(".part")) as draft:
+            save_adapter(model, job, draft)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,15 +13,17 @@ from roundhouse.engines.image.drawing import check_drawable
 from roundhouse.engines.image.loading import Parts, load_parts
 from roundhouse.engines.image.prompts import count_tokens
 from roundhouse.store import blobs, trees
+from roundhouse.training.checkpoints import last_checkpoint
 from roundhouse.training.image.folders import listed
 from roundhouse.training.image.plan import Plan, read_items
 from roundhouse.training.image.recipe import Recipe
+from roundhouse.training.image.results import STATE
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.latents import Latents
 from roundhouse.training.image.trainer.network import Network
 from roundhouse.training.image.trainer.objective import Objective
-from roundhouse.training.image.trainer.outputs import DTYPES, Outputs, last_checkpoint
-from roundhouse.training.ranks import Rank, sum_across_processes
+from roundhouse.training.image.trainer.outputs import DTYPES, Outputs
+from roundhouse.training.ranks import Pace, Rank, sum_across_processes
 
 
 def train(rank: Rank) -> None:
@@ -42,7 +43,7 @@ def train(rank: Rank) -> None:
     # The cache has no name, so it goes with the process. The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=rank.home.path) as cache:
         objective = Objective(parts, recipe, plan, Latents(parts, recipe, plan, folder, cache))
-        began, examples = time.monotonic(), 0
+        pace = Pace(rank, first, plan.steps)
         for step, batches in plan.after(first):
             loss, epoch = torch.zeros((), device=parts.device), plan.epoch_of(step)
             for batch in batches[accelerator.process_index :: accelerator.num_processes]:
@@ -52,10 +53,7 @@ def train(rank: Rank) -> None:
             if accelerator.num_processes > 1:
                 loss = sum_across_processes(accelerator, descent.parameters, loss)
             descent.take(step)
-            examples, seconds = examples + sum(len(each.pictures) for each in batches), time.monotonic() - began
-            left = seconds / (step - first) * (plan.steps - step)
-            speed = {"examples_per_second": examples / seconds, "seconds_left": left}
-            rank.report(step=step, total_steps=plan.steps, epoch=epoch, loss=loss.item(), **speed)
+            pace.report(step, sum(len(each.pictures) for each in batches), epoch=epoch, loss=loss.item())
             if outputs and outputs.write(step, network, descent):
                 rank.report(saved=step)
 
@@ -76,7 +74,7 @@ def _load(rank: Rank, recipe: Recipe, order: Mapping[str, Any]) -> Parts:
 def _begin(rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, network: Network, descent: Descent) -> int:
     """The steps that are done: by the job's own last checkpoint, or else by the state that it was given."""
     inputs, checkpoint = rank.folder / "inputs", last_checkpoint(rank.folder)
-    state = checkpoint or (inputs / "resume" if recipe.resume else None)
+    state = checkpoint / STATE if checkpoint else inputs / "resume" if recipe.resume else None
     if (first := descent.restore(state) if state else 0) >= plan.steps:
         raise InvalidRequest(f"The state to resume from has done {first} steps, and the job has only {plan.steps}.")
     if not state and recipe.network_weights and (lost := network.start_from(inputs / "network_weights")):
@@ -86,6 +84,5 @@ def _begin(rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, network: Networ
         rank.report(message=f"Captions are cut at max_token_length, {most} tokens, for: {listed(long)}.")
     for each in parts.networks.values():
         each.train()
-    doing = f"Resuming after step {first}" if first else "Training"
-    rank.report(start=first, message=f"{doing}, in {parts.dtype} on {parts.device}.")
+    rank.report_start(first, parts.dtype)
     return first

@@ -34,7 +34,7 @@ def describe(recipe: Recipe, model: Diffusion, plan: Plan, order: Mapping[str, A
     facts: dict[str, Any] = {
         "network_module": recipe.network_module,
         "network_dim": recipe.network_dim,
-        "network_alpha": float(recipe.network_alpha or recipe.network_dim),
+        "network_alpha": float(recipe.alpha),
         "network_args": json.dumps({key: str(value) for key, value in recipe.network_args.items()}),
         "v2": model.family == "sd2",
         "base_model_version": "sdxl_base_v1-0" if model.xl else f"sd_v{model.family[-1]}{'_v' * velocity}",

@@ -27,7 +27,7 @@ class Network:
         for part in self.rates:
             network = parts.networks[part]
             sizes = {each.path: size for each in self._base if each.part == part and (size := size_of(each, recipe))}
-            usual = recipe.network_dim, recipe.network_alpha or recipe.network_dim
+            usual = recipe.network_dim, recipe.alpha
             config = peft.LoraConfig(
                 r=usual[0],
                 lora_alpha=usual[1],
@@ -88,7 +88,7 @@ def _halves(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
 
 def size_of(layer: Layer, recipe: Recipe) -> tuple[int, float] | None:
     """The rank and alpha, if the layer is trained. `conv_dim` adds the UNet's residual and resampling blocks."""
-    usual = recipe.network_dim, recipe.network_alpha or recipe.network_dim
+    usual = recipe.network_dim, recipe.alpha
     if any(name in layer.path for name in (".attentions.", ".self_attn.", ".mlp.")):
         return usual
     rank = recipe.network_args.get("conv_dim")

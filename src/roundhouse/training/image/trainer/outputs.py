@@ -1,10 +1,8 @@
 """What the first process writes: LoRAs and states in `outputs/`, pictures in `samples/`, and `checkpoints/`."""
 
-import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from roundhouse.core.files import replacing
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.drawing import draw
 from roundhouse.engines.image.loading import Parts
+from roundhouse.training.checkpoints import Checkpoints
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.recipe import Recipe
 from roundhouse.training.image.results import STATE, sample_name
@@ -25,15 +24,12 @@ from roundhouse.training.ranks import Rank
 DTYPES = {"no": torch.float32, "float": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def last_checkpoint(folder: Path) -> Path | None:
-    return max(folder.glob(f"checkpoints/*[0-9]/{STATE}"), key=lambda path: int(path.parent.name), default=None)
-
-
 class Outputs:
     def __init__(self, rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, order: Mapping[str, Any]) -> None:
         self._folder, self._parts, self._recipe, self._plan = rank.folder, parts, recipe, plan
         self._report = rank.report
-        self._metadata, self._checkpointed = describe(recipe, parts.model, plan, order), time.monotonic()
+        self._metadata = describe(recipe, parts.model, plan, order)
+        self._checkpoints = Checkpoints(rank.folder, recipe.checkpoint_seconds, plan.steps)
         side, skip = parts.model.side, max(1, recipe.clip_skip)
         usual = Draw("", side, side, steps=30, guidance_scale=7.5, sampler=recipe.sample_sampler, clip_skip=skip)
         self._previews = [replace(usual, **each) for each in order["previews"]]
@@ -51,13 +47,9 @@ class Outputs:
                 descent.save(self._folder / "outputs" / f"{stem}-state" / STATE, step)
         if sampled := plan.samples(step):
             self.sample(step)
-        if due := step < plan.steps and time.monotonic() - self._checkpointed >= recipe.checkpoint_seconds:
-            previous = last_checkpoint(self._folder)
-            descent.save(self._folder / "checkpoints" / str(step) / STATE, step)
-            for old in (self._folder / "checkpoints").iterdir():
-                if old.name != str(step) and not (previous and old == previous.parent):
-                    shutil.rmtree(old)
-            self._checkpointed = time.monotonic()
+        if due := self._checkpoints.due(step):
+            with self._checkpoints.writing(step) as draft:
+                descent.save(draft / STATE, step)
         return bool(stems) or sampled or due
 
     def sample(self, step: int) -> None:
