@@ -137,10 +137,11 @@ def test_config_merges_and_a_state_comes_and_goes(runner, seven, tmp_path):
     body = {"messages": HELLO, "max_completion_tokens": 5}
     assert runner.ok("POST", "/chat/completions", body)["usage"]["completion_tokens"] == 5
     runner.ok("POST", "/update-config", {"max_tokens": 500, "top_k": 0})
-    plain = complete(runner)
+    plain, vectors = complete(runner), runner.ok("POST", "/embeddings", {"input": "Hi"})["data"]
     torch.save({f"blocks.{index}.att.time_state": torch.randn(2, 32, 32) * 3 for index in range(4)}, tmp_path / "s.pth")
     runner.ok("POST", "/update-config", {"state": str(tmp_path / "s.pth")})
     assert (tuned := complete(runner)) != plain
+    assert runner.ok("POST", "/embeddings", {"input": "Hi"})["data"] != vectors
     assert switch(runner, seven, "cpu fp32 *1 -> cpu fp32")[0] == 200 and complete(runner) == tuned
     assert runner.http("POST", "/update-config", {"state": str(tmp_path / "absent.pth")})[0] == 400
     runner.ok("POST", "/update-config", {"state": ""})

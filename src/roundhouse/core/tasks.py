@@ -38,6 +38,7 @@ class Embed:
     prompt_name: str | None = None
     truncate: int | None = None
     bulk: bool = False
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         _check_items("input", self.inputs, self.truncate, Tokens)

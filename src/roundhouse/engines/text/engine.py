@@ -71,7 +71,12 @@ class TextEngine:
         if len(prompts) > limits.CHOICES:
             raise InvalidRequest(f"An RWKV model embeds up to {limits.CHOICES} texts at a time.", "input")
         reading = Generate(
-            prompts=prompts, max_tokens=0, echo=True, truncate_prompt_tokens=request.truncate, bulk=request.bulk
+            prompts=prompts,
+            max_tokens=0,
+            echo=True,
+            truncate_prompt_tokens=request.truncate,
+            bulk=request.bulk,
+            adapter=request.adapter,
         )
         rows: list[Any] = [None] * len(prompts)
         cuts = [0] * len(prompts)
