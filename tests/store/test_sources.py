@@ -80,3 +80,12 @@ def test_code_beside_weights_is_not_taken_for_a_module(tmp_path, tiny, adapters)
     (folder / "module.py").touch()
     found = sources.resolve(Database(Home(tmp_path)), str(folder), None, lambda _: None)
     assert (found.engine, "module.py" in found.adapter) == ("text", False)
+
+
+def test_a_pipeline_keeps_its_files_however_its_folder_is_spelled(database, tmp_path):
+    for name in ("flow", "other"):
+        (tmp_path / name).mkdir()
+    for name in ("flow/config.yml", "flow/notes", "outside.yml"):
+        (tmp_path / name).touch()
+    (tmp_path / "flow/a.py").write_text('read("config.yml", "../outside.yml")\nPipeline("a", last, files=["notes"])')
+    assert resolve(database, tmp_path / "other/../flow/a.py").files.keys() == {"a.py", "config.yml", "notes"}

@@ -33,6 +33,11 @@ def _is_file(path: Path) -> bool:
         return False
 
 
+def _inside(folder: Path, name: str) -> Path | None:
+    path = folder / name
+    return path if path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts else None
+
+
 def _named_by(path: Path, folder: Path) -> Iterator[Path]:
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -46,8 +51,7 @@ def _named_by(path: Path, folder: Path) -> Iterator[Path]:
             base = path.parents[node.level - 1] if node.level else folder
             yield from (each for alias in node.names for each in _modules(base, f"{node.module or ''}.{alias.name}"))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith((".yml", ".yaml")):
-            named = folder / node.value
-            if named.is_relative_to(folder) and ".." not in named.parts:
+            if named := _inside(folder, node.value):
                 yield named
         elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "Pipeline":
             yield from (each for word in node.keywords if word.arg == "files" for each in _listed(word.value, folder))
@@ -59,8 +63,8 @@ def _listed(node: ast.expr, folder: Path) -> Iterator[Path]:
     for item in items:
         if not (isinstance(item, ast.Constant) and isinstance(item.value, str)):
             raise ModelError(f'Line {node.lineno}: write a pipeline\'s files as plain strings, as in files=["notes"].')
-        named = folder / item.value
-        if not (named.is_relative_to(folder) and ".." not in named.parts and os.path.exists(named)):
+        named = _inside(folder, item.value)
+        if not (named and os.path.exists(named)):
             raise ModelError(
                 f"The pipeline's files name {item.value!r:.200}, which is not in the folder of its script."
             )
@@ -74,7 +78,7 @@ def _models_of(path: Path, folder: Path) -> Iterator[Path]:
     """The ONNX files that a config of Paddle Serving's names, so that a new one makes a new version."""
     text = path.read_bytes()[: limits.CONFIG_BYTES].decode(errors="replace") if path.suffix in (".yml", ".yaml") else ""
     for name in re.findall(r"""model_config["']?\s*:\s*["']?([^"'#,}\r\n]+)""", text):
-        if (named := folder / name.strip()).is_relative_to(folder) and ".." not in named.parts:
+        if named := _inside(folder, name.strip()):
             yield from (
                 (each for pattern in ("*.onnx", "*.onnx?data") for each in named.glob(pattern))
                 if os.path.isdir(named)
