@@ -171,15 +171,16 @@ def test_openai_batches_survive_a_killed_server(home, tiny):
     flow = write(home, "last = op(read, concurrency=4)(lambda r: until(r['input']) or {'text': r['input']})")
     lines = [line(f"r{n}", "flow", "go" if n == 50 else ".") for n in range(100)]
     lines += [line("real", "m"), line("r1", "m"), line("lost", "absent"), line("odd", "m", url="/admin/stop"), "{", ""]
+    lines.append(line("", "m"))
     with Server(home, f"m={tiny}", flow) as server:
         batch = start(server.client, lines)
-        wait_for(lambda: server.client.batches.retrieve(batch).request_counts.completed == 100)
+        wait_for(lambda: server.client.batches.retrieve(batch).request_counts.completed == 101)
         os.kill(server.process.pid, signal.SIGKILL)
     (home / "go").touch()
     with Server(home) as server:
         client = server.client
         good, bad = ended(client, batch, "completed")
-        assert [row["custom_id"] for row in good] == [*(f"r{n}" for n in range(100)), "real"]
+        assert [row["custom_id"] for row in good] == [*(f"r{n}" for n in range(100)), "real", ""]
         direct = client.chat.completions.create(**json.loads(line("", "m"))["body"])
         assert good[-1]["response"]["body"]["choices"][0]["message"]["content"] == direct.choices[0].message.content
         assert [(row["custom_id"], row["response"]["status_code"]) for row in bad] == [
@@ -190,7 +191,7 @@ def test_openai_batches_survive_a_killed_server(home, tiny):
         ]
         assert bad[-1]["error"]["message"].startswith("Line 105: ")
         assert server.metric("requests_total", model="flow") == 1
-        assert client.batches.retrieve(batch).request_counts.to_dict() == {"total": 105, "completed": 101, "failed": 4}
+        assert client.batches.retrieve(batch).request_counts.to_dict() == {"total": 106, "completed": 102, "failed": 4}
 
         second = start(client, [line("done", "flow", "."), line("never", "flow", "never")])
         wait_for(lambda: client.batches.retrieve(second).request_counts.completed == 1)

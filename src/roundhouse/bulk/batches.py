@@ -187,6 +187,8 @@ def _labelled(path: Path) -> Iterator[tuple[int, bytes, str | None, bool]]:
             custom_id = json.loads(line)["custom_id"]
         except (ValueError, KeyError, TypeError, RecursionError):
             custom_id = None  # running it says what is wrong
-        known = isinstance(custom_id, str)
-        yield number, line, custom_id if known else None, known and hash(custom_id) in seen
-        seen.add(hash(custom_id) if known else 0)
+        if isinstance(custom_id, str):
+            yield number, line, custom_id, hash(custom_id) in seen
+            seen.add(hash(custom_id))
+        else:
+            yield number, line, None, False

@@ -56,7 +56,7 @@ def _reaching() -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        raise Unavailable(f"The model's server does not answer: {error or type(error).__name__}.") from None
+        raise Unavailable(f"The model's server does not answer: {str(error) or type(error).__name__}.") from None
     except RoundhouseError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
