@@ -14,7 +14,7 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 
-from tests.checkpoints import reference, reference_logits, some_tokens
+from tests.checkpoints import make_model, reference, reference_logits, some_tokens
 from tests.servers import Server, command, free_port, is_gone, wait_for
 
 OPTIONS = {"learning_rate": 1e-2, "epochs": 5, "holdout": 0.2, "threads": 1}
@@ -224,6 +224,12 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
     result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
     assert result.stderr.count("Resuming after step") == 3
     np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)
+
+
+def test_a_preview_holds_examples_to_the_bases_context(home, tmp_path):
+    base = make_model(tmp_path / "base", max_position_embeddings=512)
+    (home / "rows.csv").write_text(f"question,answer\nHi,Hello\n{'long ' * 200},Yes\n")
+    assert "the limit is 512" in command(home, "data", "preview", "rows.csv", "--base", base, check=False).stderr
 
 
 @pytest.mark.long

@@ -1,10 +1,13 @@
 """The command-line application, and the options that several commands share."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import roundhouse
+
+if TYPE_CHECKING:
+    from roundhouse.store.database import Database
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,6 +27,13 @@ def call(port: int | None, method: str, path: str, body: object = None, *, live:
         return Client(running(port)).call(method, path, body)
     with connect(port) as client:
         return client.call(method, path, body)
+
+
+def home_database() -> "Database":
+    from roundhouse.store.database import Database
+    from roundhouse.store.home import Home
+
+    return Database(Home.find())
 
 
 def _show_version(asked: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import app
+from roundhouse.cli.app import app, home_database
 from roundhouse.cli.display import Bars
 from roundhouse.core.logs import printable
 
@@ -66,18 +66,16 @@ def _plainly(example: dict[str, Any]) -> str:
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
     from roundhouse.engines.text.opening import open_intake, open_model
     from roundhouse.store import blobs, sources
-    from roundhouse.store.database import Database
-    from roundhouse.store.home import Home
     from roundhouse.training.data.tokenized import tokenize
 
+    database = home_database()
     with Bars() as bars:
-        found = sources.resolve(
-            Database(Home.find()), base, None, lambda each: bars.update(each.task, each.done, each.total)
-        )
-    paths = blobs.locate(Home.find(), found.files)
-    intake = open_intake(paths, open_model(paths, found.files)[0])
+        found = sources.resolve(database, base, None, bars.report)
+    paths = blobs.locate(database.home, found.files)
+    model, _ = open_model(paths, found.files)
+    intake = open_intake(paths, model)
     tokenizer = intake.tokenizer
-    examples = [segments for _, segments in tokenize(dataset, intake, longest)]
+    examples = [segments for _, segments in tokenize(dataset, intake, min(longest, model.context))]
 
     def marked(segment: Any) -> str:
         labels, text = set(segment.labels), ""
@@ -87,6 +85,5 @@ def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str
         return text
 
     tokens, learned = (sum(len(getattr(s, part)) for each in examples for s in each) for part in ("tokens", "labels"))
-    return [
-        "\n\n".join(map(marked, each)) for each in examples[:count]
-    ], f", {tokens} tokens, {learned} of them learned"
+    shown = ["\n\n".join(map(marked, each)) for each in examples[:count]]
+    return shown, f", {tokens} tokens, {learned} of them learned"

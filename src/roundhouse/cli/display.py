@@ -4,9 +4,12 @@ import logging
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from roundhouse.core.logs import printable
+
+if TYPE_CHECKING:
+    from roundhouse.core.events import Progress
 
 
 class Bars:
@@ -41,6 +44,9 @@ class Bars:
                     self._live.update(earlier.id, completed=earlier.total)
             self._tasks[task] = self._live.add_task(printable(task))
         self._live.update(self._tasks[task], completed=done, total=total)
+
+    def report(self, progress: "Progress") -> None:
+        self.update(progress.task, progress.done, progress.total)
 
     def close(self) -> None:
         if self._live:

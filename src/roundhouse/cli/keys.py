@@ -2,27 +2,17 @@
 
 import json
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from roundhouse.cli.app import Json, app
+from roundhouse.cli.app import Json, app, home_database
 from roundhouse.cli.display import print_table
-
-if TYPE_CHECKING:
-    from roundhouse.store.database import Database
 
 group = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.", rich_markup_mode=None)
 app.add_typer(group, name="keys")
 
 KeyName = Annotated[str, typer.Argument(help="Who or what uses the key.")]
-
-
-def _database() -> "Database":
-    from roundhouse.store.database import Database
-    from roundhouse.store.home import Home
-
-    return Database(Home.find())
 
 
 @group.command()
@@ -35,7 +25,7 @@ def create(
     """Print a new key, this once. From the first key on, every request needs one."""
     from roundhouse.store import keys
 
-    secret = keys.create(_database(), name, "admin" if admin else "inference", rate)
+    secret = keys.create(home_database(), name, "admin" if admin else "inference", rate)
     print(json.dumps({"name": name, "key": secret}) if as_json else secret)
 
 
@@ -44,7 +34,7 @@ def list_keys(as_json: Json = False) -> None:
     """List the keys' names."""
     from roundhouse.store import keys
 
-    found = keys.read(_database())
+    found = keys.read(home_database())
     if as_json:
         print(
             json.dumps(
@@ -61,5 +51,5 @@ def revoke(name: KeyName, as_json: Json = False) -> None:
     """Make a key invalid."""
     from roundhouse.store import keys
 
-    keys.revoke(_database(), name)
+    keys.revoke(home_database(), name)
     print(json.dumps({"name": name}) if as_json else f"Revoked {name}.")

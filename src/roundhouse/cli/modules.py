@@ -8,16 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, app
+from roundhouse.cli.app import Json, app, home_database
 from roundhouse.cli.display import Bars, print_table
 from roundhouse.core.errors import ModelError, NotFound
-
-
-def _database() -> Any:
-    from roundhouse.store.database import Database
-    from roundhouse.store.home import Home
-
-    return Database(Home.find())
 
 
 def _facts(module: Any) -> dict[str, Any]:
@@ -30,12 +23,12 @@ def install(folder: Annotated[Path, typer.Argument(help="It holds a module.py.")
     from roundhouse.engines.module.loading import INFO, find_class
     from roundhouse.store import modules
 
-    sys.dont_write_bytecode, database, folder = True, _database(), folder.expanduser().resolve()
+    sys.dont_write_bytecode, database, folder = True, home_database(), folder.expanduser().resolve()
     with redirect_stdout(sys.stderr):
         info = getattr(find_class(folder), INFO)
     try:
         with Bars() as bars:
-            files = modules.store_folder(database, folder, lambda each: bars.update(each.task, each.done, each.total))
+            files = modules.store_folder(database, folder, bars.report)
     except OSError as error:
         raise ModelError(f"{folder} could not be stored: {error.strerror or error}.") from None
     module = modules.install(database, info["name"], info["version"], str(info["summary"] or ""), files)
@@ -49,7 +42,7 @@ def uninstall(
     """Forget a module. A name that serves it keeps its files."""
     from roundhouse.store import garbage, modules
 
-    if not (found := modules.matching(database := _database(), module)):
+    if not (found := modules.matching(database := home_database(), module)):
         raise NotFound(f"No module {module!r} is installed.")
     for each in found:
         modules.remove(database, each)
@@ -63,7 +56,7 @@ def list_modules(as_json: Json = False) -> None:
     """List the installed modules."""
     from roundhouse.store import modules
 
-    found = modules.read(_database())
+    found = modules.read(home_database())
     if as_json:
         print(json.dumps({"modules": list(map(_facts, found))}))
     else:
