@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_number, check_text, check_whole
-from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.errors import ModelError
+from roundhouse.core.uris import read_base64
 from roundhouse.engines.module.loading import INFO, SERVING, Serving, find_class, make
 
 C = TypeVar("C", bound=type)
@@ -112,10 +113,7 @@ def base64_to_cv2(text: str) -> Any:
 
     from roundhouse.engines.pictures import read_picture
 
-    try:
-        data = base64.b64decode(text.rpartition(",")[2])
-    except (ValueError, AttributeError, TypeError):
-        raise InvalidRequest("A picture must be its file's bytes, in base64.") from None
+    data = read_base64("The image", text)
     return np.ascontiguousarray(np.asarray(read_picture(data, "The image"))[:, :, ::-1])
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.files import replacing
 from roundhouse.store import locks
 
 
@@ -24,8 +25,6 @@ class Ledger:
             raise InvalidRequest(f"{path} cannot be written: {error.strerror}.") from None
 
     def _read(self, path: Path, retry_errors: bool) -> None:
-        from roundhouse.core.files import replacing
-
         whole = 0
         with path.open("a+b") as file:
             file.seek(0)

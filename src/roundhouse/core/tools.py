@@ -86,10 +86,13 @@ def check_calls(where: str, calls: object) -> None:
     for call in calls:
         for key in ("id", "name", "arguments"):
             check_text(f"{where}'s {key}", call.get(key) if isinstance(call, Mapping) else None)
-        try:
-            valid = isinstance(json.loads(call["arguments"]), dict)
-        except (ValueError, RecursionError):
-            valid = False
-        if not valid:
+        if not is_json_object(call["arguments"]):
             raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)
         _check_escapes(where, call["arguments"])
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -1,6 +1,7 @@
 """Files that come inside a request."""
 
 import binascii
+from contextlib import suppress
 
 from roundhouse.core.errors import InvalidRequest
 
@@ -17,9 +18,8 @@ def read_data_uri(field: str, text: str) -> bytes:
 
 def read_base64(field: str, text: object) -> bytes:
     """With or without a data URI's beginning, line breaks and padding."""
-    try:
-        assert isinstance(text, str)
+    if isinstance(text, str):
         bare = "".join(text.rpartition(";base64,")[2].split()).rstrip("=")
-        return binascii.a2b_base64(bare + "=" * (-len(bare) % 4), strict_mode=True)
-    except (ValueError, AssertionError):
-        raise InvalidRequest(f"{field} is not valid base64.", field) from None
+        with suppress(ValueError):
+            return binascii.a2b_base64(bare + "=" * (-len(bare) % 4), strict_mode=True)
+    raise InvalidRequest(f"{field} is not valid base64.", field)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core import lifetime
 from roundhouse.core.errors import ModelError, RoundhouseError
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import graph
@@ -102,13 +103,12 @@ def choose(found: Sequence[Pipeline], name: object) -> Pipeline:
 
 def main() -> None:
     """Print what a file makes, or why it cannot, as JSON. So neither the command nor the server runs its code."""
-    output = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    _, output = lifetime.take_standard_streams()
     try:
         answer: Any = {"pipelines": [each.describe() for each in load(Code(sys.argv[1], os.path.dirname(sys.argv[1])))]}
     except RoundhouseError as error:
         answer = {"error": error.message}
     with output:
-        json.dump(answer, output)
+        output.write(json.dumps(answer).encode())
     sys.stdout.flush()
     os._exit(0)  # whatever threads it has started

@@ -18,7 +18,7 @@ from roundhouse.pool.deployment import Deployment, State
 from roundhouse.pool.names import Name
 from roundhouse.pool.pool import Pool
 from roundhouse.store.instance import Version
-from roundhouse.workers.nodes import Node
+from roundhouse.workers.nodes import NODE_ID, Node
 
 
 def describe(pool: Pool, name: Name) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def _node(node: Node, limits: Mapping[str, int], used: Counter[str]) -> dict[str
         "address": node.address,
         "alive": node.alive,
         "problem": node.problem,
-        "labels": {key: value for key, value in node.labels.items() if key != "ray.io/node-id"},
+        "labels": {key: value for key, value in node.labels.items() if key != NODE_ID},
         "cores": node.cores,
         "gpus": {"total": node.gpus, "used": used[f"gpus@{node.id}"] / budget.GPU} if node.gpus else None,
         "memory": {kind: {"budget": limits[resource], "used": used[resource]} for kind, resource in own.items()},

@@ -10,6 +10,7 @@ from typing import Protocol
 from roundhouse.store.home import Home
 from roundhouse.workers.channel import Channel, ChildProcess, to_log
 
+NODE_ID = "ray.io/node-id"  # a label that Ray gives every node
 _EXPECTED_SECONDS = 60  # for which a node that has just appeared, or been lost, is waited for
 
 

@@ -94,7 +94,7 @@ class Bridge(pipeline.Op):
     def begin(self, item: Item) -> Any:
         result = self.theirs.preprocess(self._inputs(item.inputs), item.number, item.label)
         feed, skip, code, message = _unpacked(result, "preprocess", "feed, skip_process, errcode, errmsg")
-        _raise_product_error(code, message)
+        raise_product_error(code, message)
         return feed, skip or not self.theirs.client
 
     def work(self, items: Sequence[Item], data: list[Any]) -> Any:
@@ -113,7 +113,7 @@ class Bridge(pipeline.Op):
     def end(self, item: Item, result: Any) -> Any:
         result = self.theirs.postprocess(self._inputs(item.inputs), result, item.number, item.label)
         values, code, message = _unpacked(result, "postprocess", "dict, errcode, errmsg")
-        _raise_product_error(code, message)
+        raise_product_error(code, message)
         if self.theirs.get_jump_to_ops() and isinstance(values, dict) and self.theirs.check_jumping(values):
             return {**values, _JUMPED: True}
         return values
@@ -148,7 +148,7 @@ def _unpacked(result: Any, hook: str, shape: str) -> Sequence[Any]:
     return result
 
 
-def _raise_product_error(code: Any, message: object) -> None:
+def raise_product_error(code: Any, message: object) -> None:
     if code is not None:
         raise OpFailed.of("", "product_error", str(message), int(code.value if isinstance(code, Enum) else code))
 

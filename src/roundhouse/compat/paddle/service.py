@@ -13,7 +13,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from roundhouse import pipeline
-from roundhouse.compat.paddle.bridge import Bridge
+from roundhouse.compat.paddle.bridge import Bridge, raise_product_error
 from roundhouse.compat.paddle.channel import ChannelData, ChannelDataErrcode
 from roundhouse.compat.paddle.ops import Op, RequestOp, ResponseOp
 from roundhouse.compat.paddle.profile import Tracer, profile_line
@@ -129,8 +129,7 @@ class Service(pipeline.Pipeline):
         try:
             result = self._reader.unpack_request_package(message)
             values, log_id, code, text = (result, 0, None, "") if isinstance(result, dict) else result
-            if code is not None:
-                raise OpFailed.of("", "product_error", str(text), int(getattr(code, "value", code)))
+            raise_product_error(code, text)
             return checked(values), int(log_id or 0)
         except Exception as error:
             raise failure(self.ops()[0], error) from None

@@ -29,6 +29,7 @@ from roundhouse.core.events import (
 )
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.tasks import Embed, Rerank, Tokens
+from roundhouse.core.tools import is_json_object
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.engines.text.stops import compile_stops
 from roundhouse.engines.text.transcript import Transcript
@@ -149,7 +150,7 @@ class Relay:
         whole = [
             (call["name"], call["arguments"] or "{}")
             for call in calls.values()
-            if _is_object(call["arguments"] or "{}")
+            if is_json_object(call["arguments"] or "{}")
         ]
         for number, call in enumerate(whole):
             emit(ToolCall(index, number, secrets.token_hex(8), *call))
@@ -217,13 +218,6 @@ class Relay:
         for name, value in fields.items():
             if value:
                 raise InvalidRequest(f"The server that runs this model does not implement {name} here.", name)
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
 
 
 def _message(message: Mapping[str, Any]) -> Json:

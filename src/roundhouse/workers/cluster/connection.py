@@ -16,8 +16,8 @@ from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable,
 from roundhouse.store.home import Home
 from roundhouse.workers.cluster.berth import RayBerth
 from roundhouse.workers.cluster.cargo import Cargo
-from roundhouse.workers.cluster.member import NODE_ID, Member, arrival
-from roundhouse.workers.nodes import Node, NodeBerth
+from roundhouse.workers.cluster.member import Member, arrival
+from roundhouse.workers.nodes import NODE_ID, Node, NodeBerth
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,10 @@ from roundhouse.core.errors import ModelError, NodeLost, RoundhouseError
 from roundhouse.core.release import VERSION
 from roundhouse.store.home import Home
 from roundhouse.workers.cluster.actors import Steward
-from roundhouse.workers.nodes import Node
+from roundhouse.workers.nodes import NODE_ID, Node
 
 log = logging.getLogger(__name__)
 
-NODE_ID = "ray.io/node-id"  # a label that Ray gives every node
 LOST_SECONDS = 10  # of silence. Ray itself takes up to a minute to give a node up, and requests should not wait so long
 _REFUSED_SECONDS = 10  # before a node that cannot run Roundhouse is tried again
 _Steward = ray.remote(Steward)
