@@ -21,7 +21,7 @@ _Relay = ray.remote(Relay)
 _INLINE_BYTES = 2**16  # more goes through Ray's object store, and putting it there can block
 _DYING_SECONDS = 0.5  # by which a node's processes may outlast each other
 # A call takes milliseconds from the node's cores, too much for each token of a quick model. So a trickle gathers for
-# this long between calls, but for the first few after anything is sent: a short answer, or a first token, does not wait.
+# this long between calls, but for the first few after anything is sent: a short answer or a first token does not wait.
 _GATHER_SECONDS, _PROMPT_READS = 0.1, 3
 
 
