@@ -55,7 +55,11 @@ async def gather(events: Events) -> tuple[Result | None, list[Any]]:
 
 
 async def stream_values(
-    event: Event | None, events: Events, wrap: Callable[[Any], object], failure: Callable[[RoundhouseError], object]
+    http: Request,
+    event: Event | None,
+    events: Events,
+    wrap: Callable[[Any], object],
+    failure: Callable[[RoundhouseError], object],
 ) -> AsyncGenerator[bytes, None]:
     """A call's values as server-sent events, from the `event` that has already come."""
     try:
@@ -64,7 +68,7 @@ async def stream_values(
                 yield server_event(wrap(plain(event.value)))
             event = await anext(events, None)
     except Exception as error:
-        yield server_event(failure(fit_to_show(error)))
+        yield server_event(failure(noted(http, error)))
     yield b"data: [DONE]\n\n"
 
 
@@ -72,6 +76,12 @@ def note(http: Request, event: Event) -> None:
     """Put a request's usage in its log line."""
     if isinstance(event, Usage):
         http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__})
+
+
+def noted(http: Request, error: Exception) -> RoundhouseError:
+    """The error as it may be shown, for one that a route answers itself. Its code goes in the request's log line."""
+    http.scope["facts"]["error"] = (shown := fit_to_show(error)).code
+    return shown
 
 
 def dump(data: object) -> bytes:

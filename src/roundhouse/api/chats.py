@@ -8,9 +8,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from roundhouse.api.asking import begin, note, reply
+from roundhouse.api.asking import begin, note, noted, reply
 from roundhouse.api.streaming import Stream
-from roundhouse.core.errors import RoundhouseError, fit_to_show
+from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, Finish, ToolCall, Usage
 from roundhouse.core.requests import Generate
 from roundhouse.pool.pool import Pool
@@ -86,8 +86,7 @@ async def converse(
             async for piece in pieces(first):
                 yield writer.framed(piece)
         except Exception as error:
-            http.scope["facts"]["error"] = (shown := fit_to_show(error)).code
-            yield writer.framed(writer.failure(shown))
+            yield writer.framed(writer.failure(noted(http, error)))
 
     async with AsyncExitStack() as resources:
         events, headers = await begin(pool, http, model, request, resources, streamed=stream)

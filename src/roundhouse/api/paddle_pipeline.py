@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from roundhouse.api.access import Guard
-from roundhouse.api.asking import ask, reply
+from roundhouse.api.asking import ask, noted, reply
 from roundhouse.api.body import read_bytes
 from roundhouse.api.errors import status_of
 from roundhouse.core import limits
@@ -31,7 +31,7 @@ def add_routes(app: FastAPI, pool: Pool, model: str) -> None:
             message = {"json": await read_bytes(request, limits.RESULT_BYTES), "name": name, "method": method}
             [result], headers = await ask(pool, request, model, Call(message, dialect="paddle"))
         except RoundhouseError as error:
-            status = status_of(error)
+            status = status_of(noted(request, error))
             return reply(
                 {"err_no": _CODES.get(status, 10000), "err_msg": error.message, "key": [], "value": [], "tensors": []},
                 None,

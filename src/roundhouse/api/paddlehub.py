@@ -98,7 +98,7 @@ async def _call(pool: Pool, http: Request, name: str, arguments: Json) -> Respon
         if streamed:
             first = await anext(events, None)
             values = stream_values(
-                first, events, partial(_envelope, "000", ""), lambda error: _envelope("101", error.message)
+                http, first, events, partial(_envelope, "000", ""), lambda error: _envelope("101", error.message)
             )
             return Stream(values, "text/event-stream", headers, resources.pop_all())
         result, pieces = await gather(events)

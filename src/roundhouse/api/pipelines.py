@@ -40,7 +40,7 @@ class Runner:
             events, headers = await begin(self._pool, http, name, call, resources, streamed=streamed)
             if streamed:
                 first = await anext(events, None)  # until then, a failure can still be the answer's status
-                values = stream_values(first, events, lambda value: value, error_body)
+                values = stream_values(http, first, events, lambda value: value, error_body)
                 return Stream(values, "text/event-stream", headers, resources.pop_all())
             result, pieces = await gather(events)
         return reply(joined(pieces) if result is None else plain(result.value), headers)

@@ -21,6 +21,11 @@ def check_whole(field: str, value: object, low: int, high: int, *, required: boo
         raise InvalidRequest(f"{field} must be a whole number from {low} to {high}, not {brief(value)}.", field)
 
 
+def check_flag(field: str, value: object, *, required: bool = False) -> None:
+    if not isinstance(value, bool) and (required or value is not None):
+        raise InvalidRequest(f"{field} must be true or false, not {brief(value)}.", field)
+
+
 def check_text(field: str, value: object) -> None:
     if not isinstance(value, str):
         raise InvalidRequest(f"{field} must be text, not {brief(value)}.", field)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from roundhouse.core import limits
-from roundhouse.core.checks import check_list, check_number, check_text, check_tokens, check_whole
+from roundhouse.core.checks import check_flag, check_list, check_number, check_text, check_tokens, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.tasks import Task
 from roundhouse.core.tools import Shape, Tools, check_calls
@@ -40,8 +40,7 @@ class Sampling:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("penalty_decay", self.penalty_decay, 0, 1)
         for name in ("global_penalty", "temperature_last"):
-            if not isinstance(getattr(self, name), bool | None):
-                raise InvalidRequest(f"{name} must be true or false.", name)
+            check_flag(name, getattr(self, name))
         check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.logit_bias, Mapping):
             raise InvalidRequest("logit_bias must map token ids to numbers.", "logit_bias")

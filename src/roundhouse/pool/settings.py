@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from roundhouse.core import limits, strategy
-from roundhouse.core.checks import check_keys, check_number, check_text, check_whole
+from roundhouse.core.checks import check_flag, check_keys, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.core.sizes import parse_size
@@ -90,8 +90,7 @@ class Settings:
         check_whole("max_workers", self.max_workers, max(1, self.workers), limits.WORKERS)
         check_whole("target_load", self.target_load, 1, limits.OPEN_SEQUENCES, required=True)
         check_number("cooldown", self.cooldown, 0.1, 86400, required=True)
-        if not isinstance(self.pinned, bool):
-            raise InvalidRequest("pinned must be true or false.", "pinned")
+        check_flag("pinned", self.pinned, required=True)
         check_number("idle_timeout", self.idle_timeout, 0, 365 * 86400)
         check_keys("sampling", self.sampling, SAMPLING_KEYS)
         Sampling(**self.sampling)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole
+from roundhouse.core.checks import check_flag, check_keys, check_list, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool.settings import read_labels
 
@@ -56,8 +56,7 @@ class Options:
             if getattr(self, name) is not None:
                 check_text(name, getattr(self, name))
         for name in ("skip_invalid", "gradient_checkpointing", "load_in_4bit", "force"):
-            if not isinstance(getattr(self, name), bool | None):
-                raise InvalidRequest(f"{name} must be true or false.", name)
+            check_flag(name, getattr(self, name))
         for name, (least, most) in _WHOLE.items():
             check_whole(name, getattr(self, name), least, most)
         for name, (low, high) in _NUMBERS.items():

@@ -17,6 +17,7 @@ import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.files import replacing
+from roundhouse.engines.devices import CUDA_CONTEXT_BYTES
 from roundhouse.engines.text.opening import open_intake, open_model
 from roundhouse.engines.text.ops import Architecture, Linear
 from roundhouse.store import blobs
@@ -101,7 +102,8 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     states = 16 * tokens * sum(model.states(0).values())  # one layer's, for every token, as it is recomputed
     activations = states + (kept * 3 / model.slots if recompute else kept) + 12 * tokens * table.tokens
     each = int(weights + 2 * element * table.tokens * table.width + adapter + activations)
-    memory = dict.fromkeys(capacity, each) | {"ram": processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))}
+    memory = dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES)
+    memory["ram"] = processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))
     rate = options.learning_rate or (5e-4 if table.width <= 1024 else 2e-4)
     settled = asdict(options) | {
         "epochs": options.epochs or min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)),

@@ -8,14 +8,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from roundhouse.api.asking import Json, ask, begin, reply, server_event
+from roundhouse.api.asking import Json, ask, begin, noted, reply, server_event
 from roundhouse.api.body import Body, only, read_json, validate
 from roundhouse.api.errors import error_body
 from roundhouse.api.forms import read_form
 from roundhouse.api.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import InvalidRequest, fit_to_show
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Heard, Segment, Sound
 from roundhouse.core.tasks import Speak, Transcribe
 from roundhouse.pool.pool import Pool
@@ -82,7 +82,7 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
         async with AsyncExitStack() as resources:
             events, headers = await begin(pool, http, form.model, request, resources, streamed=True)
             await anext(events)
-            return Stream(_deltas(events), "text/event-stream", headers, resources.pop_all())
+            return Stream(_deltas(http, events), "text/event-stream", headers, resources.pop_all())
     (heard, *segments, _), headers = await ask(pool, http, form.model, request)
     text = "".join(segment.text for segment in segments).strip()
     if form.response_format == "json":
@@ -95,7 +95,7 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
     return PlainTextResponse(content, headers=headers, media_type="text/vtt" if form.response_format == "vtt" else None)
 
 
-async def _deltas(events: Events) -> AsyncGenerator[bytes, None]:
+async def _deltas(http: Request, events: Events) -> AsyncGenerator[bytes, None]:
     text = ""
     try:
         async for event in events:
@@ -104,7 +104,7 @@ async def _deltas(events: Events) -> AsyncGenerator[bytes, None]:
                 yield server_event({"type": "transcript.text.delta", "delta": delta})
         yield server_event({"type": "transcript.text.done", "text": text})
     except Exception as error:
-        yield server_event(error_body(fit_to_show(error)))
+        yield server_event(error_body(noted(http, error)))
 
 
 def _details(heard: Heard, segments: Sequence[Segment]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError
 from roundhouse.store import uploads
 from roundhouse.store.database import Database
+from roundhouse.training.checkpoints import checkpoints_of
 from roundhouse.training.jobs import Job
 from roundhouse.training.queue import Queue
 
@@ -136,8 +137,7 @@ def _event(event: Json) -> Json:
 def _checkpoints(queue: Queue, job: Job) -> list[Json]:
     """The result, by its name; or until then the folders that the job would resume from, which are valid sources."""
     losses = {each["metrics"]["step"]: each for each in queue.store.events(job) if each["metrics"]}
-    folders = (queue.store.folder(job) / "checkpoints").glob("*[0-9]")
-    found = {int(path.name): str(path) for path in folders if path.name.isdecimal()}
+    found = {step: str(path) for step, path in checkpoints_of(queue.store.folder(job)).items()}
     if job.status == "succeeded" and job.summary and job.served_as:
         found = {job.summary["steps"]: job.served_as}
     return [

@@ -6,14 +6,13 @@ from contextlib import AsyncExitStack
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from roundhouse.api.asking import begin, note, server_event
+from roundhouse.api.asking import begin, note, noted, server_event
 from roundhouse.api.body import read_json, validate
 from roundhouse.api.errors import error_body
 from roundhouse.api.openai.replies import ChatReply, CompletionReply, Json, Reply
 from roundhouse.api.openai.schema import ChatBody, Common, CompletionBody
 from roundhouse.api.streaming import Stream
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import fit_to_show
 from roundhouse.core.events import Delta, Finish, ToolCall, Usage
 from roundhouse.core.requests import Generate
 from roundhouse.pool.names import Name
@@ -72,7 +71,5 @@ async def _server_events(reply: Reply, events: Events, with_usage: bool, http: R
                 if with_usage or event.truncated_tokens:  # a cut prompt is reported whether or not usage was asked for
                     yield server_event(reply.chunk(event))
     except Exception as error:
-        shown = fit_to_show(error)
-        http.scope["facts"]["error"] = shown.code
-        yield server_event(error_body(shown))
+        yield server_event(error_body(noted(http, error)))
     yield b"data: [DONE]\n\n"

@@ -158,7 +158,7 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
     records.columns = [name for name in names[: limits.DATASET_COLUMNS] if name]
     find_columns(names, options)  # here, while two columns of one name can still be told apart
     if above := [number for number, _ in top if number < start]:
-        records.notes.append(f"The header is {records.unit} {start}; the {len(above)} above it are left out.")
+        records.notes.append(f"The header is {records.unit} {start}; what is above it is left out.")
     for number, cells in chain(top, filled):
         if number > start and cells == names:
             records.notes.append(f"The header is repeated in {records.unit} {number}.")

@@ -9,7 +9,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.checks import check_list, check_number, check_text, check_whole
+from roundhouse.core.checks import check_flag, check_list, check_number, check_text, check_whole
 from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.training.image.keys import ADVICE
@@ -220,8 +220,7 @@ def _read(key: str, value: Any) -> Any:
     if "whole" in rules or "number" in rules:
         return _bounded(key, value, rules)
     if _FIELDS[key].type in (bool, bool | None):
-        if not isinstance(value, bool):
-            raise InvalidRequest(f"{key} must be true or false, not {brief(value)}.", key)
+        check_flag(key, value, required=True)
         return value
     value = str(value) if key == "output_name" and type(value) is int else value
     check_text(key, value)
