@@ -36,7 +36,7 @@ def _errands(server: Server, rng: random.Random, adapters: list[Path]) -> dict[s
     client = server.client
 
     def text() -> str:
-        return str(sentences(1, rng.getrandbits(32))[0])
+        return str(sentences(1, rng.getrandbits(32))[0])[:250]  # which the embedder can read whole
 
     def asked(model: str = "chat") -> dict[str, Any]:
         return {"model": model, "messages": [{"role": "user", "content": text()}], "max_tokens": 12}

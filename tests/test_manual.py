@@ -100,6 +100,9 @@ class Reader:
             program, *arguments = shlex.split(line, comments=True)
             if program != "roundhouse":
                 print(subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout)
+            elif arguments[:2] == ["run", "support"]:  # from so few rows the gate promotes nothing
+                self.roundhouse("jobs", "promote", next(self.home.glob("jobs/*")).name)
+                self.roundhouse(*arguments, "--max-tokens", 9)
             elif arguments[0] == "serve":
                 self.roundhouse("stop", check=False)
                 self.roundhouse(*arguments, "--detach")

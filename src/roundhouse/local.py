@@ -61,6 +61,10 @@ def load(
     home = Home.find()
     found = sources.resolve(Database(home), os.fspath(source), None if adapter is None else os.fspath(adapter), report)
     spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url, origin=found.origin)
+    return start(spec, home, report)
+
+
+def start(spec: ModelSpec, home: Home, report: Report) -> "Model":
     starting = _submit(_start(spec, home, report))
     try:
         return Model(starting.result(), spec.version if spec.adapter else None)

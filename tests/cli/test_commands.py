@@ -23,6 +23,15 @@ def test_run_answers_an_argument_or_standard_input(home):
     assert asked.stdout == piped.stdout == "The capital of France is Paris.\n"
 
 
+def test_run_takes_a_name(home, tiny, adapters):
+    command(home, "swap", "tuned", tiny, "--adapter", adapters[0], "--port", free_port())
+    named, tuned, base = (
+        command(home, "run", *model, "Hi", "--max-tokens", 20).stdout
+        for model in (["tuned"], [tiny, "--adapter", adapters[0]], [tiny])
+    )
+    assert named == tuned != base
+
+
 def test_run_chats_on_a_terminal_with_progress_bars(home):
     terminal, other_end = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], other_end)

@@ -4,19 +4,23 @@ import io
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Adapter, Source, Strategy, app
+from roundhouse.cli.app import Adapter, Strategy, app, home_database
 from roundhouse.cli.display import Bars
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.logs import printable
 
+if TYPE_CHECKING:
+    from roundhouse.local import Model
+
 
 @app.command()
 def run(
-    source: Source,
+    source: Annotated[str, typer.Argument(help="A model's name, a Hugging Face id, a folder or a file.")],
     prompt: Annotated[str | None, typer.Argument(help="Without it: standard input, or a chat on a terminal.")] = None,
     adapter: Adapter = None,
     strategy: Strategy = None,
@@ -27,9 +31,6 @@ def run(
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
 ) -> None:
     """Answer a prompt, or chat. Needs no running server."""
-    from roundhouse.cli.config import read_config
-    from roundhouse.local import load
-
     if raw and system:
         raise InvalidRequest("--raw has no system message.")
     if prompt is None and not sys.stdin.isatty():
@@ -39,9 +40,7 @@ def run(
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     history = [{"role": "system", "content": system}] if system else []
     with Bars() as bars:
-        model = load(
-            source, adapter=adapter, strategy=read_config({"strategy": strategy}).strategy, progress=bars.update
-        )
+        model = _open(source, adapter, strategy, bars)
 
     def answer(text: str) -> None:
         turn = {"role": "user", "content": text}
@@ -67,6 +66,21 @@ def run(
                     except InvalidRequest as error:
                         print(f"Error: {printable(error.message)}", file=sys.stderr)
         print()
+
+
+def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) -> "Model":
+    """A name's present version, or else a source."""
+    from roundhouse import local
+    from roundhouse.cli.config import read_config
+    from roundhouse.store.instance import read_names
+
+    config, database = read_config({"strategy": strategy}), home_database()
+    record = read_names(database, config.instance or "default").get(source)
+    if not record or adapter:
+        return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update)
+    spec = record.versions[-1 if record.split is None else -2].spec
+    spec = replace(spec, strategy=strategy or spec.strategy)
+    return local.start(spec, database.home, lambda event: bars.update(event.task, event.done, event.total))
 
 
 def _print(pieces: Generator[str, None, Any], interruptible: bool) -> str:

@@ -52,17 +52,7 @@ class Instance:
         self._lock.release()
 
     def read_names(self) -> dict[str, NameRecord]:
-        query, records = self.database.query, {}
-        for name, settings, split, declared in query(
-            "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", self.name
-        ):
-            rows = query(
-                "SELECT spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? ORDER BY position",
-                *(self.name, name),
-            )
-            versions = tuple(Version(ModelSpec(**json.loads(spec)), *rest) for spec, *rest in rows)
-            records[name] = NameRecord(versions, json.loads(settings), split, declared)
-        return records
+        return read_names(self.database, self.name)
 
     def write_name(self, name: str, record: NameRecord | None) -> None:
         query = self.database.query
@@ -108,6 +98,22 @@ class Instance:
         with self.database.transaction(durable=False):
             self.database.query("DELETE FROM holds WHERE instance = ?", self.name)
             self.reserve({})
+
+
+def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
+    """Also while a server holds the instance."""
+    with database.transaction(durable=False):
+        query, records = database.query, {}
+        for name, settings, split, declared in query(
+            "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", instance
+        ):
+            rows = query(
+                "SELECT spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? ORDER BY position",
+                *(instance, name),
+            )
+            versions = tuple(Version(ModelSpec(**json.loads(spec)), *rest) for spec, *rest in rows)
+            records[name] = NameRecord(versions, json.loads(settings), split, declared)
+        return records
 
 
 def running_instances(database: Database, names: Iterable[str]) -> set[str]:

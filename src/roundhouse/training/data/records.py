@@ -157,7 +157,7 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
     start, names = _header(top, options) or max(top, key=lambda row: sum(map(bool, row[1])))
     records.columns = [name for name in names[: limits.DATASET_COLUMNS] if name]
     find_columns(names, options)  # here, while two columns of one name can still be told apart
-    if above := [number for number, _ in top if number < start]:
+    if top[0][0] < start:
         records.notes.append(f"The header is {records.unit} {start}; what is above it is left out.")
     for number, cells in chain(top, filled):
         if number > start and cells == names:
