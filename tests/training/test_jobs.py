@@ -155,8 +155,10 @@ def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path
 @pytest.mark.long
 def test_a_better_version_replaces_a_worse_one(server, trained, data, adapters):
     server.put("worse", adapters[0])
-    job = until(server, submit(server, data, "worse", epochs=4))
-    assert job["promoted"] and len(server.model("worse")["history"]) == 1
+    job = until(server, submit(server, data, "worse", epochs=4, split=0.1))
+    assert job["promoted"] and job["events"][-1]["message"].startswith("Promoted to 10% of worse: ")
+    server.ok("POST", "/admin/split", {"name": "worse", "weight": 1})
+    assert len(server.model("worse")["history"]) == 1
 
 
 @pytest.mark.long

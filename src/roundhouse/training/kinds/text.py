@@ -102,7 +102,10 @@ class TextKind(Kind):
             way_out = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
             return f"Not promoted: {job.gate['reason']}. {way_out}"
         await self.promote(job, options.split)
-        return f"Promoted to {job.name}{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}."
+        record = pool.named(job.name).record
+        share = f"{100 * record.split:g}% of " if record and record.split else ""
+        why = f"{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}"
+        return f"Promoted to {share}{job.name}{why}."
 
     async def promote(self, job: Job, split: float | None) -> None:
         await self._serve(job, self._result(job), split)

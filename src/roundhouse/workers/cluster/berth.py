@@ -23,6 +23,7 @@ _DYING_SECONDS = 0.5  # by which a node's processes may outlast each other
 # A call takes milliseconds from the node's cores, too much for each token of a quick model. So a trickle gathers for
 # this long between calls, but for the first few after anything is sent: a short answer or a first token does not wait.
 _GATHER_SECONDS, _PROMPT_READS = 0.1, 3
+_CREDIT_BYTES = 12  # so little is a stream's credit or its cancelling, not a request
 
 
 class RayBerth:
@@ -67,7 +68,7 @@ class RayChannel:
     def write(self, data: bytes) -> None:
         if self.running:
             self._unsent += data
-            self._prompt_reads = _PROMPT_READS
+            self._prompt_reads = max(self._prompt_reads, _PROMPT_READS if len(data) > _CREDIT_BYTES else 1)
             self._hurry.set()
             self._writing = self._writing or asyncio.create_task(self._write())
 
