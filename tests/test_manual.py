@@ -128,7 +128,9 @@ class Reader:
         assert subprocess.call([*COMMAND, *unit["Service"]["ExecStart"].split()[1:], "--help"]) == 0
 
 
-@pytest.mark.parametrize("page", list(filter(_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.long] * (p.stem == "images")) for p in PAGES if _blocks(p)]
+)
 def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypatch, capsys):
     _furnish(tmp_path, page.name, tiny, other, adapters)
     monkeypatch.chdir(tmp_path)

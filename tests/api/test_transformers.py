@@ -86,6 +86,7 @@ def test_an_encoder_decoder_equals_transformers(server):
     assert complete(server, "t5", prompt, max_tokens=12, extra_body={"ignore_eos": True}).usage.completion_tokens == 12
 
 
+@pytest.mark.long
 def test_a_vision_model_sees_data_uris(server, tmp_path):
     for path in Path(snapshot_download(VLM)).iterdir():
         (tmp_path / path.name).symlink_to(path) if path.suffix == ".safetensors" else (

@@ -16,6 +16,7 @@ def test_no_request_fails_through_swaps(memory, home, tiny, other):
     assert result["most_models_in_memory"] == (2 if memory == "8GiB" else 1)
 
 
+@pytest.mark.long
 def test_random_kills_leave_no_hang_no_orphan_and_no_lost_record(home, tiny, other):
     result = kill_at_random(home, [tiny, other], kills=10)
     assert result["server_kills"] and result["worker_kills"] and result["answered"] and result["records"]

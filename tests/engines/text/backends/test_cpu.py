@@ -36,7 +36,11 @@ HERE = [each.name for each in isa.runnable()]
 WIDE = dataclasses.replace(isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8)
 
 
-@pytest.fixture(params=[*HERE, *[WIDE.name] * ("avx512" not in HERE)])
+# Each takes half a minute to compile, and the VNNI path has the same tiles as plain AVX-512.
+PATHS = [pytest.param(each, marks=[pytest.mark.long] * (each == "avx512" != HERE[0])) for each in HERE]
+
+
+@pytest.fixture(params=[*PATHS, *[WIDE.name] * ("avx512" not in HERE)])
 def forced(request, monkeypatch):
     monkeypatch.setitem(isa.ISAS, WIDE.name, WIDE)
     monkeypatch.setenv("ROUNDHOUSE_ISA", request.param)

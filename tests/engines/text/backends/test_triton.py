@@ -141,6 +141,7 @@ def test_rwkvs_scan():
             torch.testing.assert_close(wkv_triton.scan(state, inputs), scan(state, inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.long
 def test_the_launches_of_a_step_compile_for_a_gpu(home):
     env = environment(home, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(home / "triton"))
     result = subprocess.run([sys.executable, "-m", "tests.triton_build", home], env=env, capture_output=True, text=True)
