@@ -191,7 +191,7 @@ def _read_workbook(raw: bytes, options: Options, records: Records) -> None:
     except InvalidRequest:
         raise
     except Exception as error:  # openpyxl lets through whatever zipfile and the XML parser raise
-        raise InvalidRequest(f"It is not a readable xlsx workbook: {error}.") from None
+        raise InvalidRequest(f"It is not a readable xlsx workbook: {error!s:.300}.") from None
 
 
 def _shown(cell: Any) -> str:
