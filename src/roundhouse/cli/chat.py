@@ -78,7 +78,7 @@ def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) ->
     record = read_names(database, config.instance or "default").get(source)
     if not record or adapter:
         return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update)
-    spec = record.versions[-1 if record.split is None else -2].spec
+    spec = record.serving[0].spec
     spec = replace(spec, strategy=strategy or spec.strategy)
     return local.start(spec, database.home, lambda event: bars.update(event.task, event.done, event.total))
 

@@ -36,8 +36,7 @@ class Name:
 
     @property
     def serving(self) -> tuple[Version, ...]:
-        """The versions that get traffic: one, or two during a split, the newer last."""
-        return self.record.versions[-1 if self.record.split is None else -2 :] if self.record else ()
+        return self.record.serving if self.record else ()
 
     def draw(self) -> float:
         """Numbers that fill [0, 1) evenly from the start, so that a split holds over few requests too."""

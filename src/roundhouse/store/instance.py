@@ -33,6 +33,11 @@ class NameRecord:
     split: float | None = None  # the share of traffic that the last version gets, while the one before has the rest
     declared: str | None = None  # what the config file last said about this name
 
+    @property
+    def serving(self) -> tuple[Version, ...]:
+        """The versions that get traffic: one, or two during a split, the newer last."""
+        return self.versions[-1 if self.split is None else -2 :]
+
 
 class Instance:
     def __init__(self, database: Database, name: str, lock: BaseFileLock) -> None:
