@@ -1,6 +1,7 @@
 """The base install, as users get it, run outside the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -50,3 +51,20 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
     assert not any(each["found"] for each in found["Extras"])
     assert f'pip install "roundhouse-server[train] @ {origin}' in str(found["Extras"])
     assert {"text", "encoder"} <= {each["name"] for each in found["Engines"] if each["found"]}
+
+
+@pytest.mark.parametrize(
+    "platform", ["x86_64-manylinux_2_31", "aarch64-manylinux_2_31", "aarch64-apple-darwin", "x86_64-pc-windows-msvc"]
+)
+def test_every_extra_resolves_from_the_plain_index(platform):
+    """uv reads none of pip's settings, so no wheel on this machine can stand in for the index's."""
+    resolve = [sys.executable, "-m", "uv", "pip", "compile", "--no-config", "--all-extras", "--only-binary", ":all:"]
+    target = ["--python-platform", platform, "--python-version", "3.11"]
+    result = subprocess.run(
+        [*resolve, *target, ROOT / "pyproject.toml"],
+        env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert {"torch", "ray", "piper-tts", "pytest"} <= {line.partition("==")[0] for line in result.stdout.splitlines()}

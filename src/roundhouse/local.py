@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, fields
 from functools import cache
 from queue import SimpleQueue
@@ -23,6 +23,7 @@ from roundhouse.core.requests import Attach, Generate, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store import sources
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.home import Home
 from roundhouse.workers.process import Worker
 
@@ -58,14 +59,14 @@ def load(
 
     if strategy is not None:
         strategies.parse(strategy)
-    home = Home.find()
-    found = sources.resolve(Database(home), os.fspath(source), None if adapter is None else os.fspath(adapter), report)
-    spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url, origin=found.origin)
-    return start(spec, home, report)
+    with Hold(Database(Home.find())) as hold:
+        found = sources.resolve(hold, os.fspath(source), None if adapter is None else os.fspath(adapter), report)
+        spec = ModelSpec(found.engine, found.files, strategy, adapter=found.adapter, url=found.url, origin=found.origin)
+        return start(spec, hold.database, report)
 
 
-def start(spec: ModelSpec, home: Home, report: Report) -> "Model":
-    starting = _submit(_start(spec, home, report))
+def start(spec: ModelSpec, database: Database, report: Report) -> "Model":
+    starting = _submit(_start(spec, database, report))
     try:
         return Model(starting.result(), spec.version if spec.adapter else None)
     finally:
@@ -135,8 +136,12 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return generate_fields(options)
 
 
-async def _start(spec: ModelSpec, home: Home, report: Report) -> Worker:
-    worker = await Worker.plan(spec.base, home, {"ram": machine.default_budget(machine.memory())})
+async def _start(spec: ModelSpec, database: Database, report: Report) -> Worker:
+    with ExitStack() as stack:
+        stack.enter_context(Hold(database)).keep(spec.digests)
+        worker = await Worker.plan(spec.base, database.home, {"ram": machine.default_budget(machine.memory())})
+        holding = stack.pop_all()
+    worker.exited.add_done_callback(lambda _: holding.close())
     try:
         worker.grant(machine.cores())
         await worker.load(report)

@@ -14,7 +14,8 @@ from roundhouse.core.errors import InvalidRequest, ModelError, NoRoom, NotFound,
 from roundhouse.core.events import Delta
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.pool import budget, status
-from roundhouse.pool.pool import Change, Pool, PoolOptions
+from roundhouse.pool.changes import Change
+from roundhouse.pool.pool import Pool, PoolOptions
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance

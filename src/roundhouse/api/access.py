@@ -10,6 +10,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api.policy import AccessOptions, is_loopback
+from roundhouse.core.callers import STRANGER, TRUSTED, Caller
 from roundhouse.core.errors import Forbidden, RateLimited, Unauthorized
 from roundhouse.store import keys
 from roundhouse.store.database import Database
@@ -20,7 +21,12 @@ FOR_INFERENCE = (
     *("/v1/messages", "/v1/responses", "/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"),
     "/api/version",
     *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
-    *("/v1/classify", "/v1/audio/", "/v1/images/", "/predict/", "/pipelines/", "/BertService/", "/metrics"),
+    *("/v1/classify", "/v1/audio/", "/v1/images/", "/predict/", "/pipelines/", "/BertService/"),
+)
+_NO_KEY = "This server needs a valid key, sent as 'Authorization: Bearer KEY'."
+_NO_KEYS_LEFT = (
+    "This server needs a key, and has none left. Its owner can make one with 'roundhouse keys create NAME', "
+    "or open it to local callers with 'roundhouse keys open'."
 )
 
 
@@ -37,7 +43,7 @@ class Access:
         path = scope["path"]
         kind = {"inference": path.startswith(self._for_inference), "open_": path in OPEN}
         if not (scope["method"] == "GET" and path in self._pages):
-            scope["trusted"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
+            scope["caller"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)
 
 
@@ -49,32 +55,34 @@ class Guard:
         self._owner = Key("local", keys.fingerprint(options.token), "admin")
         given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
         self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
-        self._read: list[list[Key]] = []
+        self._read: list[tuple[list[Key], bool]] = []
         self._allowances: dict[bytes, tuple[float, float]] = {}  # by key: requests left, and as of when
 
     def admit(
         self, headers: Mapping[str, str], scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
-    ) -> bool:
-        """Raises, or says whether the caller has a key or needs none."""
-        known = self._keys()
-        closed = bool(known) or self.options.public
+    ) -> Caller:
+        known, closed = self._keys()
         self._check_browser(headers, scheme, closed)
         if not closed:
-            return True
+            return TRUSTED
         key = _presented(headers, [*known, self._owner])
         if not open_:
             if not key:
-                raise Unauthorized("This server needs a valid key, sent as 'Authorization: Bearer KEY'.")
+                raise Unauthorized(_NO_KEY if known else _NO_KEYS_LEFT)
             facts["key"] = key.name
             if key.role != "admin" and not inference:
                 raise Forbidden("This route needs an admin key.")
             self._spend(key)
-        return bool(key)
+        return Caller(key.hash.hex(), key.role == "admin") if key else STRANGER
 
-    def _keys(self) -> list[Key]:
-        """Read in each turn of the loop. Its requests had all arrived before that, so revoking takes effect at once."""
+    def _keys(self) -> tuple[list[Key], bool]:
+        """The keys, and whether one is needed.
+
+        Read in each turn of the loop. Its requests had all arrived before that, so revoking takes effect at once.
+        """
         if not self._read:
-            self._read.append([*self._given, *keys.read(self._database)])
+            known = [*self._given, *keys.read(self._database)]
+            self._read.append((known, bool(known) or self.options.public or self._database.home.closed.exists()))
             asyncio.get_running_loop().call_soon(self._read.clear)
         return self._read[0]
 

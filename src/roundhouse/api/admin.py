@@ -16,7 +16,8 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_text, check_whole
 from roundhouse.core.errors import ModelError, RoundhouseError
 from roundhouse.pool import status
-from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.changes import Change
+from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import SETTING_KEYS
 
 _LINES = "application/x-ndjson"
@@ -24,6 +25,10 @@ _LINES = "application/x-ndjson"
 
 class Named(Body):
     name: str
+
+
+class Rollback(Named):
+    to: str | None = None  # a version
 
 
 class Split(Named):
@@ -86,8 +91,13 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
 
         app.post(f"/admin/{begin.__name__}", name=begin.__name__)(route)
 
-    for begin in (pool.load, pool.unload, pool.rollback):
+    for begin in (pool.load, pool.unload):
         action(begin)
+
+    @app.post("/admin/rollback")
+    async def rollback(request: Request) -> Response:
+        asked = validate(Rollback, await read_json(request))
+        return await _answer(pool, request, asked.name, pool.rollback(asked.name, asked.to))
 
     @app.post("/admin/split")
     async def split(request: Request) -> Response:

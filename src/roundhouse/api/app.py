@@ -60,7 +60,8 @@ def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Call
     async def ready(request: Request) -> Response:
         if not (reasons := status.unready(pool)):
             return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "not ready", **({"models": reasons} if request.scope["trusted"] else {})}, 503)
+        shown = {"models": reasons} if request.scope["caller"].admin else {}
+        return JSONResponse({"status": "not ready", **shown}, 503)
 
     return app
 
@@ -80,7 +81,7 @@ def with_short_cut(app: FastAPI, pool: Pool) -> ASGIApp:
 
 def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> FastAPI:
     """For a port that a Paddle Serving pipeline asks for."""
-    app = _guarded(guard, ("/",))
+    app = _guarded(guard, () if protocol == "metrics" else ("/",))
     _add_metrics(app, pool) if protocol == "metrics" else paddle_pipeline.add_routes(app, pool, model)
     return app
 

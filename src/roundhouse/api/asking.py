@@ -27,7 +27,8 @@ async def begin(
     """The events, which last as long as `resources`, and the headers for their answer."""
     facts = http.scope["facts"]
     facts["model"] = pool.named(model).name
-    facts["version"], events = await resources.enter_async_context(pool.run(model, request, streamed=streamed))
+    running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed)
+    facts["version"], events = await resources.enter_async_context(running)
     return events, {"X-Roundhouse-Version": facts["version"]}
 
 

@@ -1,6 +1,7 @@
 """The admin routes for training jobs, which the commands use."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from roundhouse.api.body import Body, read_json, validate
 from roundhouse.api.errors import error_response
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError, NotFound
+from roundhouse.store.holds import Hold
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, new_id
 from roundhouse.training.queue import Queue
@@ -38,22 +40,22 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
     def describe(job: Job) -> dict[str, Any]:
         return asdict(job) | {"base": job.base.version, "folder": str(queue.store.folder(job))}
 
-    async def draft(given: dict[str, Any]) -> Draft:
+    async def draft(given: dict[str, Any], hold: Hold) -> Draft:
         if "config" in given:
             kohya = validate(KohyaSubmission, given)
             check_text("folder", kohya.folder)
-            return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id())
+            return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id(), hold)
         body = validate(Submission, given)
         for field in ("base", "data", "validation"):
             check_text(field, getattr(body, field) or "")
         paths = {"training": body.data, "validation": body.validation}
         data = {part: (Path(path), Path(path).name) for part, path in paths.items() if path is not None}
-        return await queue.text.draft(body.base, body.name, data, body.options, {})
+        return await queue.text.draft(body.base, body.name, data, body.options, {}, hold)
 
     @app.post("/admin/jobs")
     async def submit(request: Request) -> Response:
         try:
-            return JSONResponse(describe(await queue.submit(await draft(await read_json(request)))))
+            return JSONResponse(describe(await queue.submit(partial(draft, await read_json(request)))))
         except ModelError as error:
             return error_response(error, 400)
 

@@ -1,6 +1,7 @@
 """lora-scripts' routes. As there, the outcome is in the body, and HTTP's status is 200."""
 
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ def add_routes(app: FastAPI, queue: Queue, home: Home) -> None:
     @app.post("/api/run")
     async def submit(request: Request) -> Response:
         try:
-            job = await queue.submit(await queue.draft_kohya(await read_json(request), Path.cwd(), str(uuid.uuid4())))
+            job = await queue.submit(
+                partial(queue.draft_kohya, await read_json(request), Path.cwd(), str(uuid.uuid4()))
+            )
         except RoundhouseError as error:
             return _answer("error" if isinstance(error, Overloaded) else "fail", error_body(error)["error"]["message"])
         return _answer("success", f"Training is queued. ID: {job.id}")

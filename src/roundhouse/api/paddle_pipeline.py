@@ -48,9 +48,9 @@ async def serve_grpc(pool: Pool, model: str, guard: Guard, address: str, tls: tu
         began, facts = time.monotonic(), {"method": "gRPC", "model": model, "status": 200}
         try:
             headers = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
-            guard.admit(headers, "http", facts, inference=True)
+            caller = guard.admit(headers, "http", facts, inference=True)
             async with (
-                pool.run(model, Call({"proto": message}, dialect="paddle")) as (version, events),
+                pool.run(model, Call({"proto": message}, dialect="paddle"), caller=caller) as (version, events),
                 aclosing(events),
             ):
                 context.set_trailing_metadata([("x-roundhouse-version", version)])

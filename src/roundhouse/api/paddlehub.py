@@ -112,7 +112,7 @@ async def _encode(pool: Pool, http: Request, name: str, arguments: Json) -> Resp
         raise InvalidRequest("Send one of images, texts and data.")
     check_list(key := given.pop(), arguments[key], 1, limits.ITEMS)
     inputs = [_input(key, each) for each in arguments[key]]
-    if "embed" in (await pool.info(name)).tasks:
+    if "embed" in (await pool.info(name, caller=http.scope["caller"])).tasks:
         (vectors, _), headers = await ask(pool, http, name, Embed(inputs))
         return reply(_envelope("000", "", vectors.rows.tolist()), headers)
     (labels, _), headers = await ask(pool, http, name, Classify(inputs, arguments.get("top_k", 1)))

@@ -1,6 +1,9 @@
 """`POST /pipelines/{name}`, and what admins can see of a pipeline."""
 
+import json
+from collections import ChainMap
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -8,12 +11,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from roundhouse.api.asking import begin, gather, plain, reply, stream_values
-from roundhouse.api.body import read_bytes, read_json
+from roundhouse.api.body import parse_json, read_bytes, read_json
 from roundhouse.api.errors import error_body
 from roundhouse.api.streaming import Stream
 from roundhouse.core import limits
+from roundhouse.core.callers import VERSIONS
 from roundhouse.core.checks import check_keys
-from roundhouse.core.errors import InvalidRequest, WrongTask
+from roundhouse.core.errors import Forbidden, InvalidRequest, WrongTask
 from roundhouse.core.streams import joined
 from roundhouse.core.tasks import Call
 from roundhouse.pool import status
@@ -34,7 +38,7 @@ class Runner:
         await response(scope, receive, send)
 
     async def _run(self, http: Request, name: str) -> Response:
-        call = await _call(http)
+        call, used = await _call(http), _keep_versions(http)
         async with AsyncExitStack() as resources:
             streamed = "text/event-stream" in http.scope["named_headers"].get("accept", "")
             events, headers = await begin(self._pool, http, name, call, resources, streamed=streamed)
@@ -43,6 +47,8 @@ class Runner:
                 values = stream_values(http, first, events, lambda value: value, error_body)
                 return Stream(values, "text/event-stream", headers, resources.pop_all())
             result, pieces = await gather(events)
+        if used:
+            headers[VERSIONS] = json.dumps(used)
         return reply(joined(pieces) if result is None else plain(result.value), headers)
 
 
@@ -64,6 +70,19 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.get("/admin/traces/{name:path}")
     async def trace(name: str, request: Request) -> Response:
         return reply(pool.metrics.timings.chrome_trace(pool.find(name).name, request.query_params.get("request")))
+
+
+def _keep_versions(http: Request) -> dict[str, str]:
+    """Holds the request to the versions that its header names. What is returned comes to hold those that answer."""
+    used: dict[str, str] = {}
+    if given := http.scope["named_headers"].get(VERSIONS):
+        if not http.scope["caller"].admin:
+            raise Forbidden("Only an admin key may choose versions.", VERSIONS)
+        wanted = parse_json(given.encode())
+        if not (isinstance(wanted, dict) and all(isinstance(each, str) for each in wanted.values())):
+            raise InvalidRequest(f"{VERSIONS} must be a JSON object of names and their versions.", VERSIONS)
+        http.scope["caller"] = replace(http.scope["caller"], versions=ChainMap(used, wanted))
+    return used
 
 
 async def _call(http: Request) -> Call:

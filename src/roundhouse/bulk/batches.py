@@ -15,17 +15,20 @@ from typing import Any
 from roundhouse.bulk.attempts import Answer, Attempts
 from roundhouse.bulk.lines import read_lines
 from roundhouse.core import limits
+from roundhouse.core.callers import Caller
 from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, fit_to_show
+from roundhouse.core.files import flush
 from roundhouse.store import uploads
 from roundhouse.store.instance import Instance
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-Execute = Callable[[str, bytes], Awaitable[Answer]]  # from a route and a line to its answer
+Execute = Callable[[Caller, str, bytes], Awaitable[Answer]]  # from a route and a line to its answer
 
 _OPEN = ("validating", "in_progress", "finalizing", "cancelling")
 _AT_ONCE = 32
+_NOTE_VERSIONS = "UPDATE batches SET record = json_set(record, '$.versions', json(?)) WHERE id = ?"
 
 
 class Batches:
@@ -53,14 +56,15 @@ class Batches:
             raise NotFound(f"There is no batch {identity!r:.80}.", "id")
         return self.records[identity]
 
-    async def create(self, upload: uploads.Upload, fields: Json) -> Json:
+    async def create(self, upload: uploads.Upload, fields: Json, owner: str) -> Json:
         if sum(each["status"] in _OPEN for each in self.records.values()) >= limits.OPEN_JOBS:
             raise Overloaded(f"{limits.OPEN_JOBS} batches are open already.")
         batch = {"id": f"batch_{secrets.token_hex(12)}", "object": "batch", "input_file_id": upload.id, **fields}
         batch |= {"status": "validating", "created_at": int(time.time()), "output_file_id": None, "error_file_id": None}
         total = await asyncio.to_thread(self._take_input, upload, self._input(batch))
         batch["request_counts"] = {"total": total, "completed": 0, "failed": 0}
-        self._database.query("INSERT INTO batches VALUES (?, ?, ?)", batch["id"], self._instance, json.dumps(batch))
+        row = (batch["id"], self._instance, json.dumps(batch), owner)
+        self._database.query("INSERT INTO batches VALUES (?, ?, ?, ?)", *row)
         self.records[batch["id"]] = batch
         self._start(batch)
         return batch
@@ -82,11 +86,12 @@ class Batches:
         source = uploads.path_of(self._database, upload.id)
         if not 0 < (total := sum(1 for _ in read_lines(source))) <= limits.BATCH_LINES:
             raise InvalidRequest(f"A batch must have 1 to {limits.BATCH_LINES} lines, not {total}.", "input_file_id")
-        path.parent.mkdir(exist_ok=True)
         try:
             path.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, path)
+        for each in (path, path.parent):
+            flush(each)
         return total
 
     def _start(self, batch: Json) -> None:
@@ -129,11 +134,13 @@ class Batches:
                 line for (line,) in self._database.query("SELECT line FROM batch_rows WHERE batch = ?", batch["id"])
             }
             left, attempts = _labelled(self._input(batch)), Attempts()
+            [(owner,)] = self._database.query("SELECT owner FROM batches WHERE id = ?", batch["id"])
+            caller = Caller(owner, versions=batch.setdefault("versions", {}))
 
             async def work() -> None:
                 for number, line, custom_id, repeated in left:
                     if number not in done:
-                        ask = partial(self._execute, batch["endpoint"], line)
+                        ask = partial(self._execute, caller, batch["endpoint"], line)
                         self._keep(batch, number, custom_id, _REPEATED if repeated else await attempts.answer(ask))
                     await asyncio.sleep(0)
 
@@ -154,6 +161,7 @@ class Batches:
             self._database.query(
                 "INSERT INTO batch_rows VALUES (?, ?, ?, ?)", batch["id"], number, not error, json.dumps(row)
             )
+            self._database.query(_NOTE_VERSIONS, json.dumps(batch["versions"]), batch["id"])
         batch["request_counts"]["failed" if error else "completed"] += 1
 
     def _finish(self, batch: Json) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from roundhouse.bulk.lines import read_lines
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.files import walk
 
 _END = 2**16
 
@@ -19,6 +20,14 @@ class BulkItem:
     fingerprint: str  # by which a resumed run knows that it is the same item
     content: Path | bytes
 
+    def sha256(self) -> str | None:
+        """Of all of a file. A line's fingerprint is of all of it already."""
+        with contextlib.suppress(OSError):  # sending it says why
+            if isinstance(self.content, Path) and self.content.is_file():
+                with self.content.open("rb") as file:
+                    return hashlib.file_digest(file, "sha256").hexdigest()
+        return None
+
 
 def read_items(source: Path, output: Path) -> Iterator[BulkItem]:
     """Hidden files are left out, and so is the output."""
@@ -27,17 +36,15 @@ def read_items(source: Path, output: Path) -> Iterator[BulkItem]:
             for number, line in read_lines(source):
                 yield BulkItem(number, hashlib.sha256(line).hexdigest()[:12], line)
             return
-        for root, folders, files in os.walk(source, onerror=_raise):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for path in (Path(root, name) for name in sorted(files) if not name.startswith(".")):
-                if path.resolve() != output.resolve():
-                    yield BulkItem(path.relative_to(source).as_posix(), _sampled(path), path)
+        for path in walk(source):
+            if os.path.realpath(path) != os.path.realpath(output):
+                yield BulkItem(path.relative_to(source).as_posix(), _sampled(path), path)
     except OSError as error:
         raise InvalidRequest(f"{error.filename or source} cannot be read: {error.strerror}.") from None
 
 
 def _sampled(path: Path) -> str:
-    """Its size and its two ends, since resuming must not mean reading every finished recording again."""
+    """Its size and its two ends."""
     digest = hashlib.sha256()
     with contextlib.suppress(OSError):  # sending it says why
         if path.is_file():
@@ -46,7 +53,3 @@ def _sampled(path: Path) -> str:
                 file.seek(max(0, size - _END))
                 digest.update(file.read(_END))
     return digest.hexdigest()[:12]
-
-
-def _raise(error: OSError) -> None:
-    raise error

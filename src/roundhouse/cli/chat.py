@@ -80,7 +80,7 @@ def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) ->
         return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update)
     spec = record.serving[0].spec
     spec = replace(spec, strategy=strategy or spec.strategy)
-    return local.start(spec, database.home, lambda event: bars.update(event.task, event.done, event.total))
+    return local.start(spec, database, lambda event: bars.update(event.task, event.done, event.total))
 
 
 def _print(pieces: Generator[str, None, Any], interruptible: bool) -> str:

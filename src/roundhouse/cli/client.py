@@ -10,7 +10,7 @@ import select
 import socket
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -46,16 +46,16 @@ class Client:
             raise Unavailable(f"The server on port {self.server.port} does not answer: {error}.") from None
         raise Unavailable(f"The server on port {self.server.port} ended before it answered.")
 
-    def post(self, path: str, body: bytes, kind: str) -> tuple[int, Any]:
-        """The status and the JSON. Each thread keeps its connection, until `hang_up`."""
-        headers = {"Authorization": f"Bearer {self.server.token}", "Content-Type": kind}
+    def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> tuple[int, Any, http.client.HTTPMessage]:
+        """The status, the JSON and the headers. Each thread keeps its connection, until `hang_up`."""
+        headers = {"Authorization": f"Bearer {self.server.token}", **headers}
         connection = self._kept.get(thread := threading.get_ident()) or self._kept.setdefault(thread, self._connect())
         try:
             if connection.sock and select.select([connection.sock], [], [], 0)[0]:
                 connection.close()  # the server has closed it as idle; the request opens another
             connection.request("POST", path, body, headers)
             response = connection.getresponse()
-            return response.status, json.loads(response.read())
+            return response.status, json.loads(response.read()), response.headers
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise Unavailable(f"The server on port {self.server.port} does not answer: {error}.") from None
 

@@ -27,7 +27,7 @@ class Declared:
     engine: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     command: Sequence[str] | None = None
-    always: bool = False  # it is from the command line, so it takes its name at every start
+    on_command_line: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ PromptColumn = Annotated[str | None, typer.Option(help="The column with the user
 AnswerColumn = Annotated[str | None, typer.Option(help="The column with the answer to learn.")]
 SystemColumn = Annotated[str | None, typer.Option(help="The column with the system message.")]
 TextColumn = Annotated[str | None, typer.Option(help="The column to learn as plain text.")]
+IgnoreColumns = Annotated[
+    list[str] | None, typer.Option("--ignore-column", help="One that is no mark of a bad answer.")
+]
 Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
 Encoding = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8 or UTF-16.")]
 
@@ -32,6 +35,7 @@ def preview(
     answer_column: AnswerColumn = None,
     system_column: SystemColumn = None,
     text_column: TextColumn = None,
+    ignore_columns: IgnoreColumns = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every example as a line of JSON.")] = False,
@@ -40,7 +44,7 @@ def preview(
     from roundhouse.training.data.examples import read_dataset
     from roundhouse.training.options import Options
 
-    options = Options(prompt_column, answer_column, system_column, text_column, sheet, encoding)
+    options = Options(prompt_column, answer_column, system_column, text_column, ignore_columns or (), sheet, encoding)
     dataset = read_dataset(file, options)
     rendered, totals = _render(dataset, base, options.max_length, count) if base else (None, "")
     if as_json:
@@ -59,21 +63,24 @@ def preview(
 def _plainly(example: dict[str, Any]) -> str:
     if "text" in example:
         return f"[[{example['text']}]]"
-    forms = {"assistant": "{role}: [[{content}]]"}
-    return "\n".join(forms.get(each["role"], "{role}: {content}").format(**each) for each in example["messages"])
+    forms = {("assistant", 1): "{role}: [[{content}]]"}
+    return "\n".join(
+        forms.get((each["role"], each.get("weight", 1)), "{role}: {content}").format(**each)
+        for each in example["messages"]
+    )
 
 
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
     from roundhouse.engines.text.opening import open_intake, open_model
     from roundhouse.store import blobs, sources
+    from roundhouse.store.holds import Hold
     from roundhouse.training.data.tokenized import tokenize
 
-    database = home_database()
-    with Bars() as bars:
-        found = sources.resolve(database, base, None, bars.report)
-    paths = blobs.locate(database.home, found.files)
-    model, _ = open_model(paths, found.files)
-    intake = open_intake(paths, model)
+    with Hold(home_database()) as hold, Bars() as bars:
+        found = sources.resolve(hold, base, None, bars.report)
+        paths = blobs.verified(hold.home, found.files)
+        model, _ = open_model(paths, found.files)
+        intake = open_intake(paths, model)
     tokenizer = intake.tokenizer
     examples = [segments for _, segments in tokenize(dataset, intake, min(longest, model.context))]
 

@@ -18,16 +18,18 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 
 
-def detach(config: Config, names: Collection[str]) -> None:
+def detach(config: Config, names: Collection[str], command: list[str], environment: dict[str, str]) -> None:
     home = Home.find()
     with bind(config, Database(home)) as bound:
         port = bound.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "roundhouse", "serve", "--detached-on", str(port), *sys.argv[2:]]
+    command.insert(command.index("serve") + 1, f"--detached-on={port}")
     alone: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
         alone = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
     with tempfile.TemporaryFile() as output, Bars() as bars:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **alone)
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **alone
+        )
         while (failures := _poll(home, port, names, bars)) is None:
             if process.poll() is not None:
                 output.seek(0)

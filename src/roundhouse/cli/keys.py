@@ -48,8 +48,17 @@ def list_keys(as_json: Json = False) -> None:
 
 @group.command()
 def revoke(name: KeyName, as_json: Json = False) -> None:
-    """Make a key invalid."""
+    """Make a key invalid. Without its last key, a server stays closed."""
     from roundhouse.store import keys
 
     keys.revoke(home_database(), name)
     print(json.dumps({"name": name}) if as_json else f"Revoked {name}.")
+
+
+@group.command("open")
+def open_home(as_json: Json = False) -> None:
+    """Let local callers in without a key again, once every key is revoked."""
+    from roundhouse.store import keys
+
+    keys.open_home(home_database())
+    print(json.dumps({"open": True}) if as_json else "A server on loopback now needs no key.")

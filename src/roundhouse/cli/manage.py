@@ -69,9 +69,17 @@ def swap(
 
 
 @app.command()
-def rollback(name: Name, port: Port = None, as_json: Json = False) -> None:
-    """Go back to a name's previous version."""
-    _report(call(port, "POST", "/admin/rollback", {"name": name}), as_json)
+def rollback(
+    name: Name,
+    to: Annotated[str | None, typer.Option(metavar="VERSION", help="Any earlier or undone version.")] = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Go back to a name's previous version. The one that is undone is kept."""
+    model = call(port, "POST", "/admin/rollback", {"name": name, "to": to})
+    _report(model, as_json)
+    if model["undone"] and not (as_json or to):
+        print(f"'roundhouse rollback {name} --to {model['undone'][0]['version']}' undoes this.")
 
 
 @app.command()
@@ -128,7 +136,7 @@ def rm(name: Name, port: Port = None, as_json: Json = False) -> None:
 @app.command()
 def prune(
     keep: Annotated[
-        int | None, typer.Option(help="First forget all but this many earlier versions of each name.")
+        int | None, typer.Option(help="First forget all but this many of each name's earlier and undone versions.")
     ] = None,
     port: Port = None,
     as_json: Json = False,
@@ -188,6 +196,10 @@ def ps(port: Port = None, as_json: Json = False) -> None:
     for model in answer["models"]:
         if model["error"]:
             print(printable(f"{model['name']}: {model['error']}"))
+        for failure in model["failures"][:1]:
+            print(
+                printable(f"{model['name']}: its last request to fail, {failure['request_id']}: {failure['message']}")
+            )
 
 
 def _workers(model: dict[str, Any], cluster: bool) -> str:

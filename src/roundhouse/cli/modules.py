@@ -22,16 +22,18 @@ def install(folder: Annotated[Path, typer.Argument(help="It holds a module.py.")
     """Register a module, to serve it as NAME or NAME==VERSION. This imports its code."""
     from roundhouse.engines.module.loading import INFO, find_class
     from roundhouse.store import modules
+    from roundhouse.store.holds import Hold
 
     sys.dont_write_bytecode, database, folder = True, home_database(), folder.expanduser().resolve()
     with redirect_stdout(sys.stderr):
         info = getattr(find_class(folder), INFO)
-    try:
-        with Bars() as bars:
-            files = modules.store_folder(database, folder, bars.report)
-    except OSError as error:
-        raise ModelError(f"{folder} could not be stored: {error.strerror or error}.") from None
-    module = modules.install(database, info["name"], info["version"], str(info["summary"] or ""), files)
+    with Hold(database) as hold:
+        try:
+            with Bars() as bars:
+                files = modules.store_folder(hold, folder, bars.report)
+        except OSError as error:
+            raise ModelError(f"{folder} could not be stored: {error.strerror or error}.") from None
+        module = modules.install(database, info["name"], info["version"], str(info["summary"] or ""), files)
     print(json.dumps(_facts(module)) if as_json else f"Installed {module.name}=={module.version}.")
 
 

@@ -20,6 +20,8 @@ from roundhouse.core.logs import printable
 commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Check, draw and run pipelines.")
 app.add_typer(commands, name="pipeline")
 
+_SOME_FAILED = 3  # 1 is the failure of the command itself, and 2 a mistake in its use
+
 File = Annotated[str, typer.Argument(metavar="FILE.py")]
 Target = Annotated[
     str, typer.Argument(metavar="FILE.py|NAME", help="A pipeline's file, or the name of one that is served.")
@@ -55,7 +57,9 @@ def declared(files: list[str]) -> dict[str, Any]:
             check_name(name := each["name"])
             if name in models:
                 raise InvalidRequest(f"Two pipelines are named {name}.")
-            models[name] = Declared(anchored(file), options={"pipeline": name} if len(found) > 1 else {}, always=True)
+            models[name] = Declared(
+                anchored(file), options={"pipeline": name} if len(found) > 1 else {}, on_command_line=True
+            )
     return models
 
 
@@ -135,14 +139,17 @@ def batch(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="[default: INPUT.results.jsonl]")] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="Items under way at once.")] = 32,
     retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Try the items that failed again.")] = False,
+    mix_versions: Annotated[
+        bool, typer.Option("--mix-versions", help="Go on though the pipeline or a model has changed.")
+    ] = False,
     name: Which = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
-    """Run many inputs at low priority. Run it again to go on after any interruption."""
+    """Run many inputs at low priority. Run it again to go on after any interruption. Status 3: some items failed."""
     from roundhouse.bulk.items import read_items
     from roundhouse.bulk.ledger import Ledger
-    from roundhouse.cli.bulk import run_all
+    from roundhouse.cli.bulk import run_all, versions_for
     from roundhouse.store.home import Home
 
     output = output or source.resolve().with_name(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
@@ -151,19 +158,15 @@ def batch(
     maker = (os.path.basename(target) if target.endswith(".py") else target) + f":{name}" * bool(name)
     mark = f"_batch-{hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:12]}"
     with Ledger(output, Home.find().path / "run" / f"{mark}.lock", maker, retry_errors=retry_errors) as ledger:
-        total = left = 0
-        for item in read_items(source, output):
-            if ledger.done.get(item.id, item.fingerprint) != item.fingerprint:
-                raise InvalidRequest(
-                    f"The item {item.id} has changed since its result went to {output}. Choose another --output."
-                )
-            total, left = total + 1, left + (item.id not in ledger.done)
-        if left:
-            with _served(target, name, port, mark) as (client, model):
-                items = (item for item in read_items(source, output) if item.id not in ledger.done)
-                run_all(client.server, model, items, ledger, concurrency, (total - left, total))
+        total = ledger.count(read_items(source, output))
+        with _served(target, name, port, mark) as (client, model):
+            versions = versions_for(client, model, ledger, mixed=mix_versions)
+            items = (item for item in read_items(source, output) if item.id not in ledger.done)
+            run_all(client.server, model, versions, items, ledger, concurrency, total)
         facts = {"output": str(output), "results": len(ledger.done) - ledger.errors, "errors": ledger.errors}
     print(json.dumps(facts) if as_json else "{results} results and {errors} errors are in {output}.".format_map(facts))
+    if ledger.errors:
+        raise typer.Exit(_SOME_FAILED)
 
 
 @commands.command()

@@ -35,8 +35,8 @@ def serve(
     hang_timeout: Annotated[float | None, typer.Option(help="Restart a worker that is stuck for this long.")] = None,
     drain_timeout: Annotated[float | None, typer.Option(help="How long open requests may delay a stop.")] = None,
     max_queue: Annotated[int | None, typer.Option(help="The most open requests for one model.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="A key for inference. Better: ROUNDHOUSE_API_KEY.")] = None,
-    admin_key: Annotated[str | None, typer.Option(help="A key for everything. Better: ROUNDHOUSE_ADMIN_KEY.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="A key for inference. Also: ROUNDHOUSE_API_KEY.")] = None,
+    admin_key: Annotated[str | None, typer.Option(help="A key for everything. Also: ROUNDHOUSE_ADMIN_KEY.")] = None,
     rate_limit: Annotated[int | None, typer.Option(help="Requests a minute for each inference key.")] = None,
     allowed_hosts: Annotated[str | None, typer.Option(help="Host names that a keyless server answers to.")] = None,
     allowed_origins: Annotated[str | None, typer.Option(help="Sites whose pages may call this server.")] = None,
@@ -48,10 +48,12 @@ def serve(
     detached_on: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the server."""
+    from roundhouse.cli.arguments import hide_keys, without_keys
     from roundhouse.cli.config import read_config
     from roundhouse.cli.pipelines import declared
 
-    settings = read_config(context.params | {"port": detached_on or port}, config)
+    flags = hide_keys(context.params)
+    settings = read_config(flags | {"port": detached_on or port}, config)
     scripts = [each for each in sources or [] if each.endswith(".py") and "=" not in each]
     named = name_sources([each for each in sources or [] if each not in scripts])
     for name, each in declared([*scripts, *(pipeline or [])]).items():
@@ -65,7 +67,7 @@ def serve(
     if detach and not detached_on:
         from roundhouse.cli.detach import detach as start
 
-        start(settings, {*named, *settings.models})
+        start(settings, {*named, *settings.models}, *without_keys(flags))
     else:
         from roundhouse.cli.server import run
 

@@ -25,11 +25,12 @@ from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.extras import require
 from roundhouse.core.lifetime import STOP_SIGNALS, run_loop
 from roundhouse.pool import status
-from roundhouse.pool.pool import Change, Pool, PoolOptions
-from roundhouse.store import daemon, keys
+from roundhouse.pool.changes import Change
+from roundhouse.pool.pool import Pool, PoolOptions
+from roundhouse.store import daemon, keys, sources
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
-from roundhouse.store.instance import Instance
+from roundhouse.store.instance import Instance, Version
 from roundhouse.training.queue import Queue
 from roundhouse.workers.nodes import Cluster
 
@@ -43,7 +44,8 @@ def bind(config: Config, database: Database) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"The host {config.host!r} is unknown: {error}.") from None
     family, _, _, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
-    if not is_loopback(str(address[0])) and not (config.api_key or config.admin_key or keys.read(database)):
+    closed = config.api_key or config.admin_key or keys.read(database) or database.home.closed.exists()
+    if not (closed or is_loopback(str(address[0]))):
         raise InvalidRequest(
             f"Listening on {config.host} would let anyone on the network in. "
             "Give --api-key, or make a key with 'roundhouse keys create NAME'."
@@ -158,7 +160,7 @@ class Server:
         # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
         guard = asyncio.create_task(self._guard())
         pool.ports = ports = Ports(pool, config, bound, lambda: asyncio.shield(guard)) if lasting else None
-        bulk = Batches(self._instance, lambda route, line: execute(app, route, line))
+        bulk = Batches(self._instance, lambda caller, route, line: execute(app, caller, route, line))
         starting = asyncio.create_task(start(pool) if start else asyncio.sleep(0))
         try:
             if training:
@@ -217,7 +219,7 @@ class Server:
                 each.source,
                 each.adapter,
                 each.settings,
-                declared=not each.always,
+                declared=True,
                 engine=each.engine,
                 options=each.options,
                 command=each.command,
@@ -225,7 +227,7 @@ class Server:
             for name, each in self._config.models.items()
         }
         for name, source in named.items():
-            changes[name] = Change(source, settings=changes[name].settings if name in changes else {})
+            changes[name] = Change(source, settings=changes[name].settings if name in changes else {}, declared=True)
         loads = {name: pool.change(name, change) for name, change in changes.items()}
         loads |= {
             name: pool.load(name) for name, each in pool.names.items() if each.settings.pinned and name not in loads
@@ -241,12 +243,15 @@ class Server:
                         bars.update(f"{name}: {progress.task}", progress.done, progress.total)
         errors = [error for load in loads.values() if (error := load.exception())]
         if (errors and strict) or (
-            (named or any(each.always for each in self._config.models.values()))
+            (named or any(each.on_command_line for each in self._config.models.values()))
             and len(errors) == len(loads)
             and not any(pool.names[name].record for name in loads.keys() & pool.names.keys())
         ):
             self.stop()  # most likely a typing mistake, which a server that sits there would hide
             raise errors[-1]
+        for name, change in changes.items():
+            if not loads[name].exception() and (version := pool.current(name)) and _is_swapped(change, version):
+                log.warning("%s stays as it was swapped, on %s. 'roundhouse swap' changes that", name, version.source)
         if not errors:
             log.info("Ready. OpenAI clients use the base URL %s/v1", url)
 
@@ -261,6 +266,10 @@ class Server:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def _is_swapped(declared: Change, version: Version) -> bool:
+    return sources.model_of(declared.source or "") not in (sources.model_of(version.source), version.adapter)
 
 
 def _take_instance(database: Database, asked: str | None, port: int) -> Instance:

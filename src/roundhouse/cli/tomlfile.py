@@ -1,6 +1,5 @@
 """Reads a TOML file that a person wrote, so that each mistake is reported with its line."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.text import encoding_of
 
 _PASTED = re.compile(r'''^([ \t]*[\w-]+[ \t]*=[ \t]*)"((?:[A-Za-z]:|\.\.?)\\[^\\"'\n][^"'\n]*)"''', re.MULTILINE)
 
@@ -23,7 +23,7 @@ def reading(path: Path, *, pasted_paths: bool = False) -> Iterator[tuple[dict[st
             raw = file.read(limits.CONFIG_BYTES + 1)
         if len(raw) > limits.CONFIG_BYTES:
             raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
-        text = raw.decode(json.detect_encoding(raw))  # Notepad and PowerShell write UTF-16 and byte-order marks
+        text = raw.decode(encoding_of(raw))
         text = _PASTED.sub(r"\1'\2'", text) if pasted_paths else text
         document = tomllib.loads(text)
     except OSError as error:

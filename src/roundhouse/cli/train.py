@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from roundhouse.cli.app import Json, Name, Port, app, call
-from roundhouse.cli.data import AnswerColumn, Encoding, PromptColumn, Sheet, SystemColumn, TextColumn
+from roundhouse.cli.data import AnswerColumn, Encoding, IgnoreColumns, PromptColumn, Sheet, SystemColumn, TextColumn
 from roundhouse.cli.display import print_table
 from roundhouse.core.errors import InvalidRequest
 
@@ -32,6 +32,7 @@ def train(
     answer_column: AnswerColumn = None,
     system_column: SystemColumn = None,
     text_column: TextColumn = None,
+    ignore_columns: IgnoreColumns = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
     skip_invalid: Annotated[
@@ -58,7 +59,9 @@ def train(
     from roundhouse.training.options import OPTION_KEYS
 
     flags = {
-        key: value for key, value in context.params.items() if key in (*_PLACES, *OPTION_KEYS) and value is not None
+        key: value
+        for key, value in context.params.items()
+        if key in (*_PLACES, *OPTION_KEYS) and value not in (None, ())
     }
     file = Path(flags.pop("base")) if base.lower().endswith(".toml") else None
     values = _read_job(file) if file else {}

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from roundhouse.core.arrays import Array
-from roundhouse.core.checks import check_keys, check_whole, unknown_key
+from roundhouse.core.checks import check_flag, check_keys, check_text, check_whole, unknown_key
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import (
@@ -41,7 +41,7 @@ GENERATE_OPTIONS = sorted({*_SAMPLING, *_STOPS, *_OTHERS})
 
 # By task: the keys that can hold what is asked, of which the first that is there counts; and the other keys.
 _KEYS: dict[str, tuple[Sequence[str], Sequence[str]]] = {
-    "generate": (("messages", "prompt", "input", "text"), ("system", *GENERATE_OPTIONS)),
+    "generate": (("messages", "prompt", "input", "text"), ("system", "raw", *GENERATE_OPTIONS)),
     "embed": (("input", "text"), ("dimensions", "prompt_name", "truncate")),
     "rerank": (("documents",), ("query", "top_n", "truncate")),
     "classify": (("input", "text", "image", "data"), ("text_pair", "top_k", "truncate")),
@@ -91,8 +91,14 @@ class Translation:
     def _generate(self, main: str, chat: bool) -> Generate:
         values, options = self._values, generate_fields(self._values)
         options["bulk"] = self._bulk
-        if main == "prompt" or (main != "messages" and not chat):
-            return Generate(prompts=[values[main]], **options)
+        check_flag("raw", values.get("raw"))
+        if main != "messages" and (values.get("raw") or not chat):
+            prompt = values[main]
+            if "system" in values:
+                check_text(main, prompt)
+                check_text("system", values["system"])
+                prompt = f"{values['system']}\n\n{prompt}"
+            return Generate(prompts=[prompt], **options)
         messages = values[main] if main == "messages" else [{"role": "user", "content": values[main]}]
         if "system" in values and isinstance(messages, list):
             messages = [{"role": "system", "content": values["system"]}, *messages]
@@ -132,8 +138,11 @@ class Translation:
                 async for event in events:
                     if isinstance(event, Delta) and event.reasoning and not event.text:
                         continue
-                    if isinstance(event, Delta | Finish):  # an answer with no text still has the key
-                        yield Piece({"text": event.text if isinstance(event, Delta) else ""})
+                    if isinstance(event, Delta):
+                        yield Piece({"text": event.text})
+                    elif isinstance(event, Finish):
+                        cut = event.reason in ("length", "deadline")
+                        yield Piece({"text": "", "finish_reason": "length" if cut else "stop"})
                     if isinstance(event, Finish | Usage):
                         yield event
             else:

@@ -45,6 +45,8 @@ class Host:
     replica: int = 0  # the lowest number that no other worker of this model had when this one started
     cores: int = 1  # the most that can be granted, for a library whose threads are fixed when it loads
     loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.get_running_loop  # on which `run` is called
+    # As `locate`, but it also finds damage that the file system has not noted, by hashing the files anew.
+    reread: Callable[[Mapping[str, str]], object] = lambda _: None
 
 
 class Blueprint(Protocol):

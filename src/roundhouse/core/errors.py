@@ -126,9 +126,11 @@ def from_code(code: str, message: str, field: str | None, details: Mapping[str, 
 
 
 def fit_to_show(error: BaseException) -> RoundhouseError:
-    """An unexpected error may hold paths or other users' text, so it goes to the log and the client gets an id."""
+    """An unexpected error may hold paths or other users' text. So the client gets an id, the log its place, and only
+    an admin its message, which is the detail `unexpected`."""
     if isinstance(error, RoundhouseError):
         return error
-    error_id = secrets.token_hex(4)
+    error_id, kind = secrets.token_hex(4), type(error).__name__
     logging.getLogger("roundhouse").error("Unexpected error %s", error_id, exc_info=error)
-    return RoundhouseError(f"An unexpected {type(error).__name__}. The server's log has it under the id {error_id}.")
+    details = {"unexpected": f"{kind}: {error!s:.2000}".encode(errors="replace").decode()}
+    return RoundhouseError(f"An unexpected {kind}. The server's log has it under the id {error_id}.", None, details)

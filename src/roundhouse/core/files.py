@@ -1,25 +1,28 @@
-"""Writing files so that neither a crash nor a concurrent start can expose half of one."""
+"""Writing files so that neither a crash, a power cut nor a concurrent start can expose half of one, or lose it."""
 
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_FLUSHES_AT_ONCE = 16  # a file system commits those that wait together
 
 
 @contextmanager
 def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     """Write a draft, which takes the name `path` only once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     draft = draft or _draft_of(path)
     try:
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -30,13 +33,12 @@ def new_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
     draft = draft or _draft_of(path)
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        draft.mkdir(parents=True)
+        make_folder(draft)
         yield draft
-        for each in filter(Path.is_file, draft.rglob("*")):
-            flush(each)
+        flush_tree(draft)
         with suppress(FileNotFoundError):
             path.rmdir()
-        draft.rename(path)
+        rename(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -45,10 +47,36 @@ def _draft_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
 
 
+def rename(source: Path, target: Path) -> None:
+    """A name is a part of its folder, so it outlasts a power cut only once that is on disk."""
+    source.replace(target)
+    flush(target.parent)
+
+
+def make_folder(path: Path) -> None:
+    """With its parents, each of them on disk."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        flush(path.parent)
+
+
 def flush(path: Path) -> None:
-    """Wait until a file is on disk."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    """Wait until a file, or a folder's list of names, is on disk."""
+    windows = os.name == "nt"  # which flushes only what is open for writing, and cannot open a folder
+    if not (windows and path.is_dir()):
+        descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush_tree(folder: Path) -> None:
+    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as threads:
+        paths = [folder, *(each for each in folder.rglob("*") if each.is_file() or each.is_dir())]
+        shares = [paths[start::_FLUSHES_AT_ONCE] for start in range(min(len(paths), _FLUSHES_AT_ONCE))]
+        list(threads.map(lambda share: list(map(flush, share)), shares))
 
 
 def build_once(path: Path, is_whole: Callable[[Path], bool], write: Callable[[BinaryIO], None]) -> Path:
@@ -64,3 +92,17 @@ def build_once(path: Path, is_whole: Callable[[Path], bool], write: Callable[[Bi
             with replacing(path, path.with_name(f"{path.name}.part")) as file:
                 write(file)
     return path
+
+
+def walk(folder: Path, left_out: tuple[str, ...] = (".",)) -> Iterator[Path]:
+    """Its files in order, through links too, but not round a loop. `left_out` are the beginnings of names."""
+
+    def below(here: Path, above: frozenset[Path]) -> Iterator[Path]:
+        if (real := here.resolve()) not in above:
+            entries = [here / name for name in sorted(os.listdir(here)) if not name.startswith(left_out)]
+            folders = {each: None for each in entries if os.path.isdir(each)}
+            yield from (each for each in entries if each not in folders)
+            for each in folders:
+                yield from below(each, above | {real})
+
+    return below(folder, frozenset(folder.resolve().parents))

@@ -3,7 +3,12 @@
 import asyncio
 import json
 import logging
+import os
+import sqlite3
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -17,6 +22,7 @@ trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the ca
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _FRAME = {"time", "level", "message", "trace"}
+_CAUSES, _FRAMES = 8, 60  # that are shown of one error
 _ENCODER = json.JSONEncoder(default=str)
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])
 
@@ -49,15 +55,33 @@ class Formatter(logging.Formatter):
 def _entries(record: logging.LogRecord) -> list[dict[str, Any]]:
     if "entries" in vars(record):
         return list(vars(record)["entries"])
+    error, message = record.exc_info[1] if record.exc_info else None, record.getMessage()
     entry = {
         "time": _timestamp(record.created),
         "level": record.levelname.lower(),
-        "message": record.getMessage(),
+        "message": message.partition("\n")[0] if error else message,  # in its further lines, asyncio quotes the error
         "request_id": request_id.get(),
         **{key: value for key, value in vars(record).items() if key not in _STANDARD and key[0] != "_"},
-        "trace": logging.Formatter().formatException(record.exc_info) if record.exc_info else None,
+        "trace": trace_of(error) if error else None,
     }
     return [{key: value for key, value in entry.items() if value is not None}]
+
+
+def trace_of(error: BaseException) -> str:
+    """The types and places of an error and its causes. Their messages may quote a request, but for the system's own."""
+    errors, parts = [error], []
+    for each in errors:
+        causes = [each.__cause__ or (None if each.__suppress_context__ else each.__context__)]
+        causes += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        errors += [cause for cause in causes if cause and len(errors) < _CAUSES]
+        reason = os.strerror(each.errno) if isinstance(each, OSError) and isinstance(each.errno, int) else None
+        reason = getattr(each, "sqlite_errorname", None) if isinstance(each, sqlite3.Error) else reason
+        reason = each.name if isinstance(each, ImportError) else reason
+        frames = "".join(traceback.format_tb(each.__traceback__, -_FRAMES))
+        parts.append(
+            f"Traceback (most recent call last):\n{frames}{type(each).__name__}{f': {reason}' if reason else ''}"
+        )
+    return "\nIts cause:\n".join(parts)
 
 
 def _timestamp(seconds: float) -> str:
@@ -82,6 +106,9 @@ class Requests:
 
 
 class _File(RotatingFileHandler):
+    def _open(self) -> Any:
+        return open(self.baseFilename, "a", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600))
+
     def shouldRollover(self, record: logging.LogRecord) -> bool:
         """The library's own formats each record a second time and looks at the file twice."""
         self._records: int = getattr(self, "_records", 0) + 1
@@ -90,9 +117,32 @@ class _File(RotatingFileHandler):
 
 def start(path: Path, console: logging.Handler | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = _File(path, maxBytes=10 * 2**20, backupCount=3, encoding="utf-8")
+    file = _File(path, maxBytes=10 * 2**20, backupCount=3)
     file.setFormatter(Formatter(as_json=True))
     if console:
         console.setFormatter(Formatter(as_json=False))
     logging.basicConfig(handlers=[file, console] if console else [file], force=True)
     logging.getLogger("roundhouse").setLevel(logging.INFO)
+    _log_uncaught()
+
+
+class _Relayed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        [entry] = _entries(record)
+        return f"{record.levelname} {entry['message']}\n{entry.get('trace', '')}".rstrip()
+
+
+def start_in_worker() -> None:
+    """To standard error, which the server puts in its log."""
+    (handler := logging.StreamHandler()).setFormatter(_Relayed())
+    logging.basicConfig(handlers=[handler])
+    _log_uncaught()
+
+
+def _log_uncaught() -> None:
+    def log(error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            logging.getLogger("roundhouse").error("Uncaught error", exc_info=error)
+
+    threading.excepthook = lambda news: log(news.exc_value)
+    sys.unraisablehook = lambda news: log(news.exc_value)

@@ -28,6 +28,7 @@ class Sampling:
     seed: int | None = None
     penalty_decay: float | None = None  # each token's count is multiplied by this at every step
     global_penalty: bool | None = None  # presence and frequency count the prompt too
+    repeat_last_n: int | None = None  # the penalties count only so many of the latest tokens; -1 is all
     temperature_last: bool | None = None  # it applies after top-k, top-p and min-p
 
     def __post_init__(self) -> None:
@@ -38,6 +39,7 @@ class Sampling:
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_whole("repeat_last_n", self.repeat_last_n, -1, limits.TOKENS)
         check_number("penalty_decay", self.penalty_decay, 0, 1)
         for name in ("global_penalty", "temperature_last"):
             check_flag(name, getattr(self, name))
@@ -105,6 +107,7 @@ class Generate:
     shape: Shape | None = None
     continue_final: bool = False  # the last message is the start of the answer
     cache_salt: str = ""  # only requests with the same share the prefix cache
+    cache_owner: str = ""  # likewise; the server sets it, from the caller's key
     only_count: bool = False  # only the prompt's tokens are wanted, which an engine may find without running it
     fits_answer: bool = False  # a `max_tokens` that the context has no room for is lowered, not refused
 

@@ -7,6 +7,11 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TEXT_MODULE_CONFIGS = tuple(  # sentence-transformers reads the first that there is
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 DRAFT = "draft/"  # before the names of a draft model's files, among a model's own
 
 
@@ -35,6 +40,10 @@ class ModelSpec:
     def version(self) -> str:
         """A short name for everything here, the same on every machine."""
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:12]
+
+    @property
+    def digests(self) -> set[str]:
+        return {*self.files.values(), *(self.adapter or {}).values()}
 
     def to_json(self) -> str:
         """Unset fields are left out, so that adding a field later renames no version."""

@@ -5,13 +5,15 @@ from typing import Any
 
 
 def joined(pieces: Iterable[Any]) -> dict[str, Any]:
-    """The pieces of `text` are joined, and each other key's values are listed."""
+    """The pieces of `text` are joined, the last `finish_reason` is kept, and each other key's values are listed."""
     values: dict[str, Any] = {}
     for piece in pieces:
         for key, value in as_named(piece, streamed=True).items():
             values.setdefault(key, []).append(value)
     if "text" in values and all(isinstance(each, str) for each in values["text"]):
         values["text"] = "".join(values["text"])
+    if "finish_reason" in values:
+        values["finish_reason"] = values["finish_reason"][-1]
     return values
 
 

@@ -30,6 +30,6 @@ def loading(what: str, folder: Path) -> Iterator[None]:
 
 
 def message_of(error: BaseException) -> str:
-    """For the client. The traceback goes to the log."""
+    """For the client. The log gets only its type and its place."""
     logging.getLogger("roundhouse").warning("The code raised", exc_info=error)
     return (str(error) or type(error).__name__)[:2000].encode(errors="replace").decode()

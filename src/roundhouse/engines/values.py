@@ -28,6 +28,8 @@ def to_wire(value: object) -> Any:
             return [convert(each, (*path, index)) for index, each in enumerate(value)]
         if isinstance(value, bytearray | memoryview):
             return convert(bytes(value), path)
+        if is_masked(value):
+            return convert(value.tolist(), (*path, ...))
         if hasattr(value, "__array__"):
             array = sys.modules["numpy"].asarray(value.detach().cpu() if hasattr(value, "detach") else value)
             if not array.ndim or array.dtype.name not in CODES:
@@ -39,6 +41,12 @@ def to_wire(value: object) -> Any:
         raise TypeError(f"The result{where:.200} is {what}, not JSON data, bytes or an array.")
 
     return convert(value, ())
+
+
+def is_masked(value: object) -> bool:
+    """Whether it is an array with masked values, which only a list can hold, as None."""
+    masked = sys.modules.get("numpy.ma")
+    return bool(masked and isinstance(value, masked.MaskedArray) and masked.is_masked(value))
 
 
 def from_wire(value: Any) -> Any:

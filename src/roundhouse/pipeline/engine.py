@@ -17,6 +17,7 @@ from roundhouse.engines.options import WORKER_BYTES, declared_memory, read_optio
 from roundhouse.engines.text.stops import compile_stops
 from roundhouse.engines.text.transcript import Transcript
 from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.pipeline.asked import last_question
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.loading import Code, choose, load
 from roundhouse.pipeline.ops import ModelOp
@@ -92,6 +93,8 @@ class PipelineEngine:
                         if pieces == request.max_tokens and not is_model:
                             finish = Finish(0, "length")
                             break
+                        if event.value.get("finish_reason") == "length" and not is_model:
+                            finish = Finish(0, "length")  # of an earlier model, whose answer the last op passes on
                         if (pieces := pieces + 1) == 1:
                             yield Accepted()  # only now, so that an earlier op's failure is the answer's status
                         if stop := transcript.push(0, text.encode(errors="replace")):
@@ -136,6 +139,5 @@ def _chat_values(request: Generate) -> tuple[Values, Values]:
     settings = {name: value for name, value in settings.items() if value not in (None, {})}
     if request.messages is None:
         return {"input": request.prompts[0]}, settings
-    content = next((each["content"] for each in reversed(request.messages) if each["role"] == "user"), "")
-    text = content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+    _, text = last_question(request.messages) or (0, "")
     return {"messages": list(request.messages), "input": text}, settings

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import lifetime
+from roundhouse.core import lifetime, logs
 from roundhouse.core.errors import ModelError, OpFailed
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import context
@@ -137,7 +136,7 @@ def main() -> None:
     code, pipeline, name, number, memory = json.loads(sys.argv[1])
     incoming, outgoing = lifetime.take_standard_streams()
     channel = Channel(os.fdopen(incoming, "rb"), outgoing, memory)
-    logging.basicConfig(format="%(levelname)s %(message)s")
+    logs.start_in_worker()
     os.environ["ROUNDHOUSE_OP_WORKER"] = str(number)
     try:
         [op] = [each for each in choose(load(Code(*code)), pipeline).ops() if each.name == name]

@@ -18,6 +18,7 @@ from roundhouse.core.streams import as_named, joined
 from roundhouse.core.tasks import Call
 from roundhouse.engines.user_code import loading
 from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.pipeline.asked import Asked
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.graph import Pipeline
 from roundhouse.pipeline.loading import Code
@@ -116,10 +117,11 @@ class Runtime:
         if not isinstance(op, ModelOp):
             return op.work(items, data)
         request: _Request = job.request
+        values = asked.carry_over(data[0]) if (asked := request.asked.get(op)) and not op.map else data[0]
         if op is not self.pipeline.last or op.map:
-            return self._ask(op.model, data[0], op.arguments)
+            return self._ask(op.model, values, op.arguments)
         return _first_or_all(
-            self._events(op.model, {**request.settings, **data[0]}, op.arguments, request.news.put_nowait)
+            self._events(op.model, {**request.settings, **values}, op.arguments, request.news.put_nowait)
         )
 
     async def _ask(self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any] = {}) -> Values:
@@ -172,6 +174,7 @@ class _Request:
         self.room = asyncio.Semaphore(_AHEAD)
         self.began, self._clock = time.time(), time.perf_counter()
         self.spans: list[Sequence[Any]] = []
+        self.asked: dict[Op, Asked | None] = {}
         self._results: dict[Op, Values | None] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._held: dict[Op | None, asyncio.Semaphore] = {}
@@ -239,7 +242,9 @@ class _Request:
         if all(each is None for each in inputs) or (op.when and not op.when(*copied(inputs))):
             return None
         if not op.map:
-            return await self._attempts(op, inputs, op is self._runtime.pipeline.last)
+            asked = self.asked[op] = Asked.find(inputs)
+            made = await self._attempts(op, inputs, is_last := op is self._runtime.pipeline.last)
+            return asked.carry_over(made) if asked and not is_last else made
         first, key = inputs[0] or {}, op.map
         if not isinstance(elements := first.get(key), list) or len(elements) > limits.OPEN_ITEMS:
             raise TypeError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundhouse.core import limits
+from roundhouse.engines.values import is_masked
 from roundhouse.pipeline.context import Values
 
 _ATOMS = frozenset((str, int, float, bool, bytes, type(None)))
@@ -33,6 +34,8 @@ def _checked(value: Any, path: tuple[object, ...]) -> Any:
     if isinstance(value, list | tuple):
         return [each if type(each) in _ATOMS else _checked(each, (*path, index)) for index, each in enumerate(value)]
     numpy = sys.modules.get("numpy")
+    if is_masked(value):
+        return _checked(value.tolist(), path)
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcU":
         return numpy.array(value)  # a copy, since the op may use its buffer again
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufUSO":

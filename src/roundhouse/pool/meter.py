@@ -4,15 +4,18 @@ import time
 from types import TracebackType
 from typing import Self
 
+from roundhouse.core import logs
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.errors import Forbidden, InvalidRequest, Overloaded, RoundhouseError
 from roundhouse.core.events import Delta, Trace, Usage
 from roundhouse.pool.metrics import Metrics
+from roundhouse.pool.names import Name
 
 
 class Meter:
-    def __init__(self, metrics: Metrics, model: str) -> None:
-        self._metrics, self._model = metrics, model
+    def __init__(self, metrics: Metrics, name: Name) -> None:
+        self._metrics, self._model, self._failures = metrics, name.name, name.failures
+        self._error: Exception | None = None
         self._arrived, self._outcome = time.monotonic(), "cancelled"
 
     def __enter__(self) -> Self:
@@ -55,3 +58,8 @@ class Meter:
 
     def _failed(self, error: Exception) -> None:
         self._outcome = error.code if isinstance(error, RoundhouseError) else RoundhouseError.code
+        if error is not self._error and not isinstance(error, InvalidRequest | Overloaded | Forbidden):
+            message = error.details.get("unexpected", error.message) if isinstance(error, RoundhouseError) else error
+            failure = {"time": int(time.time()), "request_id": logs.request_id.get(), "code": self._outcome}
+            self._failures.append(failure | {"message": f"{message!s:.2000}".encode(errors="replace").decode()})
+        self._error = error

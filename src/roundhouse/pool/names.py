@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError, NotFound, RoundhouseError
@@ -25,6 +26,7 @@ class Name:
         self.outgoing: tuple[ModelSpec, Callable[[], float]] | None = None  # of a rolling swap, with its share
         self.progress: Progress | None = None
         self.error: RoundhouseError | None = None  # of the last change
+        self.failures: deque[dict[str, Any]] = deque(maxlen=limits.FAILURES)  # of requests; never written anywhere
         self.open_requests = 0
         self.required = False  # named at start, so readiness waits for it
         self.has_served = False
@@ -55,26 +57,8 @@ class Name:
             raise ModelError(f"The model {self.name!r} failed to load. 'roundhouse ps' shows its admin why.", "model")
         raise NotFound(f"The model {self.name!r} was removed.", "model")
 
-    def version(self, version: str) -> ModelSpec:
-        specs = {each.spec.version: each.spec for each in self.record.versions} if self.record else {}
-        if version not in specs:
+    def version(self, version: str) -> Version:
+        versions = {each.spec.version: each for each in self.record.kept} if self.record else {}
+        if version not in versions:
             raise NotFound(f"The model {self.name!r} has no version {version!r:.40}.", "model")
-        return specs[version]
-
-    def without_last_version(self) -> NameRecord:
-        """The settings that are part of a version go back with it."""
-        assert self.record
-        *_, earlier, last = (version.spec for version in self.record.versions)
-        changes: dict[str, object] = {"kv_cache": earlier.kv_cache, "labels": earlier.labels, "gpus": earlier.gpus}
-        if earlier.strategy != last.strategy:
-            changes["strategy"] = earlier.strategy
-        settings = asdict(self.settings.changed(changes))
-        return replace(self.record, versions=self.record.versions[:-1], split=None, settings=settings)
-
-    def with_version(self, version: Version, split: float | None) -> NameRecord:
-        """The record once `version` serves. It takes the place of a version that was only on trial."""
-        record = self.record or NameRecord((), {})
-        settled = record.versions if record.split is None else record.versions[:-1]
-        if settled and settled[-1].spec == version.spec:
-            return replace(record, versions=settled, split=None)
-        return replace(record, versions=(*settled, version)[-limits.HISTORY - 1 :], split=split if settled else None)
+        return versions[version]

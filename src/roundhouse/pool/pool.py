@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from roundhouse.core import limits, machine
 from roundhouse.core.checks import check_number, check_text
-from roundhouse.core.engine import Events, Report
+from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest, ModelError, NotFound, RoundhouseError, fit_to_show
-from roundhouse.core.events import ModelInfo, Progress
-from roundhouse.core.progress import reporting
+from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
+from roundhouse.pool import declarations
+from roundhouse.pool.changes import Change, is_same_model, store_version
+from roundhouse.pool.declarations import Declaration
 from roundhouse.pool.deployment import Demand, Deployment
 from roundhouse.pool.fleet import Fleet
+from roundhouse.pool.history import rolled_back, trimmed, with_version
 from roundhouse.pool.metrics import Metrics
 from roundhouse.pool.names import Name
 from roundhouse.pool.requests import Requests
@@ -29,6 +32,7 @@ from roundhouse.pool.settings import Settings, check_name, check_options
 from roundhouse.pool.supervisor import Supervisor
 from roundhouse.pool.tickets import Ticket
 from roundhouse.store import blobs, garbage, sources
+from roundhouse.store.holds import Hold
 from roundhouse.store.instance import Instance, NameRecord, Version
 from roundhouse.workers.nodes import Cluster
 
@@ -43,23 +47,6 @@ class PoolOptions:
     idle_timeout: float = 0
     hang_timeout: float = limits.HANG_SECONDS
     max_queue: int = limits.OPEN_REQUESTS
-
-
-@dataclass(frozen=True)
-class Change:
-    """What a name should become. Without a source, it keeps its weights."""
-
-    source: str | None = None
-    adapter: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    split: float | None = None
-    refresh: bool = False  # ask the hub for newer files
-    load: bool = True  # otherwise the name is only recorded
-    base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since
-    declared: bool = False  # it comes from the config file: it is complete, and applies only if that was edited
-    engine: str | None = None  # instead of the one that the source's files call for
-    options: Mapping[str, Any] | None = None  # None keeps the last version's, if it has the same engine and URL
-    command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
 
 
 class Ports(Protocol):
@@ -106,14 +93,14 @@ class Pool:
         if change.split is not None and not self.current(model):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
         name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
-        return self._in_turn(name, lambda: self._apply(name, change))
+        return self._in_turn(name, lambda: (self._declare if change.declared else self._apply)(name, change))
 
     def copy(self, source: Name, model: str) -> asyncio.Task[None]:
         """Give another name the version and the settings that `source` has."""
         check_name(model)
         name, version, settings = self.names.setdefault(model, Name(model)), source.serving[0], asdict(source.settings)
         return self._in_turn(
-            name, lambda: self._record(name, replace(name.with_version(version, None), settings=settings))
+            name, lambda: self._record(name, replace(with_version(name.record, version, None), settings=settings))
         )
 
     def keep_alive(self, model: str, seconds: float | None) -> None:
@@ -121,13 +108,16 @@ class Pool:
         for version in self.named(model).serving:
             self.fleet.deployment(version.spec).keep_alive = seconds
 
-    def rollback(self, model: str) -> asyncio.Task[None]:
+    def rollback(self, model: str, to: str | None = None) -> asyncio.Task[None]:
+        """To the version before the last, or to any that the name has kept."""
         name = self.find(model)
 
         async def go_back() -> None:
-            if not name.record or len(name.record.versions) < 2:
+            if not name.record or (to is None and len(name.record.versions) < 2):
                 raise InvalidRequest(f"{model} has no earlier version.", "name")
-            await self._swap(name, name.without_last_version())
+            await self._swap(
+                name, rolled_back(name.record, name.record.versions[-2] if to is None else name.version(to))
+            )
 
         return self._in_turn(name, go_back)
 
@@ -140,7 +130,7 @@ class Pool:
             if not name.record or name.record.split is None:
                 raise InvalidRequest(f"{model} has no split. A swap with a split starts one.", "name")
             moved = replace(name.record, split=weight if weight < 1 else None)
-            self._commit(name, moved if weight else name.without_last_version())
+            self._commit(name, moved if weight else rolled_back(moved, moved.versions[-2]))
 
         return self._in_turn(name, move)
 
@@ -158,7 +148,7 @@ class Pool:
 
         async def forget() -> None:
             serving = name.serving
-            versions.extend(name.record.versions if name.record else ())
+            versions.extend(name.record.kept if name.record else ())
             name.error, name.required = None, False
             self._commit(name, None)
             self.metrics.timings.forget(model)
@@ -169,10 +159,10 @@ class Pool:
         return await self._collect(digests)
 
     async def prune(self, keep: int | None) -> int:
-        """Free all that no name needs, after cutting each name's history to `keep` earlier versions."""
+        """Free all that no name needs, after cutting each name's earlier and undone versions to `keep`."""
         for name in self.names.values():
             if keep is not None and name.record and not name.changes:
-                self._commit(name, replace(name.record, versions=name.record.versions[-len(name.serving) - keep :]))
+                self._commit(name, trimmed(name.record, keep))
         return await self._collect(None)
 
     async def _collect(self, among: set[str] | None) -> int:
@@ -181,44 +171,10 @@ class Pool:
             await self.fleet.cluster.sweep()
         return freed
 
-    async def resolve(self, change: Change, settings: Settings, show: Callable[[Progress | None], None]) -> Version:
-        """Store a change's files, and give the version that they make."""
-        if change.command:
-            spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
-            return Version(self._placed(spec, settings), change.source or "", None, int(time.time()))
-        options = dict(change.options or {})
-        beside = {name: options.pop(name, None) for name in sources.FILE_OPTIONS}
-        for name, source in beside.items():
-            check_text(f"options.{name}", "" if source is None else source)
-        database, found = self.instance.database, list[sources.Resolved]()
-
-        def work(report: Report) -> None:
-            known = dict(change.base.files) if change.base else None
-            found.append(
-                sources.resolve(
-                    database,
-                    change.source or "",
-                    change.adapter,
-                    report,
-                    refresh=change.refresh,
-                    known=known,
-                    engine=change.engine,
-                    **beside,
-                )
-            )
-
-        try:
-            async with contextlib.aclosing(reporting(work)) as progress:
-                async for each in progress:
-                    show(each)
-        finally:
-            show(None)
-        [stored] = found
-        base = change.base or self._placed(
-            ModelSpec(stored.engine, stored.files, options=options or None, url=stored.url, origin=stored.origin),
-            settings,
-        )
-        return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
+    async def resolve(self, hold: Hold, change: Change, settings: Settings, name: Name | None = None) -> Version:
+        """Store a change's files, and give the version that they make. A `name` shows the progress."""
+        version = await store_version(hold, change, partial(setattr, name, "progress") if name else lambda _: None)
+        return version if change.base else replace(version, spec=self._placed(version.spec, settings))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -265,7 +221,7 @@ class Pool:
                     await work()
             except Exception as error:
                 shown = fit_to_show(error)
-                if not isinstance(shown, InvalidRequest):
+                if not isinstance(shown, InvalidRequest | NotFound):
                     name.error = shown
                 raise shown from None
             finally:
@@ -291,33 +247,51 @@ class Pool:
         return task
 
     async def _apply(self, name: Name, change: Change) -> None:
-        old = name.record
-        settings = (Settings() if change.declared else name.settings).changed(change.settings)
-        if change.source is not None:
-            version = await self.resolve(change, settings, lambda progress: setattr(name, "progress", progress))
-            if old and change.options is None and not change.base:
-                last = old.versions[-1].spec
-                if (last.engine, last.url) == (version.spec.engine, version.spec.url):
-                    version = replace(version, spec=replace(version.spec, options=last.options))
-            spec = version.spec
-        elif not old:
-            raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
-        elif settings.placement == name.settings.placement:
-            self._commit(name, replace(old, settings=asdict(settings)))
-            return await self._load(name) if settings.pinned else None
-        elif old.split is not None:
-            raise InvalidRequest("End the split before changing strategy, kv_cache, labels or gpus.", "strategy")
-        else:
-            spec = self._placed(old.versions[-1].spec, settings)
-            version = replace(old.versions[-1], spec=spec, created=int(time.time()))
-        record = replace(
-            name.with_version(version, None if change.split == 1 else change.split), settings=asdict(settings)
-        )
-        if change.declared:
-            record = replace(record, declared=json.dumps([spec.version, record.settings], sort_keys=True))
-            if old and old.declared == record.declared:
-                return await self._load(name)  # swaps and settings made since then stand
-        return await (self._swap if change.load else self._record)(name, record)
+        old, settings = name.record, name.settings.changed(change.settings)
+        if change.source is None:
+            if not old:
+                raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
+            spec = old.versions[-1].spec
+            spec = spec if settings.placement == name.settings.placement else self._placed(spec, settings)
+            return await self._reconfigure(name, replace(old, settings=asdict(settings)), spec, load=settings.pinned)
+        with Hold(self.instance.database) as hold:
+            version = await self.resolve(hold, change, settings, name)
+            if old and change.options is None and not change.base and is_same_model(old.versions[-1], version):
+                version = replace(version, spec=replace(version.spec, options=old.versions[-1].spec.options))
+            record = with_version(old, version, None if change.split == 1 else change.split)
+            declared = declarations.after_swap(record.declared, change, version.spec)
+            record = replace(record, settings=asdict(settings), declared=declared)
+            return await (self._swap if change.load else self._record)(name, record)
+
+    async def _declare(self, name: Name, change: Change) -> None:
+        old, strategy, version = name.record, self._options.strategy, None
+        before = declarations.read(stored := old.declared if old else None)
+        with Hold(self.instance.database) as hold:
+            if before and before.has_files_of(change):
+                now = before.updated(change, strategy)
+            else:
+                version = await self.resolve(hold, change, Settings().changed(change.settings), name)
+                now = Declaration.of(change, version.spec, strategy)
+                before = before or declarations.recovered(stored, now, version.spec)
+            settings = name.settings.changed(now.setting_edits(before))
+            keys: dict[str, Any] = {"settings": asdict(settings), "declared": asdict(now)}
+            if not (old and before and now.names_model_of(before)):
+                assert version
+                version = replace(version, spec=self._placed(version.spec, settings))
+                return await self._swap(name, replace(with_version(old, version, None), **keys))
+            spec = now.edited(before, old.versions[-1].spec)
+            if settings.placement != name.settings.placement or strategy != before.strategy:
+                spec = self._placed(spec, settings)
+            return await self._reconfigure(name, replace(old, **keys), spec, load=True)
+
+    async def _reconfigure(self, name: Name, record: NameRecord, spec: ModelSpec, *, load: bool) -> None:
+        """`spec` is the record's last version as its new settings have it."""
+        if spec == (last := record.versions[-1]).spec:
+            self._commit(name, record)
+            return await self._load(name) if load else None
+        if record.split is not None:
+            raise InvalidRequest("End the split before changing options, strategy, kv_cache, labels or gpus.", "split")
+        return await self._swap(name, with_version(record, replace(last, spec=spec, created=int(time.time())), None))
 
     async def _record(self, name: Name, record: NameRecord) -> None:
         adapter = record.versions[-1].spec.adapter or {}
@@ -331,7 +305,8 @@ class Pool:
         is_new = not before or before[-1].spec != spec
         name.incoming = spec
         try:
-            with self.instance.holding(spec):
+            with Hold(self.instance.database) as hold:
+                hold.keep(spec.digests)
                 async with (
                     rolling(self.fleet, name, spec, record.split),
                     self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease,

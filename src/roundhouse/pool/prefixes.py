@@ -20,7 +20,7 @@ def blocks_of(request: Request, version: str) -> list[int]:
         content = message.get("content") or ""
         parts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
         text = f"{text}{message['role']}{''.join(parts)[: _BLOCK * _BLOCKS]}"
-    chain, blocks = hash((version, request.cache_salt)), []
+    chain, blocks = hash((version, request.cache_owner, request.cache_salt)), []
     for end in range(_BLOCK, min(len(text), _BLOCK * _BLOCKS) + 1, _BLOCK):
         block = text[end - _BLOCK : end]
         blocks.append(chain := hash((chain, block if isinstance(block, str) else tuple(block))))

@@ -77,6 +77,7 @@ class Settings:
     target_load: int = 8  # open requests for each worker, beyond which another is started
     cooldown: float = 60  # for which a worker must not have been needed before it is stopped
     pinned: bool = False
+    shared_cache: bool = False  # all keys share the prefix cache
     idle_timeout: float | None = None  # None: as the server says; 0: never
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
@@ -90,7 +91,8 @@ class Settings:
         check_whole("max_workers", self.max_workers, max(1, self.workers), limits.WORKERS)
         check_whole("target_load", self.target_load, 1, limits.OPEN_SEQUENCES, required=True)
         check_number("cooldown", self.cooldown, 0.1, 86400, required=True)
-        check_flag("pinned", self.pinned, required=True)
+        for name in ("pinned", "shared_cache"):
+            check_flag(name, getattr(self, name), required=True)
         check_number("idle_timeout", self.idle_timeout, 0, 365 * 86400)
         check_keys("sampling", self.sampling, SAMPLING_KEYS)
         Sampling(**self.sampling)

@@ -51,6 +51,8 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "settings": asdict(name.settings),
         "split": {**_version(name.serving[1]), "weight": record.split} if record and record.split is not None else None,
         "history": [_version(each) for each in reversed(record.versions[: -len(name.serving)])] if record else [],
+        "undone": [_version(each) for each in reversed(record.undone)] if record else [],
+        "failures": list(reversed(name.failures)),
     }
 
 

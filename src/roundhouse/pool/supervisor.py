@@ -13,7 +13,7 @@ from roundhouse.pool.deployment import Deployment, Replica
 from roundhouse.pool.metrics import Metrics
 from roundhouse.store.home import Home
 from roundhouse.workers.nodes import Berth, Cluster, Here, Node
-from roundhouse.workers.process import Caller, Worker
+from roundhouse.workers.process import Forwarder, Worker
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Supervisor:
         home: Home,
         limits: dict[str, int],
         hang_timeout: float,
-        call: Caller,
+        call: Forwarder,
         metrics: Metrics,
         cores: int,
         cluster: Cluster | None = None,
@@ -143,7 +143,8 @@ class Supervisor:
         deployment.failure, deployment.retry_at = error, time.monotonic() + delay
         deployment.failures += 1
         died = isinstance(error, Unavailable)
-        log.error("%s", error.message, extra={"model": deployment.label} | ({"restart_in": delay} if died else {}))
+        facts = {"restart_in": delay if died else None, "cause": error.details.get("unexpected")}  # not of a request
+        log.error("%s", error.message, extra={"model": deployment.label} | facts)
         if not died and not deployment.serving:
             deployment.resident, deployment.failures = False, 0
         if not died or deployment.failures >= _TRIES:

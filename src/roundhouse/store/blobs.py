@@ -11,15 +11,20 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
-from roundhouse.core.files import flush
+from roundhouse.core.files import flush, make_folder, replacing
 from roundhouse.store.home import Home
+
+if TYPE_CHECKING:  # workers read blobs, and need no database
+    from roundhouse.store.holds import Hold
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PIECE = 2**20
+_SMALL = 4 * 2**20  # bytes that are hashed in a few milliseconds, and so at every use
 
 
 def path_of(home: Home, sha256: str) -> Path:
@@ -34,65 +39,105 @@ def locate(home: Home, files: Mapping[str, str]) -> dict[str, Path]:
     return paths
 
 
-def add_from_hub(home: Home, path: Path, report: Report) -> str:
-    """Link to a file in the Hugging Face cache, which names its large files by SHA-256 and never rewrites them."""
-    target = path.resolve()
-    if not _DIGEST.fullmatch(target.name):
-        return add(home, path, report)
-    blob = path_of(home, target.name)
-    home.blobs.mkdir(parents=True, exist_ok=True)
-    if not blob.exists():
-        blob.unlink(missing_ok=True)  # a link whose target has gone
-        for link in (blob.hardlink_to, blob.symlink_to):
-            try:
-                link(target)
-                break
-            except FileExistsError:
-                break
-            except OSError:
-                continue
-        else:
-            return add(home, path, report)
-    return target.name
+def verified(home: Home, files: Mapping[str, str], *, reread: bool = False) -> dict[str, Path]:
+    """The same, for files that are about to be read."""
+    paths = locate(home, files)
+    for name, sha256 in files.items():
+        if not is_intact(home, sha256, reread=reread):
+            raise ModelError(
+                f"The stored copy of {name} is damaged: it no longer has its SHA-256. "
+                "Pull the model again, or swap to its source."
+            )
+    return paths
 
 
-def add(home: Home, path: Path, report: Report, *, wait: bool = True) -> str:
+def is_intact(home: Home, sha256: str, *, reread: bool = False) -> bool:
+    """Without `reread`, a large blob is read only if the file system has noted a change since it last was."""
+    path = path_of(home, sha256)
+    if not path.exists():
+        return False
+    found, alias = digest(home, path, reread=reread or path.stat().st_size <= _SMALL), home.aliases / sha256
+    if found == sha256 or not alias.exists():
+        return found == sha256
+    if not alias.stat().st_size:
+        with replacing(alias) as file:
+            file.write(found.encode())
+    return alias.read_bytes() == found.encode()
+
+
+def add_from_hub(hold: "Hold", path: Path, report: Report) -> str | None:
+    """Link to a file in the Hugging Face cache, which names its large files by SHA-256 and never rewrites them.
+
+    None if that file is damaged.
+    """
+    # Only the first link has that name. It may lead on to a file that several repositories share.
+    home, sha256 = hold.home, path.readlink().name if path.is_symlink() else ""
+    if not _DIGEST.fullmatch(sha256):
+        return add(hold, path, report)
+    hold.keep([sha256])
+    if is_intact(home, sha256):
+        return sha256
+    make_folder(home.blobs)
+    incoming = home.blobs / f"{secrets.token_hex(8)}.part"
+    for link in (incoming.hardlink_to, incoming.symlink_to):
+        with suppress(OSError):
+            link(path.resolve())
+            break
+    else:
+        return sha256 if add(hold, path, report) == sha256 else None
+    try:
+        incoming.replace(path_of(home, sha256))
+    finally:
+        incoming.unlink(missing_ok=True)  # a rename onto another name of the same file leaves both
+    sync(home, [sha256])
+    report(Progress(f"Checking {path.name}", 0, 1))
+    return sha256 if is_intact(home, sha256) else None
+
+
+def add(hold: "Hold", path: Path, report: Report, *, wait: bool = True) -> str:
     """Copy a file in, unless it is unchanged since it last was.
 
     Waiting for the disk takes as long as loading an adapter. Without `wait` the two overlap, and the caller must
     call `sync` before it records the blob anywhere.
     """
-    identity = _identity(path)
-    if (known := _recall(home, identity)) and path_of(home, known).exists():
-        return known
-    home.blobs.mkdir(parents=True, exist_ok=True)
+    home, identity = hold.home, _identity(path)
+    if known := _recall(home, identity):
+        hold.keep([known])
+        if is_intact(home, known):
+            return known
+    make_folder(home.blobs)
     incoming = home.blobs / f"{secrets.token_hex(8)}.part"
     try:
         found = _copy(path, incoming, report)
         if _identity(path) != identity:
             raise ModelError(f"{path.name} changed while it was being read. Try again once it is written.")
+        hold.keep([found])
         if wait := wait or path_of(home, found).exists():
             flush(incoming)
-        incoming.replace(path_of(home, found))  # also mends a blob that lost power before it was ever recorded
+        incoming.replace(path_of(home, found))  # also mends a damaged blob
     finally:
         incoming.unlink(missing_ok=True)
+    stored = _identity(path_of(home, found))
 
     def settle() -> None:
-        with suppress(OSError):  # `sync` reports it
-            sync(home, [found])
-            _remember(home, identity, found)
+        sync(home, [found])
+        for each in (identity, stored):
+            _remember(home, each, found)
 
-    if wait:
-        _remember(home, identity, found)
-    else:
-        threading.Thread(target=settle).start()
+    def settle_quietly() -> None:
+        with suppress(OSError):  # the caller's `sync` reports it
+            settle()
+
+    settle() if wait else threading.Thread(target=settle_quietly).start()
     return found
 
 
 def sync(home: Home, digests: Iterable[str]) -> None:
-    for sha256 in digests:
+    """Wait until these blobs, and their names, are on disk."""
+    paths = [path_of(home, sha256) for sha256 in digests]
+    for path in (*paths, home.blobs) if paths else ():
         with suppress(PermissionError):  # a link into a read-only cache, which was not written here
-            flush(path_of(home, sha256))
+            flush(path)
 
 
 def _copy(path: Path, target: Path, report: Report) -> str:
@@ -109,12 +154,14 @@ def _copy(path: Path, target: Path, report: Report) -> str:
     return hasher.hexdigest()
 
 
-def digest(home: Home, path: Path) -> str:
+def digest(home: Home, path: Path, *, reread: bool = False) -> str:
     identity = _identity(path)
-    if known := _recall(home, identity):
+    known = _recall(home, identity)
+    if known and not reread:
         return known
     with path.open("rb") as file:
-        return _remember(home, identity, hashlib.file_digest(file, "sha256").hexdigest())
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    return found if found == known else _remember(home, identity, found)
 
 
 def _memo(home: Home, identity: object) -> Path:
@@ -142,10 +189,12 @@ def link_into(home: Home, files: Mapping[str, str], folder: Path, *, copy: bool 
     """Lay a model out under its files' own names, for a library that wants a folder."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for name, path in locate(home, files).items():
+    for name, path in verified(home, files).items():
         (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
         if not copy:
             with suppress(OSError):
+                known = digest(home, path)
                 target.hardlink_to(path.resolve())
+                _remember(home, _identity(path), known)  # to the file system, a new link is a change
         if not target.exists():
             shutil.copyfile(path, target)

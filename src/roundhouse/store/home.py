@@ -2,10 +2,16 @@
 
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+
+from roundhouse.core.files import flush, make_folder
+
+_FOLDERS = ("batches", "blobs", "cache", "guests", "jobs", "logs", "run", "trash", "uploads")
+_FILES = ("closed", "identity", "roundhouse.db", "roundhouse.db-shm", "roundhouse.db-wal")
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,35 @@ class Home:
     def find(cls) -> "Home":
         named = os.environ.get("ROUNDHOUSE_HOME")
         return cls(Path(named).expanduser().absolute() if named else platformdirs.user_data_path("roundhouse", False))
+
+    def make_private(self) -> None:
+        """Create what is missing, and take all rights from other users. A folder that holds more than the home, as
+        /tmp does, keeps its own."""
+        for name in _FOLDERS:
+            make_folder(self.path / name)
+        if not self.database.exists():  # SQLite gives its other files the rights of this one
+            self.database.touch(0o600)
+            flush(self.path)
+        own = [self.path / name for name in (*_FOLDERS, *_FILES)]
+        alone = set(self.path.iterdir()) <= {*own, *self.path.glob("*.toml")}
+        for path in (*own, *self.path.glob("logs/*"), *[self.path] * alone):
+            with suppress(FileNotFoundError, PermissionError):  # only a file's owner can
+                if (mode := path.stat().st_mode) & 0o077:
+                    path.chmod(mode & 0o700)
+
+    @property
+    def database(self) -> Path:
+        return self.path / "roundhouse.db"
+
+    @property
+    def closed(self) -> Path:
+        """An empty file that says that every request needs a key. It outlasts the keys, and the database."""
+        return self.path / "closed"
+
+    @property
+    def aliases(self) -> Path:
+        """For a blob that may be named by another hash: a file of that name, with its SHA-256 once that is known."""
+        return self.blobs / "aliases"
 
     @property
     def blobs(self) -> Path:

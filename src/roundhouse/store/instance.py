@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from filelock import BaseFileLock
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import blobs, locks
+from roundhouse.store import locks
 from roundhouse.store.database import Database
 
 Claims = Mapping[str, tuple[str, int]]
@@ -31,12 +30,17 @@ class NameRecord:
     versions: tuple[Version, ...]  # oldest first
     settings: Mapping[str, Any]
     split: float | None = None  # the share of traffic that the last version gets, while the one before has the rest
-    declared: str | None = None  # what the config file last said about this name
+    declared: Mapping[str, Any] | None = None  # what the command line or the config file last said about this name
+    undone: tuple[Version, ...] = ()  # rolled back, or dropped from a split; the latest last
 
     @property
     def serving(self) -> tuple[Version, ...]:
         """The versions that get traffic: one, or two during a split, the newer last."""
         return self.versions[-1 if self.split is None else -2 :]
+
+    @property
+    def kept(self) -> tuple[Version, ...]:
+        return (*self.versions, *self.undone)
 
 
 class Instance:
@@ -64,29 +68,12 @@ class Instance:
         with self.database.transaction():
             query("DELETE FROM names WHERE instance = ? AND name = ?", self.name, name)
             if record:
-                settings = json.dumps(record.settings)
-                query(
-                    "INSERT INTO names VALUES (?, ?, ?, ?, ?)", self.name, name, settings, record.split, record.declared
-                )
-                for position, each in enumerate(record.versions):
-                    row = (position, each.spec.to_json(), each.source, each.adapter, each.created)
-                    query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
-
-    @contextmanager
-    def holding(self, spec: ModelSpec) -> Iterator[None]:
-        """Keep a version's files from being collected until a name refers to it."""
-        rows: list[tuple[int]] = []
-        with self.database.transaction(durable=False):
-            for files in (spec.files, spec.adapter or {}):
-                blobs.locate(self.database.home, files)
-                for digest in files.values():
-                    rows += self.database.query("INSERT INTO holds VALUES (?, ?) RETURNING rowid", self.name, digest)
-        try:
-            yield
-        finally:
-            with self.database.transaction(durable=False):
-                for (row,) in rows:
-                    self.database.query("DELETE FROM holds WHERE rowid = ?", row)
+                settings, declared = json.dumps(record.settings), record.declared and json.dumps(record.declared)
+                query("INSERT INTO names VALUES (?, ?, ?, ?, ?)", self.name, name, settings, record.split, declared)
+                for position, each in enumerate(record.kept):
+                    undone = position >= len(record.versions)
+                    row = (position, each.spec.to_json(), each.source, each.adapter, each.created, undone)
+                    query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
 
     def others_claims(self) -> Claims:
         rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)
@@ -101,7 +88,6 @@ class Instance:
 
     def _forget_claims(self) -> None:
         with self.database.transaction(durable=False):
-            self.database.query("DELETE FROM holds WHERE instance = ?", self.name)
             self.reserve({})
 
 
@@ -113,11 +99,15 @@ def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
             "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", instance
         ):
             rows = query(
-                "SELECT spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? ORDER BY position",
+                "SELECT undone, spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? "
+                "ORDER BY position",
                 *(instance, name),
             )
-            versions = tuple(Version(ModelSpec(**json.loads(spec)), *rest) for spec, *rest in rows)
-            records[name] = NameRecord(versions, json.loads(settings), split, declared)
+            versions, undone = (
+                tuple(Version(ModelSpec(**json.loads(spec)), *rest) for mark, spec, *rest in rows if mark == wanted)
+                for wanted in (False, True)
+            )
+            records[name] = NameRecord(versions, json.loads(settings), split, declared and json.loads(declared), undone)
         return records
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.files import flush, replacing
 from roundhouse.store.database import Database
 
 Role = Literal["inference", "admin"]
@@ -33,6 +34,7 @@ def create(database: Database, name: str, role: Role, rate: int | None) -> str:
         raise InvalidRequest("A key's name has up to 64 letters, digits, dots, dashes and @.", "name")
     check_whole("rate", rate, 1, 10**7)
     secret = f"rh-{secrets.token_urlsafe(32)}"
+    _close(database)
     try:
         database.query(
             "INSERT INTO keys VALUES (?, ?, ?, ?, ?)", name, fingerprint(secret), role, rate, int(time.time())
@@ -47,5 +49,19 @@ def read(database: Database) -> list[Key]:
 
 
 def revoke(database: Database, name: str) -> None:
-    if not database.query("DELETE FROM keys WHERE name = ? RETURNING name", name):
-        raise InvalidRequest(f"There is no key named {name}.", "name")
+    with database.transaction():
+        if not database.query("DELETE FROM keys WHERE name = ? RETURNING name", name):
+            raise InvalidRequest(f"There is no key named {name}.", "name")
+        _close(database)
+
+
+def open_home(database: Database) -> None:
+    if left := read(database):
+        raise InvalidRequest(f"Revoke every key first. There is: {', '.join(key.name for key in left[:20])}.")
+    database.home.closed.unlink(missing_ok=True)
+    flush(database.home.path)
+
+
+def _close(database: Database) -> None:
+    with replacing(database.home.closed):
+        pass

@@ -8,6 +8,7 @@ from pathlib import Path
 from roundhouse.core import limits
 from roundhouse.core.diffusion import INDEX, is_xl
 from roundhouse.core.errors import ModelError
+from roundhouse.core.spec import TEXT_MODULE_CONFIGS, TOOL_TEMPLATE
 from roundhouse.store.kinds import RWKV, engine_for, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -15,14 +16,15 @@ PROVENANCE = "roundhouse.json"
 SINGLE_FILES = (".gguf", ".onnx", ".pth")
 WEIGHTS = (".safetensors", *SINGLE_FILES)
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+ADAPTER_FILES = (ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
+_TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE)
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", *_TEMPLATE)
 _OTHER_SETTINGS = (
     *("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "normalizer.json", "chat_template.json"),
     *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tokenizer.model", "source.spm", "target.spm"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("modules.json", *TEXT_MODULE_CONFIGS, "config_sentence_transformers.json"),
 )
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
@@ -32,7 +34,7 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     if INDEX in present:
         return diffusion_files(source, present, fetch)
     whole = "model.safetensors" in present or _INDEX in present
-    if ADAPTER_CONFIG in present and not whole:
+    if ADAPTER_CONFIG in present:
         if _ADAPTER_WEIGHTS not in present:
             raise ModelError(
                 f"{source} has no {_ADAPTER_WEIGHTS}. Pickled weights are not loaded, since they can run code."
@@ -58,6 +60,16 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
         steps = (name for name in present if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name))
         names += sorted(steps) if "modules.json" in present else []
     return [*names, *(["model.safetensors"] if "model.safetensors" in present else _shards(source, present, fetch))]
+
+
+def folder_files(source: str, folder: Path) -> list[str]:
+    """An adapter that lies beside whole weights is for those. In a repository, `transformers` takes it to be for the
+    base that it names."""
+    present = list_folder(folder)
+    names = model_files(source, present, folder.joinpath)
+    if ADAPTER_CONFIG in names and "config.json" in present and present & {"model.safetensors", _INDEX}:
+        return [*ADAPTER_FILES, *model_files(source, present - {ADAPTER_CONFIG}, folder.joinpath)]
+    return names
 
 
 def diffusion_configs(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:

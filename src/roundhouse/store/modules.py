@@ -10,6 +10,7 @@ from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.store import blobs
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.layout import all_files
 
 REFERENCE = re.compile(r"(?P<name>\w[\w.-]{0,99})(?:==(?P<version>\w[\w.+!-]{0,63}))?", re.ASCII)
@@ -24,16 +25,16 @@ class Installed:
     created: int
 
 
-def store_folder(database: Database, folder: Path, report: Report) -> dict[str, str]:
+def store_folder(hold: Hold, folder: Path, report: Report) -> dict[str, str]:
     """The files' names begin with the folder's own, since a module may import itself by it."""
     if not (folder / "module.py").is_file():
         raise ModelError(f"{folder} is not a folder with a module.py.")
     package = folder.resolve().name
-    return {f"{package}/{name}": blobs.add(database.home, folder / name, report) for name in all_files(folder)}
+    return {f"{package}/{name}": blobs.add(hold, folder / name, report) for name in all_files(folder)}
 
 
 def install(database: Database, name: str, version: str, summary: str, files: dict[str, str]) -> Installed:
-    """Installing a version again replaces it. What already serves keeps the files that it has."""
+    """A version never changes, so installing it again needs the same files."""
     if not REFERENCE.fullmatch(f"{name}=={version}"):
         raise InvalidRequest(
             f"{name!r:.110} and {version!r:.70} cannot be a module's name and version: use letters, digits, dots, "
@@ -41,9 +42,20 @@ def install(database: Database, name: str, version: str, summary: str, files: di
         )
     now = int(time.time())
     with database.transaction():
-        blobs.locate(database.home, files)
-        database.query("REPLACE INTO modules VALUES (?, ?, ?, ?, ?)", name, version, summary, json.dumps(files), now)
+        for known in (each for each in read(database) if (each.name, each.version) == (name, version)):
+            if differing := sorted(path for path, _ in _contents(known.files) ^ _contents(files)):
+                raise InvalidRequest(
+                    f"{name}=={version} is installed already, and differs from this folder in {differing[0]}. "
+                    f"Give the module a new version, or first run: roundhouse uninstall {name}=={version}"
+                )
+            return known
+        database.query("INSERT INTO modules VALUES (?, ?, ?, ?, ?)", name, version, summary, json.dumps(files), now)
     return Installed(name, version, summary, files, now)
+
+
+def _contents(files: dict[str, str]) -> set[tuple[str, str]]:
+    """Whatever the folder was called."""
+    return {(name.partition("/")[2], digest) for name, digest in files.items()}
 
 
 def read(database: Database) -> list[Installed]:

@@ -9,21 +9,17 @@ from roundhouse.core.errors import NotFound
 from roundhouse.store.database import Database
 
 _FRESH = "id = ? AND owner = ? AND created > ?"
+_DROP = "DELETE FROM responses WHERE rowid IN (SELECT rowid FROM responses {} LIMIT 64)"
 
 
 def add(database: Database, owner: str, response: dict[str, Any], messages: list[Any]) -> None:
     texts, now = (json.dumps(response), json.dumps(messages)), int(time.time())
     with database.transaction(durable=False):
-        [(last, total)] = database.query("SELECT max(rowid), total FROM responses")
-        total = (total or 0) + sum(map(len, texts))  # of all that were ever stored, so that none need be added up
+        [(before,)] = database.query("SELECT max(total) FROM responses WHERE owner = ?", owner)
+        total = (before or 0) + sum(map(len, texts))  # of all that its owner ever stored, so that none need be added up
         database.query("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?)", response["id"], owner, now, total, *texts)
-        for row, created, before in database.query(
-            "SELECT rowid, created, total FROM responses ORDER BY rowid LIMIT 64"
-        ):
-            if row <= (last or 0) and (
-                created <= now - limits.RESPONSE_SECONDS or before < total - limits.RESPONSE_BYTES
-            ):
-                database.query("DELETE FROM responses WHERE rowid = ?", row)
+        database.query(_DROP.format("WHERE owner = ? AND total < ?"), owner, total - limits.RESPONSE_BYTES)
+        database.query(_DROP.format("ORDER BY rowid") + " AND created <= ?", now - limits.RESPONSE_SECONDS)
 
 
 def find(database: Database, owner: str, identity: str, field: str) -> tuple[dict[str, Any], list[Any]]:

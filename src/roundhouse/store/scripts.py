@@ -4,17 +4,33 @@ The code is only parsed here. The rest of its folder, which may be anyone's whol
 """
 
 import ast
+import json
 import os
 import re
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
+from roundhouse.core.files import walk
 
 
-def script_files(script: Path) -> list[str]:
+def files_of(script: Path) -> list[str]:
+    """In a process of its own: in Python 3.11, `ast.parse` can break a parse in another thread, and in every
+    version code that is nested deeply enough can crash it."""
+    command = [sys.executable, "-P", "-m", __name__, str(script)]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if result.returncode:
+        raise ModelError(f"{script} cannot be parsed: that ended with status {result.returncode}.")
+    if isinstance(answer := json.loads(result.stdout), str):
+        raise ModelError(answer)
+    return list(answer)
+
+
+def _find_files(script: Path) -> list[str]:
     folder, found, known = script.parent, [script], {script}
     for path in found:  # which grows
         for each in _named_by(path, folder) if path.suffix == ".py" else _models_of(path, folder):
@@ -69,9 +85,7 @@ def _listed(node: ast.expr, folder: Path) -> Iterator[Path]:
                 f"The pipeline's files name {item.value!r:.200}, which is not in the folder of its script."
             )
         yield named
-        for root, folders, names in os.walk(named):
-            folders[:] = sorted(each for each in folders if not each.startswith((".", "__pycache__")))
-            yield from (Path(root, each) for each in sorted(names) if not each.startswith("."))
+        yield from walk(named, (".", "__pycache__")) if os.path.isdir(named) else ()
 
 
 def _models_of(path: Path, folder: Path) -> Iterator[Path]:
@@ -91,3 +105,10 @@ def _modules(base: Path, dotted: str) -> Iterator[Path]:
     for part in filter(None, dotted.split(".")):
         yield from (base / f"{part}.py", base / part / "__init__.py")
         base /= part
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_find_files(Path(sys.argv[1]))))
+    except (ModelError, OSError) as error:
+        print(json.dumps(str(error)))

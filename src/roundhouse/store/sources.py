@@ -17,18 +17,20 @@ from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import DRAFT
 from roundhouse.store import blobs, modules
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.kinds import engine_for
 from roundhouse.store.layout import (
     ADAPTER_CONFIG,
+    ADAPTER_FILES,
     SINGLE_FILES,
     WEIGHTS,
     all_files,
     diffusion_configs,
+    folder_files,
     list_folder,
-    model_files,
     single_file,
 )
-from roundhouse.store.scripts import script_files
+from roundhouse.store.scripts import files_of
 
 _HUB_ID = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth|safetensors)))?"
@@ -84,6 +86,18 @@ def default_name(source: str) -> str:
     return path.stem if hub_id or path.is_file() else path.name
 
 
+def model_of(source: str) -> str:
+    """A source without its revision or version."""
+    if hub_id := _hub_id(source):
+        return hub_id[0].partition("@")[0]
+    return module["name"] if (module := modules.REFERENCE.fullmatch(source)) else source
+
+
+def can_change(source: str) -> bool:
+    """Whether it may give other files than before without being told to: what is on disk, or a module's name."""
+    return _is_local(source) or bool(modules.REFERENCE.fullmatch(source))
+
+
 def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
 
@@ -102,7 +116,7 @@ def _absolute(path: str) -> str:
 
 
 def resolve(
-    database: Database,
+    hold: Hold,
     source: str,
     adapter: str | None,
     report: Report,
@@ -115,22 +129,22 @@ def resolve(
     config: str | None = None,
 ) -> Resolved:
     """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
-    if not known and (other := _not_a_model(database, source, engine, report)):
+    hold.keep((known or {}).values())
+    if not known and (other := _not_a_model(hold, source, engine, report)):
         found = replace(other, adapter_source=adapter)
     else:
-        found = _model(
-            database, source, adapter, cache(partial(_store_whole, database, report=report, refresh=refresh)), known
-        )
-        paths = blobs.locate(database.home, found.files)
+        found = _model(hold, source, adapter, cache(partial(_store_whole, hold, report=report, refresh=refresh)), known)
+        paths = blobs.locate(hold.home, found.files)
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
     if config is not None or (CHECKPOINT in found.files and INDEX not in found.files):
-        found = replace(found, files=_with_configs(database, found, config, report))
+        found = replace(found, files=_with_configs(hold, found, config, report))
     if tokenizer is not None:
-        found = replace(found, files=_with_tokenizer(database, found, tokenizer, report))
+        found = replace(found, files=_with_tokenizer(hold, found, tokenizer, report))
     if draft is not None:
         if found.engine != "text":
             raise ModelError(f"Only the text engine takes a draft model, and {found.source} runs on {found.engine}.")
-        files = _store_whole(database, draft, report, refresh)
+        if ADAPTER_CONFIG in (files := _store_whole(hold, draft, report, refresh)):
+            raise ModelError(f"The draft model {draft} has an adapter, which a draft model cannot take.")
         found = replace(found, files=found.files | {DRAFT + name: digest for name, digest in files.items()})
     if found.adapter_source and found.engine != ("image" if LORA in (found.adapter or {}) else "text"):
         takes = {"text": "a PEFT adapter", "image": "a LoRA in one .safetensors file"}.get(found.engine)
@@ -141,10 +155,10 @@ def resolve(
     return found
 
 
-def _with_configs(database: Database, found: Resolved, config: str | None, report: Report) -> Files:
+def _with_configs(hold: Hold, found: Resolved, config: str | None, report: Report) -> Files:
     if CHECKPOINT not in found.files:
         raise ModelError(f"Only a diffusion model in one file takes a config, and {found.source} is not one.")
-    family = Header.read(blobs.path_of(database.home, found.files[CHECKPOINT]), found.source).family or "sd1"
+    family = Header.read(blobs.path_of(hold.home, found.files[CHECKPOINT]), found.source).family or "sd1"
     source = config or _CONFIGS[family]
     try:
         with _storing(source):
@@ -157,7 +171,7 @@ def _with_configs(database: Database, found: Resolved, config: str | None, repor
                 paths = {
                     name: folder / name for name in diffusion_configs(source, list_folder(folder), folder.joinpath)
                 }
-            files = {name: blobs.add(database.home, path, report) for name, path in paths.items()}
+            files = {name: blobs.add(hold, path, report) for name, path in paths.items()}
     except ModelError as error:
         raise ModelError(
             f"{found.source} needs the configs and tokenizer of {TITLES[family]}. The option config (model_config in a "
@@ -166,21 +180,22 @@ def _with_configs(database: Database, found: Resolved, config: str | None, repor
     return files | {CHECKPOINT: found.files[CHECKPOINT]}
 
 
-def _with_tokenizer(database: Database, found: Resolved, tokenizer: str, report: Report) -> Files:
+def _with_tokenizer(hold: Hold, found: Resolved, tokenizer: str, report: Report) -> Files:
     if found.engine != "text":
         raise ModelError(f"Only the text engine takes a tokenizer, and {found.source} runs on {found.engine}.")
     files = {name: digest for name, digest in found.files.items() if name != "tokenizer.json"}
     with _storing(tokenizer):
-        digest = blobs.add(database.home, Path(tokenizer).expanduser(), report)
+        digest = blobs.add(hold, Path(tokenizer).expanduser(), report)
     return files | {"tokenizer.json" if tokenizer.endswith(".json") else "tokenizer.txt": digest}
 
 
-def _not_a_model(database: Database, source: str, engine: str | None, report: Report) -> Resolved | None:
+def _not_a_model(hold: Hold, source: str, engine: str | None, report: Report) -> Resolved | None:
     """A server, a module, a pipeline, or a folder for another package's engine. No download is ever taken for code."""
     folder = Path(source).expanduser() if _is_local(source) else None
     if is_url(source):
         return Resolved(source, {}, engine=engine or "external", url=_checked_url(source))
-    if not folder and (installed := modules.matching(database, source)):
+    if not folder and (installed := modules.matching(hold.database, source)):
+        hold.keep(installed[-1].files.values())
         return Resolved(f"{installed[-1].name}=={installed[-1].version}", installed[-1].files, engine="module")
     if not folder:
         if source.endswith(".py") and "@" not in source:
@@ -190,17 +205,17 @@ def _not_a_model(database: Database, source: str, engine: str | None, report: Re
         return None
     with _storing(source):
         if folder.suffix == ".py" and folder.is_file() and engine in (None, "pipeline"):
-            files = {name: blobs.add(database.home, folder.parent / name, report) for name in script_files(folder)}
+            files = {name: blobs.add(hold, folder.parent / name, report) for name in files_of(folder)}
             return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
         # What has weights may be a download, whose code must never run unless an admin says that it is a module.
         is_module = (folder / "module.py").is_file() and not any(
             name in ("config.json", INDEX) or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
         )
         if engine == "module" or (is_module and not engine):
-            return Resolved(source, modules.store_folder(database, folder, report), engine="module")
+            return Resolved(source, modules.store_folder(hold, folder, report), engine="module")
         if engine and engine not in _BUILT_IN:
             paths = {name: folder / name for name in all_files(folder)} if folder.is_dir() else {folder.name: folder}
-            files = {name: blobs.add(database.home, path, report) for name, path in paths.items()}
+            files = {name: blobs.add(hold, path, report) for name, path in paths.items()}
             return Resolved(source, files, engine=engine)
     return None
 
@@ -221,13 +236,18 @@ def _checked_url(source: str) -> str:
 
 
 def _model(
-    database: Database, source: str, adapter: str | None, store: Callable[[str], Files], known: Files | None
+    hold: Hold, source: str, adapter: str | None, store: Callable[[str], Files], known: Files | None
 ) -> Resolved:
     files = known or store(source)
     if LORA in files:
         raise ModelError(f"{source} is a LoRA. Give its base as the source, and it as the adapter.")
+    if ADAPTER_CONFIG in files and "config.json" in files:
+        if adapter not in (None, source):
+            raise ModelError(f"{source} has an adapter of its own beside its weights, and a model takes only one.")
+        whole = {name: digest for name, digest in files.items() if name not in ADAPTER_FILES}
+        return Resolved(source, whole, source, {name: files[name] for name in ADAPTER_FILES})
     if ADAPTER_CONFIG in files:
-        base = _named_base(database, files)
+        base = _named_base(hold, files)
         if adapter or not base:
             raise ModelError(f"{source} is an adapter. Give its base as the source, and it as the adapter.")
         source, adapter, files = base, source, store(base)
@@ -235,12 +255,13 @@ def _model(
         raise ModelError(f"The base of {adapter}, {source}, is an adapter itself.")
     if adapter is None:
         return Resolved(source, files)
-    adapter_files = store(adapter)
+    if ADAPTER_CONFIG in (adapter_files := store(adapter)) and "config.json" in adapter_files:
+        adapter_files = {name: adapter_files[name] for name in ADAPTER_FILES}
     if LORA in adapter_files or all(name.endswith(".pth") for name in adapter_files):  # or RWKV's tuned state
         return Resolved(source, files, adapter, adapter_files)
     if ADAPTER_CONFIG not in adapter_files:
         raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter; nor is it a LoRA's file.")
-    if (base := _named_base(database, adapter_files)) and _is_another(database, base, source, files):
+    if (base := _named_base(hold, adapter_files)) and _is_another(hold, base, source, files):
         raise ModelError(f"The adapter is for another base: its {ADAPTER_CONFIG} names {base}, not {source}.")
     return Resolved(source, files, adapter, adapter_files)
 
@@ -262,15 +283,18 @@ def commit_of(database: Database, files: Mapping[str, str]) -> str | None:
     return next((commit for pulled, commit in rows if json.loads(pulled) == without_draft(files)), None)
 
 
-def _named_base(database: Database, files: Files) -> str | None:
+def _named_base(hold: Hold, files: Files) -> str | None:
     try:
-        base = json.loads(blobs.locate(database.home, files)[ADAPTER_CONFIG].read_bytes())["base_model_name_or_path"]
+        config = json.loads(blobs.locate(hold.home, files)[ADAPTER_CONFIG].read_bytes())
+        base, revision = config["base_model_name_or_path"], config.get("revision")
     except (ValueError, KeyError, TypeError, RecursionError):
         return None  # the engine says what is wrong with the file
-    return base if isinstance(base, str) else None
+    if not isinstance(base, str):
+        return None
+    return f"{base}@{revision}" if revision not in (None, "", "main") and _hub_id(base) and "@" not in base else base
 
 
-def _is_another(database: Database, named: str, source: str, files: Files) -> bool:
+def _is_another(hold: Hold, named: str, source: str, files: Files) -> bool:
     """Whether it is certain that `named` is not this base. Otherwise only the tensors' shapes can tell."""
     if named == source:
         return False
@@ -279,21 +303,19 @@ def _is_another(database: Database, named: str, source: str, files: Files) -> bo
         return False  # the same model, perhaps from a mirror
     weights = {digest for name, digest in without_draft(files).items() if name.endswith((".safetensors", ".pth"))}
     if os.path.isfile(named):
-        known = {blobs.digest(database.home, Path(named))}
+        known = {blobs.digest(hold.home, Path(named))}
     elif _is_local(named):
-        known = {blobs.digest(database.home, path) for path in Path(named).expanduser().glob("model*.safetensors")}
+        known = {blobs.digest(hold.home, path) for path in Path(named).expanduser().glob("model*.safetensors")}
     else:
-        known = set((_pulled(database, named) or {}).values())
+        known = set((_pulled(hold, named) or {}).values())
     return not weights <= known if known else bool(theirs and ours)
 
 
-def _store_whole(database: Database, source: str, report: Report, refresh: bool) -> Files:
-    files = _store(database, source, report, refresh)
-    if not all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
-        files = _store(database, source, report, False)  # a collection ran meanwhile, and nothing held them yet
+def _store_whole(hold: Hold, source: str, report: Report, refresh: bool) -> Files:
+    files = _store(hold, source, report, refresh)
     if len(files) == 1 and next(iter(files)).endswith(".safetensors"):
         [digest] = files.values()
-        return {_role_of(blobs.path_of(database.home, digest), source): digest}
+        return {_role_of(blobs.path_of(hold.home, digest), source): digest}
     return files
 
 
@@ -308,10 +330,10 @@ def _role_of(path: Path, source: str) -> str:
     return CHECKPOINT if header.family else LORA
 
 
-def _store(database: Database, source: str, report: Report, refresh: bool) -> Files:
+def _store(hold: Hold, source: str, report: Report, refresh: bool) -> Files:
     with _storing(source):
         if hub_id := _hub_id(source):
-            return (not refresh and _pulled(database, source)) or _pull(database, hub_id, report)
+            return (not refresh and _pulled(hold, source)) or _pull(hold, hub_id, report)
         if not _is_local(source):
             raise ModelError(
                 f"{source!r:.300} is neither a folder, a file, an installed module, a URL, "
@@ -319,9 +341,9 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
             )
         folder = Path(source).expanduser()
         if folder.is_dir():
-            names = model_files(source, list_folder(folder), folder.joinpath)
+            names = folder_files(source, folder)
         elif source.endswith(".safetensors"):
-            return {_role_of(folder, source): blobs.add(database.home, folder, report)}
+            return {_role_of(folder, source): blobs.add(hold, folder, report)}
         elif source.endswith((".ckpt", ".pt")):
             raise ModelError(f"{source} is pickled, and so could run code. Convert it to .safetensors.")
         elif source.endswith(SINGLE_FILES):
@@ -331,8 +353,8 @@ def _store(database: Database, source: str, report: Report, refresh: bool) -> Fi
                 f"{source} is a file, but not .gguf, .onnx, .pth, .safetensors or .py. Name the folder that holds "
                 "config.json and the safetensors files."
             )
-        wait = ADAPTER_CONFIG not in names
-        return {name: blobs.add(database.home, folder / name, report, wait=wait) for name in names}
+        wait = ADAPTER_CONFIG not in names or "config.json" in names
+        return {name: blobs.add(hold, folder / name, report, wait=wait) for name in names}
 
 
 @contextmanager
@@ -351,26 +373,24 @@ def _is_local(source: str) -> bool:
     return os.path.exists(os.path.expanduser(source))
 
 
-def _pull(database: Database, hub_id: re.Match[str], report: Report) -> Files:
+def _pull(hold: Hold, hub_id: re.Match[str], report: Report) -> Files:
     from roundhouse.store import hub  # slow to import
 
-    got = hub.download(hub_id["repository"], hub_id["file"], hub_id["revision"], report)
-    commit, revision = got.commit, got.commit if got.ours else None
-    files = {name: blobs.add_from_hub(database.home, path, report) for name, path in got.paths.items()}
-    with database.transaction():
-        for old_files, old_revision in database.query("SELECT files, revision FROM pulls WHERE source = ?", hub_id[0]):
-            if json.loads(old_files) == files:
-                revision = revision or old_revision
-            elif old_revision:  # keep it known, so that it can be removed once no version uses it
-                pinned = f"{hub_id[0].partition('@')[0]}@{old_revision}"
-                database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", pinned, old_files, old_revision, old_revision)
-        database.query("REPLACE INTO pulls VALUES (?, ?, ?, ?)", hub_id[0], json.dumps(files), revision, commit)
+    files, commit = hub.pull(hold, hub_id["repository"], hub_id["file"], hub_id["revision"], report)
+    query = hold.database.query
+    with hold.database.transaction():
+        for old_files, old_commit in query("SELECT files, commit_hash FROM pulls WHERE source = ?", hub_id[0]):
+            if old_commit and old_commit != commit:  # versions may still have it
+                pinned = f"{hub_id[0].partition('@')[0]}@{old_commit}"
+                query("REPLACE INTO pulls VALUES (?, ?, ?)", pinned, old_files, old_commit)
+        query("REPLACE INTO pulls VALUES (?, ?, ?)", hub_id[0], json.dumps(files), commit)
     return files
 
 
-def _pulled(database: Database, source: str) -> Files | None:
-    for (text,) in database.query("SELECT files FROM pulls WHERE source = ?", source):
+def _pulled(hold: Hold, source: str) -> Files | None:
+    for (text,) in hold.database.query("SELECT files FROM pulls WHERE source = ?", source):
         files: Files = json.loads(text)
-        if all(blobs.path_of(database.home, digest).exists() for digest in files.values()):
+        hold.keep(files.values())
+        if all(blobs.is_intact(hold.home, digest) for digest in files.values()):
             return files
     return None

@@ -2,31 +2,28 @@
 
 import hashlib
 import json
-import secrets
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from roundhouse.core.files import new_folder
 from roundhouse.store import blobs
 from roundhouse.store.home import Home
 
 
 def folder_of(home: Home, files: Mapping[str, str]) -> Path:
     listing = json.dumps(files, sort_keys=True)
-    tree = home.cache / "trees" / hashlib.sha256(listing.encode()).hexdigest()[:24]
+    # A blob that was mended is a new file, to which an earlier folder does not link.
+    inodes = [path.stat().st_ino for _, path in sorted(blobs.verified(home, files).items())]
+    tree = home.cache / "trees" / hashlib.sha256(f"{listing}{inodes}".encode()).hexdigest()[:24]
     if not tree.exists():
-        draft = tree.with_name(f"{tree.name}.{secrets.token_hex(4)}")
         try:
-            draft.mkdir(parents=True)
-            (draft / "listing.json").write_text(listing)
-            # Code may write to its own files, which through a link would change the stored ones.
-            blobs.link_into(home, files, draft / "files", copy=any(name.endswith(".py") for name in files))
-            draft.rename(tree)
+            with new_folder(tree) as draft:
+                (draft / "listing.json").write_text(listing)
+                # Code may write to its own files, which through a link would change the stored ones.
+                blobs.link_into(home, files, draft / "files", copy=any(name.endswith(".py") for name in files))
         except OSError:
             if not tree.exists():  # otherwise another worker was first
                 raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     return tree / "files"
 
 

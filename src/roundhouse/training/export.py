@@ -29,7 +29,7 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
                     for name, digest in {**without_draft(spec.files), **spec.adapter}.items()
                     if ".safetensors" not in name and name not in ("config.json", ADAPTER_CONFIG)
                 }
-            for name, path in blobs.locate(home, files).items():
+            for name, path in blobs.verified(home, files).items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, draft / name)
     except OSError as error:

@@ -12,7 +12,7 @@ from roundhouse.core.requests import Generate, Request, Sampling, Score
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.fleet import Fleet
 from roundhouse.pool.tickets import Lease, Ticket
-from roundhouse.training.data.examples import Example
+from roundhouse.training.data.examples import Example, unweighted
 from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
 
 T = TypeVar("T")
@@ -109,7 +109,9 @@ def _scoring(example: Example) -> Callable[[Lease], Awaitable[Any]]:
 def _sampling(messages: Sequence[Any]) -> Callable[[Lease], Awaitable[Any]]:
     async def sample(lease: Lease) -> str:
         greedy = Sampling(temperature=0)
-        request = Generate(messages[:-1], max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter)
+        request = Generate(
+            unweighted(messages[:-1]), max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter
+        )
         return "".join(event.text for event in await _events(lease, request) if isinstance(event, Delta))
 
     return sample

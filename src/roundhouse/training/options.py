@@ -17,6 +17,7 @@ class Options:
     answer_column: str | None = None
     system_column: str | None = None
     text_column: str | None = None
+    ignore_columns: Sequence[str] = ()
     sheet: str | None = None
     encoding: str | None = None
     skip_invalid: bool = False
@@ -55,6 +56,9 @@ class Options:
         for name in ("prompt_column", "answer_column", "system_column", "text_column", "sheet", "encoding", "trainer"):
             if getattr(self, name) is not None:
                 check_text(name, getattr(self, name))
+        check_list("ignore_columns", self.ignore_columns, 0, limits.DATASET_COLUMNS)
+        for name in self.ignore_columns:
+            check_text("ignore_columns", name)
         for name in ("skip_invalid", "gradient_checkpointing", "load_in_4bit", "force"):
             check_flag(name, getattr(self, name))
         for name, (least, most) in _WHOLE.items():

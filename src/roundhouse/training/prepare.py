@@ -35,7 +35,7 @@ _CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomput
 
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
-    options, paths = Options.read(order["options"]), blobs.locate(home, order["files"])
+    options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
     model, _ = open_model(paths, order["files"])
     if model.states(0) and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
@@ -70,7 +70,8 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     _write_lines(folder / "train.jsonl", map(asdict, segments))
     _write_lines(folder / "examples.jsonl", (example for example, _ in training))
     _write_lines(folder / "heldout.jsonl", held.values())
-    (folder / "chat_template.jinja").write_text(intake.chat.source, "utf-8")
+    with replacing(folder / "chat_template.jinja") as template:
+        template.write(intake.chat.source.encode())
 
     steps = math.ceil(len(segments) / options.batch_size)
     settled = _settle(options, model, steps, sorted(len(each.tokens) for each in segments))

@@ -41,7 +41,7 @@ def _count_tokens(dataset: Dataset, home: Path, files: Mapping[str, str], longes
     from roundhouse.store.home import Home
     from roundhouse.training.data.tokenized import tokenize
 
-    paths = blobs.locate(Home(home), files)
+    paths = blobs.verified(Home(home), files)
     model, _ = open_model(paths, files)
     examples = tokenize(dataset, open_intake(paths, model), min(longest, model.context))
     return sum(len(segment.tokens) for _, segments in examples for segment in segments)

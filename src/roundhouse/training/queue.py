@@ -4,19 +4,21 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from roundhouse.core import limits, machine
 from roundhouse.core.errors import InvalidRequest, NoRoom, NotFound, Overloaded, fit_to_show
+from roundhouse.core.files import flush_tree, make_folder
 from roundhouse.core.sizes import show_size
 from roundhouse.pool import budget
 from roundhouse.pool.budget import Need
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import read_labels
 from roundhouse.pool.tickets import Loan
+from roundhouse.store.holds import Hold
 from roundhouse.training import run
 from roundhouse.training.checkpoints import checkpoints_of
 from roundhouse.training.image.keys import flatten
@@ -67,19 +69,28 @@ class Queue:
             raise NotFound(f"There is no job {job!r:.80}.", "id")
         return self.jobs[job]
 
-    async def draft_kohya(self, config: Mapping[str, Any], root: Path, identity: str) -> Draft:
+    async def draft_kohya(self, config: Mapping[str, Any], root: Path, identity: str, hold: Hold) -> Draft:
         """Relative paths start at `root`."""
         if trainer := trainer_for(values := without_form(flatten(config))):
             return await self._script.draft(trainer, values, root, identity)
-        return await self._image.draft(values, root, identity)
+        return await self._image.draft(values, root, identity, hold)
 
-    async def submit(self, draft: Draft) -> Job:
-        """Each kind makes its own drafts."""
+    async def submit(self, make_draft: Callable[[Hold], Awaitable[Draft]]) -> Job:
+        """Each kind makes its own drafts. The base's files are held until the job's record refers to them."""
+        with Hold(self._pool.instance.database) as hold:
+            return await self._enqueue(await make_draft(hold))
+
+    async def _enqueue(self, draft: Draft) -> Job:
         if sum(job.open for job in self.jobs.values()) >= limits.OPEN_JOBS:
             raise Overloaded(f"The queue is full: it holds {limits.OPEN_JOBS} jobs.")
         job, folder = draft.job, self.store.folder(draft.job)
-        folder.mkdir(parents=True)
-        filling = asyncio.ensure_future(asyncio.to_thread(draft.fill, folder))
+
+        def fill() -> None:
+            make_folder(folder)
+            draft.fill(folder)
+            flush_tree(folder)
+
+        filling = asyncio.ensure_future(asyncio.to_thread(fill))
         try:
             await asyncio.shield(filling)
         except BaseException:  # also if the client hangs up, which does not stop the thread
@@ -130,6 +141,7 @@ class Queue:
                 await asyncio.wait(earlier)
             if not job.trained:
                 await self._train(job, kind, job.summary)
+                await asyncio.to_thread(flush_tree, self.store.folder(job))  # a script may not have
                 job.trained = True
             self._enter(job, "running", kind.last_phase)
             self._finish(job, "succeeded", await kind.conclude(job))

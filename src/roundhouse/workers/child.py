@@ -1,7 +1,6 @@
 """The inside of a worker process: it loads one engine and answers calls on its standard streams."""
 
 import asyncio
-import logging
 import os
 import sys
 import threading
@@ -14,7 +13,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from roundhouse.core import lifetime
+from roundhouse.core import lifetime, logs
 from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report, check_task
 from roundhouse.core.errors import ModelError
 from roundhouse.core.progress import reporting
@@ -60,7 +59,8 @@ class Child:
 
     def _plan(self, message: Plan) -> None:
         host = Host(
-            locate=partial(blobs.locate, self._home),
+            locate=partial(blobs.verified, self._home),
+            reread=partial(blobs.verified, self._home, reread=True),
             cache=self._home.cache,
             budget=message.budget,
             report=lambda progress: self._report(progress),
@@ -128,7 +128,7 @@ def main() -> None:
     lifetime.die_with_parent()
     lifetime.leave_stopping_to_parent()
     incoming, outgoing = lifetime.take_standard_streams()
-    logging.basicConfig(format="%(levelname)s %(message)s")
+    logs.start_in_worker()
     lifetime.run_loop(_serve(Home(Path(sys.argv[1])), incoming, outgoing))
 
 

@@ -19,7 +19,7 @@ from roundhouse.workers.link import Link
 from roundhouse.workers.nodes import Berth, Here
 from roundhouse.workers.wire import Grant, Load, Ping, Plan, Scoped
 
-Caller = Callable[[str, Request, int | None], Events]
+Forwarder = Callable[[str, Request, int | None], Events]
 
 _SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
 
@@ -35,7 +35,7 @@ class Worker:
     info: ModelInfo
     private_memory: int | None  # measured once it has loaded
 
-    def __init__(self, channel: Channel, berth: Berth, home: Home, call: Caller, hang_timeout: float) -> None:
+    def __init__(self, channel: Channel, berth: Berth, home: Home, call: Forwarder, hang_timeout: float) -> None:
         self._channel, self._berth, self._home = channel, berth, home
         self._hang_timeout, self._threads = hang_timeout, 0
         self._cause: Unavailable | None = None
@@ -49,7 +49,7 @@ class Worker:
         spec: ModelSpec,
         home: Home,
         budget: Mapping[str, int],
-        call: Caller = _no_other_models,
+        call: Forwarder = _no_other_models,
         hang_timeout: float = limits.HANG_SECONDS,
         replica: int = 0,
         cores: int | None = None,

@@ -27,12 +27,13 @@ from roundhouse.api.ollama.schema import (
     OllamaGenerate,
 )
 from roundhouse.api.streaming import Stream
-from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
+from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.events import Delta, Event, ToolCall, Usage
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
+from roundhouse.pool.changes import Change
 from roundhouse.pool.names import Name
-from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.pool import Pool
 from roundhouse.store import blobs
 
 _LINES = "application/x-ndjson"
@@ -52,17 +53,24 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         name, at, version = model.partition("@")
         return named(name) + at + version
 
+    def keep_alive(http: Request, model: str, seconds: float | None) -> None:
+        """Models are shared, so only an admin says how long they stay. Many clients send it with every request."""
+        if http.scope["caller"].admin:
+            pool.keep_alive(model, seconds)
+
     async def answer(http: Request, body: Generating, request: Any, key: str) -> Response:
         model, seconds = asked(body.model), body.seconds_alive()
         writer, request = OllamaWriter(body.model, key), replace(request, fits_answer=True)
-        return await converse(pool, http, model, request, writer, body.stream, lambda: pool.keep_alive(model, seconds))
+        return await converse(pool, http, model, request, writer, body.stream, lambda: keep_alive(http, model, seconds))
 
-    async def only_load(body: Asking, key: str) -> Response:
+    async def only_load(http: Request, body: Asking, key: str) -> Response:
         """A request with nothing in it loads or unloads its model."""
         model, seconds = named(body.model), body.seconds_alive()
+        if seconds == 0 and not http.scope["caller"].admin:
+            raise Forbidden("Only an admin key may unload a model.", "keep_alive")
         await asyncio.shield(pool.unload(model) if seconds == 0 else pool.load(model))
         if seconds != 0:
-            pool.keep_alive(model, seconds)
+            keep_alive(http, model, seconds)
         return reply(
             OllamaWriter(body.model, key).part("", "", [])
             | {"done": True, "done_reason": "unload" if seconds == 0 else "load"}
@@ -72,7 +80,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         model, seconds = asked(body.model), body.seconds_alive()
         async with AsyncExitStack() as resources:
             events, headers = await begin(pool, http, model, request, resources)
-            pool.keep_alive(model, seconds)
+            keep_alive(http, model, seconds)
             received: list[Any] = [event async for event in events]
         note(http, received[-1])
         return received[0].rows.tolist(), received[-1], headers
@@ -80,20 +88,23 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/api/chat")
     async def chat(request: Request) -> Response:
         body = validate(OllamaChat, await read_json(request))
-        return await (answer(request, body, body.request(), "message") if body.messages else only_load(body, "message"))
+        if not body.messages:
+            return await only_load(request, body, "message")
+        return await answer(request, body, body.request(), "message")
 
     @app.post("/api/generate")
     async def generate(request: Request) -> Response:
         body = validate(OllamaGenerate, await read_json(request))
         if not (body.prompt or body.images):
-            return await only_load(body, "response")
-        return await answer(request, body, body.request((await pool.info(asked(body.model))).chat), "response")
+            return await only_load(request, body, "response")
+        info = await pool.info(asked(body.model), caller=request.scope["caller"])
+        return await answer(request, body, body.request(info.chat), "response")
 
     @app.post("/api/embed")
     async def embed(request: Request) -> Response:
         body, began = validate(OllamaEmbed, await read_json(request)), time.monotonic_ns()
         if not body.input:
-            await only_load(body, "response")
+            await only_load(request, body, "response")
             return reply({"model": body.model, "embeddings": []})
         inputs = [body.input] if isinstance(body.input, str) else body.input
         rows, usage, headers = await vectors(
@@ -101,7 +112,13 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         )
         counts = {"prompt_eval_count": usage.prompt_tokens, "truncated_tokens": usage.truncated_tokens}
         return reply(
-            {"model": body.model, "embeddings": rows, "total_duration": time.monotonic_ns() - began, **counts}, headers
+            {
+                "model": body.model,
+                "embeddings": list(map(_unit, rows)),
+                "total_duration": time.monotonic_ns() - began,
+                **counts,
+            },
+            headers,
         )
 
     @app.post("/api/embeddings")
@@ -185,6 +202,11 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.get("/api/version")
     async def version() -> Response:
         return reply({"version": _VERSION})
+
+
+def _unit(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector) or 1
+    return vector if abs(length - 1) < 1e-6 else [each / length for each in vector]
 
 
 def _time(seconds: float) -> str:

@@ -18,13 +18,24 @@ from roundhouse.core.requests import Generate
 
 _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
     name: name
-    for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
+    for name in (
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "seed",
+        "stop",
+        "presence_penalty",
+        "frequency_penalty",
+        "repeat_last_n",
+    )
 }
 # These tune Ollama's runner, or the window that it would cut a prompt to.
 _RUNNER = (
     *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv"),
-    *("use_mmap", "use_mlock", "vocab_only", "repeat_last_n", "penalize_newline", "mirostat_eta", "mirostat_tau"),
+    *("use_mmap", "use_mlock", "vocab_only", "penalize_newline", "mirostat_eta", "mirostat_tau"),
 )
+_REPEAT_LAST_N = 64  # Ollama's default
 _OFF = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 
@@ -60,6 +71,8 @@ class Generating(Asking):
         check_keys("options", options, [*_OPTIONS, *_RUNNER, *_OFF])
         for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
             raise InvalidRequest(f"options.{key} is not implemented.", f"options.{key}")
+        if any(key in _OPTIONS and key.endswith("_penalty") for key in options):
+            options.setdefault("repeat_last_n", _REPEAT_LAST_N)
         fields = {_OPTIONS[key]: value for key, value in options.items() if key in _OPTIONS}
         fields = {
             key: value for key, value in fields.items() if not (key in ("max_tokens", "seed") and value in (-1, -2))

@@ -13,6 +13,7 @@ from roundhouse.api.openai.pages import page
 from roundhouse.bulk.attempts import Answer
 from roundhouse.bulk.batches import Batches
 from roundhouse.core import limits
+from roundhouse.core.callers import Caller
 from roundhouse.core.errors import InvalidRequest, TooLarge, fit_to_show
 from roundhouse.store import uploads
 from roundhouse.store.database import Database
@@ -39,7 +40,9 @@ def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
     async def create(request: Request) -> Response:
         body = validate(BatchBody, await read_json(request))
         upload = uploads.find(database, body.input_file_id, "input_file_id")
-        return reply(await batches.create(upload, body.model_dump(exclude={"input_file_id"})))
+        return reply(
+            await batches.create(upload, body.model_dump(exclude={"input_file_id"}), request.scope["caller"].owner)
+        )
 
     @app.get("/v1/batches")
     async def listing(request: Request) -> Response:
@@ -55,7 +58,7 @@ def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
         return reply(batch)
 
 
-async def execute(app: FastAPI, route: str, line: bytes) -> Answer:
+async def execute(app: FastAPI, caller: Caller, route: str, line: bytes) -> Answer:
     async def receive() -> Message:
         return {"type": "http.request", "body": json.dumps({**asked.body, "service_tier": "flex"}).encode()}
 
@@ -66,7 +69,8 @@ async def execute(app: FastAPI, route: str, line: bytes) -> Answer:
         if asked.url not in (None, route) or asked.body.get("stream"):
             raise InvalidRequest(f"Its url must be the batch's endpoint, {route}, and it cannot stream.")
         [endpoint] = [each.endpoint for each in app.routes if getattr(each, "path", None) == route]  # type: ignore[attr-defined]
-        response = await endpoint(Request({"type": "http", "headers": [], "named_headers": {}, "facts": {}}, receive))
+        scope = {"type": "http", "headers": [], "named_headers": {}, "facts": {}, "caller": caller}
+        response = await endpoint(Request(scope, receive))
         return response.status_code, json.loads(response.body)
     except Exception as error:
         return status_of(shown := fit_to_show(error)), error_body(shown)

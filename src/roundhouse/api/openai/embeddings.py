@@ -36,12 +36,20 @@ class EmbeddingsBody(EncoderBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
+    own_token_ids: bool = False
 
     def request(self) -> Embed:
         several = isinstance(self.input, list) and not (self.input and isinstance(self.input[0], int))
         inputs = [
             Tokens(each) if isinstance(each, list) else each for each in (self.input if several else [self.input])
         ]
+        if not self.own_token_ids and any(isinstance(each, Tokens) for each in inputs):
+            raise InvalidRequest(
+                "input has token ids, which clients make with OpenAI's tokenizer, not this model's. Send text: give "
+                "LangChain's OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this model's own, "
+                "set own_token_ids to true.",
+                "input",
+            )
         return Embed(inputs, self.dimensions, self.prompt_name, **self.options())
 
 

@@ -1,6 +1,7 @@
 """`/v1/fine_tuning/jobs`."""
 
 import time
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
@@ -63,7 +64,7 @@ def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
         data = {part: (uploads.path_of(database, each.id), each.filename) for part, each in files.items()}
         labels = body.model_dump(include={"model", "training_file", "validation_file", "metadata"})
         try:
-            draft = await queue.text.draft(body.model, body.suffix, data, options | body.options, labels)
+            draft = partial(queue.text.draft, body.model, body.suffix, data, options | body.options, labels)
             return JSONResponse(_job(await queue.submit(draft)))
         except ModelError as error:
             return error_response(error, 400)

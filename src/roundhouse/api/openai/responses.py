@@ -125,7 +125,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     database = pool.instance.database
 
     def owner(request: Request) -> str:
-        return str(request.scope["facts"].get("key", ""))
+        return str(request.scope["caller"].owner)
 
     @app.post("/v1/responses")
     async def create(request: Request) -> Response:

@@ -146,6 +146,7 @@ class Common(Body):
     penalty_decay: float | None = None
     global_penalty: bool | None = None
     temperature_last: bool | None = None
+    repeat_last_n: int | None = None
     cache_salt: str = ""
     top_k: int | None = None
     min_p: float | None = None
@@ -178,6 +179,7 @@ class Common(Body):
             seed=self.seed,
             penalty_decay=self.penalty_decay,
             global_penalty=self.global_penalty,
+            repeat_last_n=self.repeat_last_n,
             temperature_last=self.temperature_last,
         )
         stops = Stops(

@@ -101,7 +101,7 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "POST /admin/load": _change("Load a name now."),
         "POST /admin/unload": _change("Free a name's memory, once its requests have ended."),
         "POST /admin/split": _change("Move the share of requests that the newer version gets.", admin.Split, weight=1),
-        "POST /admin/rollback": _change("Go back one version."),
+        "POST /admin/rollback": _change("Go back one version, or to any that is kept.", admin.Rollback),
         "POST /admin/prune": Entry("Remove unused files, after cutting each history.", admin.Prune, {"keep": 3}),
     },
     "Fine-tuning": {

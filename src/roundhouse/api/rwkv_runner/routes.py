@@ -22,8 +22,9 @@ from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, Roundhou
 from roundhouse.core.requests import Generate
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
+from roundhouse.pool.changes import Change
 from roundhouse.pool.names import Name
-from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.pool import Pool
 
 NAME = "rwkv-runner"  # under which the switched model is known to the rest of the server
 FOR_INFERENCE = ("/v1/", "/chat/", "/completions", "/embeddings", "/engines/", "/models", "/status", "/dashboard/")
@@ -237,7 +238,7 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
         if not body.messages:
             raise InvalidRequest("messages not found")
         body.continue_final_message |= body.messages[-1].prefix and body.messages[-1].role == "assistant"
-        details, asked = (await pool.info(model)).details, body.request()
+        details, asked = (await pool.info(model, caller=request.scope["caller"])).details, body.request()
         if "rwkv" in details and not (asked.tools.offered or any(each.tool_calls for each in body.messages)):
             asked = body.as_completion(details).request()
         return await generate(request, model, body, asked, ChatReply)

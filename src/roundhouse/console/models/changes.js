@@ -21,8 +21,13 @@ export const unload = ({ name }) => change("unload", { name }, `Unloaded ${name}
 export function rollBack({ name, split, version, history: [earlier] }) {
   const text = split
     ? ["The version on trial is dropped, and ", chip(version), " gets every request again."]
-    : [chip(earlier.version), ` from ${ago(earlier.created)} serves again, and `, chip(version), " is dropped."];
+    : [chip(earlier.version), ` from ${ago(earlier.created)} serves again, and `, chip(version), " is kept."];
   confirm(`Roll back ${name}?`, text, "Roll back", () => change("rollback", { name }, `Rolled back ${name}.`));
+}
+
+export function restore({ name }, { version }) {
+  const act = () => change("rollback", { name, to: version }, `Restored a version of ${name}.`);
+  confirm(`Restore this version of ${name}?`, [chip(version), " gets every request again."], "Restore", act);
 }
 
 export function remove({ name }) {

@@ -4,7 +4,7 @@ import { h } from "../lib/dom.js";
 import { NONE, ago, count, duration, link, number, size, sum } from "../lib/format.js";
 import { server, tasksOf } from "../lib/server.js";
 import { badge, button, chip, facts, failure, iconButton, progress, table } from "../lib/widgets.js";
-import { load, openSource, remove, rollBack, splitControls, unload } from "./changes.js";
+import { load, openSource, remove, restore, rollBack, splitControls, unload } from "./changes.js";
 import { traffic } from "./traffic.js";
 
 const figure = (label, value) => h(".figure", h("small", label), h("span.number", value));
@@ -40,7 +40,7 @@ function actions(model, open, toggle) {
 }
 
 function details(model) {
-  const { name, history, settings, replicas } = model;
+  const { name, history, undone, settings, replicas } = model;
   const worker = ({ node, pid, state, requests }) =>
     h("div", `${pid ? `Process ${pid}` : "A process"}${node && server.cluster ? ` on ${node}` : ""}, ${state}`,
       requests > 0 && `, ${count(requests, "request")}`);
@@ -49,6 +49,8 @@ function details(model) {
   const earlier = (each) => [
     h("td.number", chip(each.version)), origin(each), h("td.number", ago(each.created)), h("td.number", compare(each)),
   ];
+  const restorable = (each) =>
+    [...earlier(each).slice(0, -1), h("td.number", button("quiet", () => restore(model, each), "Restore"))];
   const firstToken = traffic(name).firstToken;
   return h(".halves.details",
     facts({
@@ -66,6 +68,7 @@ function details(model) {
       history.length
         ? table(`Earlier versions of ${name}`, ["Earlier", "Source", "Made", ""], history.map(earlier))
         : h("small", "No earlier version. After a swap, the old one is kept here to roll back to."),
+      undone.length > 0 && table(`Undone versions of ${name}`, ["Undone", "Source", "Made", ""], undone.map(restorable)),
       h(".row.end", button("quiet danger", () => remove(model), "Remove"))));
 }
 

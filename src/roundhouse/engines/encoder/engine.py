@@ -15,7 +15,7 @@ from roundhouse.core.tasks import Classify, Embed, Pair, Rerank, Tokens
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.encoder.backend import Backend
 from roundhouse.engines.encoder.labels import Labeller
-from roundhouse.engines.encoder.recipe import Floats, Recipe, activation
+from roundhouse.engines.encoder.recipe import Floats, Recipe, sigmoid
 from roundhouse.engines.encoder.texts import Text
 from roundhouse.engines.lane import Lane
 from roundhouse.engines.pictures import read_picture
@@ -39,10 +39,6 @@ class EncoderEngine:
         if len(self._labeller.names) != self._width:
             raise config.wrong("id2label", f"the {self._width} labels that the weights have")
         reranks = output == "sequence" and self._width == 1
-        if reranks:
-            named = Config("config.json", config.get("sentence_transformers", {})).get("activation_fn")
-            named = recipe.settings.get("activation_fn", named or config.get("sbert_ce_default_activation_function"))
-            self._relevance = activation(named or "Sigmoid", "The model")
         self.info = backend.info(*["rerank"] * reranks, "classify")
 
     def run(self, request: Request) -> Events:
@@ -58,8 +54,8 @@ class EncoderEngine:
             raise InvalidRequest(f"dimensions is {request.dimensions}, but the model has {self._width}.", "dimensions")
         prompt = self._recipe.prompt(request.prompt_name)
         skip = 0 if self._recipe.pools_prompt else self._backend.texts.leading(prompt)
-        inputs = [prompt + each if isinstance(each, str) else each for each in request.inputs]
-        texts, vectors = await self._answer(inputs, "input", request, skip=skip)
+        task = request.prompt_name if request.prompt_name in ("query", "document") else None
+        texts, vectors = await self._answer(request.inputs, "input", request, skip=skip, prompt=prompt, task=task)
         if request.dimensions:
             vectors = [self._recipe.shortened(vector, request.dimensions) for vector in vectors]
         rows = np.array(vectors, "<f4")
@@ -67,10 +63,9 @@ class EncoderEngine:
         yield _usage(texts)
 
     async def _rerank(self, request: Rerank) -> Events:
-        query = self._recipe.prompt(None) + request.query
-        pairs = [Pair(query, each) for each in request.documents]
-        texts, logits = await self._answer(pairs, "documents", request, second=request.document_tokens)
-        yield Relevance(self._relevance(np.concatenate(logits)).tolist(), [text.truncated for text in texts])
+        pairs, prompt = [Pair(request.query, each) for each in request.documents], self._recipe.prompt(None)
+        texts, logits = await self._answer(pairs, "documents", request, prompt=prompt, second=request.document_tokens)
+        yield Relevance(sigmoid(np.concatenate(logits, dtype=np.float64)).tolist(), [text.truncated for text in texts])
         yield _usage(texts)
 
     async def _classify(self, request: Classify) -> Events:

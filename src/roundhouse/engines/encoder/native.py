@@ -37,7 +37,7 @@ class NativeEncoder:
         usual = int(stated) if isinstance(stated, int | float) and 0 < stated < 2**24 else 2**24
         context = min(recipe.longest or usual, model.positions.tokens - model.first_position)
         types = model.types.tokens if model.types else 0
-        self.texts = Texts(read_tokenizer(paths), context, model.words.tokens, types, recipe.lower)
+        self.texts = Texts(read_tokenizer(paths), context, model.words.tokens, types, recipe)
         self._rows = max(context, self.capacity)
         self._pages = self._rows // PAGE + items
         self._weights = PackedWeights(checkpoint, model.weights(), "i8" if strategy.endswith("i8") else None)
@@ -49,7 +49,7 @@ class NativeEncoder:
         host, model, weights = self._host, self._model, self._weights
         self._isa = choose()
         library = Library(self._isa, host.cache, host.report)
-        weights.open(host.cache, host.report)
+        weights.open(host)
         tape = Tape(weights, self._rows, self._pages, np.dtype(np.float32))
         x = tape.input(model.width)
         tape.finish(result := model.forward(tape, x))

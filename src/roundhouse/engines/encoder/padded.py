@@ -55,7 +55,7 @@ class PaddedEncoder:
             int(min(self._recipe.longest or tokenizer.model_max_length, positions)),
             config.vocab_size,
             types,
-            self._recipe.lower,
+            self._recipe,
         )
 
     def info(self, *tasks: str) -> ModelInfo:

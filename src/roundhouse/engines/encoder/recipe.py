@@ -4,11 +4,14 @@ import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.spec import TEXT_MODULE_CONFIGS
+from roundhouse.engines.encoder.template import TextTemplate
 from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.config import Config
 
@@ -25,8 +28,8 @@ POOLINGS: dict[str, Callable[[Floats, int], Floats]] = {  # of the rows from `sk
 _FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 
 
-def sigmoid(x: Floats) -> Floats:
-    return np.exp(-np.logaddexp(np.float32(0), -x))
+def sigmoid(x: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(-np.logaddexp(np.float32(0), -x)))
 
 
 def normalized(vector: Floats) -> Floats:
@@ -53,11 +56,14 @@ class Recipe:
 
     def __init__(self, paths: Mapping[str, Path], digests: Mapping[str, str], causal: bool) -> None:
         self._paths, self._digests = paths, digests
-        text = Config.load(paths, "sentence_bert_config.json")
-        for key in ("query_length", "document_length", "query_expansion", "processing_kwargs"):
-            text.only(key, {})
+        text = Config.load(paths, next((name for name in TEXT_MODULE_CONFIGS if name in paths), ""))
+        self.template = _read_modalities(text, paths)
         self.longest = text.count("max_seq_length") if text.get("max_seq_length") else None
+        self.tokenizer_config = Config.load(paths, "tokenizer_config.json")
         self.lower = text.flag("do_lower_case")
+        for key in (key for key, value in text.values.items() if value == {}):
+            text.get(key)
+        text.refuse_unread(["unpad_inputs", "backend", "cache_dir"])
         self.settings = settings = Config.load(paths, "config_sentence_transformers.json")
         settings.only("model_type", "SentenceTransformer", "CrossEncoder")
         self._prompts: dict[str, str] = settings.get("prompts", {})
@@ -74,6 +80,8 @@ class Recipe:
             elif kind == "Dense":
                 self._steps.append(self._dense(folder))
             elif kind == "Normalize":
+                for key in ("module_input_name", "module_output_name"):
+                    Config.load(paths, f"{folder}/config.json").only(key, "sentence_embedding")
                 self._steps.append(normalized)
             elif kind != "Dropout" and (kind, folder) != ("Transformer", ""):
                 raise ModelError(
@@ -107,6 +115,7 @@ class Recipe:
         if not self.modes or any(str(mode) not in POOLINGS for mode in self.modes):
             raise config.unsupported("pooling_mode")
         self.pools_prompt = config.flag("include_prompt", True)
+        config.refuse_unread(["word_embedding_dimension", "embedding_dimension"])
 
     def _dense(self, folder: str) -> Callable[[Floats], Floats]:
         config, name = Config.load(self._paths, f"{folder}/config.json", required=True), f"{folder}/model.safetensors"
@@ -117,6 +126,20 @@ class Recipe:
             raise ModelError(f"The model has no {name}. Pickled weights are not loaded, since they can run code.")
         weights = Checkpoint({"dense.safetensors": self._paths[name]}, {"dense.safetensors": self._digests[name]})
         return dense(weights, "linear", activation(config.get("activation_function", "Tanh"), config.name))
+
+
+def _read_modalities(config: Config, paths: Mapping[str, Path]) -> TextTemplate | None:
+    config.only("transformer_task", "feature-extraction", "sequence-classification")
+    config.only("module_output_name", "token_embeddings", "scores")
+    modalities = Config(f"{config.name}: modality_config", config.get("modality_config", {"text": {}}))
+    if not (kind := next((each for each in ("message", "text") if each in modalities.values), None)):
+        raise config.unsupported("modality_config")
+    chosen = Config(f"{modalities.name}.{kind}", modalities.get(kind, {}))
+    chosen.only("method", "forward")
+    chosen.only("method_output_name", "last_hidden_state", "logits")
+    chosen.only("format", "flat", "structured", "auto")
+    chosen.refuse_unread()
+    return TextTemplate(paths, chosen.get("format", "auto")) if kind == "message" else None
 
 
 def dense(weights: Checkpoint, name: str, then: Callable[[Floats], Floats] = lambda x: x) -> Callable[[Floats], Floats]:

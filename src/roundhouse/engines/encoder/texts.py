@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 import tokenizers
 
 from roundhouse.core.errors import ContextOverflow, InvalidRequest, ModelError
 from roundhouse.core.tasks import Pair, Tokens
+from roundhouse.engines.encoder.recipe import Recipe
 from roundhouse.engines.text.config import Config
 
 
@@ -31,7 +34,7 @@ def read_tokenizer(paths: Mapping[str, Path]) -> tokenizers.Tokenizer:
         raise ModelError("The model has neither tokenizer.json nor vocab.txt.")
     try:
         if name == "tokenizer.json":
-            return tokenizers.Tokenizer.from_str(paths[name].read_text("utf-8-sig"))
+            return _as_configured(tokenizers.Tokenizer.from_str(paths[name].read_text("utf-8-sig")), config)
         wordpiece = tokenizers.implementations.BertWordPieceTokenizer(
             str(paths[name]),
             lowercase=config.flag("do_lower_case", True),
@@ -45,12 +48,29 @@ def read_tokenizer(paths: Mapping[str, Path]) -> tokenizers.Tokenizer:
         raise ModelError(f"{name} cannot be read: {error}.") from None
 
 
+def _as_configured(tokenizer: tokenizers.Tokenizer, config: Config) -> tokenizers.Tokenizer:
+    """Where the two files disagree, `transformers` goes by the tokenizer's config."""
+    if isinstance(part := tokenizer.normalizer, tokenizers.normalizers.BertNormalizer):
+        part.lowercase = config.flag("do_lower_case", part.lowercase)
+        part.strip_accents = config.get("strip_accents", part.strip_accents)
+        part.handle_chinese_chars = config.flag("tokenize_chinese_chars", part.handle_chinese_chars)
+    if isinstance(splitter := tokenizer.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+        splitter.add_prefix_space = config.flag("add_prefix_space", splitter.add_prefix_space)
+    return tokenizer
+
+
 class Texts:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, context: int, vocabulary: int, types: int, lower: bool) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, context: int, vocabulary: int, types: int, recipe: Recipe
+    ) -> None:
         """A model with fewer than two `types` of token does not tell the halves of a pair apart."""
+        config, self._template = recipe.tokenizer_config, recipe.template
+        config.only("truncation_side", "left", "right")
+        self._cuts_start = config.get("truncation_side", (tokenizer.truncation or {}).get("direction")) == "left"
+        tokenizer.encode_special_tokens = config.flag("split_special_tokens")
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        if lower:
+        if recipe.lower:
             own = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *own])
         self._tokenizer, self.context, self._vocabulary, self._types = tokenizer, context, vocabulary, types
@@ -58,7 +78,7 @@ class Texts:
     def leading(self, prompt: str) -> int:
         """How many of a text's tokens its prompt makes, with the special ones before it."""
         encoding = self._tokenizer.encode(prompt)
-        return len(encoding) - sum(encoding.special_tokens_mask[-1:]) if prompt else 0
+        return len(encoding) - sum(encoding.special_tokens_mask[-1:]) if prompt and not self._template else 0
 
     def encode(
         self,
@@ -66,6 +86,8 @@ class Texts:
         field: str,
         keep: int | None,
         *,
+        prompt: str = "",
+        task: str | None = None,
         skip: int = 0,
         spans: bool = False,
         second: int | None = None,
@@ -75,10 +97,12 @@ class Texts:
         if isinstance(given, Tokens):
             self._check(given, field)
             ids, types = given.ids, given.types or [0] * len(given.ids)
+        elif self._template:
+            return self._encode_chat(given, field, keep, room, prompt, task, second)
         else:
             # Unlike `encode`, the batch form lets go of the GIL.
             [encoding] = self._tokenizer.encode_batch(
-                [(given.first, given.second) if isinstance(given, Pair) else given]
+                [(prompt + given.first, given.second) if isinstance(given, Pair) else prompt + given]
             )
             ids, types = encoding.ids, encoding.type_ids if self._types > 1 else [0] * len(encoding)
         if not ids:
@@ -88,22 +112,51 @@ class Texts:
         parts: Sequence[int | None] = [0] * len(ids) if isinstance(given, Tokens) else encoding.sequence_ids
         sizes = [parts.count(0), min(parts.count(1), second or len(parts))]
         if keep is None and sum(sizes) + parts.count(None) > room:
-            raise ContextOverflow(
-                f"{field} has {len(ids)} tokens, but the model reads {self.context}. Shorten it, or set truncate.",
-                field,
-            )
-        kept = _kept(parts, sizes, room, field)
+            raise self._overflow(field, len(ids))
+        if self._cuts_start:
+            kept = [len(parts) - 1 - index for index in reversed(_kept(parts[::-1], sizes, room, field))]
+        else:
+            kept = _kept(parts, sizes, room, field)
         offsets = encoding.offsets if spans else []
         places = [None if parts[index] is None else offsets[index] for index in kept] if spans else []
         return Text(
             [ids[index] for index in kept], [types[index] for index in kept], len(ids) - len(kept), skip, places
         )
 
+    def _encode_chat(
+        self,
+        given: str | Pair,
+        field: str,
+        keep: int | None,
+        room: int,
+        prompt: str,
+        task: str | None,
+        second: int | None,
+    ) -> Text:
+        """What is cut keeps the template's ending, where a model that pools its last token looks."""
+        assert self._template
+        if second:
+            raise InvalidRequest("A model with a chat template has no max_tokens_per_doc.", "max_tokens_per_doc")
+        texts = [self._template.render(given, prompt, task), *self._template.samples(given, prompt, task)]
+        ids, *samples = (each.ids for each in self._tokenizer.encode_batch(texts, add_special_tokens=False))
+        if not ids:
+            raise InvalidRequest(f"{field} is empty.", field)
+        if (excess := max(0, len(ids) - room)) and keep is None:
+            raise self._overflow(field, len(ids))
+        own = len(list(takewhile(bool, map(eq, *map(reversed, samples)))))
+        ending = room if self._cuts_start else min(room, own)
+        ids = ids[: room - ending] + ids[len(ids) - ending :] if excess else ids
+        return Text(ids, [0] * len(ids), excess)
+
+    def _overflow(self, field: str, size: int) -> ContextOverflow:
+        return ContextOverflow(
+            f"{field} has {size} tokens, but the model reads {self.context}. Shorten it, or set truncate.", field
+        )
+
     def _check(self, given: Tokens, field: str) -> None:
         if max(given.ids) >= self._vocabulary:
             raise InvalidRequest(
-                f"{field} has the token id {max(given.ids)}, but this model's ids end at {self._vocabulary - 1}. "
-                "Send text: some clients tokenise for OpenAI's models unless told not to.",
+                f"{field} has the token id {max(given.ids)}, but this model's ids end at {self._vocabulary - 1}.",
                 field,
             )
         if max(given.types or [0]) >= max(1, self._types):

@@ -39,7 +39,7 @@ class ExternalBlueprint:
         model = _choose(models, self._options.get("model"))
         context, tasks = model.get("max_model_len") or 0, ("generate", "embed", "rerank")
         info = ModelInfo("external", "its own", backend, context, True, "another server runs it", {}, tasks)
-        return Relay(upstream, model["id"], info)
+        return Relay(upstream, model, info)
 
 
 def _key(variable: object) -> str | None:

@@ -11,6 +11,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.external.gguf import read_metadata
 from roundhouse.engines.external.managed import Managed
 from roundhouse.engines.external.relay import Relay
+from roundhouse.engines.external.slots import Slots
 from roundhouse.engines.options import WORKER_BYTES, only_segment, read_options
 
 _USUAL_CONTEXT = 8192  # at most, unless an option says otherwise: llama-server takes the memory for all of it at once
@@ -31,6 +32,8 @@ class GgufBlueprint:
 
         self._host, self._segment = host, only_segment(spec, "cpu fp32") if spec.strategy else None
         self._context = options.count("context", min(size("context_length", 2048), _USUAL_CONTEXT))
+        self._slots = options.count("concurrency", 4, most=256)
+        self._logits = not str(architecture).startswith("qwen3")  # whose reranker gives the chance of "yes"
         pooling = size("pooling_type", 0)
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
         self._command = [
@@ -44,7 +47,7 @@ class GgufBlueprint:
                 "{port}",
             ),
             *("--threads", str(host.cores), "--ctx-size", str(self._context), "--kv-unified"),
-            *("--parallel", str(options.count("concurrency", 4, most=256)), "--no-webui", "--no-slots"),
+            *("--parallel", str(self._slots), "--no-webui", "--no-slots"),
             *("--cache-ram", "0"),  # or it keeps up to 8 GiB of old prompts, outside the budget
             *self._task_flags(),
         ]
@@ -73,7 +76,7 @@ class GgufBlueprint:
         strategy = segment.device if segment else "its own"
         reason, chat = "the file sets the precision", self._task == "generate"
         info = ModelInfo("gguf", strategy, "llama-server", self._context, chat, reason, {}, [self._task])
-        return Relay(self._server.upstream, model["id"], info, llama=True)
+        return Relay(self._server.upstream, model, info, Slots(self._slots), logits=self._logits)
 
 
 def find_program() -> str:

@@ -64,5 +64,6 @@ class Managed:
                 print(text, file=sys.stderr, flush=True)
         status = self._process.wait()
         if self._ready:  # the pool restarts a worker that has ended
-            print(f"{self._name} ended with status {status}.", *list(self._last)[-3:], file=sys.stderr, flush=True)
+            asserts = [line for line in self._last if "GGML_ASSERT" in line]  # its other lines may quote a request
+            print(f"{self._name} ended with status {status}.", *asserts, file=sys.stderr, flush=True)
             os._exit(status or 1)

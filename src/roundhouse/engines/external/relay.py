@@ -2,13 +2,14 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import math
 import secrets
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import asdict
 from typing import Any
 
@@ -30,6 +31,7 @@ from roundhouse.core.events import (
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.tasks import Embed, Rerank, Tokens
 from roundhouse.core.tools import is_json_object
+from roundhouse.engines.external.slots import Slots
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.engines.text.stops import compile_stops
 from roundhouse.engines.text.transcript import Transcript
@@ -38,10 +40,18 @@ Json = dict[str, Any]
 
 
 class Relay:
-    """`llama` says that the server is `llama-server`, which passes over the fields that it does not know."""
+    """With `slots`, the server is our own `llama-server`, which passes over the fields that it does not know.
 
-    def __init__(self, upstream: Upstream, model: str, info: ModelInfo, *, llama: bool = False) -> None:
-        self._upstream, self._model, self.info, self._llama = upstream, model, info, llama
+    `model` is its entry in that server's list. With `logits`, those are what it reranks by.
+    """
+
+    def __init__(
+        self, upstream: Upstream, model: Json, info: ModelInfo, slots: Slots | None = None, *, logits: bool = False
+    ) -> None:
+        self._upstream, self._model, self.info = upstream, model["id"], info
+        self._slots, self._llama = slots, slots is not None
+        self._kind, self._logits = model.get("owned_by"), logits
+        self._takes_salt = self._kind in ("vllm", "roundhouse")
 
     def run(self, request: Request) -> Events:
         if isinstance(request, Generate):
@@ -61,6 +71,8 @@ class Relay:
             del extras["truncate_prompt_tokens"]
         self._refuse(extras if self._llama else {})
         inputs = [each.ids if isinstance(each, Tokens) else each for each in request.inputs]
+        if self._kind == "roundhouse" and any(isinstance(each, Tokens) for each in request.inputs):
+            extras["own_token_ids"] = True
         answer = await self._upstream.post("embeddings", self._body(input=inputs, encoding_format="float", **extras))
         items = sorted(answer["data"], key=lambda each: each["index"])
         data = b"".join(struct.pack(f"<{len(each['embedding'])}f", *each["embedding"]) for each in items)
@@ -74,9 +86,10 @@ class Relay:
         body = self._body(query=request.query, documents=request.documents, **extras)
         answer = await self._upstream.post("rerank", body)
         items = sorted(answer["results"], key=lambda each: each["index"])
-        yield Relevance(
-            [each["relevance_score"] for each in items], [each.get("truncated_tokens", 0) for each in items]
-        )
+        scores = [each["relevance_score"] for each in items]
+        if self._logits or not all(0 <= each <= 1 for each in scores):
+            scores = [(1 + math.tanh(each / 2)) / 2 for each in scores]  # the sigmoid, which so cannot overflow
+        yield Relevance(scores, [each.get("truncated_tokens", 0) for each in items])
         yield _usage(answer.get("usage") or {})
 
     async def _generate(self, request: Generate) -> Events:
@@ -100,10 +113,11 @@ class Relay:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         firsts = [task.result() for task in tasks[:: request.n]]  # each prompt counts once
+        shared = request.cache_owner and not (self._slots or self._takes_salt)  # so a hit may be another key's prompt
         yield Usage(
             prompt_tokens=sum(each.prompt_tokens for each in firsts),
             completion_tokens=sum(task.result().completion_tokens for task in tasks),
-            cached_tokens=sum(each.cached_tokens for each in firsts),
+            cached_tokens=0 if shared else sum(each.cached_tokens for each in firsts),
             truncated_tokens=sum(each.truncated_tokens for each in firsts),
         )
 
@@ -114,7 +128,7 @@ class Relay:
         timings: Json = {}
         calls = defaultdict[int, defaultdict[str, str]](lambda: defaultdict(str))
         try:
-            async with asyncio.timeout(request.stops.max_time), aclosing(self._upstream.stream(route, body)) as chunks:
+            async with asyncio.timeout(request.stops.max_time), aclosing(self._stream(request, route, body)) as chunks:
                 async for chunk in chunks:
                     if not pieces:
                         emit(Accepted())
@@ -160,6 +174,18 @@ class Relay:
         cached = timings.get("cache_n", 0)
         counted = Usage(cached + timings.get("prompt_n", 0), timings.get("predicted_n", pieces), cached, 0)
         return _usage(usage) if usage else counted
+
+    async def _stream(self, request: Generate, route: str, body: Json) -> AsyncGenerator[Json, None]:
+        async with AsyncExitStack() as held:
+            slot, owner = None, _salt(request)
+            if self._slots:
+                prompt = json.dumps(body.get("messages") or body["prompt"])
+                slot = await held.enter_async_context(self._slots.take(owner, prompt))
+                body = body | {"id_slot": slot.number, "cache_prompt": slot.owner == owner}
+            async for chunk in await held.enter_async_context(aclosing(self._upstream.stream(route, body))):
+                if slot:
+                    slot.owner = owner  # only now is what it held before surely gone
+                yield chunk
 
     def _generation(self, request: Generate, index: int) -> Json:
         stops, sampling = request.stops, asdict(request.sampling)
@@ -209,7 +235,8 @@ class Relay:
             fields["structured_outputs"] = {shape.kind: shape.value}
         if request.continue_final and not self._llama:  # which does so by itself
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        return fields | ({"cache_salt": request.cache_salt} if request.cache_salt and not self._llama else {})
+        salted = (request.cache_salt and not self._llama) or (request.cache_owner and self._takes_salt)
+        return fields | ({"cache_salt": _salt(request)} if salted else {})
 
     def _body(self, **fields: Any) -> Json:
         return {"model": self._model, **{name: value for name, value in fields.items() if value is not None}}
@@ -218,6 +245,11 @@ class Relay:
         for name, value in fields.items():
             if value:
                 raise InvalidRequest(f"The server that runs this model does not implement {name} here.", name)
+
+
+def _salt(request: Generate) -> str:
+    both = repr((request.cache_owner, request.cache_salt)).encode()
+    return hashlib.sha256(both).hexdigest() if request.cache_owner else request.cache_salt
 
 
 def _message(message: Mapping[str, Any]) -> Json:

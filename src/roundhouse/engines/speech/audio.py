@@ -32,20 +32,23 @@ def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, N
     packets = damaged = 0
     try:
         with av.open(io.BytesIO(data), "r", container_options=_READ, metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise InvalidRequest("The file has no sound.", "file")
-            resampler = _Resampler(rate)
-            for packets, packet in enumerate(container.demux(container.streams.audio[0]), 1):
+            streams = _streams_of(container)
+            starts = [float((each.start_time or 0) * (each.time_base or 0)) for each in streams]
+            tracks = {
+                each.index: _Track(rate, samples, round((start - min(starts)) * rate), len(streams))
+                for each, start in zip(streams, starts, strict=True)
+            }
+            for packets, packet in enumerate(container.demux(streams), 1):
                 try:
                     frames = packet.decode()
                 except av.InvalidDataError:  # many an MP3 ends with a tag that reads as a bad frame
                     damaged, frames = damaged + 1, []
-                samples.writelines(piece for frame in frames for piece in resampler.convert(frame))
-                if samples.tell() > 2 * rate * limits.AUDIO_SECONDS:
-                    raise InvalidRequest(f"The audio is longer than {limits.AUDIO_SECONDS} seconds.", "file")
+                for frame in frames:
+                    tracks[packet.stream.index].add(frame)
                 if packets % 2000 == 0:
                     yield None
-            samples.writelines(resampler.flush())
+            for track in tracks.values():
+                track.flush()
     except InvalidRequest:
         raise
     except (av.FFmpegError, ValueError) as error:
@@ -53,26 +56,67 @@ def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, N
         raise InvalidRequest(f"The file cannot be read as wav, mp3, m4a, ogg, webm or flac: {cause}.", "file") from None
     if damaged > max(2, packets // 100):
         raise InvalidRequest(f"The audio is damaged: {damaged} of its {packets} packets cannot be decoded.", "file")
-    if not samples.tell():
+    if not samples.seek(0, io.SEEK_END):
         raise InvalidRequest("The file has no sound.", "file")
 
 
-class _Resampler:
-    """Joined recordings change their rate or channels midway, which one of FFmpeg's resamplers refuses."""
+def _streams_of(container: Any) -> list[Any]:
+    """A recorder gives each speaker a track, and those are mixed. A film has one for each language."""
+    if not (streams := list(container.streams.audio)):
+        raise InvalidRequest("The file has no sound.", "file")
+    languages = sorted({each.language for each in streams} - {None, "und"})
+    if len(languages) > 1 or len(streams) > limits.AUDIO_TRACKS:
+        why = (
+            f"in the languages {', '.join(languages):.100}"
+            if len(languages) > 1
+            else f"and {limits.AUDIO_TRACKS} can be mixed"
+        )
+        raise InvalidRequest(
+            f"The file has {len(streams)} sound tracks, {why}. Send one: ffmpeg -i FILE -map 0:a:0 one.flac", "file"
+        )
+    return streams
 
-    def __init__(self, rate: int) -> None:
-        self._rate, self._form = rate, tuple[object, ...]()
-        self._inner: Any = None
 
-    def convert(self, frame: Any) -> Iterator[bytes]:
+class _Track:
+    """Adds one of `count` tracks to the samples, from the one at `position` on."""
+
+    def __init__(self, rate: int, samples: BinaryIO, position: int, count: int) -> None:
+        self._rate, self._samples, self._position, self._count = rate, samples, position, count
+        self._form = tuple[object, ...]()
+        self._resampler: Any = None
+        self._products = np.zeros((2, 2))  # of the two channels, over about the last second
+
+    def add(self, frame: Any) -> None:
+        # Joined recordings change their rate or channels midway, which one of FFmpeg's resamplers refuses.
         if (form := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._form:
-            yield from self.flush()
-            self._form, self._inner = form, av.AudioResampler("s16", "mono", self._rate)
+            self.flush()
+            layout = "mono" if frame.layout.nb_channels == 1 else "stereo"
+            self._form, self._resampler = form, av.AudioResampler("s16p", layout, self._rate)
         frame.pts = None
-        yield from (each.to_ndarray().tobytes() for each in self._inner.resample(frame))
+        for each in self._resampler.resample(frame):
+            self._write(each.to_ndarray())
 
-    def flush(self) -> Iterator[bytes]:
-        return (each.to_ndarray().tobytes() for each in (self._inner.resample(None) if self._form else ()))
+    def flush(self) -> None:
+        for each in self._resampler.resample(None) if self._form else ():
+            self._write(each.to_ndarray())
+
+    def _write(self, channels: NDArray[np.int16]) -> None:
+        if self._position > self._rate * limits.AUDIO_SECONDS:
+            raise InvalidRequest(f"The audio is longer than {limits.AUDIO_SECONDS} seconds.", "file")
+        sound = channels[0] if len(channels) == 1 else self._mono(channels.astype(np.float64))
+        if self._count > 1:
+            self._samples.seek(2 * self._position)
+            there = self._samples.read(2 * len(sound)).ljust(2 * len(sound), b"\0")
+            sound = np.frombuffer(there, np.int16) + np.trunc(sound / self._count)
+            self._samples.seek(2 * self._position)
+        self._samples.write(sound.astype(np.int16).tobytes())
+        self._position += len(sound)
+
+    def _mono(self, channels: NDArray[np.float64]) -> Any:
+        """A microphone that was wired wrongly gives opposite phases, whose sum is silence."""
+        self._products = self._products * np.exp(-channels.shape[1] / self._rate) + channels @ channels.T
+        opposite = self._products[0, 1] < -self._products.trace() / 4
+        return np.trunc((channels[0] - channels[1] if opposite else channels[0] + channels[1]) / 2)
 
 
 class _Pipe(list[bytes]):

@@ -3,17 +3,18 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
-from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.tools import Tool
-from roundhouse.engines.text.config import Config
 from roundhouse.engines.text.sandbox import Template
+from roundhouse.engines.text.templates import read_named_tokens, read_templates
 from roundhouse.engines.text.tokenizer import Tokenizer
-from roundhouse.engines.text.toolcalls import THINK, UNTHINK, for_template, format_of, without_system
+from roundhouse.engines.text.toolcalls import THINK, UNTHINK, for_template, format_of
+from roundhouse.engines.text.turns import arrangements
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -36,20 +37,12 @@ class ChatFormat:
         usual: str | None = None,
     ) -> None:
         """`usual` is the template of a model whose files have none."""
-        config = Config.load(paths, "tokenizer_config.json")
-        self._tokenizer = tokenizer
-        self.named_tokens = dict(named or {})
-        for key, value in {**Config.load(paths, "special_tokens_map.json").values, **config.values}.items():
-            spelling = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(spelling, str):
-                self.named_tokens[key] = spelling
-        try:
-            source = _find_template(paths, config) or usual
-            self.available, self.source = bool(source), source or _PLAIN
-            self._template = Template(self.source)
-        except (TemplateError, UnicodeError, RecursionError) as error:
-            raise ModelError(f"The chat template cannot be read: {error}") from None
-        self.calls, self.thinks = format_of(self.source), UNTHINK in self.source or THINK in self.source
+        self._tokenizer, self.named_tokens = tokenizer, {**(named or {}), **read_named_tokens(paths)}
+        templates = read_templates(paths)
+        self.available = bool("default" in templates or usual)
+        self._template = templates.get("default") or Template(usual or _PLAIN)
+        self._for_tools, self.source = templates.get("tool_use", self._template), self._template.source
+        self.calls, self.thinks = format_of(self._for_tools.source), UNTHINK in self.source or THINK in self.source
         spellings = sorted(tokenizer.special, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
@@ -60,27 +53,54 @@ class ChatFormat:
         """The prompt, in a form that only `encode` understands. The answer has `begun` with this text."""
         if "messages" in options:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
+        template = self._for_tools if tools else self._template
+        turns, offered = for_template(self.calls if tools else format_of(template.source), messages, tools)
         variables = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
-        turns, offered = for_template(self.calls, messages, tools)
+        variables |= self._masked({**options, "tools": offered})
         causes = []
-        for each in (turns, *(without_system(turns) if tools and not offered else ())):
+        for each in arrangements(turns):
             try:
-                given = self._masked({**options, "messages": each, "tools": offered})
-                return self._template.render(variables | given) + str(self._masked(begun))
+                rendered = template.render(variables | {"messages": self._masked(list(each))})
+                if not (role := self._dropped(template, variables, each)):
+                    return rendered + str(self._masked(begun))
+                causes.append(f"it would leave out a {role} message.")
             except Exception as error:  # a template can fail in any way that Python can
                 causes.append(str(error).replace(self._mask, "")[:500])
         raise InvalidRequest(f"The model's chat template refused these messages: {causes[0]}", "messages")
 
+    def _dropped(self, template: Template, variables: Mapping[str, Any], turns: Messages) -> str | None:
+        """The role of a message that the template leaves out. It may reword one, so numbers are put in their place."""
+        marks = {
+            index: f"{self._mask}{index}."
+            for index, turn in enumerate(turns)
+            if turn["role"] != "assistant" and turn["content"]
+        }
+        if len(marks) < 2:
+            return None
+        marked = [_saying(turn, marks[index]) if index in marks else turn for index, turn in enumerate(turns)]
+        shown = set(re.findall(rf"{self._mask}\d+\.", template.render({**variables, "messages": marked})))
+        return next((turns[index]["role"] for index, mark in marks.items() if mark not in shown), None)
+
+    @cached_property
+    def turn_end(self) -> str:
+        """What the template puts after an answer: a special token, a marker, or else the start of the next turn."""
+        turns = [
+            {"role": role, "content": text}
+            for role, text in (("user", "Hello"), ("assistant", "Alpha"), ("user", "Omega"))
+        ]
+        for count in (2, 3) if self.available else ():
+            with suppress(InvalidRequest):
+                rendered = self.render(turns[:count], {"add_generation_prompt": False})
+                if after := rendered.partition("Alpha")[2].partition("Omega")[0].rstrip():
+                    found = self._special.match(after.lstrip()) or re.match(r"<[^<>\s]+>", after.lstrip())
+                    if found or (count == 3 and re.search(r"\w", after)):
+                        return found[0] if found else after
+        return ""
+
     def encode(self, rendered: str) -> list[int]:
         if self._mask not in rendered:
             return self._tokenizer.encode(rendered)
-        tokens: list[int] = []
-        for index, part in enumerate(self._special.split(rendered)):
-            if index % 2:
-                tokens.append(self._tokenizer.special[part])
-            else:
-                tokens += self._tokenizer.encode_literally(part.replace(self._mask, ""))
-        return tokens
+        return self._tokenizer.encode_parts([part.replace(self._mask, "") for part in self._special.split(rendered)])
 
     def spelled(self, rendered: str) -> str:
         """The prompt for another library to tokenise: a zero-width space breaks up what only spells a special token."""
@@ -94,13 +114,5 @@ class ChatFormat:
         return [self._masked(item) for item in value] if isinstance(value, list) else value
 
 
-def _find_template(paths: Mapping[str, Path], config: Config) -> str | None:
-    if "chat_template.jinja" in paths:
-        return paths["chat_template.jinja"].read_text("utf-8-sig")
-    source = Config.load(paths, "chat_template.json").get("chat_template") or config.get("chat_template")
-    if isinstance(source, list):
-        named = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
-        source = next(named, {}).get("template", source)
-    if source is not None and not isinstance(source, str):
-        raise config.wrong("chat_template", "text, or a list with a template named 'default'")
-    return source
+def _saying(turn: Mapping[str, Any], text: str) -> Mapping[str, Any]:
+    return {**turn, "content": text if isinstance(turn["content"], str) else [{"type": "text", "text": text}]}

@@ -33,6 +33,7 @@ class Checkpoint:
         shards = shards or sorted(name for name in paths if name.endswith((".pth", ".bin")))
         if not shards:
             raise ModelError("The model has no file of weights.")
+        self.files = {name: digests[name] for name in shards}
         self.digest = hashlib.sha256(json.dumps([digests[name] for name in shards]).encode()).hexdigest()
         self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
         self._tensors: dict[str, Stored | _Made] = {}

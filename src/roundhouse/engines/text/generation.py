@@ -46,7 +46,7 @@ class Choice(Sequence):
             score_from=first_scored,
             bulk=request.bulk,
             adapter=order.adapter,
-            salt=request.cache_salt,
+            salt=repr((request.cache_owner, request.cache_salt)),
         )
         self.generation, self.finished = generation, False
         self._prompt, self._index, self._top = prompt, index, request.top_logprobs

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
 from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.spec import TOOL_TEMPLATE
 from roundhouse.engines.text.batch import Adapter
 from roundhouse.engines.text.chat import ChatFormat
 from roundhouse.engines.text.defaults import Defaults
@@ -69,11 +70,19 @@ class Intake:
         named = self.tokenizer.special.get(self.chat.named_tokens.get("eos_token", ""))
         return [*([] if named is None else [named]), *self._defaults.end_tokens]
 
+    @property
+    def answer_ends(self) -> list[int]:
+        """Those of a chat. The configs of a merged model often name the end of a text, and not that of a turn."""
+        turn_end = self.tokenizer.special.get(self.chat.turn_end)
+        return [*self.end_tokens, *([] if turn_end is None or turn_end in self.end_tokens else [turn_end])]
+
     def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "Intake":
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
         intake = copy.copy(self)
         intake._adapter = adapter
-        if (chat := ChatFormat(paths, self.tokenizer, self.chat.named_tokens)).available:
+        if (chat := ChatFormat(paths, self.tokenizer, self.chat.named_tokens)).available and (
+            chat.source != self.chat.source or TOOL_TEMPLATE in paths
+        ):
             intake.chat = chat
         return intake
 
@@ -89,7 +98,9 @@ class Intake:
         chat = None if request.messages is None else self.render(request)
         text_stops, token_stops = compile_stops(stops, self.tokenizer.special)
         if chat is not None and not (stops.ignore_eos or request.shape or request.tools.required or request.tools.only):
-            text_stops += (replace(each, stop=None) for each in compile_stops(Stops(self.turn_starts), {})[0])
+            spelt = self.chat.turn_end[: limits.STOP_LENGTH] if self.chat.turn_end not in self.tokenizer.special else ""
+            ends = self.turn_starts or [spelt] * bool(spelt)
+            text_stops += (replace(each, stop=None) for each in compile_stops(Stops(ends), {})[0])
         prompts = request.prompts if chat is None else [chat]
         order = Order(
             request,
@@ -128,16 +139,16 @@ class Intake:
         if chat is not None:
             names = [tool.name for tool in tools.offered]
             splitter = partial(Splitter, form if names else None, names, thinking=thinking, may_think=may_think)
-        grammar = None
+        grammar, end_tokens = None, self.end_tokens if chat is None else self.answer_ends
         if (
             request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
         ) and not request.only_count:
             from roundhouse.engines.text.grammar import compile_grammar
 
             think = "begun" if thinking else "may" if chat and may_think and self.chat.thinks else None
-            grammar = compile_grammar(self.tokenizer, vocabulary, self.end_tokens, request.shape, tools, form, think)
+            grammar = compile_grammar(self.tokenizer, vocabulary, end_tokens, request.shape, tools, form, think)
         shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
-        ends = frozenset(self.end_tokens) if grammar else order.end_tokens
+        ends = frozenset(end_tokens if grammar or not request.stops.ignore_eos else ())
         return replace(order, end_tokens=ends, splitter=splitter, grammar=grammar, shown=shown)
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:

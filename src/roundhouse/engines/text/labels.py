@@ -22,9 +22,12 @@ def segments_of(example: Mapping[str, Any], intake: Intake, longest: int) -> lis
         windows = [tokens[start : start + longest] for start in range(0, len(tokens) - 1, longest - 1)]
         return [Segment(window, list(range(1, len(window)))) for window in windows]
 
-    messages, segments = example["messages"], list[Segment]()
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
+    messages, segments = (
+        [{"role": each["role"], "content": each["content"]} for each in example["messages"]],
+        list[Segment](),
+    )
+    for index, message in enumerate(example["messages"]):
+        if message["role"] == "assistant" and message.get("weight") != 0:
             prompt, answer = _turn(messages[: index + 1], intake)
             labels = list(range(len(prompt), len(prompt) + len(answer)))
             # Turns share a segment unless the template rewrites earlier ones, as those that drop reasoning do.
@@ -38,7 +41,7 @@ def segments_of(example: Mapping[str, Any], intake: Intake, longest: int) -> lis
 
 def _turn(messages: Messages, intake: Intake) -> tuple[list[int], list[int]]:
     """The tokens that a server would be given for the last turn, and those it should answer with, through the end."""
-    chat, ends = intake.chat, intake.end_tokens
+    chat, ends = intake.chat, intake.answer_ends
     before, whole = chat.render(messages[:-1], {}), chat.render(messages, {"add_generation_prompt": False})
     prompt, tokens = chat.encode(before), chat.encode(whole)
     if tokens[: len(prompt)] == prompt:

@@ -1,6 +1,7 @@
 """From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, in that order."""
 
 import hashlib
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,10 +29,15 @@ class Sampler:
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], choice: int) -> None:
         self._settings, self._choice, self._position = settings, choice, 0
-        self._seen = set(prompt) if settings.repetition_penalty not in (None, 1) else None
+        self._window = window = None if settings.repeat_last_n == -1 else settings.repeat_last_n
+        # Each token so far, with its latest position.
+        self._seen: dict[int, int] | None = None
+        if settings.repetition_penalty not in (None, 1) and window != 0:
+            self._seen = dict(zip(prompt, range(-len(prompt), 0), strict=True))
+        self._counted: deque[int] = deque()  # only with a window
         self._counts: dict[int, float] | None = None  # all times `_scale`, so that a decay need not touch each
         self._scale = 1.0
-        if settings.presence_penalty or settings.frequency_penalty:
+        if (settings.presence_penalty or settings.frequency_penalty) and window != 0:
             self._counts = {}
             for token in prompt if settings.global_penalty else ():
                 self._count(token)
@@ -63,7 +69,7 @@ class Sampler:
         token = token if among is None else int(among[token])
         self._position += 1
         if self._seen is not None:
-            self._seen.add(token)
+            self._seen[token] = self._position - 1
         if self._counts is not None:
             self._count(token)
         return token
@@ -75,6 +81,13 @@ class Sampler:
         if self._scale > 1e12:
             self._counts, self._scale = {each: count / self._scale for each, count in self._counts.items()}, 1.0
         self._counts[token] = self._counts.get(token, 0) + self._scale
+        if self._window:
+            self._counted.append(token)
+            if len(self._counted) > self._window:
+                oldest = self._counted.popleft()
+                self._counts[oldest] -= self._scale * (1 if decay is None else decay) ** self._window
+                if oldest not in self._counted:
+                    del self._counts[oldest]
 
     def adjust(self, logits: Logits) -> Logits:
         """The repetition penalty counts the prompt too; presence and frequency count only the answer."""
@@ -85,6 +98,8 @@ class Sampler:
             logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         if self._seen and (penalty := settings.repetition_penalty):
             seen = np.fromiter(self._seen, np.intp)
+            if self._window:
+                seen = seen[np.fromiter(self._seen.values(), np.intp) >= self._position - self._window]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32) / np.float32(self._scale)

@@ -20,6 +20,7 @@ _DEADLINE = "roundhouse deadline"  # no template can spell this name
 
 class Template:
     def __init__(self, source: str) -> None:
+        self.source = source
         environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Marks])
         environment.filters.update(tojson=_to_json, _bounded=_bounded, _timed=_timed)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,16 @@ class Tokenizer:
         """Tokens for text in which a special token's spelling is only text."""
         return list(self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Every second part is a special token, and the others are only text.
+
+        They are encoded as one text, since a token may take the spaces beside it, and a text's start is special too.
+        """
+        aliases = self._aliases
+        text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
+        meant = {self._literal.token_to_id(aliases[part]): self.special[part] for part in set(parts[1::2])}
+        return [meant.get(token, token) for token in self.encode_literally(text)]
+
     def piece(self, token: int) -> bytes:
         """Empty for the rows with which a model pads its vocabulary."""
         if token not in self._pieces:
@@ -68,7 +79,20 @@ class Tokenizer:
     def _literal(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(alias, lstrip=each.lstrip, rstrip=each.rstrip, normalized=each.normalized)
+                for each in tokenizer.get_added_tokens_decoder().values()
+                if (alias := self._aliases.get(each.content))
+            ]
+        )
         return tokenizer
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        """For each special token, a spelling that no one can guess."""
+        secret = secrets.token_hex(12)
+        return {spelling: f"<{secret}-{token}>" for spelling, token in self.special.items()}
 
     def _read_decoder(self, decoder: Mapping[str, Any]) -> None:
         match decoder:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,12 +69,6 @@ def for_template(
             lesson = f"{taught.pop(0)['content']}\n\n{lesson}"
         taught.insert(0, {"role": "system", "content": lesson})
     return taught, None
-
-
-def without_system(turns: Sequence[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:
-    """The lesson in the first user's turn, if that can be done, for a template that has no system role."""
-    if len(turns) > 1 and turns[1]["role"] == "user" and isinstance(turns[1]["content"], str):
-        yield [{**turns[1], "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]]
 
 
 def _native(form: CallFormat, message: Mapping[str, Any]) -> list[dict[str, Any]]:

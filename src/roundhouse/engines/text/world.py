@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from roundhouse.core.errors import ModelError
@@ -42,6 +43,9 @@ class WorldTokenizer(Tokenizer):
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         return [token for part in text.split(END) for token in (0, *self.encode_literally(part))][1:]
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        return [token for part in parts[::2] for token in (0, *self.encode_literally(part))][1:]
 
     def encode_literally(self, text: str) -> list[int]:
         data, at, tokens = text.encode(), 0, []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.training.options import Options
@@ -15,7 +16,8 @@ _NAMES = {
 }
 
 
-def _plain(name: str) -> str:
+@lru_cache(4096)
+def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
@@ -32,9 +34,11 @@ def find_columns(names: Sequence[str], options: Options) -> dict[str, str]:
     for role in ("prompt", "answer", "system", "text"):
         if (asked := getattr(options, f"{role}_column")) and not found[role]:
             raise InvalidRequest(f"There is no column {asked!r}. The columns are: {seen}.", f"{role}_column")
-    plain = {_plain(name): name for name in names}
-    if not options.prompt_column and "instruction" in plain:  # Alpaca's input, and Dolly's context, go with it
-        found["context"] = [plain[name] for name in ("input", "context") if name in plain]
+    known = {plain(name): name for name in names}
+    if len(found["answer"]) > 1:  # beside an answer, a label says whether that is good
+        found["answer"] = [name for name in found["answer"] if plain(name) != "label"] or found["answer"]
+    if not options.prompt_column and "instruction" in known:  # Alpaca's input, and Dolly's context, go with it
+        found["context"] = [known[name] for name in ("input", "context") if name in known]
         found["prompt"] = [name for name in found["prompt"] if name not in found["context"]]
     if options.text_column:
         roles = ["text"]
@@ -43,7 +47,7 @@ def find_columns(names: Sequence[str], options: Options) -> dict[str, str]:
     elif found["answer"] and (found["prompt"] or found["text"]):
         found["prompt"] = found["prompt"] or found["text"]
         roles = ["prompt", "answer", "context", "system"]
-    elif found["text"] and len(plain.keys() - {"", "id", "meta", "metadata", "source", "url", "title"}) == 1:
+    elif found["text"] and len(known.keys() - {"", "id", "meta", "metadata", "source", "url", "title"}) == 1:
         roles = ["text"]
     else:
         raise InvalidRequest(
@@ -60,9 +64,9 @@ def find_columns(names: Sequence[str], options: Options) -> dict[str, str]:
 
 
 def _candidates(names: Sequence[str], options: Options) -> dict[str, list[str]]:
-    asked = {role: _plain(name) for role in _NAMES if (name := getattr(options, f"{role}_column", None))}
+    asked = {role: plain(name) for role in _NAMES if (name := getattr(options, f"{role}_column", None))}
     wanted = {
         role: {asked[role]} if role in asked else {*usual, *(f"{name}s" for name in usual[:-1])} - set(asked.values())
         for role, usual in _NAMES.items()
     }
-    return {role: [name for name in names if _plain(name) in wanted[role]] for role in _NAMES}
+    return {role: [name for name in names if plain(name) in wanted[role]] for role in _NAMES}

@@ -1,6 +1,5 @@
 """Reads a file of any supported format as numbered records. Cells stay text."""
 
-import codecs
 import csv
 import datetime
 import io
@@ -16,11 +15,11 @@ from typing import Any
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.extras import require
+from roundhouse.core.text import encoding_of
 from roundhouse.training.data.columns import find_columns, looks_like_header
 from roundhouse.training.options import Options
 
 _HEADER_ROWS = 50  # in which the header is looked for
-_LIKELY_ENCODINGS = ["cp1252", "utf_16_le", "utf_16_be"]
 _AS_TEXT: dict[str, Any] = dict.fromkeys(["parse_int", "parse_float", "parse_constant"], str)
 
 Row = tuple[int, Sequence[Any]]
@@ -68,22 +67,16 @@ def _check_size(size: int) -> None:
         raise InvalidRequest(f"It holds {size} bytes, and the limit is {limits.DATASET_BYTES}.")
 
 
-def _decode(raw: bytes, encoding: str | None, notes: list[str]) -> str:
+def _decode(raw: bytes, given: str | None, notes: list[str]) -> str:
+    encoding = given or encoding_of(raw, code_pages=True)
+    if not (given or encoding.startswith("utf")):
+        notes.append(f"It is not UTF-8, and was read as {encoding}. If letters look wrong, give --encoding.")
     try:
-        return raw.decode(encoding or json.detect_encoding(raw)).lstrip("\ufeff")
+        return raw.decode(encoding).lstrip("\ufeff")
     except (UnicodeError, LookupError) as error:
-        if encoding or raw.startswith(codecs.BOM_UTF8):
-            raise InvalidRequest(f"It cannot be read as {encoding or 'UTF-8'}: {error}.", "encoding") from None
-        problem = error
-    from charset_normalizer import from_bytes
-
-    # UTF-8 with a few stray bytes would otherwise turn to nonsense throughout.
-    mostly_utf8 = len(raw.decode(errors="ignore").encode("ascii", "ignore")) < len(raw.decode(errors="ignore")) - 3
-    guess = from_bytes(raw, cp_isolation=_LIKELY_ENCODINGS).best() or from_bytes(raw).best()
-    if guess is None or (mostly_utf8 and guess.encoding == "cp1252"):
-        raise InvalidRequest(f"It is not valid UTF-8 ({problem}). Save it as UTF-8, or give --encoding.", "encoding")
-    notes.append(f"It is not UTF-8, and was read as {guess.encoding}. If letters look wrong, give --encoding.")
-    return str(guess)
+        raise InvalidRequest(
+            f"It cannot be read as {encoding}: {error}. Save it as UTF-8, or give --encoding.", "encoding"
+        ) from None
 
 
 def _read_json(text: str, records: Records) -> None:

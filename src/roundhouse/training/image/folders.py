@@ -1,18 +1,20 @@
 """Reads kohya's `<repeats>_<concept>` folders of pictures and captions. It changes nothing in them."""
 
-import json
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.sizes import show_size
+from roundhouse.core.text import encoding_of
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _OTHER_PICTURES = (".gif", ".tif", ".tiff", ".avif", ".jxl", ".heic", ".heif", ".jfif", ".psd")
+_CAPTIONS = (".caption", ".txt")
 _SUBSET = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
 _LOOSE_REPEATS = ((10, 7), (50, 5), (100, 3))  # lora-scripts': for up to so many pictures, so many repeats
 _LOOSE_CONCEPT = "zkz"
@@ -43,13 +45,13 @@ def listed(labels: list[str], separator: str = ", ") -> str:
     return separator.join(labels[:5]) + (f"{separator}and {len(labels) - 5} more" if len(labels) > 5 else "")
 
 
-def read_folders(training: Path, regularising: Path | None, extension: str) -> Listing:
-    listing, extension = Listing(), f".{extension.lstrip('.')}".lower()
+def read_folders(training: Path, regularising: Path | None, extension: str | None) -> Listing:
+    listing, extensions = Listing(), [f".{extension.lstrip('.')}".lower()] if extension else _CAPTIONS
     for key, root in (("train_data_dir", training), ("reg_data_dir", regularising)):
         before = len(listing.items)
         try:
             if root:
-                _read_root(listing, root, extension, key == "reg_data_dir")
+                _read_root(listing, root, extensions, key == "reg_data_dir")
         except OSError as error:
             raise InvalidRequest(f"{key}: {_shown(error.filename)} cannot be read: {error.strerror}.", key) from None
         if root and len(listing.items) == before:
@@ -62,7 +64,7 @@ def read_folders(training: Path, regularising: Path | None, extension: str) -> L
 
 
 def read_lines(path: Path, label: str) -> list[str]:
-    """Those that are not blank. Notepad and PowerShell write UTF-16 and byte-order marks."""
+    """Those that are not blank."""
     try:
         with path.open("rb") as file:
             raw = file.read(_TEXT_BYTES + 1)
@@ -71,13 +73,13 @@ def read_lines(path: Path, label: str) -> list[str]:
     if len(raw) > _TEXT_BYTES:
         raise InvalidRequest(f"{label} is over the limit of {show_size(_TEXT_BYTES)}.")
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        text = raw.decode(encoding_of(raw))
     except UnicodeError:
         raise InvalidRequest(f"{label} is not UTF-8 text. Save it as UTF-8.") from None
     return [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()]
 
 
-def _read_root(listing: Listing, root: Path, extension: str, regularising: bool) -> None:
+def _read_root(listing: Listing, root: Path, extensions: Sequence[str], regularising: bool) -> None:
     entries = _entries(root)
     subsets = {each: found for each in entries if each.is_dir() and (found := _SUBSET.fullmatch(each.name))}
     loose = [each for each in entries if each.suffix.lower() in _PICTURES]
@@ -87,20 +89,25 @@ def _read_root(listing: Listing, root: Path, extension: str, regularising: bool)
         repeats = 1 if regularising else next((times for most, times in _LOOSE_REPEATS if len(loose) <= most), 1)
         if loose:
             listing.remarks[f"Read as if it were named {repeats}_{_LOOSE_CONCEPT}"].append(_shown(root.name))
-        _read_subset(listing, root, root, extension, Item("", _LOOSE_CONCEPT, repeats, regularising))
+        _read_subset(listing, root, root, extensions, Item("", _LOOSE_CONCEPT, repeats, regularising))
     for each in loose if subsets else ():
         listing.remarks["Left out, since they lie beside the numbered folders"].append(_shown(each.name))
     for folder, found in subsets.items():
         if int(found[1]):
-            _read_subset(listing, root, folder, extension, Item("", _shown(found[2]), int(found[1]), regularising))
+            _read_subset(listing, root, folder, extensions, Item("", _shown(found[2]), int(found[1]), regularising))
         else:
             listing.remarks["Left out, since they have 0 repeats"].append(_shown(folder.name))
 
 
-def _read_subset(listing: Listing, root: Path, folder: Path, extension: str, usual: Item) -> None:
+def _read_subset(listing: Listing, root: Path, folder: Path, extensions: Sequence[str], usual: Item) -> None:
     entries = _entries(folder)
     by_name = {each.name: each for each in entries}
     by_any_case = {each.name.lower(): each for each in entries}
+
+    def beside(picture: Path, wanted: Sequence[str]) -> Path | None:
+        names = (picture.stem + each for each in wanted)
+        return next(filter(None, (by_name.get(name) or by_any_case.get(name.lower()) for name in names)), None)
+
     for path in entries:
         label, caption = _shown(path.relative_to(root).as_posix()), usual.caption
         if folder != root and path.is_dir():
@@ -108,24 +115,28 @@ def _read_subset(listing: Listing, root: Path, folder: Path, extension: str, usu
         elif path.suffix.lower() in _OTHER_PICTURES:
             listing.remarks["Left out, since their formats are not read"].append(label)
         elif path.suffix.lower() in _PICTURES and not path.is_dir():
-            if file := by_name.get(path.stem + extension) or by_any_case.get(path.stem.lower() + extension):
-                caption = _caption(listing, file, _shown(file.relative_to(root).as_posix()))
-            elif f"{path.stem.lower()}.txt" in by_any_case:
-                remark = f"Captioned by their folders' names, since caption_extension is {extension} and not .txt"
-                listing.remarks[remark].append(label)
+            if file := beside(path, extensions):
+                caption = _caption(file, _shown(file.relative_to(root).as_posix()))
+            elif file := beside(path, _CAPTIONS):
+                raise InvalidRequest(
+                    f"{label} has a {file.suffix} caption, but caption_extension is {extensions[0]}. "
+                    f"Set it to {file.suffix.lower()}, or leave it out.",
+                    "caption_extension",
+                )
             elif not usual.regularising:
-                listing.remarks[f"Captioned by their folders' names, for want of a {extension} file"].append(label)
+                wanted = " or ".join(extensions)
+                listing.remarks[f"Captioned by their folders' names, for want of a {wanted} file"].append(label)
             _add(listing, path, Item(label, caption, usual.repeats, usual.regularising))
 
 
-def _caption(listing: Listing, file: Path, label: str) -> str:
+def _caption(file: Path, label: str) -> str:
+    """The end of a line parts tags, as a comma does."""
     if not (lines := read_lines(file, label) if file.is_file() else []):
         raise InvalidRequest(f"The caption {label} is empty. Write one, or delete the file.")
-    if len(lines[0]) > limits.PICTURE_CHARACTERS:
+    caption = " ".join([*(line if line[-1] in ",.;:!?" else f"{line}," for line in lines[:-1]), lines[-1]])
+    if len(caption) > limits.PICTURE_CHARACTERS:
         raise InvalidRequest(f"The caption {label} is over the limit of {limits.PICTURE_CHARACTERS} characters.")
-    if len(lines) > 1:
-        listing.remarks["Only the first line of these captions is used"].append(label)
-    return lines[0]
+    return caption
 
 
 def _add(listing: Listing, path: Path, item: Item) -> None:

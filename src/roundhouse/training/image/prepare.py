@@ -33,7 +33,7 @@ _SHOWN = ("processes", "gpu_ids", "threads", "nodes", "labels", "seed", "resolut
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
     recipe, items, previews = Recipe.read(order["options"]), read_items(folder), order["previews"]
-    model = Diffusion(blobs.locate(home, order["files"]), order["model_options"])
+    model = Diffusion(blobs.verified(home, order["files"]), order["model_options"])
     gpus, capacity = choose_gpus(recipe.gpu_ids, recipe.processes)
     width, height = recipe.resolution or (model.side, model.side)
     processes = len(gpus) or recipe.processes or 1

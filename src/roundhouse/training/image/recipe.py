@@ -1,6 +1,5 @@
 """What an image job can be told, under kohya's names and with its defaults."""
 
-import ast
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
@@ -67,7 +66,7 @@ class Recipe:
     flip_aug: bool = False
     random_crop: bool = False
     # Captions
-    caption_extension: str = ".caption"
+    caption_extension: str | None = None
     caption_separator: str = ","
     caption_prefix: str = ""
     caption_suffix: str = ""
@@ -257,6 +256,15 @@ def _resolution(value: Any) -> list[int]:
     return [width, height]
 
 
+def _literal(text: str) -> Any:
+    """A flag, a number or several, as Python spells them. The server cannot use `ast`: see `store/scripts.py`."""
+    if "," in text:
+        return tuple(_literal(each.strip()) for each in text.strip("()[]").split(",") if each.strip())
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
 def _arguments(key: str, value: Any) -> dict[str, Any]:
     """From a list of `name=value`, or from the table that this makes of one."""
     arguments = dict(value) if isinstance(value, dict) else {}
@@ -265,8 +273,8 @@ def _arguments(key: str, value: Any) -> dict[str, Any]:
         check_text(key, pair)
         name, _, text = (each.strip() for each in pair.partition("="))
         try:
-            arguments[name] = ast.literal_eval(text[:200].capitalize() if text in ("true", "false") else text[:200])
-        except (ValueError, TypeError, SyntaxError):
+            arguments[name] = _literal(text[:200])
+        except ValueError:
             arguments[name] = text
     for name, given in arguments.items():
         if key == "network_args" and name not in _NETWORK_ARGS:

@@ -17,6 +17,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import check_name, check_options, is_name
 from roundhouse.store import blobs
+from roundhouse.store.holds import Hold
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.keys import sort_keys
 from roundhouse.training.image.paths import model_source
@@ -35,9 +36,9 @@ class ImageKind(Kind):
 
     def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, Program]) -> None:
         super().__init__(pool, store, trainers)
-        self._delivered: set[Path] = set()  # of the job that is training
+        self._delivered: dict[Path, Path] = {}  # of the job that is training
 
-    async def draft(self, values: Mapping[str, Any], root: Path, identity: str) -> Draft:
+    async def draft(self, values: Mapping[str, Any], root: Path, identity: str, hold: Hold) -> Draft:
         """Relative paths start at `root`."""
         given, needless = sort_keys(values, KEYS)
         recipe = Recipe.read(given := {"seed": secrets.randbits(32)} | given)
@@ -51,7 +52,7 @@ class ImageKind(Kind):
         inputs = await asyncio.to_thread(Inputs.find, recipe, root)
         base = model_source(_BASE, recipe.pretrained_model_name_or_path, root)
         config = {"config": model_source("model_config", recipe.model_config, root)} if recipe.model_config else None
-        version = await self._base(base, name, config)
+        version = await self._base(hold, base, name, config)
         if version.spec.engine != "image":
             raise InvalidRequest(f"{base} runs on the {version.spec.engine} engine, not the image engine.", _BASE)
         spec = await asyncio.to_thread(self._as_trained, version.spec, recipe)
@@ -84,7 +85,7 @@ class ImageKind(Kind):
         return await self._check("roundhouse.training.image.prepare", job)
 
     async def program(self, job: Job) -> Program:
-        self._delivered = set()
+        self._delivered = {}
         return Program(module="roundhouse.training.image.trainer")
 
     async def collect(self, job: Job) -> None:
@@ -98,14 +99,15 @@ class ImageKind(Kind):
         self._store.save(job)
         try:
             if recipe.output_dir:
-                await asyncio.to_thread(deliver, folder, Path(recipe.output_dir), recipe.output_name, self._delivered)
+                place = Path(recipe.output_dir), recipe.output_name, job.id[-8:]
+                await asyncio.to_thread(deliver, folder, *place, self._delivered)
         except OSError as error:
             return f"output_dir cannot be written: {error.strerror}. The files are in {folder / 'outputs'}."
         return None
 
     async def conclude(self, job: Job) -> str:
         result = self._result(job)
-        saved = await self._take_up(job) or f"Saved {Path(job.options.get('output_dir', result.parent), result.name)}."
+        saved = await self._take_up(job) or f"Saved {self._delivered.get(result, result)}."
         try:
             await self.promote(job, None)
         except RoundhouseError as error:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.pool.pool import Change, Pool
+from roundhouse.pool.changes import Change
+from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, read_labels
+from roundhouse.store.holds import Hold
 from roundhouse.store.instance import Version
 from roundhouse.training import run
 from roundhouse.training.jobs import Job, Jobs
@@ -53,12 +55,13 @@ class Kind(ABC):
     async def promote(self, job: Job, split: float | None) -> None:
         raise InvalidRequest("This job has no version to promote.", "id")
 
-    async def _base(self, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
+    async def _base(self, hold: Hold, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
         """A served name's own weights and strategy, so that the result shares its workers; or else a source's."""
         names = self._pool.names
         if not (version := self._pool.current(base)):
             settings = names[name].settings if name in names else Settings()
-            version = await self._pool.resolve(Change(base, options=options), settings, lambda _: None)
+            version = await self._pool.resolve(hold, Change(base, options=options), settings)
+        hold.keep(version.spec.digests)
         if version.adapter:
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version

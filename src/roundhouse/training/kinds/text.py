@@ -15,9 +15,10 @@ from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.extras import require
 from roundhouse.core.sizes import show_size
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.pool import Change
+from roundhouse.pool.changes import Change
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store import blobs, sources
+from roundhouse.store.holds import Hold
 from roundhouse.training import gate
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, Kind, new_id
@@ -33,7 +34,7 @@ class TextKind(Kind):
     thrift = "lower max_length or pack_tokens"
 
     async def draft(
-        self, base: str, name: str | None, data: Data, given: Mapping[str, Any], labels: dict[str, Any]
+        self, base: str, name: str | None, data: Data, given: Mapping[str, Any], labels: dict[str, Any], hold: Hold
     ) -> Draft:
         options, identity = Options.read(given), new_id()
         name = name or identity.replace("job", "")
@@ -48,7 +49,7 @@ class TextKind(Kind):
         for path, label in data.values():
             if not path.is_file() or path.stat().st_size > limits.DATASET_BYTES:
                 raise InvalidRequest(f"{label} is not a file of at most {show_size(limits.DATASET_BYTES)}.", "data")
-        version = await self._base(base, name)
+        version = await self._base(hold, base, name)
         if version.spec.engine != "text":
             raise InvalidRequest(
                 f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
@@ -84,9 +85,10 @@ class TextKind(Kind):
             raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
         held = [json.loads(line) for line in (self._store.folder(job) / "heldout.jsonl").read_bytes().splitlines()]
         kept = Change(job.source, str(self._result(job)), base=job.base, load=False)
-        candidate = (await pool.resolve(kept, Settings(), lambda _: None)).spec
-        job.served_as = _kept_name(job.name, candidate.version)
-        await pool.change(job.served_as, kept)
+        with Hold(pool.instance.database) as hold:
+            candidate = (await pool.resolve(hold, kept, Settings())).spec
+            job.served_as = _kept_name(job.name, candidate.version)
+            await pool.change(job.served_as, kept)
 
         def incumbent() -> ModelSpec:
             return version.spec if (version := pool.current(job.name)) else job.base

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.files import flush_tree, rename
 
 _PIECE = 2**20
 _OWN = ("log.txt", "progress.jsonl", "cache")  # each copy has its own
@@ -63,10 +64,9 @@ class Receiver:
         (path := _inside(self._incoming, name)).parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
 
     def commit(self, removed: Iterable[str]) -> None:
+        flush_tree(self._incoming)
         _move_into(self._incoming, self._folder)
         for path in (_inside(self._folder, name) for name in removed):
             path.unlink(missing_ok=True)
@@ -85,5 +85,5 @@ def _move_into(source: Path, target: Path) -> None:
         if path.is_dir() and (target / path.name).is_dir():
             _move_into(path, target / path.name)
         else:
-            path.replace(target / path.name)
+            rename(path, target / path.name)
     source.rmdir()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core import machine
+from roundhouse.core.files import rename
 from roundhouse.core.release import VERSION
 from roundhouse.store import blobs, trees
 from roundhouse.store.home import Home
@@ -29,7 +30,7 @@ class Steward:
         if own.known_as(identity):
             self._home = own
         else:
-            host = Home.find()
+            (host := Home.find()).make_private()
             self._home = Home(host.path / "guests" / f"{identity}-{instance}")
             for folder in (self._home.blobs, self._home.cache, host.cache / "kernels"):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,7 @@ class Steward:
         pass
 
     def missing(self, digests: Sequence[str]) -> list[str]:
-        return [digest for digest in digests if not blobs.path_of(self._home, digest).exists()]
+        return [digest for digest in digests if not blobs.is_intact(self._home, digest)]
 
     def write(self, transfer: str, offset: int, data: bytes) -> None:
         with os.fdopen(os.open(self._part(transfer), os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
@@ -58,7 +59,7 @@ class Steward:
             whole = hashlib.file_digest(file, "sha256").hexdigest() == digest
             os.fsync(file.fileno())
         if whole:
-            part.replace(blobs.path_of(self._home, digest))
+            rename(part, blobs.path_of(self._home, digest))
         return whole
 
     def discard(self, transfer: str) -> None:

@@ -59,7 +59,7 @@ def train(rank: Rank) -> None:
 
 
 def _load(rank: Rank, recipe: Recipe, order: Mapping[str, Any]) -> Parts:
-    model = Diffusion(blobs.locate(rank.home, rank.files), order["model_options"])
+    model = Diffusion(blobs.verified(rank.home, rank.files), order["model_options"])
     base, vae = trees.folder_of(rank.home, rank.files), rank.folder / "inputs" / "vae" if recipe.vae else None
     parts = load_parts(model, base, rank.accelerator.device, DTYPES[recipe.mixed_precision], torch.float32, vae)
     for each in order["previews"]:

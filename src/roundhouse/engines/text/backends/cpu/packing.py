@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from roundhouse.core.engine import Report
+from roundhouse.core.engine import Host
 from roundhouse.core.events import Progress
 from roundhouse.core.files import build_once
 from roundhouse.engines.text.backends.cpu import records
@@ -21,7 +22,7 @@ from roundhouse.engines.text.checkpoint import Checkpoint
 from roundhouse.engines.text.floats import BFLOAT16, narrow
 from roundhouse.engines.text.ops import Embedding, Linear, Norm, Vector, Weight
 
-_FORMAT = 1  # of the packed file; raise it with any change to what is written
+_FORMAT = 2  # of the packed file; raise it with any change to what is written
 _STORAGE = {
     "float32": records.FLOAT32,
     "float16": records.FLOAT16,
@@ -32,6 +33,7 @@ _STORAGE = {
 _INT8, _INT4 = np.dtype(np.int8), np.dtype(np.uint8)  # the second holds two weights
 _SLAB = 512  # rows that are converted at a time
 _ALIGNMENT = 64
+_CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
 
 
 @dataclass(frozen=True)
@@ -58,25 +60,40 @@ class PackedWeights:
             repr((_FORMAT, LANES, GROUP, COLUMNS, checkpoint.digest, layout)).encode()
         ).hexdigest()[:32]
 
-    def open(self, cache: Path, report: Report) -> None:
-        checkpoint, total = self._checkpoint, self.size
+    def open(self, host: Host) -> None:
+        checkpoint, total, report = self._checkpoint, self.size, host.report
+        streamed = min((entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0)
 
         def write(file: BinaryIO) -> None:
+            host.reread(checkpoint.files)
+            checksum = xxhash.xxh3_64()
+
+            def append(data: bytes) -> None:
+                checksum.update(data)
+                file.write(data)
+
             for weight, entry in self._entries.items():
-                file.seek(entry.offset)
+                append(bytes(entry.offset - file.tell()))
                 for piece in _pack(weight, checkpoint, entry.dtype):
                     report(Progress("Packing weights", file.tell(), total))
-                    file.write(piece.tobytes())
-            file.truncate(total)
+                    append(piece.tobytes())
+            append(bytes(total - file.tell()))
+            file.write(checksum.digest())
             uncache(file)
             report(Progress("Packing weights", total, total))
 
-        path = cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin"
-        build_once(path, lambda path: path.stat().st_size == total, write)
+        def is_whole(path: Path) -> bool:
+            """Through a mapping of its own, so that the rows of an embedding do not stay in this process's memory."""
+            if path.stat().st_size != total + _CHECKSUM:
+                return False
+            with path.open("rb") as file:
+                content = map_file(file, streamed).data
+            return content[total:] == xxhash.xxh3_64_digest(content[:total])
+
+        path = build_once(host.cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin", is_whole, write)
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        matrices = (entry.offset for each, entry in self._entries.items() if isinstance(each, Linear))
-        self._bytes = map_file(self._file, min(matrices, default=0))
+        self._bytes = map_file(self._file, streamed)
 
     def address(self, weight: Weight) -> int:
         return address(self._bytes) + self._entries[weight].offset

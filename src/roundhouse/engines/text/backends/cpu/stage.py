@@ -30,7 +30,7 @@ class CpuStage:
         self.backend = f"cpu ({self._isa.name})"
         library = Library(self._isa, host.cache, host.report)
         weights = PackedWeights(plan.checkpoint, plan.weights(), quantization)
-        weights.open(host.cache, host.report)
+        weights.open(host)
         self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
         self._weights = weights
 

@@ -1,0 +1,16 @@
+"""From the bytes of a file that a person saved, to its text."""
+
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# What spreadsheets save a table as. A guess among these needs more letters than a caption or a config has.
+_CODE_PAGES = (*(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc-jp", "koi8-r")
+
+
+def encoding_of(raw: bytes, *, code_pages: bool = False) -> str:
+    """If none fits it is UTF-8, whose decoder then says which byte is wrong."""
+    import chardet
+
+    among = _UNICODE + _CODE_PAGES * code_pages
+    found = chardet.detect(
+        raw, max_bytes=len(raw) or 1, include_encodings=among, no_match_encoding=None, compat_names=False
+    )
+    return found["encoding"] or "utf-8"

@@ -1,0 +1,51 @@
+"""A name's record after a swap, a rollback or a prune. Only a limit or a prune ever makes it forget a version."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from roundhouse.core import limits
+from roundhouse.pool.settings import Settings
+from roundhouse.store.instance import NameRecord, Version
+
+
+def with_version(record: NameRecord | None, version: Version, split: float | None) -> NameRecord:
+    """Once `version` serves. It takes the place of one that was only on trial."""
+    record = record or NameRecord((), {})
+    settled = record.versions if record.split is None else record.versions[:-1]
+    if settled and settled[-1].spec == version.spec:
+        return _with_versions(record, settled, None)
+    return _with_versions(record, (*settled, version), split if settled else None)
+
+
+def rolled_back(record: NameRecord, target: Version) -> NameRecord:
+    """The settings that are part of a version go back with it."""
+    spec, last = target.spec, record.versions[-1].spec
+    changes: dict[str, object] = {"kv_cache": spec.kv_cache, "labels": spec.labels, "gpus": spec.gpus}
+    if spec.strategy != last.strategy:
+        changes["strategy"] = spec.strategy
+    record = replace(record, settings=asdict(Settings(**record.settings).changed(changes)))
+    places = [index for index, each in enumerate(record.versions) if each.spec == spec]
+    return (
+        _with_versions(record, record.versions[: places[-1] + 1], None)
+        if places
+        else with_version(record, target, None)
+    )
+
+
+def trimmed(record: NameRecord, keep: int) -> NameRecord:
+    return replace(
+        record, versions=record.versions[-len(record.serving) - keep :], undone=record.undone[-keep:] if keep else ()
+    )
+
+
+def _with_versions(record: NameRecord, versions: Sequence[Version], split: float | None) -> NameRecord:
+    """Those that are not among them any more are undone."""
+    staying = {each.spec.version for each in versions}
+    leaving = (*record.undone, *reversed(record.versions))
+    undone = {each.spec.version: each for each in leaving if each.spec.version not in staying}
+    return replace(
+        record,
+        versions=tuple(versions[-limits.HISTORY - 1 :]),
+        undone=tuple(undone.values())[-limits.HISTORY :],
+        split=split,
+    )
