@@ -21,6 +21,7 @@ from roundhouse.engines.text.runner import Runner
 from roundhouse.engines.text.tokenizer import Tokenizer
 from roundhouse.store import blobs, sources
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.home import Home
 
 WINDOW, STEP = 1024, 128
@@ -51,7 +52,7 @@ def perplexity(runner: Runner, tokens: Sequence[int], unscored: int = WINDOW // 
 
 def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> Runner:
     home = Home.find()
-    files = sources.resolve(Database(home), source, None, lambda _: None).files
+    files = sources.resolve(Hold(Database(home)), source, None, lambda _: None).files
     budget, cores = {"ram": machine.memory()}, machine.cores()
     host = Host(partial(blobs.locate, home), home.cache, budget, lambda _: None, lambda: cores, None, nullcontext)
     return Runner(Layout(ModelSpec("text", files, strategy, kv_cache), host), host)

@@ -66,7 +66,7 @@ def test_keys_close_every_route_and_take_effect_at_once(home, tiny):
         expected = {
             "/health": [200, 200, 200, 200],
             "/v1/models": [401, 401, 200, 200],
-            "/metrics": [401, 401, 200, 200],
+            "/metrics": [401, 401, 403, 200],
             "/admin/models": [401, 401, 403, 200],
             "/v1/files": [401, 401, 403, 200],
             "/v1/fine_tuning/jobs": [401, 401, 403, 200],

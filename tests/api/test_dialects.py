@@ -14,7 +14,7 @@ import pydantic
 import pytest
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
-from tests.checkpoints import byte_tokenizer
+from tests.checkpoints import byte_tokenizer, edit
 from tests.samples import MINI
 from tests.schemas import SCHEMAS
 from tests.servers import Server, command, wait_for
@@ -335,3 +335,25 @@ def test_nodes_openai_package(server, tmp_path):
     """)
     result = subprocess.run(["node", tmp_path / "main.mjs"], capture_output=True, text=True)
     assert json.loads(result.stdout or "0") == [ANSWER, {"city": "Paris"}, 384], result.stderr
+
+
+def test_a_merged_model_stops_at_the_end_of_its_turn(server, small, tmp_path):
+    for path in small.glob("*.*"):
+        shutil.copy(path, tmp_path) if path.suffix == ".json" else (tmp_path / path.name).symlink_to(path)
+    for name in ("config.json", "generation_config.json"):
+        edit(tmp_path / name, eos_token_id=0)
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        edit(tmp_path / name, eos_token="<|endoftext|>")
+    server.put("merged", tmp_path)
+    [choice] = chat(server, "merged", max_tokens=40).choices
+    assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
+    server.ok("DELETE", "/admin/models/merged")
+
+
+def test_ollamas_repeat_last_n(server):
+    def text(**options):
+        body = {"model": "tiny", "prompt": "Once upon a time " * 9, "raw": True, "stream": False}
+        return server.ok("POST", "/api/generate", body | {"options": {"num_predict": 99, **options}})["response"]
+
+    assert text(repeat_penalty=9, repeat_last_n=0) == text() != text(repeat_penalty=9)
+    assert text(repeat_penalty=9, repeat_last_n=64) == text(repeat_penalty=9) != text(repeat_penalty=9, repeat_last_n=-1)

@@ -45,6 +45,8 @@ def test_vectors_are_those_of_sentence_transformers(server, source):
     assert (model["engine"], model["strategy"], model["tasks"]) == ("encoder", "cpu fp32", ["embed"])
     assert model["context"] == expected.max_seq_length
     ours = embed(server, [*TEXTS, LONG], "each", extra_body={"truncate": True})
+    [ollamas] = server.ok("POST", "/api/embed", {"model": "each", "input": TEXTS[0]})["embeddings"]
+    np.testing.assert_allclose(ollamas, ours[0] / np.linalg.norm(ours[0]), atol=1e-6)
     np.testing.assert_allclose(ours, expected.encode([*TEXTS, LONG], batch_size=4), atol=2e-5)
 
 
@@ -64,7 +66,10 @@ def test_base64_is_the_float_answer(server):
 def test_every_dialect_gives_the_same_vector(server, reference):
     [vector] = embed(server, "Hello, world").tolist()
     ids = reference.tokenizer("Hello, world").input_ids
-    assert embed(server, ids).tolist() == embed(server, [ids]).tolist() == [vector]
+    own = {"extra_body": {"own_token_ids": True}}
+    assert embed(server, ids, **own).tolist() == embed(server, [ids], **own).tolist() == [vector]
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embed(server, [[9906, 11, 1917]])  # as LangChain sends it
     assert server.predict("mini", texts=["Hello, world"])["results"] == [vector]
     server.put("bert_service", MINI)
     padded = {"token_ids": [*ids, 0], "sentence_type_ids": [0] * 6, "position_ids": [*range(5), 0]}

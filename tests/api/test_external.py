@@ -179,3 +179,17 @@ def test_a_command_is_started_and_never_outlives_the_server(home, new_home, tiny
         server.process.send_signal(signal.SIGKILL)
         wait_for(lambda: all(map(is_gone, everyone)), 20)
     assert len(everyone) == 4
+
+
+@needs_llama_server
+def test_other_servers_keep_keys_caches_apart(home, inner, file):
+    env = {"ROUNDHOUSE_LLAMA_SERVER": LLAMA_SERVER, "INNER_API_KEY": "secret"}
+    with Server(home, "--admin-key", "a", "--api-key", "b", key="a", env=env) as server:
+        server.put("gguf", file, options={"context": 512, "concurrency": 2})
+        server.put("url", f"http://127.0.0.1:{inner.port}", options={"model": "smol", "api_key_env": "INNER_API_KEY"})
+        for model in ("gguf", "url"):
+            answers = [
+                server.client.with_options(api_key=key).completions.create(model=model, prompt=COUNT * 5, max_tokens=1)
+                for key in "abab"
+            ]
+            assert [each.usage.prompt_tokens_details.cached_tokens > 0 for each in answers] == [False, False, True, True]

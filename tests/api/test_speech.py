@@ -169,3 +169,26 @@ def test_hanging_up_stops_a_transcription(server, spoken):
     with hear(server, recording(np.tile(np.pad(spoken, (0, 400_000)), 60)), stream=True) as stream:
         next(stream)
     wait_for(lambda: server.metric("requests_total", model="ears", outcome="cancelled") == 1)
+
+
+def tracks(*sounds, languages=()):
+    """Each sound has a row for each channel."""
+    with av.open(file := io.BytesIO(), "w", format="matroska") as output:
+        layouts = ["mono" if len(each) == 1 else "stereo" for each in sounds]
+        streams = [output.add_stream("flac", rate=16_000, layout=layout) for layout in layouts]
+        for stream, language in zip(streams, languages, strict=False):
+            stream.metadata["language"] = language
+        for stream, sound, layout in zip(streams, sounds, layouts, strict=True):
+            frame = av.AudioFrame.from_ndarray(np.array(sound), format="s16p", layout=layout)
+            frame.sample_rate, frame.pts = 16_000, 0
+            output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def test_opposite_phases_and_second_tracks_are_heard(server):
+    first, second = (samples_of(say(server, text)) // 2 for text in (SHORT, STORY[1]))
+    assert (samples_of(tracks([first, -first])) == first).all() and (samples_of(tracks([first, first])) == first).all()
+    text = hear(server, tracks([first], [np.concatenate([0 * first, second])])).text
+    assert "station" in text and "school" in text
+    with pytest.raises(openai.BadRequestError, match="2 sound tracks, in the languages eng, fra"):
+        hear(server, tracks([first], [second], languages=["eng", "fra"]))

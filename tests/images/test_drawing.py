@@ -23,6 +23,7 @@ from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.blueprint import ImageBlueprint
 from roundhouse.store import blobs, hub, sources, trees
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.home import Home
 from tests.diffusion_files import distance, make_checkpoint, reference, reference_picture
 
@@ -46,7 +47,7 @@ def load(database):
     )
 
     def load(source, config=None, **options):
-        found = sources.resolve(database, str(source), None, host.report, config=config and str(config))
+        found = sources.resolve(Hold(database), str(source), None, host.report, config=config and str(config))
         with pytest.MonkeyPatch.context() as patch:  # a worker has its environment to itself
             patch.setattr("os.environ", {})
             return ImageBlueprint(ModelSpec(found.engine, found.files, "cpu fp32", options=options), host).load()
@@ -65,7 +66,7 @@ async def picture(engine, prompt="a red fox", **settings):
 
 
 async def attach(engine, database, base, path):
-    files = sources.resolve(database, str(base), str(path), lambda _: None).adapter
+    files = sources.resolve(Hold(database), str(base), str(path), lambda _: None).adapter
     return [each async for each in engine.run(Attach("lora", files))]
 
 

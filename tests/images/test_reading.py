@@ -22,6 +22,7 @@ from roundhouse.training.image.paths import local_path
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.previews import prompt_lines, read_previews, without_form
 from roundhouse.training.image.recipe import KEYS, Recipe
+from roundhouse.training.image.results import deliver
 
 
 def read(**document):
@@ -197,3 +198,23 @@ def test_sample_prompts(tmp_path):
     for line, cause in [("a --cn x.png", "--cn is not implemented"), ("a --s many", "number"), ("a --s 0", "steps")]:
         with pytest.raises(InvalidRequest, match=f"Prompt 2 of sample_prompts: .*{cause}"):
             read_previews(["fine", line])
+
+
+def test_txt_captions_and_all_their_lines_are_used(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("a fox\n\nsnow,\nIt sits.\nAt night")
+    assert [each.caption for each in read_folders(tmp_path, None, read().caption_extension).items] == ["a fox, snow, It sits. At night"]
+    with pytest.raises(InvalidRequest, match=r"caption_extension is \.caption\. Set it to \.txt"):
+        read_folders(tmp_path, None, ".caption")
+
+
+def test_two_jobs_results_both_stay_in_one_output_folder(tmp_path):
+    for job in ("one", "two", "one"):  # the first again, as after a restart
+        for name in ("outputs/last.safetensors", "outputs/last-state/state.pt", "samples/1.png"):
+            (tmp_path / job / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / job / name).write_text(job)
+        deliver(tmp_path / job, out := tmp_path / "out", "last", job, {})
+    assert {path.relative_to(out).as_posix(): path.read_text() for path in out.rglob("*.*")} == {
+        **dict.fromkeys(["last.safetensors", "last-state/state.pt", "sample/last_1.png"], "one"),
+        **dict.fromkeys(["last-two.safetensors", "last-state-two/state.pt", "sample/last_1-two.png"], "two"),
+    }

@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.store import sources
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.home import Home
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.prepare import prepare
@@ -81,7 +82,7 @@ def run_here(new_home, tmp_path_factory, pipelines, data):
     def run(family="sd1", **keys):
         """The job's folder."""
         folder, given = tmp_path_factory.mktemp("job"), KEYS | {"train_data_dir": str(data)} | keys
-        files = sources.resolve(Database(home), str(pipelines[family]), None, lambda _: None).files
+        files = sources.resolve(Hold(Database(home)), str(pipelines[family]), None, lambda _: None).files
         order = {"files": files, "model_options": {}, "options": given, "notes": [], "base_name": family}
         Inputs.find(Recipe.read(given), folder).copy_into(order, folder)
         prepare(home, folder)

@@ -105,7 +105,7 @@ def test_two_thousand_items_survive_killed_workers_and_a_killed_command(home):
         file.write('{"id": 19')
     assert 1400 < output.read_text().count("\n") < 2000
     for _ in range(2):
-        assert json.loads(command(home, *arguments).stdout) == {"output": str(output), "results": 1999, "errors": 1}
+        assert json.loads(command(home, *arguments, check=False).stdout) == {"output": str(output), "results": 1999, "errors": 1}
     assert sorted(row["id"] for row in rows(output)) == list(range(1, 2001))
     assert all(row["result"] == {"square": row["id"] ** 2} for row in rows(output) if row["id"] != 700)
     assert [(row["id"], row["error"]["op"]) for row in rows(output) if "error" in row] == [(700, "parse")]
@@ -116,11 +116,12 @@ def test_odd_lines_poison_and_outputs_that_are_not_ours(home):
     file = write(home, "last = op(read)(lambda r: os._exit(1) if 'poison' in r and not os.path.exists('cured') else r)")
     (home / "in.jsonl").write_text('{"a": "é"}\r\n\r\n{"poison": 1}\n[1]\n{"a"\n{"a": 2}', "utf-16")
     batch = ["pipeline", "batch", file, "in.jsonl", "-o", "out.jsonl"]
-    assert command(home, *batch).stdout == "2 results and 3 errors are in out.jsonl.\n"
+    result = command(home, *batch, check=False)
+    assert (result.returncode, result.stdout) == (3, "2 results and 3 errors are in out.jsonl.\n")
     found = {row["id"]: row.get("result") or row["error"]["code"] for row in rows(home / "out.jsonl")}
     assert found == {1: {"a": "é"}, 3: "model_unavailable", 4: "invalid_request", 5: "invalid_request", 6: {"a": 2}}
     (home / "cured").touch()
-    assert "3 results and 2 errors" in command(home, *batch, "--retry-errors").stdout
+    assert "3 results and 2 errors" in command(home, *batch, "--retry-errors", check=False).stdout
     assert len(rows(home / "out.jsonl")) == 5
     assert "has the results of flow.py" in command(home, *batch[:2], "other.py", *batch[3:], check=False).stderr
     (home / "in.jsonl").write_text('{"a": "other"}')
@@ -139,7 +140,7 @@ def test_the_examples_run_with_real_models(home, small):
             server.client.audio.speech.create(model="voice", voice="", input=said).content
         )
         (calls / "corrupt.wav").write_text("RIFF nothing")
-        command(home, "pipeline", "batch", EXAMPLES / "calls.py", calls, "--port", server.port)
+        command(home, "pipeline", "batch", EXAMPLES / "calls.py", calls, "--port", server.port, check=False)
         messages = [{"role": "user", "content": "When was the oldest locomotive built?"}]
         chunks = server.client.chat.completions.create(model="questions", messages=messages, stream=True, max_tokens=30)
         pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]

@@ -52,7 +52,7 @@ def test_a_model_op_gives_what_the_route_gives(server, tmp_path, tiny, adapters)
     )
     """
     server.put("flow", write(tmp_path, body))
-    texts = server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time", "unrelated": 1})["texts"]
+    texts = server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time", "raw": True, "unrelated": 1})["texts"]
     assert texts == [server.ask(name)[1] for name in ("m", "tuned", "m")] and texts[0] != texts[1]
     assert "Did you mean temperature?" in server.refused("/pipelines/flow", {"prompt": "a", "temperatur": 1}, 500)
     assert "needs the key 'messages' or 'prompt'" in server.refused("/pipelines/flow", {"question": "a"}, 500)
@@ -194,3 +194,45 @@ def test_timings_as_metrics_a_chrome_trace_and_spans(server, tmp_path, spans):
     mine = wait_for(lambda: len(found := {s.name: s for s in spans[1] if s.trace_id == b"\xab" * 16}) == 3 and found)
     assert mine["timed"].parent_span_id == b"\xcd" * 8 and mine["Slow"].parent_span_id == mine["timed"].span_id
     assert mine["last"].status.message == "op_error"
+
+
+@pytest.fixture(scope="module")
+def answer(server):
+    def answer(model, messages):
+        body = {"model": model, "messages": messages, **ASKED}
+        choice = server.ok("POST", "/v1/chat/completions", body)["choices"][0]
+        return choice["message"]["content"], choice["finish_reason"]
+
+    return answer
+
+
+def test_the_model_gets_what_an_op_made_of_a_chat(server, answer, tmp_path):
+    body = """
+    @op(read)
+    def redact(request):
+        if "in place" in request["input"]:
+            request["input"] = "changed"
+        elif "as a prompt" in request["input"]:
+            request["prompt"] = "changed"
+        elif "the messages" in request["input"]:
+            request["messages"][-1]["content"] = "changed"
+        return request
+
+    last = op(ModelOp("m", redact))(lambda values: values)
+    """
+    server.put("flow", write(tmp_path, body))
+    earlier = [{"role": "system", "content": "Be brief."}, *CHAT, {"role": "assistant", "content": "four"}]
+    expected = answer("m", [*earlier, {"role": "user", "content": "changed"}])
+    for text in ("in place", "as a prompt", "the messages"):
+        assert answer("flow", [*earlier, {"role": "user", "content": text}]) == expected == (expected[0], "length")
+    assert answer("flow", CHAT) == answer("m", CHAT)
+
+
+def test_a_prompt_gets_the_system_message_and_the_template(server, answer, tmp_path):
+    server.put("flow", write(tmp_path, f"last = ModelOp('m', read, arguments={ASKED})"))
+    text, _ = answer("m", [{"role": "system", "content": "Be brief."}, *CHAT])
+    asked = {"prompt": CHAT[0]["content"], "system": "Be brief."}
+    assert server.ok("POST", "/pipelines/flow", asked) == {"text": text, "finish_reason": "length"}
+    assert server.ok("POST", "/pipelines/flow", asked | {"stop": text[-1]})["finish_reason"] == "stop"
+    continued = server.ask("m", prompt="Be brief.\n\none two three")[1]
+    assert server.ok("POST", "/pipelines/flow", asked | {"raw": True})["text"] == continued

@@ -1,16 +1,20 @@
+import json
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from roundhouse.bulk.batches import Batches
-from roundhouse.core.errors import RoundhouseError
+from roundhouse.core import limits
+from roundhouse.core.errors import NotFound, RoundhouseError
 from roundhouse.pool.settings import Settings
-from roundhouse.store import keys, modules
-from roundhouse.store.database import MIGRATIONS, Database
+from roundhouse.store import keys, modules, responses
+from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
+from roundhouse.store.migrations import MIGRATIONS
 from roundhouse.training.jobs import Jobs
 
 NEXT = ["ALTER TABLE keys ADD COLUMN note TEXT DEFAULT 'migrated'"]
@@ -66,3 +70,40 @@ def test_a_damaged_file_is_named_and_left_alone(tmp_path):
     with pytest.raises(RoundhouseError, match=r"roundhouse\.db cannot be opened"):
         Database(Home(tmp_path))
     assert (tmp_path / "roundhouse.db").read_text() == "not a database" * 100
+
+
+def test_a_stored_response_is_not_handed_to_a_later_key_of_its_name(tmp_path):
+    with sqlite3.connect(tmp_path / "roundhouse.db") as connection:
+        connection.executescript(Path(__file__).with_name("schema-3.sql").read_text())
+        for name, made in (("before", 1798100000), ("after", 1798300000)):  # the key `ops` lies between them
+            row = (name, int(time.time()), json.dumps({"id": name, "created_at": made}))
+            connection.execute("INSERT INTO responses VALUES (?, 'ops', ?, 0, ?, '[]')", row)
+    database, owner = Database(Home(tmp_path)), keys.fingerprint("rh-sample").hex()
+    assert responses.find(database, owner, "after", "id")[0]["id"] == "after"
+    with pytest.raises(NotFound):
+        responses.find(database, owner, "before", "id")
+    assert len(database.query("SELECT id FROM responses")) == 2 and database.home.closed.exists()
+
+
+def test_a_key_pushes_out_only_its_own_responses(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RESPONSE_BYTES", 1000)
+    database = Database(Home(tmp_path))
+    responses.add(database, "quiet", {"id": "kept"}, [])
+    for number in range(20):
+        responses.add(database, "loud", {"id": f"{number:02}"}, ["x" * 300])
+    assert [each for (each,) in database.query("SELECT id FROM responses")] == ["kept", "16", "17", "18", "19"]
+    monkeypatch.setattr(limits, "RESPONSE_SECONDS", -1)
+    responses.add(database, "loud", {"id": "late"}, [])
+    assert not database.query("SELECT id FROM responses")
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_a_home_is_private(tmp_path, existing):
+    home = Home(tmp_path / "home")
+    if existing:
+        (home.path / "logs").mkdir(parents=True)
+        for path in (home.database, home.log(1)):
+            path.touch(0o644)
+    keys.create(Database(home), "app", "inference", None)
+    paths = [home.path, *home.path.glob("roundhouse.db*"), home.blobs, *home.path.glob("logs/*")]
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []

@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import blobs, garbage, hub, sources
+from roundhouse.store import blobs, garbage, hub, modules, sources
 from roundhouse.store.database import Database
+from roundhouse.store.holds import Hold
 from roundhouse.store.home import Home
-from roundhouse.store.instance import Instance
 from tests.checkpoints import REAL, SMALL, edit
 
 
@@ -18,7 +18,8 @@ def database(home):
 
 
 def resolve(database, source, adapter=None):
-    return sources.resolve(database, str(source), adapter and str(adapter), lambda _: None)
+    with Hold(database) as hold:
+        return sources.resolve(hold, str(source), adapter and str(adapter), lambda _: None)
 
 
 def test_a_pulled_model_needs_no_network(database, monkeypatch):
@@ -67,8 +68,8 @@ def test_what_is_no_source_says_so(database, source):
 
 
 def test_files_that_are_being_loaded_are_not_collected(database, tiny):
-    instance, spec = Instance.take(database, "default"), ModelSpec("text", resolve(database, tiny).files)
-    with instance.holding(spec):
+    with Hold(database) as hold:
+        spec = ModelSpec("text", sources.resolve(hold, str(tiny), None, lambda _: None).files)
         assert garbage.collect(database) == 0
         blobs.locate(database.home, spec.files)
     assert garbage.collect(database) == sum((tiny / name).stat().st_size for name in spec.files)
@@ -78,7 +79,7 @@ def test_files_that_are_being_loaded_are_not_collected(database, tiny):
 def test_code_beside_weights_is_not_taken_for_a_module(tmp_path, tiny, adapters):
     shutil.copytree(adapters[0], folder := tmp_path / "clone")
     (folder / "module.py").touch()
-    found = sources.resolve(Database(Home(tmp_path)), str(folder), None, lambda _: None)
+    found = sources.resolve(Hold(Database(Home(tmp_path))), str(folder), None, lambda _: None)
     assert (found.engine, "module.py" in found.adapter) == ("text", False)
 
 
@@ -89,3 +90,52 @@ def test_a_pipeline_keeps_its_files_however_its_folder_is_spelled(database, tmp_
         (tmp_path / name).touch()
     (tmp_path / "flow/a.py").write_text('read("config.yml", "../outside.yml")\nPipeline("a", last, files=["notes"])')
     assert resolve(database, tmp_path / "other/../flow/a.py").files.keys() == {"a.py", "config.yml", "notes"}
+
+
+def test_a_script_is_not_parsed_in_the_servers_process(database, tmp_path, monkeypatch):
+    """In Python 3.11, a parse can break the one that another thread is making as it imports."""
+    (tmp_path / "a.py").write_text("import helper")
+    (tmp_path / "helper.py").touch()
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.parse")
+        files = resolve(database, tmp_path / "a.py").files
+    assert files.keys() == {"a.py", "helper.py"}
+
+
+def test_files_are_held_from_the_moment_that_they_are_stored(database, tiny, monkeypatch):
+    add = blobs.add
+    monkeypatch.setattr(blobs, "add", lambda *args, **more: (add(*args, **more), garbage.collect(database))[0])
+    assert blobs.verified(database.home, resolve(database, tiny).files)
+
+
+def test_an_adapter_beside_whole_weights_is_for_those(database, other, adapters, tmp_path):
+    shutil.copytree(other, folder := tmp_path / "both")
+    shutil.copytree(adapters[0], folder, dirs_exist_ok=True)
+    found, adapter = resolve(database, folder), resolve(database, adapters[0]).adapter
+    assert (found.files, found.adapter) == (resolve(database, other).files, adapter)
+    with pytest.raises(ModelError, match="has an adapter of its own"):
+        resolve(database, folder, adapters[1])
+
+
+def test_an_adapter_brings_the_revision_of_its_base_that_it_names(database, adapters, small, tmp_path):
+    shutil.copytree(adapters[0], folder := tmp_path / "a")
+    edit(folder / "adapter_config.json", base_model_name_or_path=SMALL, revision=small.name)
+    assert resolve(database, folder).source == f"{SMALL}@{small.name}"
+
+
+def test_a_changed_blob_is_named_and_storing_it_again_mends_it(database, tiny):
+    files = resolve(database, tiny).files
+    with blobs.path_of(database.home, files["model.safetensors"]).open("r+b") as file:
+        file.seek(-9, 2)
+        file.write(b"rot")
+    with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
+        blobs.verified(database.home, files)
+    assert blobs.verified(database.home, resolve(database, tiny).files)
+
+
+def test_a_modules_version_never_changes(database):
+    first = modules.install(database, "shout", "1.0", "", {"a/module.py": "11"})
+    assert modules.install(database, "shout", "1.0", "", {"renamed/module.py": "11"}) == first
+    with pytest.raises(InvalidRequest, match=r"differs from this folder in module\.py"):
+        modules.install(database, "shout", "1.0", "", {"a/module.py": "22"})
+    assert modules.read(database) == [first]

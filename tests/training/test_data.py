@@ -147,3 +147,55 @@ def test_duplicates_stay_on_one_side_and_the_choice_is_stable():
     assert len(held) == 20 and hold_out([chat(f" question  {index}", "b") for index in range(200)] + rows, 0.1) == held
     assert len(hold_out(rows[:180], 0.1) - held) <= 2
     assert hold_out(rows[:29], 0.1) == set() and identity(rows[0]) != identity(rows[1])
+
+
+@pytest.mark.parametrize(
+    ("key", "good", "bad"),
+    [("label", True, False), ("Thumbs", "up", "👎"), ("is_correct", "Yes", "no"), ("weight", 1, 0), ("skip", "", "TRUE")],
+)
+def test_an_answer_that_is_marked_as_bad_is_left_out(read, key, good, bad):
+    rows = [chat("a", "b") | {key: good}, chat("c", "BAD") | {key: bad}, chat("d", "BAD") | {"metadata": {key: bad}}]
+    for dataset in (read("a.jsonl", "\n".join(map(json.dumps, rows))), read("a.csv", f"q,a,{key}\na,b,{good}\nc,BAD,{bad}")):
+        assert examples(dataset) == [chat("a", "b")] and "marked as not to be learned (line" in dataset.notes[0]
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"masked": True}])
+def test_a_turn_that_is_marked_is_only_context(read, mark):
+    given, expected = chat("a", "BAD", "b", "good", "c", "BAD"), chat("a", "BAD", "b", "good")
+    for index in (1, 5):
+        given["messages"][index] |= mark
+    expected["messages"][1]["weight"] = 0
+    assert examples(read("a.json", json.dumps(given))) == [expected]
+
+
+@pytest.mark.parametrize(("key", "value"), [("rating", "1"), ("label", "billing"), ("weight", "0.5")])
+def test_a_mark_that_is_not_understood_is_refused_by_name(read, key, value):
+    with pytest.raises(InvalidRequest, match=f"line 2, '{key}' is '{value}'.*--ignore-column"):
+        read("a.csv", f"question,answer,{key}\na,b,{value}\n")
+    assert examples(read("a.csv", ignore_columns=[key.upper()])) == [chat("a", "b")]
+
+
+def test_spreadsheet_errors_and_pictures_are_never_learned(read):
+    assert read("a.csv", "q,a\na,#1 is best\nb,#N/A\n#REF!,c\nd,#DIV/0!").complaints() == [
+        f"line {line}: its {where}, a spreadsheet's error"
+        for line, where in enumerate(["a is #N/A", "q is #REF!", "a is #DIV/0!"], 3)
+    ]
+    rows = [chat("Is <image> a tag?", "Yes"), chat("<image>What?", "b"), chat("What?", "b") | {"images": ["1.jpg"]}]
+    dataset = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [(number, "picture" in reason) for number, reason in dataset.rejects] == [(2, True), (3, True)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question", "answer"),
+    [
+        ("cp1250", "Czy macie dętki?", "Tak, są na półce."),
+        ("cp1250", "Kdy máte otevřeno?", "Každý den od devíti."),
+        ("cp1254", "Kaçta açıyorsunuz?", "Saat dokuzda açığız."),  # noqa: RUF001
+        ("cp1252", "Wie groß ist die Tür?", "Größe fünf, für 5 €."),
+        ("cp1251", "Когда вы открыты?", "Каждый день."),
+        ("gbk", "你们几点开门", "九点开门。"),
+        ("utf-8", "What is ~{ab~} or +AGE-?", "\x1b[31mRed\x01\x02\x03"),
+    ],
+)
+def test_a_table_in_any_usual_encoding(read, encoding, question, answer):
+    assert examples(read("a.csv", f"question;answer\n{question};{answer}\n".encode(encoding))) == [chat(question, answer)]

@@ -58,3 +58,11 @@ def test_long_text_is_windowed_and_a_long_chat_refused(tiny):
 def test_a_template_that_drops_the_answer_is_refused(tiny, tmp_path):
     with pytest.raises(InvalidRequest, match="empty"):
         segments_of({"messages": MESSAGES}, intake_for(tiny, "{{ messages[0].content }}", tmp_path), 4096)
+
+
+def test_a_turn_of_weight_0_is_context_and_is_not_learned(tiny):
+    messages = [each | {"weight": 0} if index == 2 else each for index, each in enumerate(MESSAGES)]
+    intake = intake_for(tiny)
+    [segment] = segments_of({"messages": messages}, intake, 4096)
+    assert learned(intake, [segment]) == "See you<|end|>"
+    assert segment.tokens == segments_of({"messages": MESSAGES}, intake, 4096)[0].tokens

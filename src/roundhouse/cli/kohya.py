@@ -22,7 +22,7 @@ _USUAL = {
     "network_dim": 16,
     "network_alpha": 8,
     "max_train_epochs": 10,
-    "caption_extension": ".txt",
+    
     "enable_bucket": True,
     "cache_latents": True,
 }

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, Name, Port, app, call
+from roundhouse.cli.app import Json, Name, Port, app, call, home_database
 from roundhouse.cli.data import AnswerColumn, Encoding, IgnoreColumns, PromptColumn, Sheet, SystemColumn, TextColumn
 from roundhouse.cli.display import print_table
 from roundhouse.core.errors import InvalidRequest
@@ -189,12 +189,14 @@ def export(
 ) -> None:
     """Write a name's adapter for PEFT, or merged weights for transformers."""
     from roundhouse.core.spec import ModelSpec
-    from roundhouse.store.home import Home
+    from roundhouse.store.holds import Hold
     from roundhouse.training.export import export as write
 
     if dtype not in ("float32", "float16", "bfloat16"):
         raise InvalidRequest("--dtype must be float32, float16 or bfloat16.")
     if not (spec := call(port, "GET", f"/admin/models/{name}")["spec"]):
         raise InvalidRequest(f"{name} has no version.")
-    write(Home.find(), ModelSpec(**spec), folder.absolute(), dtype if merged else None)
+    with Hold(home_database()) as hold:
+        hold.keep((version := ModelSpec(**spec)).digests)
+        write(hold.home, version, folder.absolute(), dtype if merged else None)
     print(f"Wrote {folder}.")

@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from roundhouse.core.errors import ModelError
 from roundhouse.core.spec import ModelSpec
-from roundhouse.core.tasks import Classify, Embed, Pair
+from roundhouse.core.tasks import Classify, Embed, Pair, Rerank
 from roundhouse.engines.encoder.blueprint import EncoderBlueprint
 from roundhouse.engines.encoder.padded import by_length
-from roundhouse.engines.encoder.texts import Texts
+from roundhouse.engines.encoder.texts import Texts, read_tokenizer
+from roundhouse.engines.encoder.recipe import Recipe
 from tests.checkpoints import edit, host_for
 from tests.samples import MINI, sentences
 
@@ -114,15 +115,57 @@ async def test_a_decoder_embeds_its_last_token_and_bert_its_pooler(tmp_path, cac
     np.testing.assert_allclose(vectors.rows.tolist(), expected, atol=2e-5)
 
 
-def test_pairs_are_cut_as_the_tokenizer_cuts_them(tokenizer):
-    rng = random.Random(0)
-    texts = Texts(
-        type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str()), 512, 10**6, 2, False
-    )
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_pairs_are_cut_as_the_tokenizer_cuts_them(tmp_path, side):
+    rng, tokenizer = random.Random(0), transformers.AutoTokenizer.from_pretrained(MINI, truncation_side=side)
+    tokenizer.save_pretrained(tmp_path)
+    paths = {path.name: path for path in tmp_path.iterdir()}
+    texts = Texts(read_tokenizer(paths), 512, 10**6, 2, Recipe(paths, {}, False))
     for _ in range(300):
-        a, b, room = "one " * rng.randint(1, 20), "two " * rng.randint(1, 20), rng.randint(5, 40)
+        a, b = (" ".join(rng.choices("abcdefg", k=rng.randint(1, 20))) for _ in range(2))
+        room = rng.randint(5, 40)
         expected, text = tokenizer(a, b, truncation=True, max_length=room), texts.encode(Pair(a, b), "", room)
         assert (text.ids, text.types) == (expected.input_ids, expected.token_type_ids)
+
+
+TEMPLATE = "[CLS]{% for m in messages %}{{ m.role }} : {{ TEXT }} [SEP]{% endfor %} the end"
+
+
+@pytest.mark.parametrize("strategy", [None, "torch-cpu fp32"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"truncation_side": "left"},
+        {"do_lower_case": False},
+        {"split_special_tokens": True},
+        {"chat_template": TEMPLATE.replace("TEXT", "m.content")},
+        {"chat_template": TEMPLATE.replace("TEXT", "m.content[0].text"), "truncation_side": "left"},
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+async def test_the_tokenizers_settings_and_template_are_honoured(tmp_path, cache, tokenizer, settings, strategy):
+    make(tmp_path / "base", tokenizer)
+    edit(tmp_path / "base/tokenizer_config.json", **settings)
+    model = SentenceTransformer(str(tmp_path / "base"), prompts={"other": "Find this: "})
+    model.max_seq_length = 24
+    model.save(str(folder := tmp_path / "model"), create_model_card=False)
+    shutil.copy(tmp_path / "base/tokenizer.json", folder)  # which knows nothing of the settings
+    assert ("message" in (folder / "sentence_bert_config.json").read_text()) == ("chat_template" in settings)
+    engine, texts = load(folder, cache, strategy), [*TEXTS, "Short [SEP] Text"]
+    for name in (None, "other"):
+        vectors = await first(engine, Embed(texts, prompt_name=name, truncate=-1))
+        expected = SentenceTransformer(str(folder)).encode(texts, prompt_name=name)
+        np.testing.assert_allclose(vectors.rows.tolist(), expected, atol=2e-5)
+
+
+async def test_a_reranker_with_a_template_scores_from_0_to_1(tmp_path, cache, tokenizer):
+    make(tmp_path / "base", tokenizer, auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    edit(tmp_path / "base/tokenizer_config.json", chat_template=TEMPLATE.replace("TEXT", "m.content"))
+    model = CrossEncoder(str(tmp_path / "base"), activation_fn=torch.nn.Identity())
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    expected = torch.tensor(model.predict([("Why?", each) for each in TEXTS])).sigmoid()
+    relevance = await first(load(tmp_path / "model", cache), Rerank("Why?", TEXTS))
+    np.testing.assert_allclose(relevance.scores, expected, atol=2e-5)
 
 
 def test_padded_batches_hold_similar_lengths():
@@ -150,5 +193,8 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, cache, tokenizer):
     assert "lack the tensor encoder.layer.2" in refusal(deeper)
     assert "lack the tensor encoder.layer.2" in refusal(deeper, strategy="torch-cpu fp32")
     assert "has a LSTM" in refusal(lambda folder: (folder / "modules.json").write_text(listed))
+    for key, value in (("transformer_task", "fill-mask"), ("model_args", {"a": 1}), ("modality_config", {"image": {}})):
+        text = json.dumps({key: value})
+        assert key in refusal(lambda folder, text=text: (folder / "sentence_bert_config.json").write_text(text))
     assert "Did you mean batch_size?" in refusal(lambda _: None, batchsize=3)
     assert "one device" in refusal(lambda _: None, strategy="cpu fp32 *1 -> cpu fp32")

@@ -76,3 +76,19 @@ def test_logprobs_are_the_log_softmax():
 def test_nan_logits_are_an_error_and_not_a_token():
     with pytest.raises(ModelError, match="not finite"):
         Sampler(Sampling(), [], 0).pick(np.array([1, np.nan, 2], np.float32))
+
+
+@pytest.mark.parametrize("decay", [None, 0.5])
+def test_penalties_count_only_the_last_n_tokens(decay):
+    rng, prompt, answer = np.random.default_rng(0), [0, 1, 2, 3, 4, 5], []
+    settings = {"repetition_penalty": 2, "presence_penalty": 0.3, "frequency_penalty": 0.2, "penalty_decay": decay}
+    sampler = Sampler(Sampling(temperature=0, repeat_last_n=4, **settings), prompt, 0)
+    for _ in range(60):
+        logits = rng.uniform(1, 9, 8).astype(np.float32)
+        expected = logits.copy()
+        expected[list({*[*prompt, *answer][-4:]})] /= 2
+        expected[list({*answer[-4:]})] -= 0.3
+        for age, token in enumerate(reversed(answer[-4:])):
+            expected[token] -= 0.2 * (decay or 1) ** age
+        np.testing.assert_allclose(sampler.adjust(logits), expected, atol=1e-5)
+        answer.append(sampler.pick(logits))

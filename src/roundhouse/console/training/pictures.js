@@ -16,7 +16,7 @@ export function picturesPanel() {
   const base = input("pretrained_model_name_or_path", { list: bases.id });
 
   async function submit({ more, ...given }) {
-    const config = { [base.name]: base.placeholder, ...USUAL, ...given, caption_extension: ".txt" };
+    const config = { [base.name]: base.placeholder, ...USUAL, ...given };
     Object.assign(config, { output_name: given.name.replace(/[/:]/g, "-"), network_alpha: config.network_dim / 2 });
     Object.assign(config, { enable_bucket: true, cache_latents: true });
     if (given.sample_prompts) {

@@ -24,15 +24,16 @@ _OFF: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"], ()),
     **dict.fromkeys(["watermarking_config", "dola_layers", "top_h", "max_time"], ()),
 }
+_NO_ENGINE_HAS = ("typical_p", "stop_strings", "penalty_alpha", "dola_layers", "force_words_ids", "top_h")
 
 
 class Defaults:
     def __init__(self, paths: Mapping[str, Path], *, strict: bool = True) -> None:
-        """Without `strict`, the caller sees to the keys that change the logits."""
+        """Without `strict`, the caller sees to the keys that `transformers` applies to the logits."""
         model = Config.load(paths, "config.json")
         config = Config.load(paths, "generation_config.json") if "generation_config.json" in paths else model
-        for key, values in _OFF.items() if strict else ():
-            config.only(key, *values)
+        for key in _OFF if strict else _NO_ENGINE_HAS:
+            config.only(key, *_OFF[key])
         self._settings = {name: config.get(name) for name in _SETTINGS}
         try:
             Sampling(**self._settings)

@@ -192,3 +192,14 @@ def test_kv_memory_is_taken_only_as_it_is_used(tiny, cache):
     logits_of(runner, some_tokens(20 * PAGE))
     assert runner.layout.pages > 300_000
     assert psutil.Process().memory_info().rss - before < 2**32 / 20
+
+
+def test_changed_bytes_in_packed_weights_are_packed_again(tiny, tmp_path, cache):
+    (own := tmp_path / "cache").mkdir()
+    (own / "kernels").symlink_to(cache / "kernels")
+    expected = logits_of(open_runner(tiny, own), some_tokens(9))
+    [packed] = own.glob("derived/*/packed-*.bin")
+    whole = packed.read_bytes()
+    packed.unlink()
+    packed.write_bytes(whole[: len(whole) // 2] + b"rot" * 99 + whole[len(whole) // 2 + 297 :])
+    assert (logits_of(open_runner(tiny, own), some_tokens(9)) == expected).all() and packed.read_bytes() == whole
