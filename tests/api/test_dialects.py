@@ -356,4 +356,6 @@ def test_ollamas_repeat_last_n(server):
         return server.ok("POST", "/api/generate", body | {"options": {"num_predict": 99, **options}})["response"]
 
     assert text(repeat_penalty=9, repeat_last_n=0) == text() != text(repeat_penalty=9)
-    assert text(repeat_penalty=9, repeat_last_n=64) == text(repeat_penalty=9) != text(repeat_penalty=9, repeat_last_n=-1)
+    assert (
+        text(repeat_penalty=9, repeat_last_n=64) == text(repeat_penalty=9) != text(repeat_penalty=9, repeat_last_n=-1)
+    )

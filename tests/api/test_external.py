@@ -192,4 +192,9 @@ def test_other_servers_keep_keys_caches_apart(home, inner, file):
                 server.client.with_options(api_key=key).completions.create(model=model, prompt=COUNT * 5, max_tokens=1)
                 for key in "abab"
             ]
-            assert [each.usage.prompt_tokens_details.cached_tokens > 0 for each in answers] == [False, False, True, True]
+            assert [each.usage.prompt_tokens_details.cached_tokens > 0 for each in answers] == [
+                False,
+                False,
+                True,
+                True,
+            ]

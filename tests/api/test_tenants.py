@@ -54,7 +54,10 @@ def test_an_inference_key_only_asks(server, tiny, other):
 
 def test_a_name_given_out_again_does_not_bring_the_old_keys_responses(server):
     old = command(server.home, "keys", "create", "again").stdout.strip()
-    path = "/v1/responses/" + call(server, old, "/v1/responses", {"model": "m", "input": "a", "max_output_tokens": 1})[1]["id"]
+    path = (
+        "/v1/responses/"
+        + call(server, old, "/v1/responses", {"model": "m", "input": "a", "max_output_tokens": 1})[1]["id"]
+    )
     assert call(server, old, path)[0] == 200
     command(server.home, "keys", "revoke", "again")
     assert call(server, command(server.home, "keys", "create", "again").stdout.strip(), path)[0] == 404
@@ -62,14 +65,18 @@ def test_a_name_given_out_again_does_not_bring_the_old_keys_responses(server):
 
 @pytest.mark.parametrize("worker", ["thread", "process", "module"])
 def test_an_error_that_quotes_its_input_is_not_logged(server, tmp_path, worker):
-    body = "def last(self=None, text=None):\n    try:\n        int(text or self['text'])\n    except ValueError as error:\n"
-    body += "        raise KeyError(str(error))\n"
+    body = "def last(self=None, text=None):\n    try:\n        int(text or self['text'])\n"
+    body += "    except ValueError as error:\n        raise KeyError(str(error))\n"
     if worker == "module":
         head = "import roundhouse\n@roundhouse.moduleinfo(name='m', version='1')\nclass M:\n"
-        (tmp_path / "module.py").write_text(head + "".join(f"    {line}\n" for line in f"@roundhouse.serving\n{body}".splitlines()))
+        (tmp_path / "module.py").write_text(
+            head + "".join(f"    {line}\n" for line in f"@roundhouse.serving\n{body}".splitlines())
+        )
     server.put(worker, tmp_path if worker == "module" else write(tmp_path, f"@op(read, worker='{worker}')\n{body}"))
     before, route = server.output().count("KeyError"), "predict" if worker == "module" else "pipelines"
-    answer = call(server, server.keys[0], f"/{route}/{worker}", {"text": "my diagnosis"}, **{"Content-Type": "application/json"})
+    answer = call(
+        server, server.keys[0], f"/{route}/{worker}", {"text": "my diagnosis"}, **{"Content-Type": "application/json"}
+    )
     assert "my diagnosis" in json.dumps(answer) and "my diagnosis" in server.model(worker)["failures"][0]["message"]
     wait_for(lambda: server.output().count("KeyError") > before)
     log = (server.home / f"logs/{server.port}.log").read_text()
@@ -87,7 +94,9 @@ def test_keys_do_not_stay_in_any_arguments(server, home):
         pid = json.loads((home / f"run/{port}.json").read_text())["pid"]
         assert "secret" not in " ".join(psutil.Process(pid).cmdline())
         url = f"http://127.0.0.1:{port}/v1/models"
-        assert [httpx2.get(url, headers={"X-Api-Key": key}, trust_env=False).status_code for key in ("x", "hidden-secret")] == [401, 200]
+        assert [
+            httpx2.get(url, headers={"X-Api-Key": key}, trust_env=False).status_code for key in ("x", "hidden-secret")
+        ] == [401, 200]
     finally:
         command(home, "stop", "--port", port)
 

@@ -203,7 +203,9 @@ def test_sample_prompts(tmp_path):
 def test_txt_captions_and_all_their_lines_are_used(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     (tmp_path / "a.txt").write_text("a fox\n\nsnow,\nIt sits.\nAt night")
-    assert [each.caption for each in read_folders(tmp_path, None, read().caption_extension).items] == ["a fox, snow, It sits. At night"]
+    assert [each.caption for each in read_folders(tmp_path, None, read().caption_extension).items] == [
+        "a fox, snow, It sits. At night"
+    ]
     with pytest.raises(InvalidRequest, match=r"caption_extension is \.caption\. Set it to \.txt"):
         read_folders(tmp_path, None, ".caption")
 

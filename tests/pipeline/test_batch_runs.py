@@ -23,7 +23,9 @@ def rows(path):
 
 def inner(folder, text):
     """A pipeline that says `text`, once there is the file that its input names."""
-    return write(folder, f"last = op(read)(lambda r: note('asked') or until(r['input']) or {{'text': '{text}'}})", "inner.py")
+    return write(
+        folder, f"last = op(read)(lambda r: note('asked') or until(r['input']) or {{'text': '{text}'}})", "inner.py"
+    )
 
 
 def test_a_run_keeps_its_versions_and_a_later_one_tells_of_a_change(server, tmp_path):
@@ -53,10 +55,14 @@ def test_linked_folders_masks_and_a_change_in_the_middle_of_a_file(server, tmp_p
         (tmp_path / name).mkdir()
     (tmp_path / "in/linked").symlink_to(tmp_path / "far")
     (tmp_path / "far/a.bin").write_bytes(bytes(300_000))
-    server.put("masks", write(tmp_path, "import numpy\nlast = op(read)(lambda _: {'a': numpy.ma.masked_less([[1, -1]], 0)})"))
+    server.put(
+        "masks", write(tmp_path, "import numpy\nlast = op(read)(lambda _: {'a': numpy.ma.masked_less([[1, -1]], 0)})")
+    )
     arguments = ["pipeline", "batch", "masks", tmp_path / "in", "--port", server.port]
     command(server.home, *arguments)
-    assert [(row["id"], row["result"]) for row in rows(tmp_path / "in.results.jsonl")] == [("linked/a.bin", {"a": [[1, None]]})]
+    assert [(row["id"], row["result"]) for row in rows(tmp_path / "in.results.jsonl")] == [
+        ("linked/a.bin", {"a": [[1, None]]})
+    ]
     (tmp_path / "far/a.bin").write_bytes(bytes(150_000) + b"x" + bytes(149_999))
     assert "linked/a.bin has changed" in command(server.home, *arguments, check=False).stderr
     assert to_wire([np.ma.masked_less([1.5, -1], 0), np.ma.masked]) == [[1.5, None], None]

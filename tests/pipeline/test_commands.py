@@ -105,7 +105,11 @@ def test_two_thousand_items_survive_killed_workers_and_a_killed_command(home):
         file.write('{"id": 19')
     assert 1400 < output.read_text().count("\n") < 2000
     for _ in range(2):
-        assert json.loads(command(home, *arguments, check=False).stdout) == {"output": str(output), "results": 1999, "errors": 1}
+        assert json.loads(command(home, *arguments, check=False).stdout) == {
+            "output": str(output),
+            "results": 1999,
+            "errors": 1,
+        }
     assert sorted(row["id"] for row in rows(output)) == list(range(1, 2001))
     assert all(row["result"] == {"square": row["id"] ** 2} for row in rows(output) if row["id"] != 700)
     assert [(row["id"], row["error"]["op"]) for row in rows(output) if "error" in row] == [(700, "parse")]

@@ -37,7 +37,9 @@ def test_a_home_of_a_release_opens_whole(archive, tmp_path, cache):
     with Server(home, key=facts["admin"]) as server:
         wait_for(lambda: "Ready." in server.output())
         expected, seen = facts["seen"], observe(server, facts["user"], facts["response"])
-        assert seen.pop("logprobs") == {key: pytest.approx(each, abs=0.05) for key, each in expected.pop("logprobs").items()}
+        assert seen.pop("logprobs") == {
+            key: pytest.approx(each, abs=0.05) for key, each in expected.pop("logprobs").items()
+        }
         assert all(expected.values()) and within(expected, seen) == expected
         assert server.http("GET", f"/v1/responses/{facts['response']}")[0] == 404  # it is another key's
         assert server.ok("POST", "/admin/prune", {}) and server.ask("support")[0] == server.model("support")["version"]

@@ -51,20 +51,28 @@ def main(commit, folder):
         server.put("team/trial:v2", first)
         server.put("team/trial:v2", second, split=0.25)
         server.put("tuned", first, adapter=str(adapter))
-        command(home, "train", first, data, "--name", "support", "--epochs", 2, "--set", "force=true", "--port", server.port)
+        command(
+            home, "train", first, data, "--name", "support", "--epochs", 2, "--set", "force=true", "--port", server.port
+        )
         line = {"custom_id": "a", "body": {"model": "tuned", "messages": CHAT, "max_tokens": 4}}
         file = server.client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
-        batch = server.client.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+        batch = server.client.batches.create(
+            input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
+        )
         wait_for(lambda: server.client.batches.retrieve(batch.id).status == "completed")
         time.sleep(1)  # a key and a response of the same second cannot be put in order
-        response = server.client.with_options(api_key=user).responses.create(model="chat", input="Hi", max_output_tokens=4)
+        response = server.client.with_options(api_key=user).responses.create(
+            model="chat", input="Hi", max_output_tokens=4
+        )
         facts = {"admin": admin, "user": user, "response": response.id, "seen": observe(server, user, response.id)}
         command(home, "stop", "--port", server.port)
     (folder / "facts.json").write_text(json.dumps(facts | {"folder": str(folder)}))
 
     def without_owner(entry):
-        left_out = entry.name in ("home/cache", "home/logs", "home/run") or entry.name.endswith(("log.txt", "/checkpoints"))
-        return None if left_out else entry.replace(uid=0, gid=0, uname="", gname="")
+        left_out = entry.name in ("home/cache", "home/logs", "home/run") or entry.name.endswith(
+            ("log.txt", "/checkpoints")
+        )
+        return None if left_out else entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     (homes := Path(__file__).with_name("homes")).mkdir(exist_ok=True)
     with tarfile.open(homes / f"{commit}.tar.xz", "w:xz") as archive:

@@ -151,11 +151,20 @@ def test_duplicates_stay_on_one_side_and_the_choice_is_stable():
 
 @pytest.mark.parametrize(
     ("key", "good", "bad"),
-    [("label", True, False), ("Thumbs", "up", "👎"), ("is_correct", "Yes", "no"), ("weight", 1, 0), ("skip", "", "TRUE")],
+    [
+        ("label", True, False),
+        ("Thumbs", "up", "👎"),
+        ("is_correct", "Yes", "no"),
+        ("weight", 1, 0),
+        ("skip", "", "TRUE"),
+    ],
 )
 def test_an_answer_that_is_marked_as_bad_is_left_out(read, key, good, bad):
     rows = [chat("a", "b") | {key: good}, chat("c", "BAD") | {key: bad}, chat("d", "BAD") | {"metadata": {key: bad}}]
-    for dataset in (read("a.jsonl", "\n".join(map(json.dumps, rows))), read("a.csv", f"q,a,{key}\na,b,{good}\nc,BAD,{bad}")):
+    for dataset in (
+        read("a.jsonl", "\n".join(map(json.dumps, rows))),
+        read("a.csv", f"q,a,{key}\na,b,{good}\nc,BAD,{bad}"),
+    ):
         assert examples(dataset) == [chat("a", "b")] and "marked as not to be learned (line" in dataset.notes[0]
 
 
@@ -198,4 +207,6 @@ def test_spreadsheet_errors_and_pictures_are_never_learned(read):
     ],
 )
 def test_a_table_in_any_usual_encoding(read, encoding, question, answer):
-    assert examples(read("a.csv", f"question;answer\n{question};{answer}\n".encode(encoding))) == [chat(question, answer)]
+    assert examples(read("a.csv", f"question;answer\n{question};{answer}\n".encode(encoding))) == [
+        chat(question, answer)
+    ]

@@ -22,7 +22,6 @@ _USUAL = {
     "network_dim": 16,
     "network_alpha": 8,
     "max_train_epochs": 10,
-    
     "enable_bucket": True,
     "cache_latents": True,
 }

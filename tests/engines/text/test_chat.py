@@ -10,12 +10,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate
+from roundhouse.core.spec import TOOL_TEMPLATE
+from roundhouse.core.tools import Tool
 from roundhouse.engines.text.chat import ChatFormat
 from roundhouse.engines.text.intake import Intake
 from roundhouse.engines.text.sandbox import Template
 from roundhouse.engines.text.tokenizer import Tokenizer
-from roundhouse.core.spec import TOOL_TEMPLATE
-from roundhouse.core.tools import Tool
 from roundhouse.store.layout import folder_files
 from tests.checkpoints import TEMPLATE
 
@@ -105,9 +105,15 @@ def turns(*pairs):
     ("rule", "expected"),
     [
         ("{{ m.role }}:{{ m.content }}|", "system:A|system:B|user:C|assistant:D|system:E|user:F|"),
-        ("{{ m.role ~ ':' ~ m.content ~ '|' if m.role != 'system' or loop.first }}", "system:A B|user:C|assistant:D|user:E F|"),
+        (
+            "{{ m.role ~ ':' ~ m.content ~ '|' if m.role != 'system' or loop.first }}",
+            "system:A B|user:C|assistant:D|user:E F|",
+        ),
         ("{{ m.role ~ ':' ~ m.content ~ '|' if m.role != 'system' }}", "user:A B C|assistant:D|user:E F|"),
-        ("{{ raise_exception('No.') if m.role == 'system' }}{{ m.role }}:{{ m.content }}|", "user:A B C|assistant:D|user:E F|"),
+        (
+            "{{ raise_exception('No.') if m.role == 'system' }}{{ m.role }}:{{ m.content }}|",
+            "user:A B C|assistant:D|user:E F|",
+        ),
     ],
 )
 def test_no_system_message_is_dropped(tiny, tmp_path, rule, expected):
@@ -128,7 +134,9 @@ def test_a_request_with_tools_gets_the_template_for_them(tiny, tmp_path, saved_a
     reference, tool = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path), Tool("f", "Does.", "{}")
     if saved_again:
         reference.save_pretrained(tmp_path)
-        assert (tmp_path / TOOL_TEMPLATE).exists() and TOOL_TEMPLATE in folder_files("", shutil.copytree(tiny, tmp_path, dirs_exist_ok=True))
+        assert (tmp_path / TOOL_TEMPLATE).exists() and TOOL_TEMPLATE in folder_files(
+            "", shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+        )
     paths = {path.relative_to(tmp_path).as_posix(): path for path in tmp_path.rglob("*.*")}
     for tools in ([], [tool]):
         options = {"tools": [each.definition() for each in tools] or None, "add_generation_prompt": True}
