@@ -44,7 +44,7 @@ def environment(home, **more):
 
 def _check_log(text):
     """Only a user's own code may leave a traceback."""
-    assert "Traceback" not in text.replace("The code raised\nTraceback", "")
+    assert "Traceback" not in text.replace("The code raised\nTraceback", "").replace("Its cause:\nTraceback", "")
 
 
 def command(home, *arguments, check=True, env=None, **options):

@@ -345,8 +345,9 @@ def test_a_merged_model_stops_at_the_end_of_its_turn(server, small, tmp_path):
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         edit(tmp_path / name, eos_token="<|endoftext|>")
     server.put("merged", tmp_path)
-    [choice] = chat(server, "merged", max_tokens=40).choices
-    assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
+    greeting = [{"role": "user", "content": "Hello!"}]
+    [merged], [plain] = (chat(server, name, greeting, max_tokens=99).choices for name in ("merged", "m"))
+    assert (merged.message.content, merged.finish_reason) == (plain.message.content, "stop")
     server.ok("DELETE", "/admin/models/merged")
 
 

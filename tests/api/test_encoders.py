@@ -7,6 +7,7 @@ import cohere
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -110,11 +111,13 @@ def test_long_input_is_refused_or_its_cut_is_reported(server, reference):
 
 def test_rerank_scores_are_the_cross_encoders(server):
     query, documents = "How are exceptions handled?", [*sentences(6), "Use try and except to handle exceptions.", LONG]
-    expected = CrossEncoder(RERANKER).predict([(query, each) for each in documents], batch_size=4)
+    expected = CrossEncoder(RERANKER).predict(
+        [(query, each) for each in documents], batch_size=4, activation_fn=torch.sigmoid
+    )
     url = f"http://127.0.0.1:{server.port}"
     results = cohere.ClientV2("none", base_url=url).rerank(model="rerank", query=query, documents=documents).results
     assert [each.index for each in results] == np.argsort(-expected).tolist()
-    np.testing.assert_allclose([each.relevance_score for each in results], np.sort(expected)[::-1], atol=1e-4)
+    np.testing.assert_allclose([each.relevance_score for each in results], np.sort(expected)[::-1], rtol=1e-4)
     options = {"top_n": 1, "return_documents": True}
     [best] = (
         cohere.Client("none", base_url=url).rerank(model="rerank", query=query, documents=documents, **options).results
@@ -186,8 +189,8 @@ def test_pictures(server):
         ("embeddings", {"input": ["a", None]}, "input[1] must be text"),
         ("embeddings", {"input": ["\ud800"]}, "half of a surrogate pair"),
         ("embeddings", {"input": "a" * 1_000_001, "truncate": True}, "the limit is 1000000"),
-        ("embeddings", {"input": [99_999]}, "this model's ids end at 30521"),
-        ("embeddings", {"input": [[1, "a"]]}, "not a token id"),
+        ("embeddings", {"input": [99_999], "own_token_ids": True}, "this model's ids end at 30521"),
+        ("embeddings", {"input": [[1, "a"]], "own_token_ids": True}, "not a token id"),
         ("embeddings", {"input": "a", "dimensions": 385}, "the model has 384"),
         ("embeddings", {"input": "a", "prompt_name": "title"}, "no prompt 'title'"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "its 2 special ones"),

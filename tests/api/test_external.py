@@ -30,7 +30,7 @@ def file(tmp_path_factory, small):
 
 @pytest.fixture(scope="module")
 def inner(new_home, small):
-    with Server(new_home(), f"smol={small}", f"mini={MINI}", "--api-key", "secret", key="secret") as server:
+    with Server(new_home(), f"smol={small}", f"mini={MINI}", "--admin-key", "secret", key="secret") as server:
         yield server
 
 

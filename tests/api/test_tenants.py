@@ -91,7 +91,7 @@ def test_keys_do_not_stay_in_any_arguments(server, home):
     assert call(server, "given-secret", "/v1/models")[0] == 200
     command(home, "serve", "--api-key", "hidden-secret", "--detach", "--port", port := free_port())
     try:
-        pid = json.loads((home / f"run/{port}.json").read_text())["pid"]
+        pid = json.loads((home / f"run/port-{port}.json").read_text())["pid"]
         assert "secret" not in " ".join(psutil.Process(pid).cmdline())
         url = f"http://127.0.0.1:{port}/v1/models"
         assert [

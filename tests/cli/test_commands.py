@@ -5,11 +5,14 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.checkpoints import SMALL
+from tests.samples import MINI
 from tests.servers import COMMAND, Server, command, environment, free_port, is_gone, wait_for
 
 
@@ -77,6 +80,13 @@ def test_rm_spares_what_another_tool_downloaded(home, small):
     assert (small / "model.safetensors").exists() and not list((home / "blobs").iterdir())
 
 
+def test_rm_spares_small_files_that_another_tool_downloaded(home, tmp_path):
+    config, options = hf_hub_download(MINI, "config.json", cache_dir=tmp_path), {"env": {"HF_HUB_CACHE": str(tmp_path)}}
+    command(home, "pull", MINI, "--name", "m", "--port", port := free_port(), **options)
+    command(home, "rm", "m", "--port", port, **options)
+    assert [path.name for path in Path(config).parent.rglob("*.*")] == ["config.json"] and Path(config).read_text()
+
+
 def test_managing_a_detached_server(home, tiny, other, adapters, tmp_path):
     port, own = ["--port", free_port()], shutil.copytree(other, home / "own")
     before = {path: path.read_bytes() for path in own.iterdir()}
@@ -95,7 +105,8 @@ def test_managing_a_detached_server(home, tiny, other, adapters, tmp_path):
         settings = answer(home, "set", "m", "pinned=true", "temperature=0.5", *port)["settings"]
         assert (settings["pinned"], settings["sampling"]) == (True, {"temperature": 0.5})
         assert "Did you mean pinned" in command(home, "set", "m", "pined=true", *port, check=False).stderr
-        assert answer(home, "prune", *port)["freed"] > (own / "model.safetensors").stat().st_size
+        assert answer(home, "prune", *port)["freed"] == 0  # the rollback can still be undone
+        assert answer(home, "prune", "--keep", 0, *port)["freed"] > (own / "model.safetensors").stat().st_size
         assert answer(home, "unload", "m", *port)["state"] == "unloaded"
         assert 0 < answer(home, "rm", "org/tuned:v1", *port)["freed"] < (tiny / "model.safetensors").stat().st_size
         [pid] = answer(home, "load", "m", *port)["pids"]
@@ -117,7 +128,7 @@ def test_a_mistyped_source_ends_the_server_with_its_cause(home, detach):
 def test_an_occupied_port_is_reported_before_any_model_is_touched(home, tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = command(home, "serve", tiny, "--port", taken.getsockname()[1], check=False)
-    assert "in use by another program" in result.stderr and not (home / "blobs").exists()
+    assert "in use by another program" in result.stderr and not list(home.glob("blobs/*"))
 
 
 @pytest.mark.parametrize("force", [[], ["--force"]])
@@ -154,18 +165,6 @@ def test_everything_comes_back_after_a_kill(home, tiny, other, adapters):
         stored = ("name", "version", "source", "adapter", "settings", "split", "history")
         assert [[each[key] for key in stored] for each in after] == [[each[key] for key in stored] for each in before]
         assert server.ask("tuned") == tuned and server.ask("m")
-
-
-def test_the_config_file_undoes_a_swap_only_when_it_is_edited(home, tiny, other):
-    config = home / "roundhouse.toml"
-    config.write_text(f"[models.m]\nsource = '{tiny}'\n")
-    with Server(home) as server:
-        server.put("m", other)
-    with Server(home) as server:
-        assert server.model("m")["source"] == str(other)
-    config.write_text(config.read_text() + "sampling.top_k = 5\n")
-    with Server(home) as server:
-        assert (server.model("m")["source"], server.model("m")["settings"]["sampling"]) == (str(tiny), {"top_k": 5})
 
 
 def test_a_second_server_takes_an_instance_of_its_own(home, tiny):

@@ -142,7 +142,7 @@ def test_a_pipeline_and_its_files_go_to_a_node_and_call_a_model_on_another(clust
     (tmp_path / "opening.txt").write_text("Once upon a time")
     body = f"""
     prompt = op(read)(lambda _: {{"prompt": (pathlib.Path(__file__).parent / "opening.txt").read_text()}})
-    answer = ModelOp("base", prompt, arguments={{"max_tokens": 24, "ignore_eos": True}})
+    answer = ModelOp("base", prompt, arguments={{"max_tokens": 24, "ignore_eos": True, "raw": True}})
 
     @op(answer, worker="process")
     def last(answer):

@@ -75,7 +75,7 @@ def test_flags_overrule_a_config_and_a_folder_needs_none(tmp_path):
         "folder": str(tmp_path),
     }
     recipe = read(**submission(None, tmp_path, {"base": "b", "data": "d", "name": "me/fox:1"}, {})["config"])
-    assert (recipe.name, recipe.output_name, recipe.caption_extension) == ("me/fox:1", "me-fox-1", ".txt")
+    assert (recipe.name, recipe.output_name, recipe.caption_extension) == ("me/fox:1", "me-fox-1", None)
     with pytest.raises(InvalidRequest, match="--sheet is not for a job on pictures"):
         submission(config, tmp_path, {"sheet": "a"}, {})
 
@@ -106,13 +106,14 @@ def test_folders_as_users_have_them(tmp_path):
     listing = read_folders(tmp_path / "train", write(tmp_path / "reg", {"1_cat/r.png": b""}), "txt")
     assert listing.items == [
         Item("10_my_cat/A.JPG", "猫, cat", 10, False),
-        Item("10_my_cat/b.v2.png", "dog", 10, False),
+        Item("10_my_cat/b.v2.png", "dog, more", 10, False),
         Item("10_my_cat/c.WebP", "my_cat", 10, False),
         Item("1_cat/r.png", "cat", 1, True),
     ]
     named = {note.rpartition(": ")[2].removeprefix("10_my_cat/") for note in listing.notes}
-    assert named == {"old.", "loose.png.", "0_off.", "b.v2.txt.", "c.WebP.", "d.heic.", "deep."}
-    assert "and not .txt: 10_my_cat/A.JPG" in " ".join(read_folders(tmp_path / "train", None, ".caption").notes)
+    assert named == {"old.", "loose.png.", "0_off.", "c.WebP.", "d.heic.", "deep."}
+    with pytest.raises(InvalidRequest, match=r"10_my_cat/A\.JPG has a \.TXT caption"):
+        read_folders(tmp_path / "train", None, ".caption")
 
 
 @pytest.mark.parametrize(("count", "repeats"), [(10, 7), (11, 5), (100, 3), (101, 1)])

@@ -12,6 +12,7 @@ from tests.pipeline.files import noted, write
 from tests.servers import Server, free_port, wait_for
 
 ASKED = {"max_tokens": 24, "ignore_eos": True}
+RAW = {"prompt": "Once upon a time", "raw": True}
 CHAT = [{"role": "user", "content": "one two three"}]
 
 
@@ -74,14 +75,14 @@ def test_a_request_keeps_its_models_version_through_a_swap(server, tmp_path, tin
     server.put("flow", write(tmp_path, body))
     old = server.ask("moving")[1]
     with ThreadPoolExecutor(1) as clients:
-        answer = clients.submit(server.ok, "POST", "/pipelines/flow", {"prompt": "Once upon a time"})
+        answer = clients.submit(server.ok, "POST", "/pipelines/flow", RAW)
         wait_for((tmp_path / "paused").exists)
         server.put("moving", tiny)
         (tmp_path / "go").touch()
         assert answer.result() == {"texts": [old, old]}
     assert server.metric("loads_total", model="moving") == 1  # it was kept, not loaded again
     wait_for(lambda: not server.ok("GET", "/admin/models")["draining"])
-    assert server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time"}) == {"texts": [server.ask("m")[1]] * 2}
+    assert server.ok("POST", "/pipelines/flow", RAW) == {"texts": [server.ask("m")[1]] * 2}
 
 
 def test_a_graph_whose_models_do_not_all_fit_finishes(home, tmp_path, tiny, other):
@@ -95,9 +96,7 @@ def test_a_graph_whose_models_do_not_all_fit_finishes(home, tmp_path, tiny, othe
             server.put(name, source, kv_cache="700MiB")
         expected = [server.ask(name)[1] for name in "ab"]
         server.put("flow", write(tmp_path, body), options={"memory": "200MiB"})
-        answers = [
-            clients.submit(server.ok, "POST", "/pipelines/flow", {"prompt": "Once upon a time"}) for _ in range(4)
-        ]
+        answers = [clients.submit(server.ok, "POST", "/pipelines/flow", RAW) for _ in range(4)]
         wait_for(lambda: server.model("flow")["requests"] or answers[-1].done())
         server.put("large", other, kv_cache="1050MiB")  # which fits only once the pipeline has left
         assert [each.result()["texts"] for each in answers] == [[*expected, expected[0]]] * 4
@@ -112,7 +111,7 @@ def test_unknown_models_and_endless_recursion_are_refused(server, tmp_path, tiny
     assert server.model("absent")["source"] == str(tiny)
     inner = write(tmp_path, f"last = ModelOp('deep', read, source={str(tiny)!r}, arguments={ASKED})", "inner.py")
     server.put("flow", write(tmp_path, f"last = ModelOp('inner', read, source={str(inner)!r})"))
-    assert server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time"}) == {"text": server.ask("m")[1]}
+    assert server.ok("POST", "/pipelines/flow", RAW) == {"text": server.ask("m")[1], "finish_reason": "length"}
     server.put("flow", write(tmp_path, "last = op(read, worker='process')(lambda r: call('m', {'n': 10**30}))"))
     assert all("beyond 64 bits" in server.refused("/pipelines/flow", {}, 500) for _ in range(2))
     server.put("flow", write(tmp_path, "last = ModelOp('flow', read)"))

@@ -309,7 +309,7 @@ def test_the_script_serves_by_itself_under_the_servers_key_and_comes_back(home):
             anonymous, known = PipelineClient(), PipelineClient("secret")
             for client in (anonymous, known):
                 client.connect([f"127.0.0.1:{config['rpc_port']}"])
-            assert known.predict({"x": "1, 2"}).value == [DOUBLED["y"]]
+            assert (answer := known.predict({"x": "1, 2"})).value == [DOUBLED["y"]], answer
             with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
                 anonymous.predict({"x": "1, 2"})
         finally:

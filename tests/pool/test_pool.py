@@ -93,6 +93,8 @@ async def test_a_request_keeps_its_version_through_a_swap_and_a_rollback_undoes_
     assert [await ask(pool, f"m@{each[0]}") for each in (first, second, first)] == [first, second, first]
     await pool.rollback("m")
     assert await ask(pool, "m") == first
+    assert await ask(pool, f"m@{second[0]}") == second  # it is kept, until a prune says otherwise
+    await pool.prune(0)
     with pytest.raises(NotFound, match="has no version"):
         await ask(pool, f"m@{second[0]}")
     with pytest.raises(InvalidRequest, match="no earlier version"):

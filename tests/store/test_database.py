@@ -91,7 +91,13 @@ def test_a_key_pushes_out_only_its_own_responses(tmp_path, monkeypatch):
     responses.add(database, "quiet", {"id": "kept"}, [])
     for number in range(20):
         responses.add(database, "loud", {"id": f"{number:02}"}, ["x" * 300])
-    assert [each for (each,) in database.query("SELECT id FROM responses")] == ["kept", "16", "17", "18", "19"]
+    assert [each for (each,) in database.query("SELECT id FROM responses ORDER BY rowid")] == [
+        "kept",
+        "16",
+        "17",
+        "18",
+        "19",
+    ]
     monkeypatch.setattr(limits, "RESPONSE_SECONDS", -1)
     responses.add(database, "loud", {"id": "late"}, [])
     assert not database.query("SELECT id FROM responses")

@@ -25,7 +25,7 @@ def resolve(database, source, adapter=None):
 def test_a_pulled_model_needs_no_network(database, monkeypatch):
     pulled = resolve(database, SMALL)
     assert "model.safetensors" in pulled.files and "vocab.json" not in pulled.files
-    monkeypatch.delattr(hub, "download")
+    monkeypatch.delattr(hub, "pull")
     assert resolve(database, SMALL) == pulled
 
 

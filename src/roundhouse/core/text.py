@@ -9,8 +9,8 @@ def encoding_of(raw: bytes, *, code_pages: bool = False) -> str:
     """If none fits it is UTF-8, whose decoder then says which byte is wrong."""
     import chardet
 
-    among = _UNICODE + _CODE_PAGES * code_pages
+    among = ("ascii", *_UNICODE, *_CODE_PAGES * code_pages)
     found = chardet.detect(
         raw, max_bytes=len(raw) or 1, include_encodings=among, no_match_encoding=None, compat_names=False
     )
-    return found["encoding"] or "utf-8"
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])

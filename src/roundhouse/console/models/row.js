@@ -68,7 +68,8 @@ function details(model) {
       history.length
         ? table(`Earlier versions of ${name}`, ["Earlier", "Source", "Made", ""], history.map(earlier))
         : h("small", "No earlier version. After a swap, the old one is kept here to roll back to."),
-      undone.length > 0 && table(`Undone versions of ${name}`, ["Undone", "Source", "Made", ""], undone.map(restorable)),
+      undone.length > 0 &&
+        table(`Undone versions of ${name}`, ["Undone", "Source", "Made", ""], undone.map(restorable)),
       h(".row.end", button("quiet danger", () => remove(model), "Remove"))));
 }
 
