@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,7 +131,8 @@ def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
 
     follow(gate, "Compare")
     limit_answers(page, 8)
-    old, new = say(page, "fffffa").all()
+    learned = Path(job["folder"], "examples.jsonl").read_text()  # on other words, so small a model errs by chance
+    old, new = say(page, next(word for word in words if word[-1] == "a" and word in learned)).all()
     assert (old.locator(".chip").inner_text(), new.locator(".chip").inner_text()) == (before, after)
     assert new.locator(".markdown").inner_text() == "Y" != old.locator(".markdown").inner_text()
 

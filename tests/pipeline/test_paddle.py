@@ -46,7 +46,7 @@ class DoubleOp(Op):
         return {"x": x.astype("float32").reshape(-1, 2)}, "skip" in request, None, ""
 
     def process(self, feed_batch, typical_logid=0):
-        open("batches", "a").write(str(len(feed_batch)))
+        open("batch-sizes", "a").write(str(len(feed_batch)))
         if typical_logid == 404:
             time.sleep(5)
         return super().process(feed_batch, typical_logid)
@@ -192,7 +192,7 @@ def test_grpc_with_paddles_own_stubs_and_batches(server, tmp_path, wheels):
     with ThreadPoolExecutor(3) as clients:
         answers = list(clients.map(lambda x: ask(config, x=x)[1]["y"], ["1,2", "1,2,3,4", "0,0"]))
     assert answers == [repr(2 * np.array(each, np.float32)) for each in ([[1, 2]], [[1, 2], [3, 4]], [[0, 0]])]
-    assert noted(tmp_path / "batches") == "3"
+    assert noted(tmp_path / "batch-sizes") == "3"
     wait_for(lambda: "PROFILE\tpid:" in server.output())
 
     server.put(

@@ -27,8 +27,9 @@ def test_a_home_of_a_release_opens_whole(archive, tmp_path, cache):
             (path := tmp_path / entry.name).parent.mkdir(parents=True, exist_ok=True)
             if not entry.isdir():
                 path.write_bytes(files.extractfile(entry).read())
-    home, facts = tmp_path / "home", (tmp_path / "facts.json").read_text()
-    facts = json.loads(facts.replace(f"{json.loads(facts)['folder']}/home", str(home)))  # where a job's folder is
+    home, facts = tmp_path / "home", json.loads((tmp_path / "facts.json").read_text())
+    for job in facts["seen"]["jobs"]:
+        job["folder"] = str(home / "jobs" / job["id"])
     (home / "cache").mkdir()
     (home / "cache/kernels").symlink_to(cache / "kernels")
     with sqlite3.connect(home / "roundhouse.db") as connection:  # or the response would expire in 30 days
