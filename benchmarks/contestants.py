@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import load, peers
-from roundhouse.core import machine
+from roundhouse.core.system import machine
 from tests.servers import COMMAND, free_port
 
 _NO_END = {"logit_bias": {"2": -100}}  # SmolLM2's end token: no answer stops early, so that token counts match

@@ -12,11 +12,11 @@ import numba
 import numpy as np
 
 from benchmarks.quality import open_runner
-from roundhouse.core import machine
-from roundhouse.engines.text.backends.cpu.packing import PackedWeights
-from roundhouse.engines.text.batch import PAGE, Chunk
-from roundhouse.engines.text.ops import Embedding
-from roundhouse.engines.text.runner import Runner
+from roundhouse.core.system import machine
+from roundhouse.generation.model_runner import Runner
+from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.parameters import Embedding
 
 _TRIES = 15
 

@@ -12,17 +12,18 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from roundhouse.core import machine
+from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.batch import PAGE, Chunk
-from roundhouse.engines.text.layout import Layout
-from roundhouse.engines.text.runner import Runner
-from roundhouse.engines.text.tokenizer import Tokenizer
-from roundhouse.store import blobs, sources
+from roundhouse.core.system import machine
+from roundhouse.generation.memory_plan import Layout
+from roundhouse.generation.model_runner import Runner
+from roundhouse.runtime.batch import PAGE, Chunk
 from roundhouse.store.database import Database
-from roundhouse.store.holds import Hold
+from roundhouse.store.files import blobs
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.resolving import sources
 
 WINDOW, STEP = 1024, 128
 

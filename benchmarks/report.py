@@ -9,8 +9,8 @@ from statistics import median
 
 import roundhouse
 from benchmarks.load import spread
-from roundhouse.core import machine
-from roundhouse.engines.text.backends.cpu import isa
+from roundhouse.core.system import machine
+from roundhouse.runtime.cpu import isa
 
 DOCS = Path(__file__).parent.parent / "docs"
 _BEGIN, _END = "<!-- benchmarks.speed writes from here -->", "<!-- to here -->"

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import load
-from roundhouse.core import machine
+from roundhouse.core.system import machine
 from tests.rwkv_files import make_rwkv
 from tests.servers import Server
 

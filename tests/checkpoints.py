@@ -13,10 +13,10 @@ import transformers
 
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.batch import PAGE, Chunk
-from roundhouse.engines.text.layout import Layout
-from roundhouse.engines.text.runner import Runner
-from roundhouse.store.blobs import digest
+from roundhouse.generation.memory_plan import Layout
+from roundhouse.generation.model_runner import Runner
+from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.store.files.blobs import digest
 from roundhouse.store.home import Home
 
 SMALL, REAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -2,11 +2,11 @@
 
 import time
 
+from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.requests import Stops
-from roundhouse.engines.text.generation import Generation
-from roundhouse.engines.text.intake import Intake
-from roundhouse.engines.text.stepper import Stepper
-from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.generation.engine_core import Stepper
+from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.request_state import Generation
 from tests.checkpoints import open_runner
 
 ENDLESS = Stops(ignore_eos=True)

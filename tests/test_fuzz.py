@@ -13,18 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from roundhouse.chat.tool_formats import HERMES, LLAMA, MISTRAL
 from roundhouse.cli.config import read_config
 from roundhouse.cli.tomlfile import reading
 from roundhouse.compat.paddle.settings import read_settings
 from roundhouse.core import strategy
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.engines.text.toolcalls import HERMES, LLAMA, MISTRAL
 from roundhouse.pool.settings import SETTING_KEYS
 from roundhouse.training.data.examples import read_dataset
 from roundhouse.training.image.keys import flatten, sort_keys
 from roundhouse.training.image.recipe import KEYS, Recipe
 from roundhouse.training.options import Options
-from tests.engines.text.test_parts import F, G, split
+from tests.chat.test_output_parser import F, G, split
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 VALUES = [

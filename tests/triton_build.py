@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.text.backends import wkv_triton
-from roundhouse.engines.text.backends.gpu.stage import TritonStage
-from roundhouse.engines.text.batch import Adapter, Batch, Chunk
-from roundhouse.engines.text.layout import Layout
+from roundhouse.generation.memory_plan import Layout
+from roundhouse.runtime.batch import Adapter, Batch, Chunk
+from roundhouse.runtime.cuda import rwkv
+from roundhouse.runtime.cuda.stage import TritonStage
 from tests.checkpoints import host_for, make_model
 
 SHARED_MEMORY = 64 * 2**10  # what the smallest GPU that Triton supports gives a program
@@ -55,7 +55,7 @@ def main(scratch, capability="86", dtype="bf16", head_width="128"):
     for rows in (1, 300):
         stage.compute(Batch([Chunk([0] * rows, 0, range(20), 1, adapter)]), None)
     for count in (4, 6):
-        wkv_triton.scan(torch.zeros(1, 2, 64, 64), [torch.zeros(1, 3, 2, 64)] * count)
+        rwkv.scan(torch.zeros(1, 2, 64, 64), [torch.zeros(1, 3, 2, 64)] * count)
 
 
 if __name__ == "__main__":

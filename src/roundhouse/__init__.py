@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from roundhouse.core.callbacks import iterate
+    from roundhouse.core.calls.callbacks import iterate
     from roundhouse.core.errors import InvalidRequest, ModelError, RoundhouseError
     from roundhouse.local import Completion, Model, load
     from roundhouse.module import Module, base64_to_cv2, cv2_to_base64, moduleinfo, runnable, serving

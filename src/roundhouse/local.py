@@ -13,18 +13,18 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from roundhouse.core import machine
 from roundhouse.core import strategy as strategies
-from roundhouse.core.calls import GENERATE_OPTIONS, generate_fields
+from roundhouse.core.calls.translation import GENERATE_OPTIONS, generate_fields
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import Unavailable
 from roundhouse.core.events import Delta, Event, Finish, Progress, Usage
 from roundhouse.core.requests import Attach, Generate, Request
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import sources
+from roundhouse.core.system import machine
 from roundhouse.store.database import Database
-from roundhouse.store.holds import Hold
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.resolving import sources
 from roundhouse.workers.process import Worker
 
 T = TypeVar("T")

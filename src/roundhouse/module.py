@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from roundhouse.core import limits
 from roundhouse.core.checks import check_number, check_text, check_whole
 from roundhouse.core.errors import ModelError
-from roundhouse.core.uris import read_base64
+from roundhouse.core.formats.uris import read_base64
 from roundhouse.engines.module.loading import INFO, SERVING, Serving, find_class, make
 
 C = TypeVar("C", bound=type)
@@ -42,9 +42,10 @@ def _load(
     version: str | None = None,
     **init_args: Any,
 ) -> Any:
-    from roundhouse.store import modules, trees
     from roundhouse.store.database import Database
+    from roundhouse.store.files import trees
     from roundhouse.store.home import Home
+    from roundhouse.store.resolving import modules
 
     if directory is not None:
         return make(find_class(Path(directory).expanduser().resolve()), init_args)

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from roundhouse.core.errors import ModelError
-from roundhouse.engines.external.gguf import read_metadata
+from roundhouse.weights.gguf import read_metadata
 from tests.gguf_files import LLAMA_SERVER, convert, needs_llama_server
 from tests.samples import MINI
 from tests.servers import Server, command, free_port, is_gone, wait_for

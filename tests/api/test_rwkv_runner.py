@@ -12,7 +12,7 @@ import torch
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from roundhouse.core.requests import Sampling
-from roundhouse.engines.text.sampling import Sampler, candidates
+from roundhouse.generation.sampling.sampler import Sampler, candidates
 from tests.rwkv_files import make_rwkv, rwkv_reference
 from tests.servers import Server, command, free_port, wait_for
 

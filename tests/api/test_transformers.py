@@ -8,8 +8,8 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from roundhouse.engines.text.architectures import ARCHITECTURES
-from roundhouse.store.kinds import NATIVE_TEXT
+from roundhouse.models.registry import ARCHITECTURES
+from roundhouse.store.resolving.kinds import NATIVE_TEXT
 from tests.checkpoints import edit, make_model
 from tests.samples import data_uri, file_of, photo
 from tests.servers import Server, wait_for

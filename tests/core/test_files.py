@@ -1,7 +1,7 @@
 import os
 from pathlib import Path
 
-from roundhouse.core.files import new_folder, replacing, walk
+from roundhouse.core.system.files import new_folder, replacing, walk
 
 
 def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monkeypatch):

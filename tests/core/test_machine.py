@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from roundhouse.core import machine
+from roundhouse.core.system import machine
 
 
 @pytest.fixture

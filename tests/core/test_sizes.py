@@ -1,7 +1,7 @@
 import pytest
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import parse_size
+from roundhouse.core.formats.sizes import parse_size
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,17 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.formats.diffusion import SAMPLERS
 from roundhouse.core.requests import Attach
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.blueprint import ImageBlueprint
-from roundhouse.store import blobs, hub, sources, trees
 from roundhouse.store.database import Database
-from roundhouse.store.holds import Hold
+from roundhouse.store.files import blobs, trees
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.resolving import hub, sources
 from tests.diffusion_files import distance, make_checkpoint, reference, reference_picture
 
 pytestmark = pytest.mark.anyio

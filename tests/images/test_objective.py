@@ -12,7 +12,7 @@ from diffusers.loaders.lora_conversion_utils import (
 from diffusers.training_utils import compute_snr
 from PIL import Image
 
-from roundhouse.core.diffusion import Diffusion
+from roundhouse.core.formats.diffusion import Diffusion
 from roundhouse.engines.image.loading import load_parts
 from roundhouse.engines.image.names import layers_of
 from roundhouse.training.image.folders import Item

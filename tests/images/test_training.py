@@ -20,15 +20,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.store import sources
 from roundhouse.store.database import Database
-from roundhouse.store.holds import Hold
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.resolving import sources
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.prepare import prepare
 from roundhouse.training.image.recipe import OPTIMIZERS, Recipe
 from roundhouse.training.image.trainer.loop import train
-from roundhouse.training.ranks import Rank
+from roundhouse.training.processes.ranks import Rank
 from tests.diffusion_files import (
     distance,
     drawn,

@@ -1,7 +1,7 @@
 import random
 
 from roundhouse.core.events import Footprint
-from roundhouse.pool import budget
+from roundhouse.pool.replicas import budget
 
 
 def test_a_mapped_file_counts_once_and_each_worker_by_itself():

@@ -13,9 +13,10 @@ import pytest
 from roundhouse.core.errors import InvalidRequest, ModelError, NoRoom, NotFound, Unavailable
 from roundhouse.core.events import Delta
 from roundhouse.core.requests import Generate, Sampling, Stops
-from roundhouse.pool import budget, status
-from roundhouse.pool.changes import Change
+from roundhouse.pool import status
+from roundhouse.pool.names.changes import Change
 from roundhouse.pool.pool import Pool, PoolOptions
+from roundhouse.pool.replicas import budget
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance

@@ -1,6 +1,6 @@
 from roundhouse.core.requests import Generate
-from roundhouse.pool.prefixes import Seen, blocks_of
-from roundhouse.pool.scaling import Bounds, Scale
+from roundhouse.pool.replicas.prefixes import Seen, blocks_of
+from roundhouse.pool.replicas.scaling import Bounds, Scale
 
 
 def test_a_lasting_queue_adds_replicas_and_a_whole_cooldown_takes_them_away():

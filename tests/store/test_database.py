@@ -10,11 +10,12 @@ from roundhouse.bulk.batches import Batches
 from roundhouse.core import limits
 from roundhouse.core.errors import NotFound, RoundhouseError
 from roundhouse.pool.settings import Settings
-from roundhouse.store import keys, modules, responses
+from roundhouse.store import keys, responses
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance
 from roundhouse.store.migrations import MIGRATIONS
+from roundhouse.store.resolving import modules
 from roundhouse.training.jobs import Jobs
 
 NEXT = ["ALTER TABLE keys ADD COLUMN note TEXT DEFAULT 'migrated'"]

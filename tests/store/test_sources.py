@@ -5,10 +5,12 @@ import pytest
 
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import blobs, garbage, hub, modules, sources
+from roundhouse.store import garbage
 from roundhouse.store.database import Database
-from roundhouse.store.holds import Hold
+from roundhouse.store.files import blobs
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.resolving import hub, modules, sources
 from tests.checkpoints import REAL, SMALL, edit
 
 

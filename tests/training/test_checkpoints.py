@@ -1,6 +1,6 @@
 import pytest
 
-from roundhouse.training.checkpoints import Checkpoints, checkpoints_of, last_checkpoint
+from roundhouse.training.processes.checkpoints import Checkpoints, checkpoints_of, last_checkpoint
 
 
 def test_the_last_two_whole_checkpoints_are_kept(tmp_path):

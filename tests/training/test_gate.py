@@ -1,7 +1,7 @@
 import random
 
 from roundhouse.core.events import Scored
-from roundhouse.training.gate import judge
+from roundhouse.training.text.gate import judge
 
 
 def scores(losses, exact=0):

@@ -1,7 +1,7 @@
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
-from roundhouse.training.launch import Part, Program, launch_command
+from roundhouse.training.processes.launch import Part, Program, launch_command
 
 
 def parsed(**given):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from roundhouse.engines.text.labels import Segment
-from roundhouse.training.trainer.model import load_model, summed_loss
-from roundhouse.training.trainer.packing import packs
+from roundhouse.generation.inputs.training_labels import Segment
+from roundhouse.training.text.trainer.model import load_model, summed_loss
+from roundhouse.training.text.trainer.packing import packs
 from tests.checkpoints import make_model, some_tokens
 
 STEM = some_tokens(20)

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from roundhouse.api.asking import Json, ask, named_event, reply
-from roundhouse.api.body import Body, only, read_json, validate
-from roundhouse.api.chats import Writer, converse
-from roundhouse.api.errors import anthropic_body
+from roundhouse.api.dispatch import Json, ask, named_event, reply
+from roundhouse.api.http.body import Body, only, read_json, validate
+from roundhouse.api.http.errors import anthropic_body
 from roundhouse.api.openai.schema import ChatBody
+from roundhouse.api.replies import Writer, converse
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, ToolCall, Usage

@@ -10,24 +10,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from roundhouse.api import (
-    admin,
-    anthropic,
-    console,
-    datasets,
-    jobs,
-    lora_scripts,
-    paddle_pipeline,
-    paddlehub,
-    pipelines,
-    scoring,
-)
-from roundhouse.api.access import FOR_INFERENCE, Access, Guard
-from roundhouse.api.errors import error_response
-from roundhouse.api.exchange import Exchange
+from roundhouse.api import anthropic, lora_scripts, pipelines, scoring
+from roundhouse.api.admin import console, datasets, jobs
+from roundhouse.api.admin import models as admin
+from roundhouse.api.http.access import FOR_INFERENCE, Access, Guard
+from roundhouse.api.http.errors import error_response
+from roundhouse.api.http.exchange import Exchange
 from roundhouse.api.ollama import routes as ollama
 from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses
 from roundhouse.api.openai import routes as openai
+from roundhouse.api.paddle import hub as paddlehub
+from roundhouse.api.paddle import pipeline as paddle_pipeline
 from roundhouse.api.reference import routes as reference
 from roundhouse.api.rwkv_runner import routes as rwkv_runner
 from roundhouse.bulk.batches import Batches

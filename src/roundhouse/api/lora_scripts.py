@@ -8,12 +8,12 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from roundhouse.api.body import read_json
-from roundhouse.api.errors import error_body
+from roundhouse.api.http.body import read_json
+from roundhouse.api.http.errors import error_body
 from roundhouse.core.errors import Overloaded, RoundhouseError
 from roundhouse.store.home import Home
-from roundhouse.training import run
 from roundhouse.training.jobs import Job
+from roundhouse.training.processes import run
 from roundhouse.training.queue import Queue
 
 _STATUS = {

@@ -10,15 +10,15 @@ from fastapi import FastAPI, Request, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from roundhouse.api.asking import begin, gather, plain, reply, stream_values
-from roundhouse.api.body import parse_json, read_bytes, read_json
-from roundhouse.api.errors import error_body
-from roundhouse.api.streaming import Stream
+from roundhouse.api.dispatch import begin, gather, plain, reply, stream_values
+from roundhouse.api.http.body import parse_json, read_bytes, read_json
+from roundhouse.api.http.errors import error_body
+from roundhouse.api.http.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.callers import VERSIONS
+from roundhouse.core.calls.pieces import joined
 from roundhouse.core.checks import check_keys
 from roundhouse.core.errors import Forbidden, InvalidRequest, WrongTask
-from roundhouse.core.streams import joined
 from roundhouse.core.tasks import Call
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import ask, reply
-from roundhouse.api.body import read_json, validate
+from roundhouse.api.dispatch import ask, reply
+from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.openai.embeddings import EncoderBody, cut, usage_of
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole

@@ -17,7 +17,7 @@ from roundhouse.bulk.lines import read_lines
 from roundhouse.core import limits
 from roundhouse.core.callers import Caller
 from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, fit_to_show
-from roundhouse.core.files import flush
+from roundhouse.core.system.files import flush
 from roundhouse.store import uploads
 from roundhouse.store.instance import Instance
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from roundhouse.bulk.lines import read_lines
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.files import walk
+from roundhouse.core.system.files import walk
 
 _END = 2**16
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from roundhouse.bulk.items import BulkItem
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.files import flush, replacing
+from roundhouse.core.system.files import flush, replacing
 from roundhouse.store import locks
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from roundhouse.core import limits
-from roundhouse.core.text import encoding_of
+from roundhouse.core.formats.text import encoding_of
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -108,8 +108,8 @@ def connect(port: int | None, *, training: bool = False) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def _temporary(config: Config, instance: Instance, training: bool) -> Iterator[Client]:
-    from roundhouse.cli.server import Server
-    from roundhouse.core.lifetime import run_loop
+    from roundhouse.cli.server.process import Server
+    from roundhouse.core.system.lifetime import run_loop
 
     logging.getLogger("roundhouse.pool").setLevel(logging.CRITICAL)  # the command reports its own error
     with socket.create_server(("127.0.0.1", 0)) as bound:

@@ -13,10 +13,10 @@ from roundhouse.cli.tomlfile import reading
 from roundhouse.core import limits, strategy
 from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole, unknown_key
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import parse_memory
+from roundhouse.core.formats.sizes import parse_memory
 from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
-from roundhouse.store.sources import anchored, anchored_options
-from roundhouse.training.launch import Program
+from roundhouse.store.resolving.sources import anchored, anchored_options
+from roundhouse.training.processes.launch import Program
 
 
 @dataclass(frozen=True)

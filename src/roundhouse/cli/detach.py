@@ -11,7 +11,7 @@ from typing import Any
 from roundhouse.cli.client import Client
 from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars
-from roundhouse.cli.server import bind, url_of
+from roundhouse.cli.server.process import bind, url_of
 from roundhouse.core.errors import RoundhouseError, Unavailable
 from roundhouse.store import daemon
 from roundhouse.store.database import Database

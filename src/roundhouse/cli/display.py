@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from roundhouse.core.logs import printable
+from roundhouse.core.system.logs import printable
 
 if TYPE_CHECKING:
     from roundhouse.core.events import Progress

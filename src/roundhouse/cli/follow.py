@@ -17,7 +17,7 @@ from rich.text import Text
 from roundhouse.cli.client import Client
 from roundhouse.cli.display import print_table
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.core.logs import printable
+from roundhouse.core.system.logs import printable
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 

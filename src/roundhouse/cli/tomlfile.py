@@ -9,7 +9,7 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.text import encoding_of
+from roundhouse.core.formats.text import encoding_of
 
 _PASTED = re.compile(r'''^([ \t]*[\w-]+[ \t]*=[ \t]*)"((?:[A-Za-z]:|\.\.?)\\[^\\"'\n][^"'\n]*)"''', re.MULTILINE)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from roundhouse.core.arrays import Array
+from roundhouse.core.formats.arrays import Array
 
 FinishReason = Literal["end", "stop", "length", "deadline", "tools"]
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_tokens, check_whole
-from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.uris import is_data_uri, read_data_uri
+from roundhouse.core.formats.diffusion import SAMPLERS
+from roundhouse.core.formats.uris import is_data_uri, read_data_uri
 
 AUDIO_FORMATS = ("mp3", "opus", "aac", "flac", "wav", "pcm")
 

@@ -4,26 +4,15 @@ import logging
 from dataclasses import replace
 
 from roundhouse.core import strategy
-from roundhouse.core.checks import check_keys
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.core.sizes import parse_memory
+from roundhouse.core.formats.sizes import parse_memory
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.devices import default_strategy
-from roundhouse.engines.text.config import Config
+from roundhouse.runtime.devices import default_strategy
+from roundhouse.weights.json_config import Config
 
 WORKER_BYTES = 70 * 2**20  # a worker with NumPy, as measured on Linux
-
-
-def read_options(spec: ModelSpec, *known: str) -> Config:
-    if spec.options and not known:
-        raise ModelError(f"The {spec.engine} engine has no options, but {next(iter(spec.options))!r:.80} was given.")
-    try:
-        check_keys("options", spec.options or {}, known)
-    except InvalidRequest as error:
-        raise ModelError(error.message) from None
-    return Config("options", spec.options or {})
 
 
 def only_segment(spec: ModelSpec, default: str) -> strategy.Segment:

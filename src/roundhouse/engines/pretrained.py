@@ -10,12 +10,12 @@ from typing import Any
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError, RoundhouseError
 from roundhouse.core.events import Footprint, ModelInfo, Progress
-from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.devices import CUDA_CONTEXT_BYTES, gpu_capacity, gpu_memory_used
+from roundhouse.core.system.extras import require
 from roundhouse.engines.options import chosen_segment, unquantized
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
+from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES, gpu_capacity, gpu_memory_used
+from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.json_config import Config
 
 _LIBRARY_BYTES = 400 * 2**20  # PyTorch and transformers, once imported
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

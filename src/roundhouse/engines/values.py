@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.arrays import CODES, Array
+from roundhouse.core.formats.arrays import CODES, Array
 
 
 def to_wire(value: object) -> Any:

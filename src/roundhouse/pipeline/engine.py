@@ -13,15 +13,16 @@ from roundhouse.core.events import Accepted, Delta, Finish, Footprint, ModelInfo
 from roundhouse.core.requests import Generate, Inspect, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
-from roundhouse.engines.options import WORKER_BYTES, declared_memory, read_options
-from roundhouse.engines.text.stops import compile_stops
-from roundhouse.engines.text.transcript import Transcript
+from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.values import from_wire, to_wire
-from roundhouse.pipeline.asked import last_question
+from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.stops import compile_stops
 from roundhouse.pipeline.context import Values
+from roundhouse.pipeline.execution.executor import Runtime
 from roundhouse.pipeline.loading import Code, choose, load
 from roundhouse.pipeline.ops import ModelOp
-from roundhouse.pipeline.runtime import Runtime
+from roundhouse.pipeline.question import last_question
+from roundhouse.weights.json_config import read_options
 
 
 class PipelineEngine:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import lifetime
 from roundhouse.core.errors import ModelError, RoundhouseError
+from roundhouse.core.system import lifetime
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import graph
 from roundhouse.pipeline.graph import Pipeline

@@ -104,7 +104,7 @@ class Op:
 
     @cached_property
     def remote(self) -> Any:
-        from roundhouse.pipeline.remote import Remote
+        from roundhouse.pipeline.remote.client import Remote
 
         return Remote(self.server_endpoints, self.fetch_list, self.timeout, self.api_key)
 
@@ -137,7 +137,7 @@ class Op:
                 for each in getattr(self, field):
                     check_text(field, each)
             if self.server_endpoints:
-                from roundhouse.pipeline.remote import check_endpoints
+                from roundhouse.pipeline.remote.client import check_endpoints
 
                 check_endpoints(self.server_endpoints, self.fetch_list)
         except InvalidRequest as error:

@@ -11,29 +11,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from roundhouse.core import limits, machine
+from roundhouse.core import limits
 from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest, ModelError, NotFound, RoundhouseError, fit_to_show
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool import declarations
-from roundhouse.pool.changes import Change, is_same_model, store_version
-from roundhouse.pool.declarations import Declaration
-from roundhouse.pool.deployment import Demand, Deployment
-from roundhouse.pool.fleet import Fleet
-from roundhouse.pool.history import rolled_back, trimmed, with_version
-from roundhouse.pool.metrics import Metrics
-from roundhouse.pool.names import Name
-from roundhouse.pool.requests import Requests
-from roundhouse.pool.rolling import rolling
+from roundhouse.core.system import machine
+from roundhouse.pool.names import declarations
+from roundhouse.pool.names.changes import Change, is_same_model, store_version
+from roundhouse.pool.names.declarations import Declaration
+from roundhouse.pool.names.history import rolled_back, trimmed, with_version
+from roundhouse.pool.names.name import Name
+from roundhouse.pool.names.rolling import rolling
+from roundhouse.pool.replicas.deployment import Demand, Deployment
+from roundhouse.pool.replicas.fleet import Fleet
+from roundhouse.pool.replicas.supervisor import Supervisor
+from roundhouse.pool.replicas.tickets import Ticket
+from roundhouse.pool.routing.requests import Requests
 from roundhouse.pool.settings import Settings, check_name, check_options
-from roundhouse.pool.supervisor import Supervisor
-from roundhouse.pool.tickets import Ticket
-from roundhouse.store import blobs, garbage, sources
-from roundhouse.store.holds import Hold
+from roundhouse.pool.telemetry.metrics import Metrics
+from roundhouse.store import garbage
+from roundhouse.store.files import blobs
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Instance, NameRecord, Version
+from roundhouse.store.resolving import sources
 from roundhouse.workers.nodes import Cluster
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 from roundhouse.core import limits, strategy
 from roundhouse.core.checks import check_flag, check_keys, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.sizes import parse_size
 from roundhouse.core.requests import Generate, Sampling
-from roundhouse.core.sizes import parse_size
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]*"
 _NAME = re.compile(rf"({_PART}/)?{_PART}(:{_PART})?")

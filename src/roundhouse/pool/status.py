@@ -13,10 +13,10 @@ from roundhouse.core.engine import INNER_TASKS
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Progress, Result
 from roundhouse.core.requests import Inspect
-from roundhouse.pool import budget
-from roundhouse.pool.deployment import Deployment, State
-from roundhouse.pool.names import Name
+from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
+from roundhouse.pool.replicas import budget
+from roundhouse.pool.replicas.deployment import Deployment, State
 from roundhouse.store.instance import Version
 from roundhouse.workers.nodes import NODE_ID, Node
 

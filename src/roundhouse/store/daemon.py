@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.core.files import replacing
+from roundhouse.core.system.files import replacing
 from roundhouse.store import locks
 from roundhouse.store.home import Home
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import blobs, holds, trees
 from roundhouse.store.database import Database
-from roundhouse.store.layout import WEIGHTS
+from roundhouse.store.files import blobs, holds, trees
+from roundhouse.store.resolving.model_files import WEIGHTS
 
 _ABANDONED_SECONDS = 3600
 _NEEDED = "SELECT spec FROM versions UNION SELECT base FROM jobs WHERE status IN ('queued', 'running')"
@@ -58,7 +58,7 @@ def collect(database: Database, among: set[str] | None = None) -> int:
         return not blobs.path_of(home, digest).exists() if digest else among is None
 
     if any(is_needless(digest) for (digest,) in query("SELECT digest FROM downloads")):
-        from roundhouse.store import hub  # slow to import
+        from roundhouse.store.resolving import hub  # slow to import
 
         freed += hub.forget(database, is_needless)
     return freed

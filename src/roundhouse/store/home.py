@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from roundhouse.core.files import flush, make_folder
+from roundhouse.core.system.files import flush, make_folder
 
 _FOLDERS = ("batches", "blobs", "cache", "guests", "jobs", "logs", "run", "trash", "uploads")
 _FILES = ("closed", "identity", "roundhouse.db", "roundhouse.db-shm", "roundhouse.db-wal")

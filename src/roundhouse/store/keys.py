@@ -10,7 +10,7 @@ from typing import Literal
 
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.files import flush, replacing
+from roundhouse.core.system.files import flush, replacing
 from roundhouse.store.database import Database
 
 Role = Literal["inference", "admin"]

@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from roundhouse.core.files import replacing
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.files import replacing
 from roundhouse.store.home import Home
 
 Migrations = Sequence[Sequence[str | Callable[[sqlite3.Connection, Home], None]]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from roundhouse.core.errors import NotFound
-from roundhouse.core.files import replacing
+from roundhouse.core.system.files import replacing
 from roundhouse.store.database import Database
 
 

@@ -9,18 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import limits, machine
+from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, NoRoom, NotFound, Overloaded, fit_to_show
-from roundhouse.core.files import flush_tree, make_folder
-from roundhouse.core.sizes import show_size
-from roundhouse.pool import budget
-from roundhouse.pool.budget import Need
+from roundhouse.core.formats.sizes import show_size
+from roundhouse.core.system import machine
+from roundhouse.core.system.files import flush_tree, make_folder
 from roundhouse.pool.pool import Pool
+from roundhouse.pool.replicas import budget
+from roundhouse.pool.replicas.budget import Need
+from roundhouse.pool.replicas.tickets import Loan
 from roundhouse.pool.settings import read_labels
-from roundhouse.pool.tickets import Loan
-from roundhouse.store.holds import Hold
-from roundhouse.training import run
-from roundhouse.training.checkpoints import checkpoints_of
+from roundhouse.store.files.holds import Hold
 from roundhouse.training.image.keys import flatten
 from roundhouse.training.image.previews import without_form
 from roundhouse.training.jobs import Job, Jobs, Status
@@ -28,8 +27,10 @@ from roundhouse.training.kinds.image import ImageKind
 from roundhouse.training.kinds.kind import Draft, Kind
 from roundhouse.training.kinds.script import ScriptKind, trainer_for
 from roundhouse.training.kinds.text import TextKind
-from roundhouse.training.launch import Program
 from roundhouse.training.nodes import remote
+from roundhouse.training.processes import run
+from roundhouse.training.processes.checkpoints import checkpoints_of
+from roundhouse.training.processes.launch import Program
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import psutil
 
-from roundhouse.core import lifetime
 from roundhouse.core.errors import Unavailable
+from roundhouse.core.system import lifetime
 from roundhouse.store.home import Home
 
 log = logging.getLogger(__name__)

@@ -13,12 +13,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from roundhouse.core import lifetime, logs
+from roundhouse.core.calls.progress import reporting
 from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report, check_task
 from roundhouse.core.errors import ModelError
-from roundhouse.core.progress import reporting
 from roundhouse.core.requests import Request
-from roundhouse.store import blobs, trees
+from roundhouse.core.system import lifetime, logs
+from roundhouse.store.files import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
 from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan, Scoped

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from roundhouse.core import limits, machine
+from roundhouse.core import limits
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import NodeLost, NotFound, Unavailable
 from roundhouse.core.events import Footprint, ModelInfo, Progress
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
-from roundhouse.store import blobs
+from roundhouse.core.system import machine
+from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
 from roundhouse.workers.channel import Channel
 from roundhouse.workers.link import Link

@@ -13,9 +13,9 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import Json, begin, dump, note, reply
-from roundhouse.api.body import read_json, validate
-from roundhouse.api.chats import Writer, converse
+from roundhouse.api.dispatch import Json, begin, dump, note, reply
+from roundhouse.api.http.body import read_json, validate
+from roundhouse.api.http.streaming import Stream
 from roundhouse.api.ollama.schema import (
     Asking,
     Copy,
@@ -26,15 +26,15 @@ from roundhouse.api.ollama.schema import (
     OllamaEmbeddings,
     OllamaGenerate,
 )
-from roundhouse.api.streaming import Stream
+from roundhouse.api.replies import Writer, converse
 from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.events import Delta, Event, ToolCall, Usage
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
-from roundhouse.pool.changes import Change
-from roundhouse.pool.names import Name
+from roundhouse.pool.names.changes import Change
+from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
-from roundhouse.store import blobs
+from roundhouse.store.files import blobs
 
 _LINES = "application/x-ndjson"
 _VERSION = "0.12.0"  # of Ollama's API. Clients compare it to decide what they may ask.

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from roundhouse.api.asking import Json
-from roundhouse.api.body import Body, only, validate
+from roundhouse.api.dispatch import Json
+from roundhouse.api.http.body import Body, only, validate
 from roundhouse.api.openai.schema import ChatBody, CompletionBody
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys

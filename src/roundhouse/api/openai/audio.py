@@ -8,11 +8,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from roundhouse.api.asking import Json, ask, begin, noted, reply, server_event
-from roundhouse.api.body import Body, only, read_json, validate
-from roundhouse.api.errors import error_body
-from roundhouse.api.forms import read_form
-from roundhouse.api.streaming import Stream
+from roundhouse.api.dispatch import Json, ask, begin, noted, reply, server_event
+from roundhouse.api.http.body import Body, only, read_json, validate
+from roundhouse.api.http.errors import error_body
+from roundhouse.api.http.forms import read_form
+from roundhouse.api.http.streaming import Stream
 from roundhouse.core import limits
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest

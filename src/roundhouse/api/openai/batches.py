@@ -6,9 +6,9 @@ from typing import Any, Literal
 from fastapi import FastAPI, Request, Response
 from starlette.types import Message
 
-from roundhouse.api.asking import reply
-from roundhouse.api.body import Body, parse_json, read_json, validate
-from roundhouse.api.errors import error_body, status_of
+from roundhouse.api.dispatch import reply
+from roundhouse.api.http.body import Body, parse_json, read_json, validate
+from roundhouse.api.http.errors import error_body, status_of
 from roundhouse.api.openai.pages import page
 from roundhouse.bulk.attempts import Answer
 from roundhouse.bulk.batches import Batches

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import Json, ask, reply
-from roundhouse.api.body import Body, read_json, validate
+from roundhouse.api.dispatch import Json, ask, reply
+from roundhouse.api.http.body import Body, read_json, validate
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Usage, Vectors
 from roundhouse.core.tasks import Embed, Tokens

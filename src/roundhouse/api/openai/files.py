@@ -6,8 +6,8 @@ from typing import Any, Literal
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
-from roundhouse.api.body import Body, validate
-from roundhouse.api.forms import read_form
+from roundhouse.api.http.body import Body, validate
+from roundhouse.api.http.forms import read_form
 from roundhouse.api.openai.pages import page
 from roundhouse.core import limits
 from roundhouse.store import uploads

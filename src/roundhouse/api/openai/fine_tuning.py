@@ -8,16 +8,16 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from roundhouse.api.body import Body, read_json, validate
-from roundhouse.api.errors import error_response
+from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.api.http.errors import error_response
 from roundhouse.api.openai.pages import page
 from roundhouse.api.openai.replies import Json
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError
 from roundhouse.store import uploads
 from roundhouse.store.database import Database
-from roundhouse.training.checkpoints import checkpoints_of
 from roundhouse.training.jobs import Job
+from roundhouse.training.processes.checkpoints import checkpoints_of
 from roundhouse.training.queue import Queue
 
 _JOBS = "/v1/fine_tuning/jobs"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import ask, reply
-from roundhouse.api.body import Body, only, read_json, validate
+from roundhouse.api.dispatch import ask, reply
+from roundhouse.api.http.body import Body, only, read_json, validate
 from roundhouse.core.tasks import Draw, read_size
 from roundhouse.pool.pool import Pool
 

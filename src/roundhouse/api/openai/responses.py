@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from roundhouse.api.asking import Json, dump, named_event, reply
-from roundhouse.api.body import Body, only, read_json, validate
-from roundhouse.api.chats import Writer, converse
+from roundhouse.api.dispatch import Json, dump, named_event, reply
+from roundhouse.api.http.body import Body, only, read_json, validate
 from roundhouse.api.openai.schema import ChatBody, Function, Schema
+from roundhouse.api.replies import Writer, converse
 from roundhouse.core import limits
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import RoundhouseError, TooLarge

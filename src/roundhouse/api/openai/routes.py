@@ -6,16 +6,16 @@ from contextlib import AsyncExitStack
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from roundhouse.api.asking import begin, note, noted, server_event
-from roundhouse.api.body import read_json, validate
-from roundhouse.api.errors import error_body
+from roundhouse.api.dispatch import begin, note, noted, server_event
+from roundhouse.api.http.body import read_json, validate
+from roundhouse.api.http.errors import error_body
+from roundhouse.api.http.streaming import Stream
 from roundhouse.api.openai.replies import ChatReply, CompletionReply, Json, Reply
 from roundhouse.api.openai.schema import ChatBody, Common, CompletionBody
-from roundhouse.api.streaming import Stream
 from roundhouse.core.engine import Events
 from roundhouse.core.events import Delta, Finish, ToolCall, Usage
 from roundhouse.core.requests import Generate
-from roundhouse.pool.names import Name
+from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
 
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from roundhouse.api.body import Body, only
+from roundhouse.api.http.body import Body, only
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.uris import read_data_uri
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.tools import Shape, Tool, Tools
-from roundhouse.core.uris import read_data_uri
 
 _KINDS = ("json", "regex", "choice")
 

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from roundhouse.api import admin, anthropic, datasets, jobs, paddlehub, scoring
-from roundhouse.api.body import Body
+from roundhouse.api import anthropic, scoring
+from roundhouse.api.admin import datasets, jobs
+from roundhouse.api.admin import models as admin
+from roundhouse.api.http.body import Body
 from roundhouse.api.ollama import schema as ollama
 from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses, schema
+from roundhouse.api.paddle import hub
 from roundhouse.pool.settings import Settings
 
 
@@ -175,7 +178,7 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
     "PaddleHub's clients": {
         "POST /predict/{module}": Entry("Call a module.", _OBJECT, {"texts": ["a train"]}, answers=_EVENTS),
         "POST /BertService/inference": Entry(
-            "Turn token ids into vectors.", paddlehub.BertBody, {"instances": [{"token_ids": [101, 102]}]}
+            "Turn token ids into vectors.", hub.BertBody, {"instances": [{"token_ids": [101, 102]}]}
         ),
     },
     "lora-scripts' clients": {

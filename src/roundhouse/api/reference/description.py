@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from roundhouse.api.access import FOR_INFERENCE, OPEN
+from roundhouse.api.http.access import FOR_INFERENCE, OPEN
 from roundhouse.api.reference.catalogue import SECTIONS, Entry
-from roundhouse.core.release import VERSION
+from roundhouse.core.system.release import VERSION
 
 _SCHEMAS = "#/components/schemas/"
 _ABOUT = (

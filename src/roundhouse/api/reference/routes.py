@@ -5,7 +5,7 @@ import asyncio
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from roundhouse.api import console
+from roundhouse.api.admin import console
 from roundhouse.api.reference.description import describe
 
 

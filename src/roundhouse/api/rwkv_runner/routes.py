@@ -10,9 +10,9 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.asking import Json, ask, reply
-from roundhouse.api.body import B, read_json, validate
-from roundhouse.api.errors import error_body, status_of
+from roundhouse.api.dispatch import Json, ask, reply
+from roundhouse.api.http.body import B, read_json, validate
+from roundhouse.api.http.errors import error_body, status_of
 from roundhouse.api.openai.embeddings import embeddings_reply
 from roundhouse.api.openai.replies import ChatReply, CompletionReply, Reply
 from roundhouse.api.openai.routes import answer
@@ -22,8 +22,8 @@ from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, Roundhou
 from roundhouse.core.requests import Generate
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
-from roundhouse.pool.changes import Change
-from roundhouse.pool.names import Name
+from roundhouse.pool.names.changes import Change
+from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
 
 NAME = "rwkv-runner"  # under which the switched model is known to the rest of the server

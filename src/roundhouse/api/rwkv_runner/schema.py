@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from roundhouse.api.body import Body
+from roundhouse.api.http.body import Body
 from roundhouse.api.openai.schema import ChatBody, CompletionBody, Message
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest

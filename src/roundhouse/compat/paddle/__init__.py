@@ -1,6 +1,6 @@
 """Paddle Serving's pipelines, from version 0.7 on, as a layer over `roundhouse.pipeline`. Times are in milliseconds."""
 
-from roundhouse.core.extras import require
+from roundhouse.core.system.extras import require
 
 for _module in ("grpc", "google.protobuf"):
     require(_module, "paddle", "A Paddle Serving pipeline")

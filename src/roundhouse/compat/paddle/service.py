@@ -23,7 +23,7 @@ from roundhouse.core.errors import InvalidRequest, OpFailed
 from roundhouse.core.events import Event, Result, Trace
 from roundhouse.core.tasks import Call
 from roundhouse.pipeline.context import Values
-from roundhouse.pipeline.perform import failure
+from roundhouse.pipeline.execution.perform import failure
 from roundhouse.pipeline.values import checked, copied
 
 _CODES = {

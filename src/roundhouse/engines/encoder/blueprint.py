@@ -3,13 +3,13 @@
 from roundhouse.core import limits
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.encoder import bert
 from roundhouse.engines.encoder.engine import EncoderEngine
 from roundhouse.engines.encoder.native import NativeEncoder
 from roundhouse.engines.encoder.padded import PaddedEncoder
 from roundhouse.engines.encoder.recipe import POOLINGS, Recipe
-from roundhouse.engines.options import chosen_segment, read_options
-from roundhouse.engines.text.config import Config
+from roundhouse.engines.options import chosen_segment
+from roundhouse.models import bert
+from roundhouse.weights.json_config import Config, read_options
 
 _OUTPUTS = {"SequenceClassification": "sequence", "TokenClassification": "tokens", "ImageClassification": "picture"}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError, WrongTask
 from roundhouse.core.events import Labels, Relevance, Usage, Vectors
+from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Request
 from roundhouse.core.tasks import Classify, Embed, Pair, Rerank, Tokens
 from roundhouse.engines.batching import Batcher
@@ -17,9 +17,9 @@ from roundhouse.engines.encoder.backend import Backend
 from roundhouse.engines.encoder.labels import Labeller
 from roundhouse.engines.encoder.recipe import Floats, Recipe, sigmoid
 from roundhouse.engines.encoder.texts import Text
-from roundhouse.engines.lane import Lane
 from roundhouse.engines.pictures import read_picture
-from roundhouse.engines.text.config import Config
+from roundhouse.engines.worker_thread import Lane
+from roundhouse.weights.json_config import Config
 
 _AT_ONCE = 2000  # characters that take less time to tokenise than to hand to another thread
 

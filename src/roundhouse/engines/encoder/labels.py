@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from roundhouse.engines.encoder.recipe import Floats, sigmoid
-from roundhouse.engines.text.config import Config
+from roundhouse.weights.json_config import Config
 
 
 class Labeller:

@@ -8,19 +8,20 @@ import numpy as np
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.encoder.bert import Bert, plain_name
+from roundhouse.engines.encoder.heads import bert_head
 from roundhouse.engines.encoder.recipe import Floats, Recipe
 from roundhouse.engines.encoder.texts import Text, Texts, read_tokenizer
 from roundhouse.engines.options import WORKER_BYTES
-from roundhouse.engines.text.backends.cpu.isa import choose
-from roundhouse.engines.text.backends.cpu.library import Library
-from roundhouse.engines.text.backends.cpu.packing import PackedWeights
-from roundhouse.engines.text.backends.cpu.player import Player
-from roundhouse.engines.text.backends.cpu.tape import Tape
-from roundhouse.engines.text.batch import PAGE
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
-from roundhouse.engines.text.floats import widen
+from roundhouse.models.bert import Bert, plain_name
+from roundhouse.runtime.batch import PAGE
+from roundhouse.runtime.cpu.executor import Player
+from roundhouse.runtime.cpu.graph import Tape
+from roundhouse.runtime.cpu.isa import choose
+from roundhouse.runtime.cpu.kernel_cache import Library
+from roundhouse.weights.bfloat16 import widen
+from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.json_config import Config
+from roundhouse.weights.packed_file import PackedWeights
 
 
 class NativeEncoder:
@@ -32,7 +33,12 @@ class NativeEncoder:
         paths = host.locate(spec.files)
         checkpoint = Checkpoint(paths, spec.files, plain_name)
         self._model = model = Bert(Config.load(paths, "config.json"), checkpoint)
-        self._host, self._strategy, self._reason, self._head = host, strategy, reason, model.head(output)
+        self._host, self._strategy, self._reason, self._head = (
+            host,
+            strategy,
+            reason,
+            bert_head(model.kind, checkpoint, output),
+        )
         stated = Config.load(paths, "tokenizer_config.json").get("model_max_length")
         usual = int(stated) if isinstance(stated, int | float) and 0 < stated < 2**24 else 2**24
         context = min(recipe.longest or usual, model.positions.tokens - model.first_position)

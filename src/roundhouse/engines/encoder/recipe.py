@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import TEXT_MODULE_CONFIGS
 from roundhouse.engines.encoder.template import TextTemplate
-from roundhouse.engines.text.checkpoint import Checkpoint
-from roundhouse.engines.text.config import Config
+from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.json_config import Config
 
 Floats = NDArray[np.float32]
 

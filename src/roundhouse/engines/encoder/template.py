@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from roundhouse.chat.template_files import read_named_tokens, read_templates
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.tasks import Pair
-from roundhouse.engines.text.templates import read_named_tokens, read_templates
 
 _READS_PARTS = re.compile(r"""content\[0\]|\.type|["']type["']|message\.content\[""")
 

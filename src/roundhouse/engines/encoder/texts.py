@@ -11,7 +11,7 @@ import tokenizers
 from roundhouse.core.errors import ContextOverflow, InvalidRequest, ModelError
 from roundhouse.core.tasks import Pair, Tokens
 from roundhouse.engines.encoder.recipe import Recipe
-from roundhouse.engines.text.config import Config
+from roundhouse.weights.json_config import Config
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,8 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.external.managed import Managed
 from roundhouse.engines.external.relay import Relay
 from roundhouse.engines.external.upstream import Upstream
-from roundhouse.engines.options import WORKER_BYTES, declared_memory, read_options
+from roundhouse.engines.options import WORKER_BYTES, declared_memory
+from roundhouse.weights.json_config import read_options
 
 
 class ExternalBlueprint:

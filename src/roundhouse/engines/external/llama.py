@@ -8,11 +8,12 @@ from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.external.gguf import read_metadata
 from roundhouse.engines.external.managed import Managed
 from roundhouse.engines.external.relay import Relay
 from roundhouse.engines.external.slots import Slots
-from roundhouse.engines.options import WORKER_BYTES, only_segment, read_options
+from roundhouse.engines.options import WORKER_BYTES, only_segment
+from roundhouse.weights.gguf import read_metadata
+from roundhouse.weights.json_config import read_options
 
 _USUAL_CONTEXT = 8192  # at most, unless an option says otherwise: llama-server takes the memory for all of it at once
 _BUFFER_BYTES = 300 * 2**20

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from roundhouse.core import machine
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import ModelError, Unavailable
 from roundhouse.core.events import Progress
-from roundhouse.core.keeper import keeping
+from roundhouse.core.system import machine
+from roundhouse.core.system.supervise import keeping
 from roundhouse.engines.external.upstream import Upstream
 
 _START_SECONDS = 1800

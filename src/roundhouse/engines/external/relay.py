@@ -13,7 +13,6 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import asdict
 from typing import Any
 
-from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest, ModelError, Unavailable
 from roundhouse.core.events import (
@@ -28,13 +27,14 @@ from roundhouse.core.events import (
     Usage,
     Vectors,
 )
+from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.tasks import Embed, Rerank, Tokens
 from roundhouse.core.tools import is_json_object
 from roundhouse.engines.external.slots import Slots
 from roundhouse.engines.external.upstream import Upstream
-from roundhouse.engines.text.stops import compile_stops
-from roundhouse.engines.text.transcript import Transcript
+from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.stops import compile_stops
 
 Json = dict[str, Any]
 

@@ -3,14 +3,14 @@
 import logging
 import os
 
-from roundhouse.core.diffusion import PREDICTIONS, Diffusion
 from roundhouse.core.engine import Engine, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
-from roundhouse.core.extras import require
+from roundhouse.core.formats.diffusion import PREDICTIONS, Diffusion
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Draw
-from roundhouse.engines.options import read_options
 from roundhouse.engines.pretrained import Placement
+from roundhouse.weights.json_config import read_options
 
 DEFAULTS = {"steps": 25, "guidance_scale": 7.5, "sampler": None, "clip_skip": None}
 _SLACK_BYTES = 200 * 2**20

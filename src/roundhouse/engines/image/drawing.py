@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from roundhouse.core import limits
-from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.formats.diffusion import SAMPLERS
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.loading import Parts
 from roundhouse.engines.image.prompts import Condition, count_tokens, encode

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from roundhouse.core import limits
-from roundhouse.core.diffusion import LORA, TITLES, Diffusion
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Footprint, Picture, Progress
+from roundhouse.core.formats.diffusion import LORA, TITLES, Diffusion
 from roundhouse.core.requests import Attach, Detach, Request
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.drawing import draw
 from roundhouse.engines.image.loading import load_parts
 from roundhouse.engines.image.lora import Change, applied, read_lora
 from roundhouse.engines.image.names import layers_of
-from roundhouse.engines.lane import Lane
 from roundhouse.engines.pretrained import Placement
+from roundhouse.engines.worker_thread import Lane
 
 
 class ImageEngine:

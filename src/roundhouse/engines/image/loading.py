@@ -11,8 +11,8 @@ from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from
 from safetensors.torch import load_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-from roundhouse.core.diffusion import CHECKPOINT, Diffusion, usual_name
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.diffusion import CHECKPOINT, Diffusion, usual_name
 from roundhouse.engines.pretrained import explained
 
 _CLASSES = {

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundhouse.core import limits
-from roundhouse.core.diffusion import Header
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.diffusion import Header
 from roundhouse.engines.image.names import Layer
 
 # kohya's, PEFT's, and three that diffusers has written over the years.

@@ -11,10 +11,10 @@ from roundhouse.core.events import ModelInfo, Result
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
-from roundhouse.engines.lane import Lane
 from roundhouse.engines.onnx.session import Session
-from roundhouse.engines.options import read_options
 from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.engines.worker_thread import Lane
+from roundhouse.weights.json_config import read_options
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 

@@ -5,8 +5,8 @@ from typing import Any
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint, ModelInfo
-from roundhouse.core.extras import require
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.extras import require
 from roundhouse.engines.options import WORKER_BYTES, only_segment
 
 _ACTIVATION_BYTES = 256 * 2**20

@@ -6,13 +6,13 @@ from typing import Self
 
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.events import ModelInfo
-from roundhouse.core.extras import require
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Transcribe
-from roundhouse.engines.lane import Lane
-from roundhouse.engines.options import read_options
 from roundhouse.engines.pretrained import Pretrained
+from roundhouse.engines.worker_thread import Lane
+from roundhouse.weights.json_config import read_options
 
 _RUNNING = 4  # recordings that take turns, so that a short one does not wait for an hour-long one
 

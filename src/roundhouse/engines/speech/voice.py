@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Accepted, Event, ModelInfo, Sound
-from roundhouse.core.extras import require
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Speak
-from roundhouse.engines.lane import Lane
 from roundhouse.engines.onnx.session import Session
-from roundhouse.engines.options import read_options
+from roundhouse.engines.worker_thread import Lane
+from roundhouse.weights.json_config import read_options
 
 _BREATH = 400  # phonemes at a time: memory grows with the square of a sentence's length
 

@@ -3,18 +3,18 @@
 from collections import Counter
 from dataclasses import replace
 
+from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.spec import DRAFT, ModelSpec
-from roundhouse.engines.text.batch import PAGE, Chunk
-from roundhouse.engines.text.drafting.drafter import Drafter
-from roundhouse.engines.text.drafting.model import DraftModel
 from roundhouse.engines.text.engine import TextEngine
-from roundhouse.engines.text.layout import Layout
-from roundhouse.engines.text.opening import open_intake
-from roundhouse.engines.text.runner import Runner
-from roundhouse.engines.text.tokenizer import Tokenizer
+from roundhouse.generation.loader import open_intake
+from roundhouse.generation.memory_plan import Layout
+from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.spec_decode.draft_model import DraftModel
+from roundhouse.generation.spec_decode.proposer import Drafter
+from roundhouse.runtime.batch import PAGE, Chunk
 
 _PROBE = "The 2 quick naïve foxes\n\tdef jump(over): 狐 #1234"
 

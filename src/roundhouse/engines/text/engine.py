@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from roundhouse.core import limits
-from roundhouse.core.arrays import Array
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, Overloaded
 from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
+from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
 from roundhouse.core.tasks import Embed
-from roundhouse.engines.text.architectures.rwkv import Rwkv
-from roundhouse.engines.text.architectures.rwkv_names import speakers
-from roundhouse.engines.text.drafting.drafter import Drafter
-from roundhouse.engines.text.generation import Choice, Generation
-from roundhouse.engines.text.intake import Intake
-from roundhouse.engines.text.labels import segments_of
-from roundhouse.engines.text.runner import Runner
-from roundhouse.engines.text.stepper import Stepper
+from roundhouse.generation.engine_core import Stepper
+from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.training_labels import segments_of
+from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.request_state import Choice, Generation
+from roundhouse.generation.spec_decode.proposer import Drafter
+from roundhouse.models.rwkv import Rwkv
+from roundhouse.models.rwkv_names import speakers
 
 Mailbox = asyncio.Queue[Event | Exception]
 

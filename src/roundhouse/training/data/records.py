@@ -14,8 +14,8 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.extras import require
-from roundhouse.core.text import encoding_of
+from roundhouse.core.formats.text import encoding_of
+from roundhouse.core.system.extras import require
 from roundhouse.training.data.columns import find_columns, looks_like_header
 from roundhouse.training.options import Options
 

@@ -1,8 +1,8 @@
 """Examples as one base model's tokens."""
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.engines.text.intake import Intake
-from roundhouse.engines.text.labels import Segment, segments_of
+from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.training_labels import Segment, segments_of
 from roundhouse.training.data.examples import Dataset, Example
 
 

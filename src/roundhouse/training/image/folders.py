@@ -9,8 +9,8 @@ from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import show_size
-from roundhouse.core.text import encoding_of
+from roundhouse.core.formats.sizes import show_size
+from roundhouse.core.formats.text import encoding_of
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _OTHER_PICTURES = (".gif", ".tif", ".tiff", ".avif", ".jxl", ".heic", ".heif", ".jfif", ".psd")

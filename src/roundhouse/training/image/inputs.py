@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core.diffusion import Header
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import show_size
+from roundhouse.core.formats.diffusion import Header
+from roundhouse.core.formats.sizes import show_size
 from roundhouse.training.image.folders import Listing, read_folders
 from roundhouse.training.image.paths import existing_path, local_path
 from roundhouse.training.image.previews import prompt_lines, read_previews

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roundhouse.core.diffusion import Diffusion
+from roundhouse.core.formats.diffusion import Diffusion
 from roundhouse.training.image.recipe import Recipe
 
 LIBRARY_BYTES = 800 * 2**20

@@ -13,19 +13,19 @@ from typing import Any
 import tomli_w
 
 from roundhouse.core import limits
-from roundhouse.core.diffusion import TITLES, Diffusion
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
-from roundhouse.core.files import replacing
-from roundhouse.engines.devices import CUDA_CONTEXT_BYTES
+from roundhouse.core.formats.diffusion import TITLES, Diffusion
+from roundhouse.core.system.files import replacing
 from roundhouse.engines.pictures import read_picture
-from roundhouse.store import blobs
+from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
+from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
-from roundhouse.training.devices import choose_gpus
 from roundhouse.training.image.buckets import Size, bucket_of, bucket_sizes
 from roundhouse.training.image.folders import Item, listed
 from roundhouse.training.image.memory import LIBRARY_BYTES, training_bytes
 from roundhouse.training.image.plan import Plan, read_items
 from roundhouse.training.image.recipe import Recipe
+from roundhouse.training.processes.devices import choose_gpus
 
 _SHOWN = ("processes", "gpu_ids", "threads", "nodes", "labels", "seed", "resolution")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_list, check_number, check_text, check_whole
-from roundhouse.core.diffusion import SAMPLERS
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.diffusion import SAMPLERS
 from roundhouse.training.image.keys import ADVICE
 from roundhouse.training.options import Options
 

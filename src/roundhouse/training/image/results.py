@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core.files import replacing
+from roundhouse.core.system.files import replacing
 
 STATE = "state.pt"
 _SAMPLE = re.compile(r"([0-9]{8,9})_([0-9]{2})\.png")

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from roundhouse.core.diffusion import LORA, Diffusion
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
-from roundhouse.core.extras import require
+from roundhouse.core.formats.diffusion import LORA, Diffusion
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system.extras import require
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import check_name, check_options, is_name
-from roundhouse.store import blobs
-from roundhouse.store.holds import Hold
+from roundhouse.store.files import blobs
+from roundhouse.store.files.holds import Hold
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.keys import sort_keys
 from roundhouse.training.image.paths import model_source
@@ -25,7 +25,7 @@ from roundhouse.training.image.recipe import KEYS, OPTIMIZERS, Recipe
 from roundhouse.training.image.results import deliver, list_samples
 from roundhouse.training.jobs import Job, Jobs
 from roundhouse.training.kinds.kind import Draft, Kind
-from roundhouse.training.launch import Program
+from roundhouse.training.processes.launch import Program
 
 _BASE = "pretrained_model_name_or_path"
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.pool.changes import Change
+from roundhouse.pool.names.changes import Change
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, read_labels
-from roundhouse.store.holds import Hold
+from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Version
-from roundhouse.training import run
 from roundhouse.training.jobs import Job, Jobs
-from roundhouse.training.launch import NODE_GPUS, Program
+from roundhouse.training.processes import run
+from roundhouse.training.processes.launch import NODE_GPUS, Program
 
 
 @dataclass(frozen=True)

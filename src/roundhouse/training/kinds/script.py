@@ -11,21 +11,21 @@ from typing import Any
 
 import tomli_w
 
-from roundhouse.core import machine
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.sizes import parse_size
+from roundhouse.core.formats.sizes import parse_size
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system import machine
 from roundhouse.pool.settings import check_options
-from roundhouse.training import run
 from roundhouse.training.image.keys import ADVICE
 from roundhouse.training.image.paths import existing_path, local_path, model_source
 from roundhouse.training.image.previews import prompt_lines
 from roundhouse.training.image.recipe import read_gpu_ids
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, Kind
-from roundhouse.training.launch import Program
 from roundhouse.training.options import Options
+from roundhouse.training.processes import run
+from roundhouse.training.processes.launch import Program
 
 _BUILT_IN = ("sd-lora", "sdxl-lora")
 _OURS = ("trainer", "model_train_type", "gpu_ids", "processes", "threads", "memory", "name")

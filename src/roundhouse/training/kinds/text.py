@@ -12,18 +12,19 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
-from roundhouse.core.extras import require
-from roundhouse.core.sizes import show_size
+from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.changes import Change
+from roundhouse.core.system.extras import require
+from roundhouse.pool.names.changes import Change
 from roundhouse.pool.settings import Settings, check_name
-from roundhouse.store import blobs, sources
-from roundhouse.store.holds import Hold
-from roundhouse.training import gate
+from roundhouse.store.files import blobs
+from roundhouse.store.files.holds import Hold
+from roundhouse.store.resolving import sources
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, Kind, new_id
-from roundhouse.training.launch import Program
 from roundhouse.training.options import Options
+from roundhouse.training.processes.launch import Program
+from roundhouse.training.text import gate
 
 Data = Mapping[str, tuple[Path, str]]
 """The `training` file and perhaps a `validation` one, each with the name that its owner knows."""
@@ -69,13 +70,13 @@ class TextKind(Kind):
         )
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        summary = await self._check("roundhouse.training.prepare", job)
+        summary = await self._check("roundhouse.training.text.prepare", job)
         counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**summary)
         return summary | {"notes": [*summary["notes"], counts]}
 
     async def program(self, job: Job) -> Program:
         if (trainer := job.options.get("trainer")) is None:
-            return Program(module="roundhouse.training.trainer")
+            return Program(module="roundhouse.training.text.trainer")
         await asyncio.to_thread(blobs.link_into, self._home, job.base.files, self._store.folder(job) / "base")
         return self._script(trainer)
 

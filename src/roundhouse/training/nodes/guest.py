@@ -15,14 +15,14 @@ from typing import Any
 
 import psutil
 
-from roundhouse.core import lifetime, machine
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.store import blobs
+from roundhouse.core.system import lifetime, machine
+from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
-from roundhouse.training import run
-from roundhouse.training.checkpoints import checkpoints_of
-from roundhouse.training.launch import Part, Program
 from roundhouse.training.nodes.mirror import Sender
+from roundhouse.training.processes import run
+from roundhouse.training.processes.checkpoints import checkpoints_of
+from roundhouse.training.processes.launch import Part, Program
 from roundhouse.workers import wire
 
 _LOG_BYTES = 2**16  # of a log's end, which go to the server's

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from roundhouse.core.errors import RoundhouseError
-from roundhouse.core.files import flush_tree, rename
+from roundhouse.core.system.files import flush_tree, rename
 
 _PIECE = 2**20
 _OWN = ("log.txt", "progress.jsonl", "cache")  # each copy has its own

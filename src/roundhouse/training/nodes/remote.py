@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import NodeLost, RoundhouseError
-from roundhouse.store import blobs
+from roundhouse.store.files import blobs
 from roundhouse.store.instance import Instance
-from roundhouse.training.launch import Part, Program
 from roundhouse.training.nodes.mirror import Receiver, listing
-from roundhouse.training.run import Crash
+from roundhouse.training.processes.launch import Part, Program
+from roundhouse.training.processes.run import Crash
 from roundhouse.workers import wire
 from roundhouse.workers.channel import Channel
 from roundhouse.workers.nodes import NodeBerth

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import machine
-from roundhouse.core.files import rename
-from roundhouse.core.release import VERSION
-from roundhouse.store import blobs, trees
+from roundhouse.core.system import machine
+from roundhouse.core.system.files import rename
+from roundhouse.core.system.release import VERSION
+from roundhouse.store.files import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.channel import ChildProcess
 

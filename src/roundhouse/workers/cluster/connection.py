@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.store.home import Home
-from roundhouse.workers.cluster.berth import RayBerth
-from roundhouse.workers.cluster.cargo import Cargo
+from roundhouse.workers.cluster.file_transfer import Cargo
 from roundhouse.workers.cluster.member import Member, arrival
+from roundhouse.workers.cluster.reservation import RayBerth
 from roundhouse.workers.nodes import NODE_ID, Node, NodeBerth
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from roundhouse.core.errors import ModelError, NodeLost, RoundhouseError
-from roundhouse.core.release import VERSION
+from roundhouse.core.system.release import VERSION
 from roundhouse.store.home import Home
 from roundhouse.workers.cluster.actors import Steward
 from roundhouse.workers.nodes import NODE_ID, Node

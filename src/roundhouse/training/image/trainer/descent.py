@@ -8,7 +8,7 @@ import torch
 from diffusers.optimization import get_scheduler
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.files import replacing
+from roundhouse.core.system.files import replacing
 from roundhouse.training.image.recipe import OPTIMIZERS, Recipe
 from roundhouse.training.image.trainer.network import Network
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from roundhouse.core.diffusion import Diffusion
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.diffusion import Diffusion
 from roundhouse.engines.image.drawing import check_drawable
 from roundhouse.engines.image.loading import Parts, load_parts
 from roundhouse.engines.image.prompts import count_tokens
-from roundhouse.store import blobs, trees
-from roundhouse.training.checkpoints import last_checkpoint
+from roundhouse.store.files import blobs, trees
 from roundhouse.training.image.folders import listed
 from roundhouse.training.image.plan import Plan, read_items
 from roundhouse.training.image.recipe import Recipe
@@ -23,7 +22,8 @@ from roundhouse.training.image.trainer.latents import Latents
 from roundhouse.training.image.trainer.network import Network
 from roundhouse.training.image.trainer.objective import Objective
 from roundhouse.training.image.trainer.outputs import DTYPES, Outputs
-from roundhouse.training.ranks import Pace, Rank, sum_across_processes
+from roundhouse.training.processes.checkpoints import last_checkpoint
+from roundhouse.training.processes.ranks import Pace, Rank, sum_across_processes
 
 
 def train(rank: Rank) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from roundhouse.core.diffusion import CHECKPOINT, Diffusion
-from roundhouse.core.files import replacing
+from roundhouse.core.formats.diffusion import CHECKPOINT, Diffusion
+from roundhouse.core.system.files import replacing
 from roundhouse.training.image.captions import tags_of
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.recipe import Recipe

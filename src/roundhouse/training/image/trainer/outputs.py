@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.files import replacing
+from roundhouse.core.system.files import replacing
 from roundhouse.core.tasks import Draw
 from roundhouse.engines.image.drawing import draw
 from roundhouse.engines.image.loading import Parts
-from roundhouse.training.checkpoints import Checkpoints
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.recipe import Recipe
 from roundhouse.training.image.results import STATE, sample_name
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.metadata import describe, write_lora
 from roundhouse.training.image.trainer.network import Network
-from roundhouse.training.ranks import Rank
+from roundhouse.training.processes.checkpoints import Checkpoints
+from roundhouse.training.processes.ranks import Rank
 
 DTYPES = {"no": torch.float32, "float": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -1,0 +1,1 @@
+"""The routes that manage the server, and its console."""

@@ -1,0 +1,70 @@
+"""`POST /admin/datasets/preview`: how an uploaded file would be read for training."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic import Field
+
+from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.core.checks import check_whole
+from roundhouse.core.errors import InvalidRequest, Unavailable
+from roundhouse.core.system import lifetime
+from roundhouse.pool.pool import Pool
+from roundhouse.store import uploads
+from roundhouse.training.options import Options
+
+_MOST_SHOWN = 100
+_SECONDS = 600
+
+
+class Preview(Body):
+    file: str  # an upload's id
+    base: str | None = None  # a served name, whose tokenizer finds the examples that are too long
+    count: int = 5
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+def add_routes(app: FastAPI, pool: Pool) -> None:
+    database, turn = pool.instance.database, asyncio.Lock()
+
+    @app.post("/admin/datasets/preview")
+    async def preview(request: Request) -> Response:
+        body = validate(Preview, await read_json(request))
+        check_whole("count", body.count, 0, _MOST_SHOWN)
+        Options.read(body.options)
+        upload, files = uploads.find(database, body.file, "file"), None
+        if body.base is not None:
+            serving = pool.find(body.base).serving
+            if not serving or serving[0].spec.engine != "text":
+                raise InvalidRequest(f"{body.base} is not served by the text engine.", "base")
+            files = dict(serving[0].spec.files)
+        order = {"path": str(uploads.path_of(database, upload.id)), "label": upload.filename, "files": files}
+        order |= {"home": str(database.home.path)}
+        async with turn:
+            report = await _read(order | body.model_dump(include={"count", "options"}))
+        return Response(report, media_type="application/json")
+
+
+async def _read(order: dict[str, Any]) -> bytes:
+    """In a process of its own: a large file takes much time and memory, and the server imports no tokenizer."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-m", "roundhouse.training.data.preview", stdin=pipe, stdout=pipe
+    )
+    try:
+        lifetime.adopt(process.pid)
+        async with asyncio.timeout(_SECONDS):
+            output, _ = await process.communicate(json.dumps(order).encode())
+    except TimeoutError:
+        raise InvalidRequest(f"Reading the file took over {_SECONDS} seconds. Preview a part of it.", "file") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    if process.returncode:
+        raise Unavailable(f"The process that read the file ended with status {process.returncode}.")
+    return output.splitlines()[-1]

@@ -1,0 +1,92 @@
+"""The admin routes for training jobs, which the commands use."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import Field
+
+from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.api.http.errors import error_response
+from roundhouse.core.checks import check_text
+from roundhouse.core.errors import ModelError, NotFound
+from roundhouse.store.files.holds import Hold
+from roundhouse.training.jobs import Job
+from roundhouse.training.kinds.kind import Draft, new_id
+from roundhouse.training.queue import Queue
+
+
+class Submission(Body):
+    base: str
+    data: str  # a path on the server
+    validation: str | None = None
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class KohyaSubmission(Body):
+    config: dict[str, Any]
+    folder: str = ""  # on the server, where its relative paths start
+
+
+class Promotion(Body):
+    split: float | None = None
+
+
+def add_routes(app: FastAPI, queue: Queue) -> None:
+    def describe(job: Job) -> dict[str, Any]:
+        return asdict(job) | {"base": job.base.version, "folder": str(queue.store.folder(job))}
+
+    async def draft(given: dict[str, Any], hold: Hold) -> Draft:
+        if "config" in given:
+            kohya = validate(KohyaSubmission, given)
+            check_text("folder", kohya.folder)
+            return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id(), hold)
+        body = validate(Submission, given)
+        for field in ("base", "data", "validation"):
+            check_text(field, getattr(body, field) or "")
+        paths = {"training": body.data, "validation": body.validation}
+        data = {part: (Path(path), Path(path).name) for part, path in paths.items() if path is not None}
+        return await queue.text.draft(body.base, body.name, data, body.options, {}, hold)
+
+    @app.post("/admin/jobs")
+    async def submit(request: Request) -> Response:
+        try:
+            return JSONResponse(describe(await queue.submit(partial(draft, await read_json(request)))))
+        except ModelError as error:
+            return error_response(error, 400)
+
+    @app.get("/admin/jobs")
+    async def listing() -> Response:
+        return JSONResponse({"jobs": [describe(job) for job in queue.jobs.values()]})
+
+    @app.get("/admin/jobs/{job}")
+    async def show(job: str, request: Request) -> Response:
+        after = request.query_params.get("after", "")
+        events = queue.store.events(queue.find(job), int(after) if after.isdecimal() and len(after) < 18 else 0)
+        return JSONResponse(describe(queue.find(job)) | {"events": events})
+
+    @app.get("/admin/jobs/{job}/samples/{name}")
+    async def sample(job: str, name: str) -> Response:
+        path = queue.store.folder(queue.find(job)) / "samples" / name
+        if not (any(each["name"] == name for each in queue.find(job).samples) and path.is_file()):
+            raise NotFound(f"The job has no sample {name!r:.80}.", "name")
+        return FileResponse(path, media_type="image/png")
+
+    @app.post("/admin/jobs/{job}/cancel")
+    async def cancel(job: str) -> Response:
+        await queue.cancel(queue.find(job))
+        return JSONResponse(describe(queue.find(job)))
+
+    @app.post("/admin/jobs/{job}/promote")
+    async def promote(job: str, request: Request) -> Response:
+        await queue.promote(queue.find(job), validate(Promotion, await read_json(request)).split)
+        return JSONResponse(describe(queue.find(job)))
+
+    @app.delete("/admin/jobs/{job}")
+    async def remove(job: str) -> Response:
+        await queue.remove(queue.find(job))
+        return JSONResponse({"id": job, "deleted": True})

@@ -1,0 +1,114 @@
+"""Puts a request to a model, for any dialect, and writes JSON back."""
+
+import base64
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from roundhouse.core import limits
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import CodeFailed, RoundhouseError, fit_to_show
+from roundhouse.core.events import Event, Piece, Result, Usage
+from roundhouse.core.formats.arrays import Array
+from roundhouse.core.requests import Question
+from roundhouse.pool.pool import Pool
+
+Json = dict[str, Any]
+Headers = dict[str, str]
+
+
+async def begin(
+    pool: Pool, http: Request, model: str, request: Question, resources: AsyncExitStack, *, streamed: bool = False
+) -> tuple[Events, Headers]:
+    """The events, which last as long as `resources`, and the headers for their answer."""
+    facts = http.scope["facts"]
+    facts["model"] = pool.named(model).name
+    running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed)
+    facts["version"], events = await resources.enter_async_context(running)
+    return events, {"X-Roundhouse-Version": facts["version"]}
+
+
+async def ask(pool: Pool, http: Request, model: str, request: Question) -> tuple[list[Any], Headers]:
+    """All of the events."""
+    async with AsyncExitStack() as resources:
+        events, headers = await begin(pool, http, model, request, resources)
+        received = [event async for event in events]
+    for event in received[-1:]:
+        note(http, event)
+    return received, headers
+
+
+async def gather(events: Events) -> tuple[Result | None, list[Any]]:
+    """A call's one result, or else the pieces of its stream as JSON data."""
+    result, pieces, size = None, list[Any](), 0
+    async for event in events:
+        if isinstance(event, Result):
+            result = event
+        elif isinstance(event, Piece):
+            pieces.append(plain(event.value))
+            if (size := size + 256 + len(dump(pieces[-1]))) > limits.RESULT_BYTES:
+                raise CodeFailed(f"The results are over {limits.RESULT_BYTES} bytes. Ask for them as a stream.")
+    return result, pieces
+
+
+async def stream_values(
+    http: Request,
+    event: Event | None,
+    events: Events,
+    wrap: Callable[[Any], object],
+    failure: Callable[[RoundhouseError], object],
+) -> AsyncGenerator[bytes, None]:
+    """A call's values as server-sent events, from the `event` that has already come."""
+    try:
+        while event:
+            if isinstance(event, Piece | Result):
+                yield server_event(wrap(plain(event.value)))
+            event = await anext(events, None)
+    except Exception as error:
+        yield server_event(failure(noted(http, error)))
+    yield b"data: [DONE]\n\n"
+
+
+def note(http: Request, event: Event) -> None:
+    """Put a request's usage in its log line."""
+    if isinstance(event, Usage):
+        http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__})
+
+
+def noted(http: Request, error: Exception) -> RoundhouseError:
+    """The error as it may be shown, for one that a route answers itself. Its code goes in the request's log line."""
+    http.scope["facts"]["error"] = (shown := fit_to_show(error)).code
+    return shown
+
+
+def dump(data: object) -> bytes:
+    """JSON has no NaN, which becomes null."""
+    return to_json(data, inf_nan_mode="null")
+
+
+def plain(value: Any) -> Any:
+    """A value of a user's code as JSON data: arrays as lists, and bytes in base64."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    if isinstance(value, Array):
+        return value.tolist()
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def reply(data: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    return Response(dump(data), status, headers, "application/json")
+
+
+def server_event(data: object) -> bytes:
+    """In ASCII, since some clients also end a line at Unicode's other line breaks."""
+    return b"data: " + to_json(data, inf_nan_mode="null", ensure_ascii=True) + b"\n\n"
+
+
+def named_event(data: Json) -> bytes:
+    return b"event: %s\n%s" % (data["type"].encode(), server_event(data))

@@ -1,0 +1,1 @@
+"""What all routes share: listening, access, bodies, errors and streams."""

@@ -1,0 +1,1 @@
+"""The routes of PaddleHub Serving and of Paddle Serving's pipelines."""

@@ -1,0 +1,1 @@
+"""Between conversations and tokens: tokenizers, chat templates, and the formats of tool calls and reasoning."""

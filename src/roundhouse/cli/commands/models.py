@@ -1,0 +1,217 @@
+"""The commands that manage models. All but `ps`, `load` and `unload` also work while no server runs."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from roundhouse.cli.app import Adapter, Json, Name, Port, Source, Strategy, app, call
+from roundhouse.cli.display import print_table
+from roundhouse.core.formats.sizes import show_size
+from roundhouse.core.system.logs import printable
+
+
+def _report(model: dict[str, Any], as_json: bool) -> None:
+    split = (
+        model["split"] and f", with {model['split']['weight']:.0%} of its requests going to {model['split']['version']}"
+    )
+    print(
+        json.dumps(model)
+        if as_json
+        else printable(f"{model['name']} is version {model['version']}, from {_origin(model)}{split or ''}.")
+    )
+
+
+def _origin(version: dict[str, Any]) -> str:
+    return " + ".join(filter(None, (version["source"], version["adapter"])))
+
+
+def _put(port: int | None, name: str, source: str, adapter: str | None, **more: Any) -> Any:
+    from roundhouse.store.resolving.sources import anchored
+
+    body = {"source": anchored(source), "adapter": adapter and anchored(adapter), **more}
+    return call(port, "PUT", f"/admin/models/{name}", {key: value for key, value in body.items() if value is not None})
+
+
+@app.command()
+def pull(
+    source: Source,
+    name: Annotated[str | None, typer.Option(help="What to call it.  [default: its id or folder's name]")] = None,
+    strategy: Strategy = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Download a model or its latest revision, prepare it for this machine, and give it a name."""
+    from roundhouse.store.resolving.sources import default_name
+
+    _report(_put(port, name or default_name(source), source, None, strategy=strategy, refresh=True), as_json)
+
+
+@app.command()
+def swap(
+    name: Name,
+    source: Source,
+    adapter: Adapter = None,
+    strategy: Strategy = None,
+    split: Annotated[float | None, typer.Option(help="Send it only this share of the requests, such as 0.1.")] = None,
+    engine: Annotated[str | None, typer.Option(help="Instead of the one that its files call for.")] = None,
+    option: Annotated[list[str] | None, typer.Option("--option", "-o", help="KEY=VALUE, for the engine.")] = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Point a name, new or in use, at a model. No request fails meanwhile."""
+    from roundhouse.cli.config import read_pairs
+    from roundhouse.store.resolving.sources import anchored_options
+
+    options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
+    options = options and anchored_options(options)
+    _report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
+
+
+@app.command()
+def rollback(
+    name: Name,
+    to: Annotated[str | None, typer.Option(metavar="VERSION", help="Any earlier or undone version.")] = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Go back to a name's previous version. The one that is undone is kept."""
+    model = call(port, "POST", "/admin/rollback", {"name": name, "to": to})
+    _report(model, as_json)
+    if model["undone"] and not (as_json or to):
+        print(f"'roundhouse rollback {name} --to {model['undone'][0]['version']}' undoes this.")
+
+
+@app.command()
+def split(
+    name: Name,
+    weight: Annotated[float, typer.Argument(help="The newer version's share: 1 keeps it alone, 0 drops it.")],
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Move or end a split between two versions."""
+    _report(call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
+
+
+@app.command("set")
+def configure(
+    name: Name,
+    settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="An empty value restores the default.")],
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Change a name's settings: pinned=true, workers=2, idle_timeout=300, temperature=0.7, ..."""
+    from roundhouse.cli.config import read_pairs
+    from roundhouse.core.checks import check_keys
+    from roundhouse.pool.settings import SAMPLING_KEYS, SETTING_KEYS
+
+    body: dict[str, Any] = {}
+    for key, value in read_pairs(settings).items():
+        check_keys("", {key: value}, [*(each for each in SETTING_KEYS if each != "sampling"), *SAMPLING_KEYS])
+        (body.setdefault("sampling", {}) if key in SAMPLING_KEYS else body)[key] = value
+    model = call(port, "PATCH", f"/admin/models/{name}", body)
+    print(json.dumps(model) if as_json else json.dumps(model["settings"], indent=2))
+
+
+@app.command()
+def load(name: Name, port: Port = None, as_json: Json = False) -> None:
+    """Load a model now, rather than at its next request."""
+    _report(call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
+
+
+@app.command()
+def unload(name: Name, port: Port = None, as_json: Json = False) -> None:
+    """Free a model's memory once its requests have ended. Its next request loads it again."""
+    model = call(port, "POST", "/admin/unload", {"name": name}, live=True)
+    print(json.dumps(model) if as_json else f"Unloaded {name}.")
+
+
+@app.command()
+def rm(name: Name, port: Port = None, as_json: Json = False) -> None:
+    """Remove a name, and the stored files that only it used. Your own folders are never touched."""
+    answer = call(port, "DELETE", f"/admin/models/{name}")
+    print(json.dumps(answer) if as_json else f"Removed {name}, which freed {show_size(answer['freed'])}.")
+
+
+@app.command()
+def prune(
+    keep: Annotated[
+        int | None, typer.Option(help="First forget all but this many of each name's earlier and undone versions.")
+    ] = None,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Remove the stored files that no name uses."""
+    answer = call(port, "POST", "/admin/prune", {"keep": keep})
+    print(json.dumps(answer) if as_json else f"Freed {show_size(answer['freed'])}.")
+
+
+@app.command("list")
+def list_names(port: Port = None, as_json: Json = False) -> None:
+    """List every name."""
+    answer = call(port, "GET", "/admin/models")
+    if as_json:
+        print(json.dumps(answer))
+        return
+    rows = []
+    for model in answer["models"]:
+        rows.append([model["name"], model["version"], model["state"], _origin(model)])
+        if trial := model["split"]:
+            rows.append([model["name"], trial["version"], f"{trial['weight']:.0%} split", _origin(trial)])
+    print_table(["NAME", "VERSION", "STATE", "SOURCE"], rows)
+
+
+@app.command()
+def ps(port: Port = None, as_json: Json = False) -> None:
+    """Show what is in memory, and how it runs."""
+    answer = call(port, "GET", "/admin/models", live=True)
+    if as_json:
+        print(json.dumps(answer))
+        return
+    rows = [
+        [
+            *(model["name"], model["version"], model["state"] + (", pinned" if model["settings"]["pinned"] else "")),
+            model["backend"] and f"{model['engine']} on {model['backend']}",
+            model["reason"] and f"{model['strategy']} ({model['reason']})",
+            ", ".join(f"{show_size(size)} {resource}" for resource, size in model["memory"].items()),
+            *(model["requests"], _workers(model, answer["cluster"])),
+        ]
+        for model in answer["models"]
+        if model["state"] != "unloaded"
+    ]
+    for old in answer["draining"]:
+        rows.append(
+            [old["name"], old["version"], "draining", "", "", "", old["requests"], _workers(old, answer["cluster"])]
+        )
+    print_table(["NAME", "VERSION", "STATE", "ENGINE", "STRATEGY", "MEMORY", "REQUESTS", "PIDS"], rows)
+    print()
+    if answer["cluster"]:
+        print_table(["NODE", "STATE", "CORES", "GPUS", "RESERVED", "LABELS"], list(map(_node_row, answer["nodes"])))
+        print()
+    for node in answer["nodes"]:
+        if node["problem"]:
+            print(printable(f"{node['name']}: {node['problem']}"))
+    for resource, memory in answer["memory"].items():
+        print(f"{resource}: {show_size(memory['used'])} of {show_size(memory['budget'])} reserved")
+    for model in answer["models"]:
+        if model["error"]:
+            print(printable(f"{model['name']}: {model['error']}"))
+        for failure in model["failures"][:1]:
+            print(
+                printable(f"{model['name']}: its last request to fail, {failure['request_id']}: {failure['message']}")
+            )
+
+
+def _workers(model: dict[str, Any], cluster: bool) -> str:
+    started = [each for each in model["replicas"] if each["pid"]]
+    return ",".join(f"{each['pid']}@{each['node']}" if cluster else str(each["pid"]) for each in started)
+
+
+def _node_row(node: dict[str, Any]) -> list[Any]:
+    ram, gpus = node["memory"]["ram"], node["gpus"]
+    return [
+        *(node["name"], "ready" if node["alive"] else "down" if node["problem"] else "joining", node["cores"]),
+        f"{gpus['used']:g} of {gpus['total']:g}" if gpus else "",
+        f"{show_size(ram['used'])} of {show_size(ram['budget'])}",
+        ",".join(f"{key}={value}" for key, value in node["labels"].items()),
+    ]

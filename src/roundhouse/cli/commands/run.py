@@ -1,0 +1,93 @@
+"""`roundhouse run`: an answer or a conversation in the terminal."""
+
+import io
+import sys
+from collections.abc import Generator
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from roundhouse.cli.app import Adapter, Strategy, app, home_database
+from roundhouse.cli.display import Bars
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.system.logs import printable
+
+if TYPE_CHECKING:
+    from roundhouse.local import Model
+
+
+@app.command()
+def run(
+    source: Annotated[str, typer.Argument(help="A model's name, a Hugging Face id, a folder or a file.")],
+    prompt: Annotated[str | None, typer.Argument(help="Without it: standard input, or a chat on a terminal.")] = None,
+    adapter: Adapter = None,
+    strategy: Strategy = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
+) -> None:
+    """Answer a prompt, or chat. Needs no running server."""
+    if raw and system:
+        raise InvalidRequest("--raw has no system message.")
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what this terminal's encoding lacks
+    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    history = [{"role": "system", "content": system}] if system else []
+    with Bars() as bars:
+        model = _open(source, adapter, strategy, bars)
+
+    def answer(text: str) -> None:
+        turn = {"role": "user", "content": text}
+        reply = _print(
+            model.generate(text, **options) if raw else model.chat([*history, turn], **options), prompt is None
+        )
+        history.extend([turn, {"role": "assistant", "content": reply}])
+
+    with model:
+        if prompt is not None:
+            answer(prompt)
+            return
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+        print("Ctrl-C stops an answer, /clear starts over, and Ctrl-D or /exit ends the chat.", file=sys.stderr)
+        with suppress(EOFError, KeyboardInterrupt):
+            while (text := input("\n> ").strip()) != "/exit":
+                if text == "/clear":
+                    del history[bool(system) :]
+                elif text:
+                    try:
+                        answer(text)
+                    except InvalidRequest as error:
+                        print(f"Error: {printable(error.message)}", file=sys.stderr)
+        print()
+
+
+def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) -> "Model":
+    """A name's present version, or else a source."""
+    from roundhouse import local
+    from roundhouse.cli.config import read_config
+    from roundhouse.store.instance import read_names
+
+    config, database = read_config({"strategy": strategy}), home_database()
+    record = read_names(database, config.instance or "default").get(source)
+    if not record or adapter:
+        return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update)
+    spec = record.serving[0].spec
+    spec = replace(spec, strategy=strategy or spec.strategy)
+    return local.start(spec, database, lambda event: bars.update(event.task, event.done, event.total))
+
+
+def _print(pieces: Generator[str, None, Any], interruptible: bool) -> str:
+    text = ""
+    with closing(pieces), suppress(*[KeyboardInterrupt] * interruptible):
+        for piece in pieces:
+            text += piece
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
+    return text

@@ -1,0 +1,1 @@
+"""Between the shapes of a call: named values, streams, callbacks and progress."""

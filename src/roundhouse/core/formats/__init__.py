@@ -1,0 +1,1 @@
+"""Small formats that several packages read or write."""

@@ -1,0 +1,1 @@
+"""The operating system and the installation: files, processes, logs, cores and memory."""

@@ -1,1 +1,0 @@
-"""Providers of the operations that architectures are written against."""

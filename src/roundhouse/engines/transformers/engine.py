@@ -1,0 +1,180 @@
+"""The library's own `generate` runs the model, since only it knows every kind of cache. It is paused at each token,
+which the text engine's sampler picks and its transcript turns into text: so sampling, stops and usage are the same.
+"""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from roundhouse.chat.tokenizer import Tokenizer
+from roundhouse.chat.tool_formats import for_template
+from roundhouse.core.calls.callbacks import iterate
+from roundhouse.core.engine import Events, Host
+from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.events import Accepted, Event
+from roundhouse.core.requests import Generate, Request
+from roundhouse.engines.pictures import read_picture
+from roundhouse.engines.pretrained import Pretrained
+from roundhouse.engines.worker_thread import Lane
+from roundhouse.generation.inputs.generation_config import Defaults
+from roundhouse.generation.inputs.input_processor import Intake, Order
+from roundhouse.generation.request_state import Choice, Generation
+
+# What the request, the sampler or the transcript decides instead.
+_TAKEN_OVER = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty", "early_stopping"),
+    *("max_length", "max_new_tokens", "max_time", "stop_strings", "forced_eos_token_id", "cache_implementation"),
+    *("eos_token_id", "num_beam_groups", "penalty_alpha", "dola_layers", "force_words_ids", "num_return_sequences"),
+)
+
+
+class LibraryEngine:
+    def __init__(self, pretrained: Pretrained, host: Host, context: int, running: int, sees: bool) -> None:
+        self._pretrained, self._context = pretrained, context
+        self._continues = not pretrained.config.get("is_encoder_decoder")
+        kind = "ImageTextToText" if sees else "CausalLM" if self._continues else "Seq2SeqLM"
+        self._model = pretrained.model(f"AutoModelFor{kind}")
+        self._processor = pretrained.part("AutoProcessor") if sees else None
+        tokenizer = _tokenizer(self._processor.tokenizer if self._processor else pretrained.part("AutoTokenizer"))
+        defaults = Defaults(pretrained.paths, strict=False)
+        self._intake = Intake(pretrained.paths, tokenizer, defaults, continues=self._continues)
+        self._vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
+        settings = self._model.generation_config
+        if (settings.num_beams or 1) > 1:
+            pretrained.reason += "; its beam search is not used"
+        for name in _TAKEN_OVER:
+            setattr(settings, name, None)
+        settings.do_sample, settings.num_beams = False, 1
+        self._shortest = max(settings.min_new_tokens or 0, 0 if self._continues else (settings.min_length or 1) - 1)
+        settings.min_length = settings.min_new_tokens = None
+        self._lane, self._running = Lane(host.working), asyncio.Semaphore(running)
+        self.info = pretrained.info(context, "generate", chat=self._intake.chat.available or not self._continues)
+        try:
+            list(self._steps(*self._prepare(Generate(prompts=["Hello"], max_tokens=1)), time.monotonic()))
+        except Exception as error:
+            raise ModelError(f"transformers cannot generate text with the model: {error!s:.300}") from None
+
+    async def run(self, request: Request) -> Events:
+        assert isinstance(request, Generate)
+        arrived = time.monotonic()
+        # Pixels are large, so a request with pictures is read only once it can run.
+        prepared = None if request.pictures else await asyncio.to_thread(self._prepare, request)
+        if prepared:
+            yield _accepted(prepared[0])
+        async with self._running:
+            if not prepared:
+                prepared = await self._lane.run(partial(self._prepare, request))
+                yield _accepted(prepared[0])
+            async with aclosing(self._lane.iterate(self._steps(*prepared, arrived))) as steps:
+                async for events in steps:
+                    for event in events:
+                        yield event
+
+    def _prepare(self, request: Generate) -> tuple[Order, Mapping[str, Any]]:
+        """The order, and what the model needs besides its tokens."""
+        chat = self._intake.chat
+        if request.echo and not self._continues:
+            raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")
+        if request.messages and self._processor and chat.available:
+            text, inputs = self._look(request)
+            request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
+            order = self._intake.prepare(request, self._vocabulary, self._context)
+            return self._intake.formed(order, text, self._vocabulary), inputs
+        if request.messages and not (
+            chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final
+        ):
+            request = replace(request, messages=None, prompts=["\n\n".join(m["content"] for m in request.messages)])
+        return self._intake.prepare(request, self._vocabulary, self._context), {}
+
+    def _look(self, request: Generate) -> tuple[str, dict[str, Any]]:
+        assert request.messages and self._processor
+        if request.pictures and request.truncate_prompt_tokens:
+            raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
+        chat, given = self._intake.chat, request.messages[: -1 if request.continue_final else None]
+        turns = given if chat.calls.native else for_template(chat.calls, given, request.tools.offered)[0]
+        messages = [{**message, "content": _parts(message["content"])} for message in turns]
+        begun = request.messages[-1]["content"] if request.continue_final else ""
+        text = chat.spelled(
+            chat.render(messages, request.template_options, request.tools.offered if chat.calls.native else (), begun)
+        )
+        if len(text) > self._context * self._intake.tokenizer.longest_piece:
+            raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
+        pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
+        start = self._processor.tokenizer.bos_token
+        options = {"return_tensors": "pt", "add_special_tokens": not (start and text.startswith(start))}
+        try:
+            inputs = self._processor(text=[text], **({"images": [pictures]} if pictures else {}), **options)
+        except ValueError as error:
+            raise InvalidRequest(f"The model refused these pictures: {error!s:.300}", "messages") from None
+        kept = inputs if pictures else ["input_ids"]
+        return text, {name: inputs[name] for name in kept if name != "attention_mask"}
+
+    def _steps(self, order: Order, inputs: Mapping[str, Any], arrived: float) -> Generator[list[Event], None, None]:
+        events: list[Any] = []
+        generation = Generation(order, self._intake.tokenizer, arrived, events.append)
+        for choice in () if order.request.only_count else generation.choices:
+            with closing(self._answer(choice, inputs)) as steps:
+                while not choice.finished:
+                    if generation.deadline is not None and time.monotonic() >= generation.deadline:
+                        choice.finish("deadline")
+                    else:
+                        next(steps)
+                    yield events.copy()
+                    events.clear()
+        yield [generation.usage()]
+
+    def _answer(self, choice: Choice, inputs: Mapping[str, Any]) -> Generator[None, None, None]:
+        model, order = self._model, choice.generation.order
+        fields = {
+            "input_ids": torch.tensor([choice.tokens]),
+            "attention_mask": torch.ones(1, len(choice.tokens), dtype=torch.long),
+        }
+        for name, value in {**fields, **inputs}.items():
+            fields[name] = value.to(model.device, model.dtype if value.is_floating_point() else None)
+        if choice.unscored < len(choice.tokens) - 1:
+            for position, row in enumerate(model(**fields).logits[0, :-1]):
+                choice.consume(row.float().cpu().numpy(), position)
+        with closing(iterate(self._generate, fields, max(1, choice.max_tokens))) as tokens:
+            logits = next(tokens)
+            while True:
+                if choice.generated < self._shortest and not order.grammar:
+                    logits[list(order.end_tokens)] = -1e30
+                choice.consume(logits, len(choice.tokens) - 1)
+                yield None
+                logits = tokens.send(choice.tokens[-1])
+
+    def _generate(self, fields: Mapping[str, Any], most: int, callback: Callable[[Any], int]) -> None:
+        def pick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            token = callback(scores[0].float().cpu().numpy())
+            self._pretrained.use_granted_cores()
+            forced = torch.full_like(scores, -torch.inf)
+            forced[0, token] = 0
+            return forced
+
+        self._pretrained.use_granted_cores()
+        self._model.generate(**fields, max_new_tokens=most, logits_processor=[pick])
+
+
+def _accepted(order: Order) -> Accepted:
+    return Accepted(sum(len(prompt.tokens) for prompt in order.prompts))
+
+
+def _parts(content: Any) -> list[dict[str, str]]:
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "image"} if part["type"] == "image" else part for part in parts]
+
+
+def _tokenizer(theirs: Any) -> Tokenizer:
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise ModelError(f"The model's {type(theirs).__name__} has no tokenizer.json, and none can be made from it.")
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.backend_tokenizer.save(str(path := Path(folder, "tokenizer.json")))
+        return Tokenizer({"tokenizer.json": path})

@@ -1,0 +1,1 @@
+"""Text generation with continuous batching. `engine_core.py` is the loop."""

@@ -1,0 +1,1 @@
+"""From a request to tokens that are ready to run."""

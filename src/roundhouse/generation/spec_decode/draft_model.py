@@ -1,0 +1,75 @@
+"""Drafts from a smaller model with the same tokenizer. It has pages of its own, and reads only when it is asked."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from roundhouse.generation.memory_plan import MAX_RUNNING
+from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.scheduling.scheduler import Scheduler, Sequence
+from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.runtime.batch import Chunk
+
+_BELIEF, _HOPE = 8, 0.75  # the first estimate of how often it is right, and how many guesses that counts as
+_MEMORY = 0.995  # of what was seen, for each step; so a draft model that was given up on is tried again in time
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, vocabulary: int) -> None:
+        self._runner, self._vocabulary, self.costs = runner, vocabulary, Costs()
+        self._tried = self._right = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        layout = self._runner.layout
+        self._scheduler = Scheduler[Sequence](layout.pages, layout.prefill, MAX_RUNNING, layout.model.short)
+        self._shadows: dict[Sequence, Sequence] = {}
+
+    @property
+    def chance(self) -> float:
+        """That a token is right, if those before it were."""
+        return (self._right + _BELIEF * _HOPE) / (self._tried + _BELIEF)
+
+    def age(self) -> None:
+        self._tried, self._right = self._tried * _MEMORY, self._right * _MEMORY
+        self.costs.fade()
+
+    def score(self, drafted: int, accepted: int) -> None:
+        self._tried, self._right = self._tried + min(drafted, accepted + 1), self._right + accepted
+
+    def unread(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - (self._shadows[sequence].computed if sequence in self._shadows else 0)
+
+    def forget(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if shadow := self._shadows.pop(sequence, None):
+                self._scheduler.remove(shadow)
+
+    def guess(self, sequences: list[Sequence], depth: int) -> dict[Sequence, list[int]]:
+        """Nothing for a sequence that it has not caught up with: a long prompt is read over several steps."""
+        self._follow([each for each in sequences if len(each.tokens) + depth <= self._runner.layout.context])
+        work, guesses = self._scheduler.schedule(), dict[Sequence, list[int]]()
+        for _ in range(depth):
+            if not work:
+                break
+            began, chunks = time.perf_counter(), [chunk for _, chunk in work]
+            tokens = self._runner.forward(chunks)[:, : self._vocabulary].argmax(1).tolist()
+            self.costs.observe(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
+            ready, work = [each for each in work if each[1].logits], list[tuple[Sequence, Chunk]]()
+            for (shadow, chunk), token in zip(ready, tokens, strict=True):
+                guesses.setdefault(shadow, []).append(token)
+                if self._scheduler.reserve(shadow, len(guesses[shadow])) == len(guesses[shadow]):
+                    work.append((shadow, replace(chunk, tokens=[token], start=chunk.end)))
+        return {sequence: guesses[shadow] for sequence, shadow in self._shadows.items() if shadow in guesses}
+
+    def _follow(self, sequences: list[Sequence]) -> None:
+        """Shadows hold confirmed tokens alone, so what was computed of a guess is simply written over."""
+        self.forget([each for each in self._shadows if each not in sequences or not self.unread(each)])
+        last = self._runner.layout.vocabulary - 1  # the two may pad their vocabularies to different sizes
+        for sequence in sequences:
+            shadow = self._shadows.get(sequence) or Sequence([], salt=sequence.root.hex())
+            shadow.tokens += [min(token, last) for token in sequence.tokens[len(shadow.tokens) :]]
+            shadow.unscored = len(shadow.tokens) - 1
+            if sequence not in self._shadows:
+                self._shadows[sequence] = shadow
+                self._scheduler.add(shadow)

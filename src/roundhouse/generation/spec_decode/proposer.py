@@ -1,0 +1,77 @@
+"""Decides which guesses a step carries: those that raise the tokens that it is expected to give in a second.
+
+A guess is kept only if the sampler picks that very token anyway, so none of this can change an answer.
+"""
+
+from collections import defaultdict
+from itertools import takewhile
+from weakref import WeakKeyDictionary
+
+from roundhouse.generation.request_state import Choice
+from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.generation.spec_decode.draft_model import DraftModel
+from roundhouse.generation.spec_decode.ngram import Echoes
+
+_LONGEST, _LONGEST_FROM_MODEL = 24, 8
+_MARGIN = 1.03  # a gain below this may be an error of the estimates
+_HORIZON = 256  # tokens over which the draft model must earn back the time to read a prompt
+
+Drafts = dict[Choice, list[int]]
+
+
+class Drafter:
+    def __init__(self, model: DraftModel | None = None) -> None:
+        self.costs, self.model = Costs(), model
+        self._echoes: WeakKeyDictionary[Choice, Echoes] = WeakKeyDictionary()
+        self._from_model = False
+
+    def propose(self, choices: list[Choice], rows: int, room: int) -> Drafts:
+        """For the choices that are about to pick a token, in a step of `rows` that has `room` for more."""
+        if not choices:
+            return {}
+        plain = rows / self.costs.seconds(rows)
+        drafts, rate = self._from_echoes(choices, rows, room, plain)
+        self._from_model = False
+        if self.model:
+            self.model.age()
+            model_rate, depth = self._best_depth(self.model, choices, rows, room)
+            if model_rate > _MARGIN * rate:
+                guesses = self.model.guess(list(choices), depth)
+                if found := {each: guesses[each][: each.left - 1] for each in choices if each in guesses}:
+                    drafts, self._from_model = found, True
+        return drafts
+
+    def score(self, drafted: int, accepted: int) -> None:
+        if self.model and self._from_model:
+            self.model.score(drafted, accepted)
+
+    def _from_echoes(self, choices: list[Choice], rows: int, room: int, plain: float) -> tuple[Drafts, float]:
+        seconds, drafts = self.costs.seconds, defaultdict[Choice, list[int]](list)
+        least = max(0.05, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
+        if least > 0.95:  # a crowd keeps the arithmetic busy by itself
+            return {}, plain
+        guesses: list[tuple[float, Choice, int]] = []
+        for choice in choices:
+            echoes = self._echoes.get(choice) or self._echoes.setdefault(choice, Echoes())
+            likely = takewhile(
+                lambda each: each[1] > least, echoes.guess(choice.tokens, min(_LONGEST, choice.left - 1))
+            )
+            guesses += [(chance, choice, token) for token, chance in likely]
+        guesses.sort(key=lambda each: -each[0])
+        expected, best, count = float(rows), plain, 0
+        for index, (chance, _, _) in enumerate(guesses[:room], 1):
+            if (rate := (expected := expected + chance) / seconds(rows + index)) > max(best, _MARGIN * plain):
+                best, count = rate, index
+        for _, choice, token in guesses[:count]:
+            drafts[choice].append(token)
+        return drafts, best
+
+    def _best_depth(self, model: DraftModel, choices: list[Choice], rows: int, room: int) -> tuple[float, int]:
+        count, expected, options = len(choices), float(rows), [(0.0, 0)]
+        reading = model.costs.seconds(sum(map(model.unread, choices))) - model.costs.seconds(count)
+        share = max(0.0, reading) / min(_HORIZON, max(each.left for each in choices))  # for each token of an answer
+        for depth in range(1, min(_LONGEST_FROM_MODEL, room // count) + 1):
+            expected += count * model.chance**depth
+            seconds = self.costs.seconds(rows + count * depth) + depth * model.costs.seconds(count)
+            options.append((expected / (seconds + share * expected / rows), depth))
+        return max(options)

@@ -1,0 +1,82 @@
+"""The rotary position embedding that a config asks for."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.core.errors import ModelError
+from roundhouse.runtime.rope import Rope
+from roundhouse.weights.json_config import Config
+
+
+def read_rope(config: Config, head_width: int, context: int, default_theta: float, *, phi: bool = False) -> Rope:
+    """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only Phi has longrope, or turns a part."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    settings = Config(f"{config.name}: {key}", config.get(key, {}))
+    theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
+    for each in () if phi else (config, settings):
+        each.only("partial_rotary_factor", 1)
+    width = int(head_width * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
+    if width % 2 or not 0 < width <= head_width:
+        raise ModelError(f"{config.name}: partial_rotary_factor must leave an even number of a head's values.")
+    trained = config.count(
+        "original_max_position_embeddings", settings.count("original_max_position_embeddings", context)
+    )
+    frequencies = theta ** -(np.arange(0, width, 2) / width)
+    turns = trained * frequencies / (2 * math.pi)  # full rotations within the context it was first trained on
+    magnitude, short, long = 1.0, None, np.zeros(0)
+    match kind := settings.get("rope_type", settings.get("type", "default")):
+        case "default":
+            pass
+        case "dynamic":
+            settings.number("factor")  # takes effect only past max_position_embeddings, where the context ends
+        case "linear":
+            frequencies /= settings.number("factor")
+        case "llama3":
+            low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+            kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+            frequencies *= kept + (1 - kept) / settings.number("factor")
+        case "longrope" | "su" | "yarn" if phi:
+            factor = max(1, settings.number("factor", context / trained))
+            magnitude = settings.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
+            short, long = trained, frequencies / _factors(settings, "long_factor", width // 2)
+            frequencies /= _factors(settings, "short_factor", width // 2)
+        case "yarn":
+            factor = settings.number("factor", context / trained)
+            stretched = _yarn_ramp(settings, width, theta, trained)
+            frequencies *= 1 - stretched + stretched / factor
+            magnitude = settings.number("attention_factor", _yarn_magnitude(settings, factor))
+            context = max(context, int(trained * factor))
+        case _:
+            known = "linear, dynamic, llama3, yarn and Phi's longrope"
+            raise ModelError(f"{settings.name} has the type {kind!r}; Roundhouse implements {known}.")
+    settings.refuse_unread(["finetuned"])
+    return Rope(tuple(frequencies.tolist()), magnitude, context, head_width, short or context, tuple(long.tolist()))
+
+
+def _factors(settings: Config, key: str, count: int) -> list[float]:
+    values = settings.get(key)
+    if not isinstance(values, list) or len(values) != count:
+        raise settings.wrong(key, f"a list of {count} numbers")
+    return [Config(settings.name, {key: value}).number(key) for value in values]
+
+
+def _yarn_ramp(settings: Config, width: int, theta: float, trained: int) -> NDArray[np.float64]:
+    """How far each frequency is interpolated: not at all if it turns often, wholly if it turns seldom."""
+
+    def index_with(turns: float) -> float:
+        return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
+
+    first, last = index_with(settings.number("beta_fast", 32)), index_with(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    return np.clip((np.arange(width // 2) - first) / ((last - first) or 0.001), 0, 1)
+
+
+def _yarn_magnitude(settings: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if all([settings.get("mscale"), settings.get("mscale_all_dim")]):
+        return (1 + growth * settings.number("mscale")) / (1 + growth * settings.number("mscale_all_dim"))
+    return 1 + growth

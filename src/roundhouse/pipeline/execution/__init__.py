@@ -1,0 +1,1 @@
+"""Runs a graph: a queue and workers for each op."""

@@ -1,0 +1,301 @@
+"""Takes requests through a graph."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.calls.pieces import as_named, joined
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError, NotFound, OpFailed, Overloaded, RoundhouseError, Unavailable
+from roundhouse.core.events import Finish, Piece, Result, Trace, Usage
+from roundhouse.core.tasks import Call
+from roundhouse.engines.user_code import loading
+from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.pipeline.context import Values
+from roundhouse.pipeline.execution.op_queue import Job, Station
+from roundhouse.pipeline.execution.op_workers import ProcessSlot, TaskSlot, ThreadSlot
+from roundhouse.pipeline.execution.perform import failure
+from roundhouse.pipeline.execution.process import OpProcess
+from roundhouse.pipeline.graph import Pipeline
+from roundhouse.pipeline.loading import Code
+from roundhouse.pipeline.ops import Item, ModelOp, Op, ReadOp
+from roundhouse.pipeline.question import Asked
+from roundhouse.pipeline.values import checked, copied
+
+_AHEAD = 16  # pieces that the last op may be ahead of the client
+_HOPELESS = ("invalid_request", "model_refused", "not_implemented", "type_error", "stuck")  # another attempt fails too
+_OF_MODELS = (
+    ((Unavailable, Overloaded), "model_unavailable"),
+    ((NotFound, ModelError), "model_error"),
+    (RoundhouseError, "model_refused"),
+)
+
+
+class Runtime:
+    def __init__(self, pipeline: Pipeline, code: Code, host: Host) -> None:
+        self.pipeline, self._code, self._host = pipeline, code, host
+        self.ops = pipeline.ops()
+        self.readers = [op for op in self.ops if isinstance(op, ReadOp)]
+        self.consumers = {op: [each for each in self.ops if op in each.inputs] for op in self.ops}
+        uses = Counter("" if isinstance(each, ReadOp) else each.name for op in self.ops for each in op.inputs)
+        self.shared = {
+            op: op.retry > 1
+            or bool(op.map)
+            or any(uses["" if isinstance(each, ReadOp) else each.name] > 1 for each in op.inputs)
+            for op in self.ops
+        }
+        self.stations: dict[Op, Station] = {}
+        self.entrances: dict[Op, asyncio.Semaphore] = {}
+        self.running = asyncio.Semaphore(pipeline.running)
+        self._numbers = itertools.count()
+
+    def start(self) -> None:
+        """Blocks, so it is called off the loop."""
+        self.pipeline.start()
+        starting = asyncio.run_coroutine_threadsafe(self._start_workers(), self._host.loop()).result()
+        for op in self.ops:
+            if op.worker == "thread":
+                with loading(f"init_op of {op.name}", Path(self._code.origin).parent):
+                    op.init_op()
+        for slot in starting:
+            slot.ready.result()
+
+    async def _start_workers(self) -> list[ProcessSlot]:
+        starting = []
+        for op in (each for each in self.ops if not isinstance(each, ReadOp)):
+            station = self.stations[op] = Station(op)
+            station.before = [self.stations[each] for each in op.inputs if each in self.stations]
+            for each in station.before:
+                each.after.append(station)
+            if not station.before:
+                self.entrances[op] = asyncio.Semaphore(op.queue_size + op.concurrency * op.batch_size)
+            for number in range(op.concurrency):
+                if op.worker == "process":
+                    spawn = partial(OpProcess, self._code, self.pipeline.name, op.name, number)
+                    starting.append(ProcessSlot(station, self._ask, spawn))
+                elif op.is_async:
+                    TaskSlot(station, partial(self._work, op))
+                else:
+                    ThreadSlot(station, self._ask)
+        return starting
+
+    async def run(
+        self,
+        values: Values,
+        label: int = 0,
+        *,
+        bulk: bool = False,
+        seconds: float | None = None,
+        settings: Mapping[str, Any] = {},
+    ) -> AsyncGenerator[Piece | Result | Finish | Usage | Trace, None]:
+        """The last op's `Result`, or its `Piece`s, and how they ended if it is a model. Its `Trace` comes last, also
+        before a failure. `settings` are a chat's, for such a model."""
+        request = _Request(self, Item([values], next(self._numbers), label), bulk, settings)
+        seconds = self.pipeline.timeout if seconds is None else min(seconds, self.pipeline.timeout)
+        deadline = asyncio.get_running_loop().call_later(seconds, request.expire)
+        try:
+            request.spawn(request.enter())
+            while not isinstance(news := await request.news.get(), Exception | None):
+                if isinstance(news, Piece):
+                    request.room.release()
+                yield news
+        finally:
+            deadline.cancel()
+            request.stop()
+        yield Trace(request.began, request.spans)
+        if news:
+            raise news
+
+    def _work(self, op: Op, job: Job, items: Sequence[Item], data: list[Any]) -> Any:
+        if not isinstance(op, ModelOp):
+            return op.work(items, data)
+        request: _Request = job.request
+        values = asked.carry_over(data[0]) if (asked := request.asked.get(op)) and not op.map else data[0]
+        if op is not self.pipeline.last or op.map:
+            return self._ask(op.model, values, op.arguments)
+        return _first_or_all(
+            self._events(op.model, {**request.settings, **values}, op.arguments, request.news.put_nowait)
+        )
+
+    async def _ask(self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any] = {}) -> Values:
+        events = [event async for event in self._events(model, values, arguments, lambda _: None)]
+        return events[0].value if events and isinstance(events[0], Result) else joined(each.value for each in events)
+
+    async def _events(
+        self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any], other: Callable[[Any], None]
+    ) -> AsyncGenerator[Piece | Result, None]:
+        try:
+            request = Call(to_wire(checked(values)), fixed=to_wire(arguments))
+        except TypeError as error:
+            raise OpFailed.of("", "type_error", f"{model} cannot be sent these values. {error}") from None
+        try:
+            async with aclosing(self._host.call(model, request)) as events:
+                async for event in events:
+                    if isinstance(event, Piece | Result):
+                        yield type(event)(as_named(from_wire(event.value), streamed=isinstance(event, Piece)))
+                    else:
+                        other(event)
+        except RoundhouseError as error:
+            code = next(code for kind, code in _OF_MODELS if isinstance(error, kind))
+            code = "model_unavailable" if error.details.get("code") in ("worker_died", "model_unavailable") else code
+            raise OpFailed.of("", code, f"{model}: {error.message}") from None
+
+
+async def _first_or_all(events: AsyncGenerator[Piece | Result, None]) -> Any:
+    """A model's one result, or a generator of its pieces."""
+
+    async def pieces() -> AsyncGenerator[Values, None]:
+        async with aclosing(events):
+            if first:
+                yield first.value
+            async for event in events:
+                yield event.value
+
+    if not isinstance(first := await anext(events, None), Result):
+        return pieces()
+    async for _ in events:
+        pass
+    return first.value
+
+
+class _Request:
+    """One request on its way. Every op leads to the last, so the first failure ends all of it."""
+
+    def __init__(self, runtime: Runtime, item: Item, bulk: bool, settings: Mapping[str, Any]) -> None:
+        self._runtime, self._item, self._bulk, self.settings = runtime, item, bulk, settings
+        self.news: asyncio.Queue[Any] = asyncio.Queue()
+        self.room = asyncio.Semaphore(_AHEAD)
+        self.began, self._clock = time.time(), time.perf_counter()
+        self.spans: list[Sequence[Any]] = []
+        self.asked: dict[Op, Asked | None] = {}
+        self._results: dict[Op, Values | None] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._held: dict[Op | None, asyncio.Semaphore] = {}
+        self._open: dict[Op, None] = {}
+        self._loop = asyncio.get_running_loop()
+        self._streamed = self._stopped = False
+
+    def spawn(self, work: Any) -> None:
+        if self._stopped:
+            work.close()
+        else:
+            self._tasks.append(self._loop.create_task(work))
+
+    def stop(self) -> None:
+        self._stopped = True
+        for task in self._tasks:
+            if not task.done():
+                self._loop.call_soon(task.cancel)  # once it has begun, or its coroutine would never be awaited
+        while self._held:
+            self._held.popitem()[1].release()
+
+    def expire(self) -> None:
+        op = next(iter(self._open), None) or next(iter(self._runtime.entrances), self._runtime.pipeline.last)
+        self.news.put_nowait(OpFailed.of(op.name, "deadline", "The request's deadline passed before it had answered."))
+        self.stop()
+
+    async def enter(self) -> None:
+        runtime = self._runtime
+        for op, semaphore in ((None, runtime.running), *runtime.entrances.items()):
+            await semaphore.acquire()
+            if self._stopped:
+                return semaphore.release()
+            self._held[op] = semaphore
+        for op in runtime.readers[1:]:
+            self.spawn(self._follow(op))
+        return await self._follow(runtime.readers[0])
+
+    async def _follow(self, op: Op) -> None:
+        """Run an op, and go on with one of those that it was the last input of."""
+        runtime, results = self._runtime, self._results
+        try:
+            while True:
+                self._open[op] = None
+                results[op] = self._item.inputs[0] if isinstance(op, ReadOp) else await self._run(op)
+                del self._open[op]
+                if held := self._held.pop(op, None):
+                    held.release()
+                if not (
+                    ready := [each for each in runtime.consumers[op] if all(map(results.__contains__, each.inputs))]
+                ):
+                    break
+                op = ready.pop()
+                for each in ready:
+                    self.spawn(self._follow(each))
+        except Exception as error:
+            self.news.put_nowait(failure(op, error))
+        else:
+            if op is runtime.pipeline.last:
+                if not self._streamed:
+                    self.news.put_nowait(Result(results[op] or {}))
+                self.news.put_nowait(None)
+
+    async def _run(self, op: Op) -> Values | None:
+        inputs = [self._results[each] for each in op.inputs]
+        if all(each is None for each in inputs) or (op.when and not op.when(*copied(inputs))):
+            return None
+        if not op.map:
+            asked = self.asked[op] = Asked.find(inputs)
+            made = await self._attempts(op, inputs, is_last := op is self._runtime.pipeline.last)
+            return asked.carry_over(made) if asked and not is_last else made
+        first, key = inputs[0] or {}, op.map
+        if not isinstance(elements := first.get(key), list) or len(elements) > limits.OPEN_ITEMS:
+            raise TypeError(
+                f"To be mapped, {key!r} of {op.inputs[0].name} must be a list of up to {limits.OPEN_ITEMS} items."
+            )
+        results: list[Values | None] = [None] * len(elements)
+        left = iter(enumerate(elements))
+
+        async def work_through() -> None:
+            for index, element in left:
+                results[index] = await self._attempts(op, [{**first, key: element}, *inputs[1:]], False)
+
+        width = min(len(elements), op.queue_size, 2 * op.concurrency * op.batch_size)  # so that others get turns
+        count = len(self._tasks)
+        for _ in range(width):
+            self.spawn(work_through())
+        await asyncio.gather(*self._tasks[count:])
+        return {"results": results}
+
+    async def _attempts(self, op: Op, inputs: list[Values | None], to_client: bool) -> Values:
+        station, item = self._runtime.stations[op], Item(inputs, self._item.number, self._item.label)
+        chunks: list[Values] = []
+
+        async def send(chunk: Values) -> None:
+            if to_client:
+                self._streamed = True
+                await self.room.acquire()
+                self.news.put_nowait(Piece(chunk))
+            elif len(chunks) < limits.JSON_VALUES:
+                chunks.append(chunk)
+                await asyncio.sleep(0)  # or an async generator that never waits would keep the loop to itself
+            else:
+                raise OpFailed.of(op.name, "op_error", f"It gave the next op more than {limits.JSON_VALUES} pieces.")
+
+        for attempt in itertools.count(1):
+            job = Job(item, self._runtime.shared[op], self._bulk, send, self, self._loop.create_future())
+            station.submit(job)
+            try:
+                result = await job.result
+            except asyncio.CancelledError:
+                station.cancel(job)
+                raise
+            code = result.details["code"] if isinstance(result, OpFailed) else None
+            now = time.perf_counter()
+            started = job.started or now
+            handover = max(0.0, now - started - sum(job.seconds))
+            self.spans.append((op.name, job.queued - self._clock, started - job.queued, *job.seconds, handover, code))
+            if not isinstance(result, OpFailed):
+                return joined(chunks) if result is None else result
+            worth_it = code not in _HOPELESS and (op.retries_errors or code in ("timeout", "worker_died"))
+            if attempt >= op.retry or not worth_it or chunks or (to_client and self._streamed):
+                break
+        assert isinstance(result, OpFailed)
+        raise result

@@ -1,0 +1,1 @@
+"""A name, its settings, and the changes that give it versions."""

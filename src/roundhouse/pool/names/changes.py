@@ -1,0 +1,68 @@
+"""What a name is asked to become, and the version that this makes."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from roundhouse.core.calls.progress import reporting
+from roundhouse.core.checks import check_text
+from roundhouse.core.engine import Report
+from roundhouse.core.events import Progress
+from roundhouse.core.spec import ModelSpec
+from roundhouse.store.files.holds import Hold
+from roundhouse.store.instance import Version
+from roundhouse.store.resolving import sources
+
+
+@dataclass(frozen=True)
+class Change:
+    """Without a source, the name keeps its weights."""
+
+    source: str | None = None
+    adapter: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    split: float | None = None
+    refresh: bool = False  # ask the hub for newer files
+    load: bool = True  # otherwise the name is only recorded
+    base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since
+    declared: bool = False  # it comes from the command line or the config file, so only what was edited there applies
+    engine: str | None = None  # instead of the one that the source's files call for
+    options: Mapping[str, Any] | None = None  # None keeps the last version's, if that is of the same model
+    command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
+
+
+async def store_version(hold: Hold, change: Change, show: Callable[[Progress | None], None]) -> Version:
+    """Store a change's files. Unless the change has a `base`, the version has no placement yet."""
+    if change.command:
+        spec = ModelSpec("external", {}, options=change.options or None, command=change.command)
+        return Version(spec, change.source or "", None, int(time.time()))
+    options, found = dict(change.options or {}), list[sources.Resolved]()
+    beside = {name: options.pop(name, None) for name in sources.FILE_OPTIONS}
+    for name, source in beside.items():
+        check_text(f"options.{name}", "" if source is None else source)
+
+    def work(report: Report) -> None:
+        known = dict(change.base.files) if change.base else None
+        asked = {"refresh": change.refresh, "known": known, "engine": change.engine, **beside}
+        found.append(sources.resolve(hold, change.source or "", change.adapter, report, **asked))
+
+    try:
+        async with contextlib.aclosing(reporting(work)) as progress:
+            async for each in progress:
+                show(each)
+    finally:
+        show(None)
+    [stored] = found
+    base = change.base or ModelSpec(
+        stored.engine, stored.files, options=options or None, url=stored.url, origin=stored.origin
+    )
+    return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
+
+
+def is_same_model(one: Version, other: Version) -> bool:
+    """Whether they differ at most in their revision or adapter, so that the options of one suit the other."""
+    files = [sources.without_draft(each.spec.files) for each in (one, other)]
+    same_source = sources.model_of(one.source) == sources.model_of(other.source)
+    return one.spec.engine == other.spec.engine and (same_source or (bool(files[0]) and files[0] == files[1]))

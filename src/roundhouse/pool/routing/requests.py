@@ -1,0 +1,216 @@
+"""Requests to names: from clients, and from the pipelines that those reach."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from roundhouse.core import limits
+from roundhouse.core.callers import TRUSTED, Caller
+from roundhouse.core.calls.translation import Translation
+from roundhouse.core.engine import Events
+from roundhouse.core.errors import Forbidden, InvalidRequest, NodeLost, Overloaded
+from roundhouse.core.events import ModelInfo
+from roundhouse.core.requests import Generate, Question, Request
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Call
+from roundhouse.pool.names.name import Name
+from roundhouse.pool.replicas.deployment import Deployment
+from roundhouse.pool.replicas.fleet import Fleet
+from roundhouse.pool.replicas.tickets import Ticket
+from roundhouse.pool.routing.meter import Meter
+from roundhouse.pool.routing.retries import retried
+from roundhouse.pool.telemetry.metrics import Metrics
+
+_EARLIER_SECONDS = 60  # for which a version that no longer serves its name stays loaded after it was asked for
+
+
+@dataclass
+class Scope:
+    """A request to a pipeline. For it, each name keeps the version that it had at its first call.
+
+    That is leased only for each call, so a graph whose models do not all fit never holds one as it waits for another.
+    """
+
+    bulk: bool = False
+    caller: Caller = TRUSTED  # the client's key, with the rights of the admin whose code this is
+    cache_salt: str = ""
+    pipelines: tuple[Deployment, ...] = ()  # the pipeline, after those that called it
+    versions: dict[str, tuple[ModelSpec, Deployment]] = field(default_factory=dict)
+
+
+class Requests:
+    def __init__(self, fleet: Fleet, find: Callable[[str], Name], metrics: Metrics, max_queue: int) -> None:
+        self._fleet, self._find, self._metrics, self._max_queue = fleet, find, metrics, max_queue
+        self._scopes: dict[int, Scope] = {}
+        self._numbers = itertools.count()
+
+    def named(self, model: str) -> Name:
+        """A request may ask for `NAME@VERSION`."""
+        return self._find(model.partition("@")[0])
+
+    @contextlib.asynccontextmanager
+    async def run(
+        self,
+        model: str,
+        request: Question,
+        scope: Scope | None = None,
+        *,
+        caller: Caller = TRUSTED,
+        streamed: bool = False,
+    ) -> AsyncIterator[tuple[str, Events]]:
+        """The version that answers, and its events. The version stays loaded until the block ends.
+
+        On a cluster, events come as they are made only if they are `streamed`.
+        """
+        name = self.named(model)
+        with Meter(self._metrics, name) as meter:
+            self._check_version(model, caller)
+            if name.open_requests >= self._max_queue and not scope:  # a pipeline's own queues bound its calls
+                raise Overloaded(f"The model's queue is full: it holds {self._max_queue} requests. Try again shortly.")
+            if isinstance(request, Generate) and caller.owner and not name.settings.shared_cache:
+                request = replace(request, cache_owner=caller.owner)
+            ticket = self._ticket(model, scope, caller, request.bulk, _max_time(request))
+            ticket.request, name.open_requests = request, name.open_requests + 1
+            try:
+                async with contextlib.AsyncExitStack() as held:
+                    spec, events = await self._begin(held, ticket, name, scope, caller, meter)
+                    name.has_served = True
+
+                    async def again() -> Events:
+                        """With the same version, which the client may have been told."""
+                        self._metrics.retries.labels(name.name).inc()
+                        await held.aclose()
+                        return (await self._begin(held, ticket.anew(lambda: spec), name, scope, caller, meter))[1]
+
+                    events = retried(events, again, streamed) if self._fleet.cluster else events
+                    async with contextlib.aclosing(events):
+                        yield spec.version, events
+            finally:
+                name.open_requests -= 1
+
+    async def _begin(
+        self,
+        held: contextlib.AsyncExitStack,
+        ticket: Ticket,
+        name: Name,
+        scope: Scope | None,
+        caller: Caller,
+        meter: Meter,
+    ) -> tuple[ModelSpec, Events]:
+        """Send the request to a replica, on which `held` then has a lease."""
+        for attempt in itertools.count():
+            try:
+                lease = await held.enter_async_context(self._fleet.lease(ticket))
+                break
+            except NodeLost:  # while it was given the adapter
+                if attempt == limits.RETRIES or ticket.result.exception():
+                    raise
+                ticket = ticket.anew(ticket.wants)
+        request = ticket.request
+        assert request
+        if isinstance(request, Generate):
+            request = name.settings.apply(request)
+        if hasattr(request, "adapter") and request.adapter != lease.adapter:
+            request = replace(request, adapter=lease.adapter)  # type: ignore[arg-type]
+        if max_time := _max_time(request):
+            request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
+        number = None
+        if lease.spec.engine == "pipeline":
+            outer = scope or Scope()
+            salt = request.cache_salt if isinstance(request, Generate) else outer.cache_salt
+            inner = Scope(
+                request.bulk, replace(caller, admin=True), salt, (*outer.pipelines, lease.deployment), outer.versions
+            )
+            self._scopes[number := next(self._numbers)] = inner
+            held.callback(self._end_scope, number, outermost=not outer.pipelines)
+        assert lease.replica.worker
+        return lease.spec, meter.watch(lease.replica.worker.run(request, number))
+
+    def _end_scope(self, number: int, *, outermost: bool) -> None:
+        versions = self._scopes.pop(number).versions
+        for _, deployment in versions.values() if outermost else ():
+            deployment.scopes -= 1
+
+    def _check_version(self, model: str, caller: Caller) -> None:
+        """A version may have been retired for what it says, and loading it takes memory from the others."""
+        if not caller.admin and "@" in model:
+            name, version = self.named(model), model.partition("@")[2]
+            if name.version(version).spec not in (each.spec for each in name.serving):
+                raise Forbidden(f"{model} no longer serves, so only an admin key may ask it.", "model")
+
+    async def info(self, model: str, scope: Scope | None = None, *, caller: Caller = TRUSTED) -> ModelInfo:
+        """What a name's model is. That is known once it has been loaded, so this may load it."""
+        self._check_version(model, caller)
+        ticket = self._ticket(model, scope or Scope(), caller, bool(scope and scope.bulk), None, draws=bool(scope))
+        if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):
+            return known
+        async with self._fleet.lease(ticket) as lease:
+            assert lease.deployment.info
+            return lease.deployment.info
+
+    async def forward(self, model: str, request: Request, number: int | None) -> Events:
+        """A worker's call to another model. Named values are put in the form that the model takes."""
+        scope = (self._scopes.get(number) if number is not None else None) or Scope()
+        if not isinstance(request, Question):
+            raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
+        if len(scope.pipelines) >= limits.PIPELINE_DEPTH:
+            raise InvalidRequest(f"Pipelines call each other more than {limits.PIPELINE_DEPTH} deep.")
+        request, translation = replace(request, bulk=request.bulk or scope.bulk), None
+        if isinstance(request, Call):
+            request = (translation := Translation(request, await self.info(model, scope, caller=scope.caller))).request
+        if isinstance(request, Generate):
+            request = replace(request, cache_salt=request.cache_salt or scope.cache_salt)
+        async with self.run(model, request, scope, caller=scope.caller, streamed=True) as (_, events):
+            async for event in translation.answer(events) if translation else events:
+                yield event
+
+    def _ticket(
+        self, model: str, scope: Scope | None, caller: Caller, bulk: bool, max_time: float | None, draws: bool = True
+    ) -> Ticket:
+        name = self.named(model)
+        draw = name.draw() if draws and model == name.name and not (scope and model in scope.versions) else 1
+
+        def exact(version: str) -> ModelSpec:
+            spec = name.version(version).spec
+            if all(spec != each.spec for each in name.serving):
+                self._fleet.deployment(spec).kept_until = time.monotonic() + _EARLIER_SECONDS
+            return spec
+
+        def routed() -> ModelSpec | None:
+            if (versions := caller.versions) is None:
+                return name.route(draw)
+            if spec := exact(versions[name.name]) if name.name in versions else name.route(draw):
+                versions[name.name] = spec.version
+            return spec
+
+        def pinned() -> ModelSpec | None:
+            assert scope
+            if name.name not in scope.versions and (spec := routed()):
+                scope.versions[name.name] = spec, (deployment := self._fleet.deployment(spec))
+                deployment.scopes += any(each.versions is scope.versions for each in self._scopes.values())
+            return scope.versions[name.name][0] if name.name in scope.versions else None
+
+        wants = partial(exact, model.partition("@")[2]) if model != name.name else pinned if scope else routed
+        return Ticket(
+            name.name, wants, bulk, callers=scope.pipelines if scope else (), patience=max_time or limits.QUEUE_SECONDS
+        )
+
+
+def _max_time(request: Question) -> float | None:
+    return (
+        request.stops.max_time
+        if isinstance(request, Generate)
+        else request.max_time
+        if isinstance(request, Call)
+        else None
+    )
+
+
+def _with_time(request: Question, left: float) -> Question:
+    if isinstance(request, Generate):
+        return replace(request, stops=replace(request.stops, max_time=left))
+    assert isinstance(request, Call)
+    return replace(request, max_time=left)

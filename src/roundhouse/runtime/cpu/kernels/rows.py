@@ -1,0 +1,160 @@
+"""The operations that work on one row at a time."""
+
+from roundhouse.runtime.cpu.kernels.simd import (
+    Pointer,
+    Record,
+    absolute,
+    at,
+    exp,
+    floats,
+    fma,
+    int8s,
+    int16s,
+    int32s,
+    int64s,
+    kernel,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    rounded,
+    splat,
+    sqrt,
+    store,
+)
+from roundhouse.weights.formats import BLOCK, BLOCK_WORDS, GROUP, LANES
+
+
+@kernel
+def row_of(address: int, stride: int, row: int) -> Pointer:
+    return at(floats(address), stride * row)
+
+
+@kernel
+def norm(op: Record, row: int) -> None:
+    for head in range(op.width // op.span):
+        x = at(row_of(op.x, op.x_stride, row), head * op.span)
+        out = at(row_of(op.out, op.out_stride, row), head * op.span)
+        squares = splat(0.0)
+        for i in range(0, op.span, LANES):
+            squares = fma(load(x, i), load(x, i), squares)
+        scale = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
+        for i in range(0, op.span, LANES):
+            store(out, i, load(x, i) * scale * load(floats(op.weight), i))
+
+
+@kernel
+def layer_norm(op: Record, row: int) -> None:
+    """Of `x`, or of `x + y`."""
+    x, out, total = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row), splat(0.0)
+    for i in range(0, op.width, LANES):
+        value = load(x, i) + load(row_of(op.y, op.y_stride, row), i) if op.y else load(x, i)
+        store(out, i, value)
+        total = total + value
+    mean, squares = splat(lane_sum(total) / op.width), splat(0.0)
+    for i in range(0, op.width, LANES):
+        squares = fma(load(out, i) - mean, load(out, i) - mean, squares)
+    scale = splat(1.0 / sqrt(lane_sum(squares) / op.width + op.scalar))
+    for i in range(0, op.width, LANES):
+        weight, bias = load(floats(op.weight), i), load(floats(op.weight), op.width + i)
+        store(out, i, fma((load(out, i) - mean) * scale, weight, bias))
+
+
+@kernel
+def gelu(op: Record, row: int) -> None:
+    """With the normal distribution's tail from Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8."""
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        value = load(x, i)
+        t = splat(1.0) / fma(absolute(value), splat(0.2316419), splat(1.0))
+        series = fma(fma(t, splat(1.330274429), splat(-1.821255978)), t, splat(1.781477937))
+        series = fma(fma(series, t, splat(-0.356563782)), t, splat(0.319381530)) * t
+        tail = series * splat(0.3989422804014327) * exp(value * value * splat(-0.5))
+        store(out, i, larger(value, splat(0.0)) - absolute(value) * tail)
+
+
+@kernel
+def add(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i) + load(y, i))
+
+
+@kernel
+def swiglu(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        gate = load(x, i)
+        store(out, i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load(y, i))
+
+
+@kernel
+def geglu(op: Record, row: int) -> None:
+    """GELU's tanh form is `x` times the sigmoid of a cubic."""
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        gate = load(x, i)
+        cubic = gate * fma(gate * gate, splat(-0.0713548162726), splat(-1.5957691216057))
+        store(out, i, gate / (splat(1.0) + exp(cubic)) * load(y, i))
+
+
+@kernel
+def rope(op: Record, row: int) -> None:
+    """`y` holds the row's cosines, then its sines."""
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    half = op.part // 2
+    for head in range(op.width // op.span):
+        low, high = head * op.span, head * op.span + half
+        whole = half - half % LANES
+        for i in range(0, whole, LANES):
+            first, second, cos, sin = load(x, low + i), load(x, high + i), load(y, i), load(y, half + i)
+            store(out, low + i, first * cos - second * sin)
+            store(out, high + i, second * cos + first * sin)
+        for i in range(whole, half):
+            out[low + i] = x[low + i] * y[i] - x[high + i] * y[half + i]
+            out[high + i] = x[high + i] * y[i] + x[low + i] * y[half + i]
+        for i in range(low + op.part, low + op.span):
+            out[i] = x[i]
+
+
+@kernel
+def pick(op: Record, step: Record, row: int) -> None:
+    x, out = row_of(op.x, op.x_stride, int64s(step.picked)[row]), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i))
+
+
+@kernel
+def quantize(op: Record, row: int) -> None:
+    """Write the row as [scale, unused to 64 bytes][int16 values, zeros to a whole group].
+
+    Sixteen bits keep the few huge activations of a language model from flattening all the others.
+    """
+    x = row_of(op.x, op.x_stride, row)
+    peaks, poison = splat(1e-30), splat(0.0)
+    for i in range(0, op.width, LANES):
+        peaks = larger(absolute(load(x, i)), peaks)
+        poison = poison + load(x, i) * splat(0.0)  # NaN if any input is not finite, which integers would hide
+    peak = lane_max(peaks)
+    row_of(op.out, op.out_stride, row)[0] = peak / 32767.0 + lane_sum(poison)
+    out = int16s(op.out + 4 * (op.out_stride * row + LANES))
+    factor = splat(32767.0 / peak)
+    for i in range(0, op.width, LANES):
+        store(out, i, load(x, i) * factor)
+    for i in range(op.width, op.width + -op.width % GROUP, LANES):
+        store(out, i, splat(0.0))
+
+
+@kernel
+def quantize_blocks(op: Record, row: int) -> None:
+    """Write each block as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own block."""
+    x = row_of(op.x, op.x_stride, row)
+    for i in range(0, op.width, BLOCK):
+        low, high = load(x, i), load(x, i + LANES) if i + LANES < op.width else splat(0.0)
+        peak = lane_max(larger(larger(absolute(low), absolute(high)), splat(1e-30)))
+        low, high = low * splat(127.0 / peak), high * splat(127.0 / peak)
+        block = op.out + 4 * (op.out_stride * row + i // BLOCK * BLOCK_WORDS)
+        store(int8s(block), 0, low)
+        store(int8s(block), LANES, high)
+        floats(block)[BLOCK_WORDS - 2] = peak / 127.0 + lane_sum((low + high) * splat(0.0))  # NaN, as above
+        int32s(block)[BLOCK_WORDS - 1] = -8 * int(lane_sum(rounded(low) + rounded(high)))

@@ -1,0 +1,51 @@
+"""The threads that replay a tape together."""
+
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from roundhouse.runtime.cpu.kernel_cache import Library
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    address: int  # of the step record
+    ops: int
+    memory: object  # whatever the record points to: a late helper still reads it after the step is over
+
+
+class Team:
+    """The caller is thread 0. Helpers start when they are first needed, and sleep between steps."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._inboxes: list[SimpleQueue[Job | None]] = []
+        weakref.finalize(self, _dismiss, self._inboxes)
+
+    def run(self, job: Job, threads: int) -> None:
+        while len(self._inboxes) < threads - 1:
+            self._inboxes.append(SimpleQueue())
+            arguments = (self._library, self._inboxes[-1], len(self._inboxes))
+            threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
+        for inbox in self._inboxes[: threads - 1]:
+            inbox.put(job)
+        _replay(self._library, job, 0)
+
+
+def _replay(library: Library, job: Job, thread: int) -> None:
+    op = 0
+    while (op := library.replay(job.address, thread, op)) < job.ops:
+        time.sleep(50e-6)  # the thread that this one waits for may need its core
+
+
+def _help(library: Library, inbox: SimpleQueue[Job | None], thread: int) -> None:
+    while job := inbox.get():
+        _replay(library, job, thread)
+        del job
+
+
+def _dismiss(inboxes: list[SimpleQueue[Job | None]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)

@@ -1,0 +1,176 @@
+"""A range of a transformer's slots on Triton's kernels. Its operations see a step only through its `Shape`."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from roundhouse.core.engine import Host
+from roundhouse.core.errors import ModelError
+from roundhouse.runtime.batch import Adapter, Batch, Chunk
+from roundhouse.runtime.cuda import kernels
+from roundhouse.runtime.cuda.step_inputs import Shape, Step
+from roundhouse.runtime.ops import Attention
+from roundhouse.runtime.rope import Rope
+from roundhouse.runtime.stage import StagePlan, States
+from roundhouse.runtime.torch.stage import TorchStage
+from roundhouse.weights.lora import Lora
+from roundhouse.weights.parameters import Linear, Norm
+
+_PROGRAMS = 256  # that attention is cut into at least, where it can be, so that a lone sequence fills the GPU too
+
+
+def open_stage(plan: StagePlan, host: Host) -> TorchStage:
+    """Triton needs a C compiler and a recent GPU. If a first step fails, plain PyTorch serves, and the log says why."""
+    try:
+        stage = TritonStage(plan, host)
+        hidden = None if plan.first else np.zeros((1, plan.model.embedding.width), np.float32)
+        stage.forward(Batch([Chunk([0], 0, [0], 1)]), hidden)
+        return stage
+    except (ModelError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Triton's own errors, a compiler's, or CUDA's
+        logging.warning("Triton's kernels do not run here, so the model runs slower, without them: %s", error)
+    stage = None  # type: ignore[assignment]
+    torch.cuda.empty_cache()
+    return TorchStage(plan, host)
+
+
+class TritonStage(TorchStage):
+    joined = True
+
+    def __init__(self, plan: StagePlan, host: Host) -> None:
+        super().__init__(plan, host)
+        self.backend = f"torch ({self._device}, Triton)"
+        self._step = Step(plan, self._device, self._dtype)
+        self._parts = dict(zip((name for linear in plan.adaptable() for name, _ in linear.parts), count()))
+        self._tables: WeakKeyDictionary[Adapter, tuple[Tensor, int]] = WeakKeyDictionary()
+        self._graphs: dict[Shape, Callable[[], Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
+        self._stream: Any = self._pool and torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+
+    def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
+        size, table = super().attach(adapter, lora, tuned), np.zeros((len(self._parts) + 1, 3), np.int64)
+        for name, (down, up) in self._adapters[adapter].items():
+            table[self._parts[name]] = len(down), down.data_ptr(), up.data_ptr()
+        self._tables[adapter] = torch.from_numpy(table).to(self._device), int(table[:, 0].max())
+        return size
+
+    def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
+        with torch.cuda.device(self._device) if self._pool else nullcontext():
+            shape = self._step.load(batch, hidden, self._tables)
+            if shape.graphed and self._pool and shape not in self._graphs:
+                self._graphs[shape] = self._capture(shape)
+            result = self._graphs[shape]() if shape in self._graphs else self._launch(shape)
+        return result[: len(batch.picked if self._plan.last else batch.tokens)]
+
+    def _capture(self, shape: Shape) -> Callable[[], Tensor]:
+        """A step can run twice, since it only stores the same keys again. The first time compiles its kernels."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            self._launch(shape)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may attach adapters meanwhile. The graphs share their memory: only one's result is ever live.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = self._launch(shape)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def _launch(self, shape: Shape) -> Tensor:
+        self._shape, model, x = shape, self._plan.model, self._step.hidden[: shape.rows]
+        if self._plan.first:
+            table = self._tensors[f"{model.embedding.name}.weight"]
+            x = table.index_select(0, self._step.lists["tokens"][: shape.rows]) * model.embedding.scale
+        for slot in self._plan.slots:
+            [x] = model.forward(self, slot, [x])
+        return x
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out, weight, padded = x.new_empty(x.shape), self._tensors[f"{norm.name}.weight"], next_power_of_2(norm.width)
+        kernels.norm[len(x), x.shape[1] // norm.width](x, x.stride(0), weight, out, norm.epsilon, norm.width, padded)
+        return out
+
+    def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
+        name = linear.parts[0][0]
+        (values, scales), bias = self._tensors.stored(f"{name}.weight"), self._tensors.get(f"{name}.bias")
+        if scales is None:
+            out = functional.linear(x, values, bias)
+        else:
+            out, (height, block) = x.new_empty(len(x), linear.outputs), (16, 32) if len(x) <= 16 else (64, 64)
+            kernels.int8_product[cdiv(len(x), height), cdiv(linear.outputs, block)](
+                x, x.stride(0), values, scales, out, len(x), linear.inputs, linear.outputs, height, block
+            )
+            out = out if bias is None else out + bias
+        results = self.split(out, [outputs for _, outputs in linear.parts])
+        if self._shape.ranks and name in self._parts:
+            for (name, _), result in zip(linear.parts, results, strict=True):
+                self._adapt(x, self._parts[name], result)
+        return results
+
+    def _adapt(self, x: Tensor, part: int, out: Tensor) -> None:
+        shape, runs, slices = self._shape, self._step.lists["runs"], kernels.SLICES.value
+        narrow = x.new_empty(len(x), slices, shape.ranks, dtype=torch.float32)
+        kernels.lora_down[shape.runs, slices, shape.ranks // kernels.RUN.value](
+            x, x.stride(0), runs, part, narrow, x.shape[1], shape.ranks, 128
+        )
+        kernels.lora_up[shape.runs, cdiv(out.shape[1], 128)](
+            narrow, runs, part, out, out.stride(0), out.shape[1], shape.ranks, 128
+        )
+
+    def swiglu(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+        out = gate.new_empty(gate.shape)
+        kernels.glu[len(gate), cdiv(gate.shape[1], 1024)](gate, up, gate.stride(0), out, gate.shape[1], gelu, 1024)
+        return out
+
+    def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.swiglu(gate, up, gelu=True)
+
+    def rope(self, x: Tensor, rope: Rope) -> Tensor:
+        out, width = x.new_empty(x.shape), rope.head_width
+        kernels.rope[len(x), x.shape[1] // width](
+            x, x.stride(0), self._step.angles[rope], out, rope.width // 2, width, next_power_of_2(width), num_warps=1
+        )
+        return out
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        shape, lists, cache, width = self._shape, self._step.lists, self._caches[attention.layer], attention.head_width
+        kernels.store[(len(key),)](
+            key,
+            key.stride(0),
+            value,
+            value.stride(0),
+            cache,
+            lists["slots"],
+            key.shape[1],
+            next_power_of_2(key.shape[1]),
+        )
+        padded, heads, out = max(16, next_power_of_2(width)), len(query) * attention.heads, query.new_empty(query.shape)
+        splits = min(16, next_power_of_2(cdiv(_PROGRAMS, shape.tiles * attention.kv_heads))) if shape.graphed else 1
+        parts = out.new_empty(heads, splits, width, dtype=torch.float32) if splits > 1 else out
+        totals = out.new_empty(heads, splits, dtype=torch.float32)
+        block = max(16, min(64, 2**14 // (padded * cache.element_size())))  # of tokens, to fit in shared memory
+        kernels.attend[shape.tiles, attention.kv_heads, splits](
+            *(query, query.stride(0), cache, lists["tiles"], lists["pages"], lists["positions"], parts, totals),
+            *(attention.scale, attention.window or 2**30),
+            *(attention.heads // attention.kv_heads, width, padded, shape.height, block, splits),
+            num_stages=2,
+        )
+        if splits > 1:
+            kernels.join[(heads,)](parts, totals, out, width, padded, splits)
+        return out
+
+    def pick(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._step.lists["picked"][: self._shape.picked])

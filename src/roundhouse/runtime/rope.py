@@ -1,0 +1,48 @@
+"""Rotary position embeddings, and the table of their angles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.runtime.batch import Batch
+
+_BLOCK = 512  # the table grows in fixed blocks, so a position's values never depend on what was asked before
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates value `i` of a head with value `i + width / 2`. Those from `width` on stay as they are."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float
+    context: int
+    head_width: int
+    short: int  # the longest sequence that has these frequencies
+    long_frequencies: tuple[float, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+class RopeTable:
+    """For each position, a row of cosines and then sines."""
+
+    def __init__(self, rope: Rope) -> None:
+        self._rope = rope
+        self._tables = {long: np.empty((0, rope.width), np.float32) for long in (False, True)}
+
+    def rows(self, batch: Batch) -> NDArray[np.float32]:
+        return np.vstack([self._table(chunk.long, chunk.end)[chunk.start : chunk.end] for chunk in batch.chunks])
+
+    def _table(self, long: bool, length: int) -> NDArray[np.float32]:
+        if length > len(table := self._tables[long]):
+            frequencies = np.array(self._rope.long_frequencies if long else self._rope.frequencies, np.float32)
+            blocks = [table]
+            for first in range(len(table), length, _BLOCK):
+                # Models are trained with angles rounded to 32 bits, so exact ones would be slightly wrong.
+                angles = np.outer(np.arange(first, first + _BLOCK, dtype=np.float32), frequencies).astype(np.float64)
+                blocks.append((np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude).astype(np.float32))
+            self._tables[long] = np.vstack(blocks)
+        return self._tables[long]

@@ -1,0 +1,1 @@
+"""The `torch` back end: each operation is a few PyTorch calls."""

@@ -1,0 +1,219 @@
+"""The `torch` back end in its plain form: each operation is a few PyTorch calls."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import import_module
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from roundhouse.core.engine import Host
+from roundhouse.runtime.batch import PAGE, Adapter, Batch
+from roundhouse.runtime.devices import find_device
+from roundhouse.runtime.ops import Attention, Function, Recurrence
+from roundhouse.runtime.rope import Rope, RopeTable
+from roundhouse.runtime.stage import Draw, Logits, StagePlan, States
+from roundhouse.runtime.torch.rwkv import FUNCTIONS, Scan, recur, scan
+from roundhouse.runtime.torch.sampling import draw
+from roundhouse.runtime.torch.weights import Weights
+from roundhouse.weights.lora import Lora
+from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_GROWTH = 64 * PAGE  # the cache grows by at least this many tokens
+
+
+def _heads(x: Tensor, width: int) -> Tensor:
+    return torch.unflatten(x, -1, (x.shape[-1] // width, width))
+
+
+class TorchStage:
+    """Both a `Stage` and the `Ops` that it runs its slots with."""
+
+    joined = False
+
+    def __init__(self, plan: StagePlan, host: Host) -> None:
+        self._plan, self._threads = plan, host.threads
+        self._device, self._dtype = find_device(plan.segment.device), _DTYPES[plan.segment.dtype]
+        triton = plan.triton and bool(plan.states)
+        self.backend = f"torch ({self._device}{', Triton' * triton}{', streamed' * plan.segment.streamed})"
+        self._tensors = Weights(plan, self._device, self._dtype, host.report, joined=self.joined)
+        self._states = torch.zeros(plan.pages, plan.state_size, device=self._device)
+        self._initial: WeakKeyDictionary[Adapter, Tensor] = WeakKeyDictionary()
+        self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
+        self._scan: Scan = import_module("roundhouse.runtime.cuda.rwkv").scan if triton else scan
+        self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+        self._ropes: dict[Rope, RopeTable] = {}
+        self._caches = {  # [slot][key or value][kv head][dimension]
+            each.layer: torch.empty(0, 2, each.kv_heads, each.head_width, device=self._device, dtype=self._dtype)
+            for each in plan.attentions()
+        }
+        if plan.triton:  # a graph holds their addresses
+            self._grow_caches(plan.pages * PAGE)
+
+    def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
+        names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
+        factors = {name: (self._upload(lora[name].down()), self._upload(lora[name].up())) for name in names}
+        self._adapters[adapter] = factors
+        self._initial[adapter] = (
+            torch.from_numpy(self._plan.initial_state(tuned)).to(self._device) if tuned else self._usual
+        )
+        return sum(down.nbytes + up.nbytes for down, up in factors.values()) + (self._usual.nbytes if tuned else 0)
+
+    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        return self.compute(batch, hidden).float().cpu().numpy()
+
+    def sample(
+        self, batch: Batch, hidden: NDArray[np.float32] | None, draws: Sequence[Draw | None]
+    ) -> list[Logits | int]:
+        return draw(self.compute(batch, hidden), draws)
+
+    def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
+        if torch.get_num_threads() != self._threads():
+            torch.set_num_threads(self._threads())
+        self._batch, self._angles = batch, dict[Rope, Tensor]()
+        self._adapted = [(self._adapters[adapter], slice(rows.start, rows.stop)) for adapter, rows in batch.adapted()]
+        model = self._plan.model
+        self._prepare_states(batch) if model.states(0) else self._prepare_pages(batch)
+        xs: Sequence[Tensor] = (
+            [self.embed(model.embedding)]
+            if hidden is None
+            else torch.from_numpy(hidden).to(self._device).chunk(model.carried, -1)
+        )
+        # RWKV's sums outgrow float16, so between its matrix products it stays in float32.
+        xs = [x.to(torch.float32 if model.states(0) else self._dtype) for x in xs]
+        for slot in self._plan.slots:
+            xs = model.forward(self, slot, xs)
+        return torch.cat(list(xs), -1)
+
+    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
+        return self._states[slot, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
+
+    def _prepare_pages(self, batch: Batch) -> None:
+        self._slots = self._indices(batch.slots)
+        offsets = torch.arange(PAGE, device=self._device)
+        self._histories = [(self._indices(c.pages)[:, None] * PAGE + offsets).flatten()[: c.end] for c in batch.chunks]
+        self._grow_caches((max(batch.slots) // PAGE + 1) * PAGE)
+
+    def _prepare_states(self, batch: Batch) -> None:
+        """Chunks of one length run together: their slots, and each one's rows."""
+        groups, row = defaultdict[int, list[tuple[int, int]]](list), 0
+        batch.copy_states(self._states, self._initial, self._usual)
+        for chunk in batch.chunks:
+            groups[len(chunk.tokens)].append((chunk.pages[0], row))
+            row += len(chunk.tokens)
+        self._groups = []
+        for length, members in groups.items():
+            slots, firsts = map(self._indices, zip(*members, strict=True))
+            self._groups.append((slots, firsts[:, None] + torch.arange(length, device=self._device)))
+
+    def embed(self, table: Embedding) -> Tensor:
+        return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)] * table.scale
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        unit = functional.rms_norm(_heads(x.float(), norm.width), (norm.width,), eps=norm.epsilon)
+        return (unit * self._tensors[f"{norm.name}.weight"]).to(self._dtype).flatten(1)
+
+    def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
+        results, given = [], x.dtype
+        headroom = 64 if linear.wide and self._dtype == torch.float16 else 1
+        x = (x / headroom if headroom > 1 else x).to(self._dtype)
+        for name, _ in linear.parts:
+            result = functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias"))
+            for factors, rows in self._adapted:
+                if name in factors:
+                    down, up = factors[name]
+                    result[rows] += x[rows] @ down.T @ up.T
+            results.append(result.to(given) * headroom if headroom > 1 else result.to(given))
+        return results
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        weight, bias = (self._tensors[name].to(x.dtype) for name, _ in norm.tensors())
+        return functional.layer_norm(x, [norm.width], weight, bias, norm.epsilon)
+
+    def constant(self, vector: Vector) -> Tensor:
+        return self._tensors[vector.name]
+
+    def apply(self, x: Tensor, function: Function) -> Tensor:
+        return FUNCTIONS[function](x)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def mix(self, x: Tensor, y: Tensor, amount: Tensor) -> Tensor:
+        return torch.lerp(x, y, amount)
+
+    def shift(self, x: Tensor, name: str) -> Tensor:
+        before, part = x.roll(1, 0), self._plan.states[name]
+        for slots, rows in self._groups:
+            before[rows[:, 0]], self._states[slots, part] = self._states[slots, part], x[rows[:, -1]]
+        return before
+
+    def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        out, part, settings = (
+            torch.empty_like(inputs[0]),
+            self._plan.states[recurrence.name],
+            self.constant(recurrence.settings),
+        )
+        for slots, rows in self._groups:
+            taken = [x.expand_as(out)[rows] for x in inputs]
+            out[rows], self._states[slots, part] = recur(
+                recurrence, settings, taken, self._states[slots, part], self._scan
+            )
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.gelu(gate, approximate="tanh") * up
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), -1)
+
+    def rope(self, x: Tensor, rope: Rope) -> Tensor:
+        if rope not in self._angles:
+            table = self._ropes.setdefault(rope, RopeTable(rope))
+            self._angles[rope] = self._upload(table.rows(self._batch))[:, None]
+        cos, sin = self._angles[rope].chunk(2, -1)
+        low, high, rest = _heads(x, rope.head_width).tensor_split([rope.width // 2, rope.width], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        cache = self._caches[attention.layer]
+        cache[self._slots] = _heads(torch.stack([key, value], 1), attention.head_width)
+        chunks, results = self._batch.chunks, []
+        queries = torch.split(_heads(query, attention.head_width), [len(chunk.tokens) for chunk in chunks])
+        for chunk, rows, history in zip(chunks, queries, self._histories, strict=True):
+            keys, values = cache[history].permute(1, 2, 0, 3)
+            positions = torch.arange(chunk.end, device=self._device)
+            distance = positions[chunk.start :, None] - positions
+            visible = (distance >= 0) & (distance < (attention.window or chunk.end))
+            heads = functional.scaled_dot_product_attention(
+                rows.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
+            )
+            results.append(heads[0].transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def pick(self, x: Tensor) -> Tensor:
+        return x[self._indices(self._batch.picked)]
+
+    def _grow_caches(self, slots: int) -> None:
+        for layer, cache in self._caches.items():
+            if len(cache) < slots:
+                size = min(self._plan.pages * PAGE, slots + max(_GROWTH, slots // 2))
+                self._caches[layer] = cache.new_empty(size, *cache.shape[1:])
+                self._caches[layer][: len(cache)] = cache
+
+    def _upload(self, array: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(array).to(self._device, self._dtype).contiguous()
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)

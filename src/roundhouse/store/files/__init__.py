@@ -1,0 +1,1 @@
+"""Files by digest, and the holds that keep them."""

@@ -1,0 +1,200 @@
+"""Files by digest. A blob never changes, whatever later happens to the file that it came from."""
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from roundhouse.core.engine import Report
+from roundhouse.core.errors import ModelError
+from roundhouse.core.events import Progress
+from roundhouse.core.system.files import flush, make_folder, replacing
+from roundhouse.store.home import Home
+
+if TYPE_CHECKING:  # workers read blobs, and need no database
+    from roundhouse.store.files.holds import Hold
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_PIECE = 2**20
+_SMALL = 4 * 2**20  # bytes that are hashed in a few milliseconds, and so at every use
+
+
+def path_of(home: Home, sha256: str) -> Path:
+    return home.blobs / f"sha256-{sha256}"
+
+
+def locate(home: Home, files: Mapping[str, str]) -> dict[str, Path]:
+    paths = {name: path_of(home, sha256) for name, sha256 in files.items()}
+    for name, path in paths.items():
+        if not path.exists():
+            raise ModelError(f"The stored copy of {name} is gone. Pull the model again.")
+    return paths
+
+
+def verified(home: Home, files: Mapping[str, str], *, reread: bool = False) -> dict[str, Path]:
+    """The same, for files that are about to be read."""
+    paths = locate(home, files)
+    for name, sha256 in files.items():
+        if not is_intact(home, sha256, reread=reread):
+            raise ModelError(
+                f"The stored copy of {name} is damaged: it no longer has its SHA-256. "
+                "Pull the model again, or swap to its source."
+            )
+    return paths
+
+
+def is_intact(home: Home, sha256: str, *, reread: bool = False) -> bool:
+    """Without `reread`, a large blob is read only if the file system has noted a change since it last was."""
+    path = path_of(home, sha256)
+    if not path.exists():
+        return False
+    found, alias = digest(home, path, reread=reread or path.stat().st_size <= _SMALL), home.aliases / sha256
+    if found == sha256 or not alias.exists():
+        return found == sha256
+    if not alias.stat().st_size:
+        with replacing(alias) as file:
+            file.write(found.encode())
+    return alias.read_bytes() == found.encode()
+
+
+def add_from_hub(hold: "Hold", path: Path, report: Report) -> str | None:
+    """Link to a file in the Hugging Face cache, which names its large files by SHA-256 and never rewrites them.
+
+    None if that file is damaged.
+    """
+    # Only the first link has that name. It may lead on to a file that several repositories share.
+    home, sha256 = hold.home, path.readlink().name if path.is_symlink() else ""
+    if not _DIGEST.fullmatch(sha256):
+        return add(hold, path, report)
+    hold.keep([sha256])
+    if is_intact(home, sha256):
+        return sha256
+    make_folder(home.blobs)
+    incoming = home.blobs / f"{secrets.token_hex(8)}.part"
+    for link in (incoming.hardlink_to, incoming.symlink_to):
+        with suppress(OSError):
+            link(path.resolve())
+            break
+    else:
+        return sha256 if add(hold, path, report) == sha256 else None
+    try:
+        incoming.replace(path_of(home, sha256))
+    finally:
+        incoming.unlink(missing_ok=True)  # a rename onto another name of the same file leaves both
+    sync(home, [sha256])
+    report(Progress(f"Checking {path.name}", 0, 1))
+    return sha256 if is_intact(home, sha256) else None
+
+
+def add(hold: "Hold", path: Path, report: Report, *, wait: bool = True) -> str:
+    """Copy a file in, unless it is unchanged since it last was.
+
+    Waiting for the disk takes as long as loading an adapter. Without `wait` the two overlap, and the caller must
+    call `sync` before it records the blob anywhere.
+    """
+    home, identity = hold.home, _identity(path)
+    if known := _recall(home, identity):
+        hold.keep([known])
+        if is_intact(home, known):
+            return known
+    make_folder(home.blobs)
+    incoming = home.blobs / f"{secrets.token_hex(8)}.part"
+    try:
+        found = _copy(path, incoming, report)
+        if _identity(path) != identity:
+            raise ModelError(f"{path.name} changed while it was being read. Try again once it is written.")
+        hold.keep([found])
+        if wait := wait or path_of(home, found).exists():
+            flush(incoming)
+        incoming.replace(path_of(home, found))  # also mends a damaged blob
+    finally:
+        incoming.unlink(missing_ok=True)
+    stored = _identity(path_of(home, found))
+
+    def settle() -> None:
+        sync(home, [found])
+        for each in (identity, stored):
+            _remember(home, each, found)
+
+    def settle_quietly() -> None:
+        with suppress(OSError):  # the caller's `sync` reports it
+            settle()
+
+    settle() if wait else threading.Thread(target=settle_quietly).start()
+    return found
+
+
+def sync(home: Home, digests: Iterable[str]) -> None:
+    """Wait until these blobs, and their names, are on disk."""
+    paths = [path_of(home, sha256) for sha256 in digests]
+    for path in (*paths, home.blobs) if paths else ():
+        with suppress(PermissionError):  # a link into a read-only cache, which was not written here
+            flush(path)
+
+
+def _copy(path: Path, target: Path, report: Report) -> str:
+    hasher, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb") as source, target.open("wb") as copy, ThreadPoolExecutor(1) as thread:
+        hashing: deque[Future[None]] = deque()
+        while piece := source.read(_PIECE):
+            hashing.append(thread.submit(hasher.update, piece))
+            copy.write(piece)
+            if len(hashing) > 4:
+                hashing.popleft().result()
+            if size > 64 * _PIECE:
+                report(Progress(f"Copying {path.name}", min(size, copy.tell()), size))
+    return hasher.hexdigest()
+
+
+def digest(home: Home, path: Path, *, reread: bool = False) -> str:
+    identity = _identity(path)
+    known = _recall(home, identity)
+    if known and not reread:
+        return known
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    return found if found == known else _remember(home, identity, found)
+
+
+def _memo(home: Home, identity: object) -> Path:
+    return home.cache / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _recall(home: Home, identity: object) -> str | None:
+    memo = _memo(home, identity)
+    return known if memo.exists() and _DIGEST.fullmatch(known := memo.read_text("ascii", "replace")) else None
+
+
+def _remember(home: Home, identity: object, found: str) -> str:
+    memo = _memo(home, identity)
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    memo.write_text(found)  # a torn one is not recalled
+    return found
+
+
+def _identity(path: Path) -> tuple[str, int, int, int, int]:
+    status = path.stat()
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def link_into(home: Home, files: Mapping[str, str], folder: Path, *, copy: bool = False) -> None:
+    """Lay a model out under its files' own names, for a library that wants a folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for name, path in verified(home, files).items():
+        (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not copy:
+            with suppress(OSError):
+                known = digest(home, path)
+                target.hardlink_to(path.resolve())
+                _remember(home, _identity(path), known)  # to the file system, a new link is a change
+        if not target.exists():
+            shutil.copyfile(path, target)

@@ -1,0 +1,58 @@
+"""Which engine a model's own files call for."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX
+
+# What `engines/text/architectures` implements in full. Of `gemma3` it has only the language model.
+NATIVE_TEXT = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma3_text")
+RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
+_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText", "MTModel")
+
+
+def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> str:
+    if INDEX in present or CHECKPOINT in present:
+        return "image"
+    if "config.json" not in present:
+        if any(name.endswith(".pth") for name in present):
+            return "text"
+        if any(name.endswith(".gguf") for name in present):
+            return "gguf"
+        return "piper" if any(name.endswith(".onnx.json") for name in present) else "onnx"
+    config = read_json(fetch("config.json"))
+    if not isinstance(config, dict):
+        raise ModelError(f"config.json of {source} is not a valid JSON object.")
+    kind, classes = config.get("model_type"), config.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if "modules.json" in present or name.endswith((*_CLASSIFIERS, "ForImageClassificationWithTeacher")):
+        return "encoder"
+    if kind in (*NATIVE_TEXT, *RWKV) and not name.endswith("Model"):
+        return "text"
+    if kind == "whisper":
+        return "whisper"
+    if name.endswith(_GENERATORS) or config.get("is_encoder_decoder"):
+        return "transformers"
+    if not name or name.endswith(_ENCODERS):
+        return "encoder"
+    raise ModelError(
+        f"{source} is a {name:.100}, for which Roundhouse has no engine. It can be served from a module or as ONNX."
+    )
+
+
+def is_rwkv(paths: Mapping[str, Path]) -> bool:
+    """Of a model that the text engine runs."""
+    return "config.json" not in paths or read_json(paths["config.json"]).get("model_type") in RWKV
+
+
+def read_json(path: Path) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None

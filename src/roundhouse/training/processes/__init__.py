@@ -1,0 +1,1 @@
+"""The processes of a job, and what the built-in trainers share."""

@@ -1,0 +1,132 @@
+"""Checks and tokenises a job's data, and settles its open options, before any weights load.
+
+It runs as `python -m roundhouse.training.text.prepare HOME FOLDER`, since the server imports no tokenizer. It reads
+`order.json` in the job's folder, and prints a summary or an error as JSON.
+"""
+
+import hashlib
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.system.files import replacing
+from roundhouse.generation.loader import open_intake, open_model
+from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
+from roundhouse.runtime.ops import Architecture
+from roundhouse.store.files import blobs
+from roundhouse.store.home import Home
+from roundhouse.training.data.examples import read_dataset
+from roundhouse.training.data.holdout import hold_out, identity
+from roundhouse.training.data.tokenized import tokenize
+from roundhouse.training.options import Options
+from roundhouse.training.processes.devices import choose_gpus
+from roundhouse.weights.parameters import Linear
+
+_ENOUGH_STEPS, _MOST_EPOCHS = 200, 10  # small datasets are repeated until the optimiser has had its turns
+_LIBRARY_BYTES = 700 * 2**20
+_CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomputed instead of kept
+
+
+def prepare(home: Home, folder: Path) -> dict[str, Any]:
+    order = json.loads((folder / "order.json").read_bytes())
+    options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
+    model, _ = open_model(paths, order["files"])
+    if model.states(0) and options.load_in_4bit:
+        raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
+    intake, notes, tokenized = open_intake(paths, model), [], {}
+    for part, label in order["data"].items():
+        dataset = read_dataset(next(folder.glob(f"{part}-data*")), options, label)
+        tokenized[part] = tokenize(dataset, intake, min(options.max_length, model.context))
+        if dataset.rejects:
+            listed = (
+                f"{label}: {len(dataset.rejects)} of its examples cannot be used: {'; '.join(dataset.complaints())}."
+            )
+            if not options.skip_invalid or not dataset.examples:
+                raise InvalidRequest(
+                    f"{listed} Mend them, or leave them out with skip_invalid (--skip-invalid).", "data"
+                )
+            notes.append(listed)
+        notes += [f"{label}: {note}" for note in dataset.notes]
+
+    given = tokenized.get("validation")
+    aside = (
+        {identity(each) for each, _ in given}
+        if given
+        else hold_out([e for e, _ in tokenized["training"]], options.holdout)
+    )
+    training = [(example, segments) for example, segments in tokenized["training"] if identity(example) not in aside]
+    held = {identity(each): each for each, _ in given or tokenized["training"] if identity(each) in aside}
+    if repeats := len(tokenized["training"]) + len(given or ()) - len(training) - len(held):
+        notes.append(f"{repeats} examples repeat a held-out question, and are neither trained on nor judged twice.")
+    if not training:
+        raise InvalidRequest("Every training example is also in the validation file.", "data")
+    segments = [segment for _, each in training for segment in each]
+    _write_lines(folder / "train.jsonl", map(asdict, segments))
+    _write_lines(folder / "examples.jsonl", (example for example, _ in training))
+    _write_lines(folder / "heldout.jsonl", held.values())
+    with replacing(folder / "chat_template.jinja") as template:
+        template.write(intake.chat.source.encode())
+
+    steps = math.ceil(len(segments) / options.batch_size)
+    settled = _settle(options, model, steps, sorted(len(each.tokens) for each in segments))
+    with next(folder.glob("training-data*")).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": digest}
+    job = {"model_dir": "base", "train_file": "train.jsonl", "examples_file": "examples.jsonl", "output_dir": "adapter"}
+    job |= provenance | settled["options"]
+    with replacing(folder / "job.toml") as out:
+        tomli_w.dump({key: value for key, value in job.items() if value is not None}, out)
+    tokens = sum(len(each.labels) for each in segments) * settled["options"]["epochs"]
+    counts = {"examples": len(training), "held_out": len(held), "trained_tokens": tokens}
+    return settled | counts | provenance | {"steps": steps * settled["options"]["epochs"], "notes": notes}
+
+
+def _settle(options: Options, model: Architecture, steps: int, lengths: list[int]) -> dict[str, Any]:
+    gpus, capacity = choose_gpus(options.gpu_ids, options.processes)
+    processes, pack = len(gpus) or options.processes or 1, options.pack_tokens or (2048 if gpus else 512)
+    table = model.embedding
+    linears = [each for slot in range(model.slots - 1) for each in model.weights(slot) if isinstance(each, Linear)]
+    tokens = max(lengths[-1], min(pack, sum(lengths[-options.batch_size :])))
+    element = 2 if options.precision == "bf16" or (gpus and not options.precision) else 4
+    kept = tokens * element * sum(2 * each.inputs + 2 * each.outputs for each in linears)
+    recompute = (
+        kept > _CHECKPOINTING_BYTES if options.gradient_checkpointing is None else options.gradient_checkpointing
+    )
+    weights = sum(each.inputs * each.outputs for each in linears) * (0.6 if options.load_in_4bit else element)
+    adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in linears)
+    states = 16 * tokens * sum(model.states(0).values())  # one layer's, for every token, as it is recomputed
+    activations = states + (kept * 3 / model.slots if recompute else kept) + 12 * tokens * table.tokens
+    each = int(weights + 2 * element * table.tokens * table.width + adapter + activations)
+    memory = dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES)
+    memory["ram"] = processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))
+    rate = options.learning_rate or (5e-4 if table.width <= 1024 else 2e-4)
+    settled = asdict(options) | {
+        "epochs": options.epochs or min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)),
+        "learning_rate": rate * options.learning_rate_multiplier,
+        "learning_rate_multiplier": 1.0,
+        "alpha": options.alpha or 2 * options.rank,
+        "pack_tokens": pack,
+        "gradient_checkpointing": recompute,
+        "processes": processes,
+        "gpu_ids": list(gpus),
+    }
+    return {"options": settled, "memory": memory, "capacity": capacity}
+
+
+def _write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(path) as file:
+        file.writelines(json.dumps(item).encode() + b"\n" for item in items)
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(prepare(Home(Path(sys.argv[1])), Path(sys.argv[2]))))
+    except RoundhouseError as refusal:
+        print(json.dumps({"error": [refusal.code, refusal.message, refusal.field]}))

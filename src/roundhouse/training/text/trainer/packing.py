@@ -1,0 +1,58 @@
+"""Lays examples end to end with no padding, and their common start only once."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from roundhouse.generation.inputs.training_labels import Segment
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: list[int]
+    positions: list[int]
+    owners: list[int]  # which example a token belongs to; -1 for all
+    rows: list[int]  # the tokens whose logits are needed
+    targets: list[int]
+
+
+def batches(segments: Sequence[Segment], size: int, epochs: int, seed: int) -> Iterator[list[Segment]]:
+    """The same for the same seed, so a resumed run carries on exactly where it was."""
+    for epoch in range(epochs):
+        order = random.Random(f"{seed} {epoch}").sample(segments, len(segments))
+        yield from (order[start : start + size] for start in range(0, len(order), size))
+
+
+def packs(batch: Sequence[Segment], limit: int) -> Iterator[Pack]:
+    """Examples of like length go together, up to `limit` tokens, since attention costs the square of a pack."""
+    group: list[Segment] = []
+    for segment in sorted(batch, key=lambda each: len(each.tokens)):
+        if group and _size([*group, segment]) > limit:
+            yield _pack(group)
+            group = []
+        group.append(segment)
+    if group:
+        yield _pack(group)
+
+
+def _shared(group: Sequence[Segment]) -> list[int]:
+    columns = zip(*(each.tokens[:-1] for each in group), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def _size(group: Sequence[Segment]) -> int:
+    return sum(len(each.tokens) - 1 for each in group) - len(_shared(group)) * (len(group) - 1)
+
+
+def _pack(group: Sequence[Segment]) -> Pack:
+    shared = len(start := _shared(group))
+    pack = Pack(start, list(range(shared)), [-1] * shared, [], [])
+    for owner, segment in enumerate(group):
+        offset, own = len(pack.tokens) - shared, segment.tokens[shared:-1]  # the last token predicts nothing
+        pack.tokens.extend(own)
+        pack.positions.extend(range(shared, shared + len(own)))
+        pack.owners.extend([owner] * len(own))
+        pack.rows.extend(label - 1 + (offset if label > shared else 0) for label in segment.labels)
+        pack.targets.extend(segment.tokens[label] for label in segment.labels)
+    return pack

@@ -1,0 +1,117 @@
+"""An RWKV model that PEFT can adapt. It runs the architecture that serves, on operations that have gradients."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from roundhouse.generation.loader import open_model
+from roundhouse.models.rwkv import Rwkv
+from roundhouse.runtime.ops import Function, Recurrence
+from roundhouse.runtime.torch.rwkv import FUNCTIONS, recur
+from roundhouse.store.resolving.kinds import is_rwkv
+from roundhouse.training.text.trainer.packing import Pack
+from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.parameters import LayerNorm, Linear, Vector
+
+
+def open_rwkv(folder: Path) -> tuple[Rwkv, Checkpoint] | None:
+    paths = {path.name: path for path in folder.iterdir()}
+    if not is_rwkv(paths):
+        return None
+    model, weights = open_model(paths, dict.fromkeys(paths, ""))
+    assert isinstance(model, Rwkv)
+    return model, weights
+
+
+class Trainable(torch.nn.Module):
+    """Its matrices are [sequence][token][channel], padded at the end, which no earlier token can see."""
+
+    def __init__(self, model: Rwkv, weights: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._model, self._device, self._fixed = model, device, dict[str, Tensor]()
+        self.targets: list[str] = []
+        self._initial = {name: torch.from_numpy(state).to(device) for name, state in model.initial.items()}
+        for slot in range(model.slots):
+            for weight in (*model.weights(slot), *[model.embedding] * (slot == 0)):
+                for name, _ in weight.tensors():
+                    self._fixed[name] = torch.from_numpy(weights.read(name)).to(
+                        device, dtype if isinstance(weight, Linear) else None
+                    )
+                if isinstance(weight, Linear) and not weight.exact and slot < model.slots - 1:
+                    self._add_projection(weight.parts[0][0])
+
+    def _add_projection(self, name: str) -> None:
+        *path, last = name.split(".")
+        parent: torch.nn.Module = self
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, torch.nn.Module())
+            parent = getattr(parent, step)
+        matrix = self._fixed.pop(f"{name}.weight")
+        parent.add_module(last, projection := torch.nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta"))
+        projection.weight = torch.nn.Parameter(matrix, requires_grad=False)
+        self.targets.append(name)
+
+    def summed_loss(self, pack: Pack) -> Tensor:
+        """Layers are always recomputed: the recurrence keeps a whole state for every token."""
+        shared, rows = pack.owners.count(-1), [list[int]() for _ in range(max(0, *pack.owners) + 1)]
+        for token, owner in zip(pack.tokens[shared:], pack.owners[shared:], strict=True):
+            rows[owner].append(token)
+        longest = max(map(len, rows))
+        tokens = torch.tensor(
+            [[*pack.tokens[:shared], *row, *[0] * (longest - len(row))] for row in rows], device=self._device
+        )
+        self._picked = [max(0, pack.owners[row]) for row in pack.rows], [pack.positions[row] for row in pack.rows]
+        xs: Sequence[Tensor] = [self._fixed["emb.weight"][tokens]]
+        for slot in range(self._model.slots - 1):
+            xs = checkpoint(lambda *xs, slot=slot: self._forward(slot, xs), *xs, use_reentrant=False)
+        [logits] = self._forward(self._model.slots - 1, xs)
+        return functional.cross_entropy(logits, torch.tensor(pack.targets, device=self._device), reduction="sum")
+
+    def _forward(self, slot: int, xs: Sequence[Tensor]) -> Sequence[Tensor]:
+        ops: Any = _Ops(self, self._fixed, self._initial, getattr(self, "_picked", None))
+        return tuple(self._model.forward(ops, slot, xs))
+
+
+class _Ops:
+    add, multiply, mix = torch.add, torch.mul, torch.lerp
+
+    def __init__(
+        self, projections: torch.nn.Module, fixed: dict[str, Tensor], initial: dict[str, Tensor], picked: Any
+    ) -> None:
+        self._projections, self._fixed, self._initial, self._picked = projections, fixed, initial, picked
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
+        weight, bias = (self._fixed[name] for name, _ in norm.tensors())
+        return functional.layer_norm(x, [norm.width], weight, bias, norm.epsilon)
+
+    def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
+        name = linear.parts[0][0]
+        if (matrix := self._fixed.get(f"{name}.weight")) is not None:
+            return [functional.linear(x.to(matrix.dtype), matrix, self._fixed.get(f"{name}.bias")).float()]
+        projection: Any = self._projections.get_submodule(name)
+        return [projection(x.to(projection.weight.dtype)).float()]
+
+    def constant(self, vector: Vector) -> Tensor:
+        return self._fixed[vector.name]
+
+    def apply(self, x: Tensor, function: Function) -> Tensor:
+        return FUNCTIONS[function](x)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def shift(self, x: Tensor, name: str) -> Tensor:
+        return functional.pad(x, (0, 0, 1, -1))
+
+    def recur(self, each: Recurrence, *inputs: Tensor) -> Tensor:
+        state = self._initial.get(each.name, inputs[0].new_zeros(each.size)).repeat(len(inputs[0]), 1)
+        return recur(each, self.constant(each.settings), [x.expand_as(inputs[0]) for x in inputs], state)[0]
+
+    def pick(self, x: Tensor) -> Tensor:
+        return x[self._picked]

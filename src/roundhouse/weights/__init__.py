@@ -1,0 +1,1 @@
+"""Weights on disk: the readers of checkpoints and adapters, the weight formats, and the packed file."""

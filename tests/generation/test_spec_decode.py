@@ -1,0 +1,174 @@
+"""Guessing ahead saves steps and never changes an answer."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tools import Shape
+from roundhouse.engines.text.blueprint import TextBlueprint
+from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.generation.spec_decode.draft_model import DraftModel
+from roundhouse.generation.spec_decode.ngram import Echoes
+from roundhouse.generation.spec_decode.proposer import Drafter
+from tests.checkpoints import (
+    LONGROPE,
+    VOCABULARY,
+    host_for,
+    make_model,
+    open_runner,
+    reference,
+    reference_logits,
+    some_tokens,
+)
+from tests.servers import Server, command
+from tests.steps import ENDLESS, Bench, answer
+
+
+class Known(Costs):
+    """Costs that are given, so that no test depends on a clock."""
+
+    def __init__(self, reading, row):
+        super().__init__()
+        self._reading, self._row = reading, row
+
+    def observe(self, rows, seconds):
+        pass
+
+    def fade(self):
+        pass
+
+
+def drafter(folder=None, cache=None, *, row=0.001, draft_cost=0.01, **options):
+    made = Drafter(folder and DraftModel(open_runner(folder, cache, "cpu fp32i8", **options), VOCABULARY))
+    made.costs = Known(1, row)
+    if made.model:
+        made.model.costs = Known(draft_cost, draft_cost * row)
+    return made
+
+
+def run(bench, *requests):
+    streams = [bench.add(request)[1] for request in requests]
+    bench.finish()
+    return streams
+
+
+@pytest.mark.parametrize("pages", [2000, 20])
+@pytest.mark.parametrize("source", ["its own text", "itself", "another model"])
+def test_answers_are_the_same_to_the_last_bit(source, pages, tiny, other, cache):
+    rng, stem, kv_cache = random.Random(0), some_tokens(7) * 20, pages * 16 * 384
+    requests = [
+        Generate(
+            prompts=[stem[: rng.randint(1, 140)]],
+            max_tokens=rng.randint(1, 90),
+            n=rng.randint(1, 2),
+            sampling=Sampling(temperature=rng.choice([0, 0, 0.5]), presence_penalty=rng.choice([0, -2]), seed=seed),
+            stops=Stops(["e"], encounters=[3]),
+            top_logprobs=2,
+            echo=seed % 5 == 0,
+            bulk=seed % 7 == 0,
+            shape=Shape("regex", "(abc|abd)+x", "regex") if seed % 4 == 1 else None,
+        )
+        for seed in range(16)
+    ]
+    expected = list(map(answer, run(Bench(tiny, cache), *requests)))
+    folder = {"itself": tiny, "another model": other}.get(source)
+    bench = Bench(tiny, cache, drafter(folder, cache, kv_cache=kv_cache), kv_cache=kv_cache)
+    streams = run(bench, *requests) + [run(bench, request)[0] for request in requests]  # then from the prefix cache
+    assert list(map(answer, streams)) == expected * 2
+    drafted, accepted = (
+        sum(getattr(each[-1], f"{name}_tokens") for each in streams) for name in ("drafted", "accepted")
+    )
+    assert 50 < accepted < drafted
+
+
+def test_a_good_draft_model_saves_most_steps(tiny, cache):
+    bench = Bench(tiny, cache, drafter(tiny, cache))
+    run(bench, Generate(prompts=[some_tokens(300)], max_tokens=90, stops=ENDLESS))
+    assert bench.steps < 25
+
+
+def test_a_draft_model_is_tried_before_its_cost_is_known(tiny, cache):
+    made = drafter(tiny, cache)
+    made.model.costs = Costs()
+    [events] = run(Bench(tiny, cache, made), Generate(prompts=[[5, 6]], max_tokens=4, stops=ENDLESS))
+    assert events[-1].accepted_tokens == 2
+
+
+@pytest.mark.parametrize("cause", ["it is wrong", "it is slow", "rows are dear"])
+def test_drafting_stops_when_it_does_not_pay(cause, tiny, other, cache):
+    costs = {"it is wrong": {"draft_cost": 0.3}, "it is slow": {"draft_cost": 1}, "rows are dear": {"row": 5}}[cause]
+    made, asked = drafter(other if cause == "it is wrong" else tiny, cache, **costs), []
+    made.model.guess = lambda *arguments, guess=made.model.guess: asked.append(1) or guess(*arguments)
+    sampling = Sampling(temperature=2, seed=0)
+    [events] = run(Bench(tiny, cache, made), Generate(prompts=["a"], max_tokens=400, stops=ENDLESS, sampling=sampling))
+    assert 0 < len(asked) < 40 if cause == "it is wrong" else not asked
+    assert cause != "rows are dear" or events[-1].drafted_tokens == 0
+
+
+def test_echoes_go_on_from_the_longest_match_and_learn_how_far_to_trust_it():
+    tokens, echoes = [1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3], Echoes()
+    guesses, chances = zip(*echoes.guess(tokens, 10), strict=True)
+    assert guesses == (4, 5, 9, 3, 7, 1, 2, 3, 4, 5) and sorted(chances, reverse=True) == list(chances)
+    assert list(Echoes().guess([1, 2, 3], 5)) == list(Echoes().guess([1], 5)) == []
+    for fresh in range(100, 120):  # each time, something new follows the same three
+        tokens += [fresh, 1, 2, 3]
+        [(_, chance)] = echoes.guess(tokens, 1)
+    assert chance < chances[0] / 4
+
+
+@pytest.mark.parametrize("row", [1e-5, 3e-3, 2e-2], ids=["a GPU", "a CPU", "a slow CPU"])
+def test_costs_are_learnt_from_noisy_steps(row):
+    rng, truth, costs = random.Random(0), Known(0.015, row), Costs()
+    for rows in [128, *(rng.choice([1, 1, 1, 1, 4, 9, 128]) for _ in range(300))]:
+        costs.observe(rows, truth.seconds(rows) * rng.choice([0.9, 1, 1.1] * 20 + [30]))
+    for rows in (1, 4, 16):
+        assert costs.seconds(rows) == pytest.approx(truth.seconds(rows), rel=0.2)
+    known = costs.seconds(1)
+    for _ in range(300_000):  # hours of a crowd, in which a draft model never runs
+        costs.fade()
+    assert costs.seconds(1) == known / 4
+    costs.observe(1, known)
+    assert costs.seconds(1) == pytest.approx(known)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_sequence_that_outgrows_longrope_is_computed_again(drafts, tmp_path, cache):
+    model = reference(make_model(tmp_path, "phi3", **LONGROPE))
+    bench, tokens = Bench(tmp_path, cache, drafter(tmp_path, cache) if drafts else None, "cpu fp32"), some_tokens(50)
+    request = Generate(prompts=[tokens[:]], max_tokens=30, stops=ENDLESS)
+    while len(tokens) < 80:
+        tokens.append(int(reference_logits(model, tokens)[-1].argmax()))
+    for length in (50, 70, 40 + 20):  # no sequence may be given the pages of the other kind
+        generation, _ = bench.add(replace(request, prompts=[tokens[:length]], max_tokens=80 - length))
+        bench.finish()
+        assert generation.choices[0].tokens == tokens
+
+
+def test_a_draft_model_runs_where_the_first_layers_do(tiny, cache):
+    host, files = host_for(tiny, cache)
+    both = files | {f"draft/{name}": digest for name, digest in files.items()}
+    spec = ModelSpec("text", both, "cuda:99 fp16 *0 -> cpu fp32i8")
+    assert TextBlueprint(spec, host).footprint.growth.keys() == {"ram"}
+
+
+def test_a_served_model_with_a_draft_model(home, tiny, other, small):
+    with Server(home) as server:
+        server.put("plain", tiny, options={"speculate": False})
+        command(home, "swap", "m", tiny, "-o", f"draft={other}", "--port", server.port)
+        looping = {"max_tokens": 300, "presence_penalty": -2, "frequency_penalty": -2}
+        assert server.ask("m", **looping)[1] == server.ask("plain", **looping)[1]
+        assert 0 < server.metric("accepted_tokens_total", model="m") <= server.metric("drafted_tokens_total", model="m")
+        assert server.metric("drafted_tokens_total", model="plain") == 0
+        command(home, "export", "m", home / "out", "--port", server.port)
+        assert (home / "out" / "config.json").exists() and not (home / "out" / "draft").exists()
+        for options, cause in [
+            ({"draft": str(small)}, "own tokenizer"),
+            ({"draft": str(other), "speculate": False}, "of no use"),
+            ({"draft": "/no/such"}, "/no/such"),
+            ({"draft": 5}, "options.draft"),
+        ]:
+            status, refusal, _ = server.http("PUT", "/admin/models/m", {"source": str(tiny), "options": options})
+            assert 400 <= status < 500 and cause in refusal["error"]["message"]

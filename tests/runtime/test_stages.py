@@ -1,0 +1,43 @@
+"""What every back end, and every mix of them, must do."""
+
+import numpy as np
+import pytest
+
+from roundhouse.core.errors import ModelError
+from roundhouse.runtime.batch import Chunk
+from tests.checkpoints import logits_of, open_runner, reference, reference_logits, some_tokens
+
+STRATEGIES = {
+    "cpu fp32": 2e-5,
+    "cpu fp32i8": 0.005,
+    "torch-cpu fp32i8 *1+": 0.005,
+    "torch-cpu fp32": 2e-5,
+    "cpu bf16": 0.08,
+    "cpu fp32 *1 -> torch-cpu fp32": 2e-5,
+    "torch-cpu fp32 *2 -> cpu fp32": 2e-5,
+    "cpu fp32 *1 -> torch-cpu fp32 -> cpu fp32i8 *1": 0.005,
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_mixed_batch_on_scattered_pages(strategy, tiny, cache):
+    runner, model = open_runner(tiny, cache, strategy), reference(tiny)
+    long, short = some_tokens(70, 1), some_tokens(20, 2)
+    assert len(runner.forward([Chunk(long[:40], 0, [9, 2, 7], 0), Chunk(short[:19], 0, [4, 0], 0)])) == 0
+    logits = runner.forward([Chunk(short[19:], 19, [4, 0], 1), Chunk(long[40:], 40, [9, 2, 7, 1, 300], 5)])
+    expected = np.vstack([reference_logits(model, short)[-1:], reference_logits(model, long)[-5:]])
+    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < STRATEGIES[strategy]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_page_can_be_shared_in_the_step_that_fills_it(strategy, tiny, cache):
+    runner, tokens = open_runner(tiny, cache, strategy), some_tokens(40)
+    expected = logits_of(runner, tokens)[-1]
+    logits = runner.forward([Chunk(tokens[:32], 0, [5, 6], 0), Chunk(tokens[32:], 32, [5, 6, 7], 1)])[0]
+    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < STRATEGIES[strategy]
+
+
+@pytest.mark.parametrize(("strategy", "named"), [("cuda:99 fp16", "cuda:99"), ("dml fp16", "DirectML")])
+def test_a_strategy_that_cannot_run_says_why(strategy, named, tiny, cache):
+    with pytest.raises(ModelError, match=named):
+        open_runner(tiny, cache, strategy)
