@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.quality import open_runner
 from roundhouse.core.system import machine
-from roundhouse.generation.model_runner import Runner
-from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.generation.model_runner import ModelRunner
+from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
 from roundhouse.weights.packed_file import PackedWeights
 from roundhouse.weights.parameters import Embedding
 
@@ -40,13 +40,13 @@ def _read(words: np.ndarray) -> int:
     return total
 
 
-def decoding(runner: Runner, sequences: int, context: int) -> Callable[[], object]:
-    """A step on pages that are in memory. What they hold makes no difference to its time."""
-    count = context // PAGE + 1
+def decoding(runner: ModelRunner, sequences: int, context: int) -> Callable[[], object]:
+    """A step on blocks that are in memory. What they hold makes no difference to its time."""
+    count = context // BLOCK_SIZE + 1
     tables = [list(range(index * count, (index + 1) * count)) for index in range(sequences)]
-    pages = [page for table in tables for page in table]
-    for start in range(0, len(pages), 128):
-        runner.forward([Chunk([5], 0, [page], 0) for page in pages[start : start + 128]])
+    blocks = [block for table in tables for block in table]
+    for start in range(0, len(blocks), 128):
+        runner.forward([Chunk([5], 0, [block], 0) for block in blocks[start : start + 128]])
     chunks = [Chunk([5], context, table, 1) for table in tables]
     return lambda: runner.forward(chunks)
 
@@ -60,9 +60,9 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
 
         for quantization in ("i4", "i8"):
             runner = open_runner(source, f"cpu fp32{quantization}", 2**32)
-            [plan] = runner.layout.plans
+            [plan] = runner.plan.stages
             weights = [each for each in plan.weights() if not isinstance(each, Embedding)]
-            size = PackedWeights(plan.checkpoint, weights, quantization).size + 128 * plan.page_bytes // PAGE
+            size = PackedWeights(plan.checkpoint, weights, quantization).size + 128 * plan.block_bytes // BLOCK_SIZE
             step, reading = fastest(decoding(runner, 1, 128), read, tries=4 * _TRIES)
             bandwidth = memory.nbytes / reading
             print(
@@ -73,7 +73,7 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     for context, step in zip(
         contexts, steps := fastest(*(decoding(runner, 1, each) for each in contexts)), strict=True
     ):
-        least = steps[0] + (context - contexts[0]) * plan.page_bytes / PAGE / bandwidth
+        least = steps[0] + (context - contexts[0]) * plan.block_bytes / BLOCK_SIZE / bandwidth
         print(f"context {context}: {1e3 * step:.1f} ms a token; {1e3 * least:.1f} if attention only had to read")
     crowds = (1, 4, 16, 64, 160)
     for count, step in zip(crowds, fastest(*(decoding(runner, each, 128) for each in crowds), tries=6), strict=True):

@@ -16,9 +16,9 @@ from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
-from roundhouse.generation.memory_plan import Layout
-from roundhouse.generation.model_runner import Runner
-from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.generation.memory_plan import MemoryPlan
+from roundhouse.generation.model_runner import ModelRunner
+from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
@@ -36,7 +36,7 @@ def prose() -> str:
     )
 
 
-def perplexity(runner: Runner, tokens: Sequence[int], unscored: int = WINDOW // 2) -> float:
+def perplexity(runner: ModelRunner, tokens: Sequence[int], unscored: int = WINDOW // 2) -> float:
     """Of each window past its first tokens. `llama-perplexity` scores the second half."""
     losses = []
     for first in range(0, len(tokens), WINDOW):
@@ -44,24 +44,26 @@ def perplexity(runner: Runner, tokens: Sequence[int], unscored: int = WINDOW // 
         for start in range(0, WINDOW, STEP):
             targets = window[start + 1 : start + STEP + 1]
             scored = len(targets) * (start >= unscored)
-            logits = runner.forward([Chunk(window[start : start + len(targets)], start, range(WINDOW // PAGE), scored)])
+            logits = runner.forward(
+                [Chunk(window[start : start + len(targets)], start, range(WINDOW // BLOCK_SIZE), scored)]
+            )
             if scored:
                 logits = logits - logits.max(axis=1, keepdims=True)
                 losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[range(scored), targets])
     return float(np.exp(np.concatenate(losses).mean(dtype=np.float64)))
 
 
-def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> Runner:
+def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> ModelRunner:
     home = Home.find()
     files = sources.resolve(Hold(Database(home)), source, None, lambda _: None).files
     budget, cores = {"ram": machine.memory()}, machine.cores()
     host = Host(partial(blobs.locate, home), home.cache, budget, lambda _: None, lambda: cores, None, nullcontext)
-    return Runner(Layout(ModelSpec("text", files, strategy, kv_cache), host), host)
+    return ModelRunner(MemoryPlan(ModelSpec("text", files, strategy, kv_cache), host), host)
 
 
 def of_strategy(source: str, strategy: str, windows: int) -> float:
     runner = open_runner(source, strategy)
-    return perplexity(runner, Tokenizer(runner.layout.paths).encode(prose())[: windows * WINDOW])
+    return perplexity(runner, Tokenizer(runner.plan.paths).encode(prose())[: windows * WINDOW])
 
 
 def of_gguf(program: Path, gguf: Path, windows: int) -> float:

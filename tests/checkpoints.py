@@ -13,9 +13,9 @@ import transformers
 
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
-from roundhouse.generation.memory_plan import Layout
-from roundhouse.generation.model_runner import Runner
-from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.generation.memory_plan import MemoryPlan
+from roundhouse.generation.model_runner import ModelRunner
+from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
 from roundhouse.store.files.blobs import digest
 from roundhouse.store.home import Home
 
@@ -132,15 +132,15 @@ def host_for(folder, cache, threads=lambda: 1, report=lambda _: None):
 
 def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, options=None, **host):
     host, digests = host_for(folder, cache, **host)
-    return Runner(Layout(ModelSpec("text", digests, strategy, kv_cache, options=options), host), host)
+    return ModelRunner(MemoryPlan(ModelSpec("text", digests, strategy, kv_cache, options=options), host), host)
 
 
 def logits_of(runner, tokens, step=128, adapter=None):
-    pages = range(len(tokens) // PAGE + 1)
+    blocks = range(len(tokens) // BLOCK_SIZE + 1)
     chunks = [(tokens[start : start + step], start) for start in range(0, len(tokens), step)]
-    long = len(tokens) > runner.layout.model.short
+    long = len(tokens) > runner.plan.model.short
     return np.vstack(
-        [runner.forward([Chunk(part, at, pages, len(part), adapter, long=long)]).copy() for part, at in chunks]
+        [runner.forward([Chunk(part, at, blocks, len(part), adapter, long=long)]).copy() for part, at in chunks]
     )
 
 

@@ -94,7 +94,7 @@ class Cluster:
         for pid in self.pids(node):
             with suppress(psutil.Error):
                 line = " ".join(psutil.Process(pid).cmdline())
-                if line.startswith(("ray::Steward", "ray::Relay")) or " roundhouse." in line:
+                if line.startswith(("ray::NodeAgent", "ray::Relay")) or " roundhouse." in line:
                     found.append(pid)
         return found
 

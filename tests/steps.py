@@ -4,8 +4,8 @@ import time
 
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.requests import Stops
-from roundhouse.generation.engine_core import Stepper
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.engine_core import EngineCore
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.request_state import Generation
 from tests.checkpoints import open_runner
 
@@ -13,29 +13,29 @@ ENDLESS = Stops(ignore_eos=True)
 
 
 class Bench:
-    def __init__(self, folder, cache, drafter=None, strategy="cpu fp32i8", **options):
+    def __init__(self, folder, cache, proposer=None, strategy="cpu fp32i8", **options):
         self.runner = open_runner(folder, cache, strategy, **options)
-        self.stepper, paths = Stepper(self.runner, drafter), self.runner.layout.paths
+        self.core, paths = EngineCore(self.runner, proposer), self.runner.plan.paths
         self.steps = 0
-        self._intake = Intake(paths, Tokenizer(paths))
+        self._processor = InputProcessor(paths, Tokenizer(paths))
 
     def add(self, request):
-        events, layout = [], self.runner.layout
-        order = self._intake.prepare(request, layout.vocabulary, layout.context)
-        generation = Generation(order, self._intake.tokenizer, time.monotonic(), events.append)
-        self.stepper.add(generation)
+        events, plan = [], self.runner.plan
+        processed = self._processor.prepare(request, plan.vocabulary, plan.context)
+        generation = Generation(processed, self._processor.tokenizer, time.monotonic(), events.append)
+        self.core.add(generation)
         return generation, events
 
     def finish(self):
-        while self.stepper.open:
-            self.stepper.step()
+        while self.core.open:
+            self.core.step()
             self.steps += 1
-            scheduler = self.stepper.scheduler
-            scheduler.pages.check(page for sequence in scheduler.running for page in sequence.pages)
-        assert self.stepper.scheduler.pages.available == self.runner.layout.pages
+            scheduler = self.core.scheduler
+            scheduler.blocks.check(block for sequence in scheduler.running for block in sequence.blocks)
+        assert self.core.scheduler.blocks.available == self.runner.plan.blocks
 
 
 def answer(events):
-    """Everything but the order of the choices and the count of cached tokens; log-probabilities to the last bit."""
+    """Everything but the processed of the choices and the count of cached tokens; log-probabilities to the last bit."""
     *rest, usage = events
     return sorted(rest, key=lambda event: event.choice), usage.prompt_tokens, usage.completion_tokens

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
 from roundhouse.core.spec import ModelSpec
-from roundhouse.generation.memory_plan import Layout
+from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
 from roundhouse.runtime.cuda import rwkv
 from roundhouse.runtime.cuda.stage import TritonStage
@@ -22,7 +22,7 @@ from tests.checkpoints import host_for, make_model
 SHARED_MEMORY = 64 * 2**10  # what the smallest GPU that Triton supports gives a program
 
 
-def main(scratch, capability="86", dtype="bf16", head_width="128"):
+def main(scratch, capability="86", dtype="bf16", head_dim="128"):
     built = set()
 
     def build(kernel, *arguments, grid, warmup, **options):
@@ -47,9 +47,9 @@ def main(scratch, capability="86", dtype="bf16", head_width="128"):
             print(kernel.__name__)
 
     JITFunction.run = build
-    folder = make_model(Path(scratch, "model"), num_hidden_layers=1, head_dim=int(head_width))
+    folder = make_model(Path(scratch, "model"), num_hidden_layers=1, head_dim=int(head_dim))
     host, digests = host_for(folder, Path(scratch, "cache"))
-    [plan] = Layout(ModelSpec("text", digests, f"torch-cpu {dtype}i8", 2**20), host).plans
+    [plan] = MemoryPlan(ModelSpec("text", digests, f"torch-cpu {dtype}i8", 2**20), host).stages
     stage, adapter = TritonStage(replace(plan, triton=True), host), Adapter(b"")
     stage.attach(adapter, {}, {})
     for rows in (1, 300):

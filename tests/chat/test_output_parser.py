@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import tokenizers
 
-from roundhouse.chat.output_parser import Splitter
+from roundhouse.chat.output_parser import OutputParser
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import HERMES, LLAMA, MISTRAL, TAUGHT, for_template, format_of
 from roundhouse.core.events import Delta, Finish, ToolCall
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.core.tools import Shape, Tool, Tools
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.request_state import Generation
 from tests.checkpoints import byte_tokenizer
 
@@ -22,16 +22,16 @@ BOTH = [("f", '{"a": "</tool_call> é"}'), ("g", "{}")]
 
 
 def split(form, text, rng, cut=False, thinking=False):
-    splitter, ends = (
-        Splitter(form, ["f", "g"], thinking=thinking, may_think=True),
+    parser, ends = (
+        OutputParser(form, ["f", "g"], thinking=thinking, may_think=True),
         sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))),
     )
     pieces = [text[a:b] for a, b in zip([0, *ends], [*ends, len(text)], strict=True)]
-    parts = [*map(splitter.feed, pieces[:-1]), splitter.end(pieces[-1], cut=cut)]
+    parsed = [*map(parser.feed, pieces[:-1]), parser.end(pieces[-1], cut=cut)]
     return (
-        "".join(p.reasoning for p in parts),
-        "".join(p.text for p in parts),
-        [call for p in parts for call in p.calls],
+        "".join(p.reasoning for p in parsed),
+        "".join(p.text for p in parsed),
+        [call for p in parsed for call in p.calls],
     )
 
 
@@ -98,7 +98,7 @@ def test_random_logits_make_valid_calls_in_each_format(tmp_path, form, special):
         json.dumps({"chat_template": TEMPLATES[form], "eos_token": "<|end|>"})
     )
     paths = {path.name: path for path in tmp_path.iterdir()}
-    intake, rng, size = Intake(paths, Tokenizer(paths)), np.random.default_rng(0), theirs.get_vocab_size()
+    processor, rng, size = InputProcessor(paths, Tokenizer(paths)), np.random.default_rng(0), theirs.get_vocab_size()
     assert format_of(TEMPLATES[form]) == form
     tools = [
         Tool("f", "", json.dumps({"properties": {"a": {"enum": [1, "é"]}}, "required": ["a"]}), strict=True),
@@ -111,7 +111,7 @@ def test_random_logits_make_valid_calls_in_each_format(tmp_path, form, special):
             Generate([{"role": "user", "content": "Hi"}], max_tokens=2000, sampling=sampling, **fields),
             [],
         )
-        [choice] = Generation(intake.prepare(request, size, 9999), intake.tokenizer, 0, events.append).choices
+        [choice] = Generation(processor.prepare(request, size, 9999), processor.tokenizer, 0, events.append).choices
         while not choice.finished:
             logits = rng.normal(size=size).astype(np.float32)
             logits[[1, *range(size - 5, size)]] += 2

@@ -8,14 +8,14 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from roundhouse.chat.jinja_sandbox import Template
-from roundhouse.chat.template import ChatFormat
+from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate
 from roundhouse.core.spec import TOOL_TEMPLATE
 from roundhouse.core.tools import Tool
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.store.resolving.model_files import folder_files
 from tests.checkpoints import TEMPLATE
 
@@ -39,7 +39,7 @@ EVERY_FEATURE = """
 
 def chat_format(folder):
     paths = {path.name: path for path in folder.iterdir()}
-    return ChatFormat(paths, Tokenizer(paths))
+    return ChatTemplate(paths, Tokenizer(paths))
 
 
 def test_the_real_template_gives_the_tokens_of_transformers(small):
@@ -82,7 +82,7 @@ def test_a_template_cannot_escape_or_run_away(source, monkeypatch):
 def test_a_templates_own_refusal_reaches_the_user(tiny, tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(tiny / "tokenizer.json")
     with pytest.raises(InvalidRequest, match="no chat template"):
-        Intake(paths := {"tokenizer.json": tiny / "tokenizer.json"}, Tokenizer(paths)).prepare(
+        InputProcessor(paths := {"tokenizer.json": tiny / "tokenizer.json"}, Tokenizer(paths)).prepare(
             Generate(MESSAGES), 259, 99
         )
     (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
@@ -94,7 +94,7 @@ def with_template(folder, source, template, **config):
     shutil.copy(source / "tokenizer.json", folder)
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, **config}))
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
-    return Intake(paths, Tokenizer(paths))
+    return InputProcessor(paths, Tokenizer(paths))
 
 
 def turns(*pairs):
@@ -141,7 +141,7 @@ def test_a_request_with_tools_gets_the_template_for_them(tiny, tmp_path, saved_a
     for tools in ([], [tool]):
         options = {"tools": [each.definition() for each in tools] or None, "add_generation_prompt": True}
         expected = reference.apply_chat_template(MESSAGES, tokenize=False, **options)
-        assert ChatFormat(paths, Tokenizer(paths)).render(MESSAGES, {}, tools) == expected
+        assert ChatTemplate(paths, Tokenizer(paths)).render(MESSAGES, {}, tools) == expected
 
 
 def test_a_quoted_special_token_changes_no_other_turn(tmp_path):
@@ -167,7 +167,7 @@ def test_a_quoted_special_token_changes_no_other_turn(tmp_path):
     ],
 )
 def test_a_chat_ends_where_its_template_ends_a_turn(tiny, tmp_path, template, tokens, texts):
-    intake = with_template(tmp_path, tiny, template, eos_token="<|start|>")
-    order, completion = (intake.prepare(each, 259, 999) for each in (Generate(MESSAGES), Generate(prompts=["a"])))
+    processor = with_template(tmp_path, tiny, template, eos_token="<|start|>")
+    order, completion = (processor.prepare(each, 259, 999) for each in (Generate(MESSAGES), Generate(prompts=["a"])))
     assert (order.end_tokens, len(order.text_stops)) == (tokens, texts)
     assert (completion.end_tokens, len(completion.text_stops)) == ({0}, 0)

@@ -6,7 +6,7 @@ from tokenizers import decoders, normalizers
 
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.errors import ModelError
-from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.detokenizer import Detokenizer
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_pieces_spell_the_text(model, request):
     tokenizer, rng = Tokenizer({"tokenizer.json": request.getfixturevalue(model) / "tokenizer.json"}), random.Random(0)
     for _ in range(200):
         text = "".join(rng.choices("ab  \n\tñ漢🙂1", k=rng.randint(1, 20)))
-        transcript = Transcript([], [], tokenizer.strips_space)
+        transcript = Detokenizer([], [], tokenizer.strips_space)
         for token in [0, *tokenizer.encode(text)]:
             transcript.push(token, tokenizer.visible_piece(token))
         assert transcript.take(final=True)[0] == text

@@ -5,19 +5,19 @@ import pytest
 
 from roundhouse.core.events import Logprob
 from roundhouse.core.requests import Stops
-from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.outputs.stops import compile_stops
 
 
 def stream(pieces, stops, tokens=None, special=None):
-    transcript, sent, logprobs, found = Transcript(*compile_stops(stops, special or {})), [], [], None
+    detokenizer, sent, logprobs, found = Detokenizer(*compile_stops(stops, special or {})), [], [], None
     for token, piece in zip(tokens or range(len(pieces)), pieces, strict=True):
-        if found := transcript.push(token, piece, Logprob(token, piece, 0.0)):
+        if found := detokenizer.push(token, piece, Logprob(token, piece, 0.0)):
             break
-        text, scored = transcript.take()
+        text, scored = detokenizer.take()
         sent.append(text)
         logprobs += scored
-    text, scored = transcript.take(final=True)
+    text, scored = detokenizer.take(final=True)
     return [*sent, text], found and found.stop, [each.token for each in logprobs + scored]
 
 

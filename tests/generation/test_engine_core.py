@@ -34,12 +34,12 @@ def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(tiny, cache):
         bench.finish()
         alone.append(answer(events))
 
-    for kv_cache in (None, 16 * 16 * 384):  # ample, and 16 pages: room for one long sequence
+    for kv_cache in (None, 16 * 16 * 384):  # ample, and 16 blocks: room for one long sequence
         bench, streams = Bench(tiny, cache, kv_cache=kv_cache), []
         for request in requests * 2:
             streams.append(bench.add(request)[1])
             for _ in range(rng.randrange(3)):
-                bench.stepper.step()
+                bench.core.step()
         bench.finish()
         assert [answer(events) for events in streams] == alone * 2
         assert sum(events[-1].cached_tokens for events in streams) > 0
@@ -50,12 +50,12 @@ def test_a_cancelled_request_is_gone_within_a_step(steps, tiny, cache):
     bench = Bench(tiny, cache)
     generation, events = bench.add(Generate(prompts=[some_tokens(300)], n=2, stops=ENDLESS))
     for _ in range(steps):
-        bench.stepper.step()
+        bench.core.step()
     generation.cancelled, before = True, len(events)
-    bench.stepper.step()
-    scheduler = bench.stepper.scheduler
+    bench.core.step()
+    scheduler = bench.core.scheduler
     assert (scheduler.running, scheduler.waiting, len(events)) == ([], [], before)
-    assert scheduler.pages.available == scheduler.pages.total
+    assert scheduler.blocks.available == scheduler.blocks.total
 
 
 def test_a_deadline_ends_running_and_queued_requests(tiny, cache):
@@ -64,7 +64,7 @@ def test_a_deadline_ends_running_and_queued_requests(tiny, cache):
         bench.add(Generate(prompts=["a"], stops=Stops(max_time=t, ignore_eos=True))) for t in (999, 0)
     )
     for _ in range(30):
-        bench.stepper.step()
+        bench.core.step()
     running.deadline = 0
     bench.finish()
     assert queued == [Finish(0, "deadline"), Usage(1, 0, 0, 0)]

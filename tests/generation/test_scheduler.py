@@ -3,7 +3,7 @@ import random
 import pytest
 
 from roundhouse.generation.scheduling.scheduler import Scheduler, Sequence
-from roundhouse.runtime.batch import PAGE, Adapter
+from roundhouse.runtime.batch import BLOCK_SIZE, Adapter
 
 
 def step(scheduler):
@@ -18,7 +18,7 @@ def step(scheduler):
 def test_every_query_sees_exactly_its_own_history(seed):
     """A pretend cache, in which a slot holds the whole prefix that wrote it, under pressure and cancellations."""
     rng, slots = random.Random(seed), {}
-    scheduler = Scheduler(pages=rng.randint(8, 30), prefill=rng.choice([5, 16, 64]), max_running=rng.randint(1, 8))
+    scheduler = Scheduler(blocks=rng.randint(8, 30), prefill=rng.choice([5, 16, 64]), max_running=rng.randint(1, 8))
     stems, adapters = [[rng.randrange(3) for _ in range(80)] for _ in range(2)], [None, Adapter(b"a")]
     coming = [
         Sequence(
@@ -41,11 +41,14 @@ def test_every_query_sees_exactly_its_own_history(seed):
         assert sum(len(chunk.tokens) for _, chunk in work) <= scheduler._prefill + len(work)
         for sequence, chunk in work:
             for position in range(chunk.start, chunk.end):
-                slots[chunk.pages[position // PAGE], position % PAGE] = chunk.adapter, sequence.tokens[: position + 1]
+                slots[chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = (
+                    chunk.adapter,
+                    sequence.tokens[: position + 1],
+                )
         for sequence, chunk in work:
             for position in range(chunk.end):
                 expected = sequence.adapter, sequence.tokens[: position + 1]
-                assert slots[chunk.pages[position // PAGE], position % PAGE] == expected
+                assert slots[chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] == expected
             if chunk.logits:  # each position is scored once, in order, whatever was preempted
                 assert chunk.end - chunk.logits == scored[sequence]
                 scored[sequence] = chunk.end
@@ -54,10 +57,10 @@ def test_every_query_sees_exactly_its_own_history(seed):
                 sequence.tokens.append(rng.randrange(3))
                 if len(sequence.tokens) == ends[sequence]:
                     scheduler.remove(sequence)
-        scheduler.pages.check(page for sequence in scheduler.running for page in sequence.pages)
+        scheduler.blocks.check(block for sequence in scheduler.running for block in sequence.blocks)
         if not (coming or scheduler.running or scheduler.waiting):
             break
-    assert not scheduler.waiting and scheduler.pages.available == scheduler.pages.total
+    assert not scheduler.waiting and scheduler.blocks.available == scheduler.blocks.total
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():
@@ -75,9 +78,9 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     assert [(len(chunk.tokens), sequence.cached) for sequence, chunk in step(scheduler)] == [(65, 0), *[(1, 64)] * 3]
 
 
-@pytest.mark.parametrize(("pages", "slots"), [(100, 8), (100, 1), (20, 8)])
-def test_chat_goes_before_bulk_work_that_has_already_begun(pages, slots):
-    scheduler, chat = Scheduler(pages, 1200 if pages == 20 else 32, slots), Sequence([1] * 30)
+@pytest.mark.parametrize(("blocks", "slots"), [(100, 8), (100, 1), (20, 8)])
+def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, slots):
+    scheduler, chat = Scheduler(blocks, 1200 if blocks == 20 else 32, slots), Sequence([1] * 30)
     scheduler.add(Sequence([2] * 300, bulk=True))
     scheduler.add(Sequence([3] * 300, bulk=True))
     step(scheduler)

@@ -1,4 +1,4 @@
-"""Guessing ahead saves steps and never changes an answer."""
+"""Speculative decoding saves steps and never changes an answer."""
 
 import random
 from dataclasses import replace
@@ -9,10 +9,10 @@ from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tools import Shape
 from roundhouse.engines.text.blueprint import TextBlueprint
-from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.generation.spec_decode.cost_model import CostModel
 from roundhouse.generation.spec_decode.draft_model import DraftModel
-from roundhouse.generation.spec_decode.ngram import Echoes
-from roundhouse.generation.spec_decode.proposer import Drafter
+from roundhouse.generation.spec_decode.ngram import NgramProposer
+from roundhouse.generation.spec_decode.proposer import Proposer
 from tests.checkpoints import (
     LONGROPE,
     VOCABULARY,
@@ -27,8 +27,8 @@ from tests.servers import Server, command
 from tests.steps import ENDLESS, Bench, answer
 
 
-class Known(Costs):
-    """Costs that are given, so that no test depends on a clock."""
+class Known(CostModel):
+    """CostModel that are given, so that no test depends on a clock."""
 
     def __init__(self, reading, row):
         super().__init__()
@@ -41,8 +41,8 @@ class Known(Costs):
         pass
 
 
-def drafter(folder=None, cache=None, *, row=0.001, draft_cost=0.01, **options):
-    made = Drafter(folder and DraftModel(open_runner(folder, cache, "cpu fp32i8", **options), VOCABULARY))
+def proposer(folder=None, cache=None, *, row=0.001, draft_cost=0.01, **options):
+    made = Proposer(folder and DraftModel(open_runner(folder, cache, "cpu fp32i8", **options), VOCABULARY))
     made.costs = Known(1, row)
     if made.model:
         made.model.costs = Known(draft_cost, draft_cost * row)
@@ -55,10 +55,10 @@ def run(bench, *requests):
     return streams
 
 
-@pytest.mark.parametrize("pages", [2000, 20])
+@pytest.mark.parametrize("blocks", [2000, 20])
 @pytest.mark.parametrize("source", ["its own text", "itself", "another model"])
-def test_answers_are_the_same_to_the_last_bit(source, pages, tiny, other, cache):
-    rng, stem, kv_cache = random.Random(0), some_tokens(7) * 20, pages * 16 * 384
+def test_answers_are_the_same_to_the_last_bit(source, blocks, tiny, other, cache):
+    rng, stem, kv_cache = random.Random(0), some_tokens(7) * 20, blocks * 16 * 384
     requests = [
         Generate(
             prompts=[stem[: rng.randint(1, 140)]],
@@ -75,7 +75,7 @@ def test_answers_are_the_same_to_the_last_bit(source, pages, tiny, other, cache)
     ]
     expected = list(map(answer, run(Bench(tiny, cache), *requests)))
     folder = {"itself": tiny, "another model": other}.get(source)
-    bench = Bench(tiny, cache, drafter(folder, cache, kv_cache=kv_cache), kv_cache=kv_cache)
+    bench = Bench(tiny, cache, proposer(folder, cache, kv_cache=kv_cache), kv_cache=kv_cache)
     streams = run(bench, *requests) + [run(bench, request)[0] for request in requests]  # then from the prefix cache
     assert list(map(answer, streams)) == expected * 2
     drafted, accepted = (
@@ -85,14 +85,14 @@ def test_answers_are_the_same_to_the_last_bit(source, pages, tiny, other, cache)
 
 
 def test_a_good_draft_model_saves_most_steps(tiny, cache):
-    bench = Bench(tiny, cache, drafter(tiny, cache))
+    bench = Bench(tiny, cache, proposer(tiny, cache))
     run(bench, Generate(prompts=[some_tokens(300)], max_tokens=90, stops=ENDLESS))
     assert bench.steps < 25
 
 
 def test_a_draft_model_is_tried_before_its_cost_is_known(tiny, cache):
-    made = drafter(tiny, cache)
-    made.model.costs = Costs()
+    made = proposer(tiny, cache)
+    made.model.costs = CostModel()
     [events] = run(Bench(tiny, cache, made), Generate(prompts=[[5, 6]], max_tokens=4, stops=ENDLESS))
     assert events[-1].accepted_tokens == 2
 
@@ -100,28 +100,28 @@ def test_a_draft_model_is_tried_before_its_cost_is_known(tiny, cache):
 @pytest.mark.parametrize("cause", ["it is wrong", "it is slow", "rows are dear"])
 def test_drafting_stops_when_it_does_not_pay(cause, tiny, other, cache):
     costs = {"it is wrong": {"draft_cost": 0.3}, "it is slow": {"draft_cost": 1}, "rows are dear": {"row": 5}}[cause]
-    made, asked = drafter(other if cause == "it is wrong" else tiny, cache, **costs), []
-    made.model.guess = lambda *arguments, guess=made.model.guess: asked.append(1) or guess(*arguments)
+    made, asked = proposer(other if cause == "it is wrong" else tiny, cache, **costs), []
+    made.model.propose = lambda *arguments, guess=made.model.propose: asked.append(1) or guess(*arguments)
     sampling = Sampling(temperature=2, seed=0)
     [events] = run(Bench(tiny, cache, made), Generate(prompts=["a"], max_tokens=400, stops=ENDLESS, sampling=sampling))
     assert 0 < len(asked) < 40 if cause == "it is wrong" else not asked
     assert cause != "rows are dear" or events[-1].drafted_tokens == 0
 
 
-def test_echoes_go_on_from_the_longest_match_and_learn_how_far_to_trust_it():
-    tokens, echoes = [1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3], Echoes()
-    guesses, chances = zip(*echoes.guess(tokens, 10), strict=True)
+def test_ngrams_go_on_from_the_longest_match_and_learn_how_far_to_trust_it():
+    tokens, ngrams = [1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3], NgramProposer()
+    guesses, chances = zip(*ngrams.propose(tokens, 10), strict=True)
     assert guesses == (4, 5, 9, 3, 7, 1, 2, 3, 4, 5) and sorted(chances, reverse=True) == list(chances)
-    assert list(Echoes().guess([1, 2, 3], 5)) == list(Echoes().guess([1], 5)) == []
+    assert list(NgramProposer().propose([1, 2, 3], 5)) == list(NgramProposer().propose([1], 5)) == []
     for fresh in range(100, 120):  # each time, something new follows the same three
         tokens += [fresh, 1, 2, 3]
-        [(_, chance)] = echoes.guess(tokens, 1)
+        [(_, chance)] = ngrams.propose(tokens, 1)
     assert chance < chances[0] / 4
 
 
 @pytest.mark.parametrize("row", [1e-5, 3e-3, 2e-2], ids=["a GPU", "a CPU", "a slow CPU"])
 def test_costs_are_learnt_from_noisy_steps(row):
-    rng, truth, costs = random.Random(0), Known(0.015, row), Costs()
+    rng, truth, costs = random.Random(0), Known(0.015, row), CostModel()
     for rows in [128, *(rng.choice([1, 1, 1, 1, 4, 9, 128]) for _ in range(300))]:
         costs.observe(rows, truth.seconds(rows) * rng.choice([0.9, 1, 1.1] * 20 + [30]))
     for rows in (1, 4, 16):
@@ -137,11 +137,11 @@ def test_costs_are_learnt_from_noisy_steps(row):
 @pytest.mark.parametrize("drafts", [False, True])
 def test_a_sequence_that_outgrows_longrope_is_computed_again(drafts, tmp_path, cache):
     model = reference(make_model(tmp_path, "phi3", **LONGROPE))
-    bench, tokens = Bench(tmp_path, cache, drafter(tmp_path, cache) if drafts else None, "cpu fp32"), some_tokens(50)
+    bench, tokens = Bench(tmp_path, cache, proposer(tmp_path, cache) if drafts else None, "cpu fp32"), some_tokens(50)
     request = Generate(prompts=[tokens[:]], max_tokens=30, stops=ENDLESS)
     while len(tokens) < 80:
         tokens.append(int(reference_logits(model, tokens)[-1].argmax()))
-    for length in (50, 70, 40 + 20):  # no sequence may be given the pages of the other kind
+    for length in (50, 70, 40 + 20):  # no sequence may be given the blocks of the other kind
         generation, _ = bench.add(replace(request, prompts=[tokens[:length]], max_tokens=80 - length))
         bench.finish()
         assert generation.choices[0].tokens == tokens

@@ -6,7 +6,7 @@ import pytest
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.inputs.training_labels import segments_of
 
 TURNS = [("system", "Be kind."), ("user", "Hi"), ("assistant", "\nHello."), ("user", "Bye"), ("assistant", "See you")]
@@ -18,19 +18,21 @@ def intake_for(folder, template=..., tmp_path=None):
         folder = shutil.copytree(folder, tmp_path / "model")
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "<|end|>"}))
     paths = {path.name: path for path in folder.iterdir()}
-    return Intake(paths, Tokenizer(paths))
+    return InputProcessor(paths, Tokenizer(paths))
 
 
-def learned(intake, segments):
-    return b"".join(intake.tokenizer.piece(each.tokens[label]) for each in segments for label in each.labels).decode()
+def learned(processor, segments):
+    return b"".join(
+        processor.tokenizer.piece(each.tokens[label]) for each in segments for label in each.labels
+    ).decode()
 
 
 def test_the_prompts_are_the_served_ones_and_the_end_is_learned_though_it_also_pads(small):
-    intake = intake_for(small)
-    segments = segments_of({"messages": MESSAGES}, intake, 4096)
-    assert learned(intake, segments) == "\nHello.<|im_end|>See you<|im_end|>"
+    processor = intake_for(small)
+    segments = segments_of({"messages": MESSAGES}, processor, 4096)
+    assert learned(processor, segments) == "\nHello.<|im_end|>See you<|im_end|>"
     prompts = [each.tokens[:label] for each in segments for label in each.labels if label - 1 not in each.labels]
-    assert prompts == [intake.prepare(Generate(MESSAGES[:end]), 49152, 4096).prompts[0].tokens for end in (2, 4)]
+    assert prompts == [processor.prepare(Generate(MESSAGES[:end]), 49152, 4096).prompts[0].tokens for end in (2, 4)]
 
 
 @pytest.mark.parametrize(
@@ -42,17 +44,17 @@ def test_the_prompts_are_the_served_ones_and_the_end_is_learned_though_it_also_p
     ],
 )
 def test_any_template_gives_the_right_labels(template, count, tiny, tmp_path):
-    intake = intake_for(tiny, template, tmp_path)
-    segments = segments_of({"messages": MESSAGES}, intake, 4096)
-    assert (learned(intake, segments), len(segments)) == ("\nHello.<|end|>See you<|end|>", count)
+    processor = intake_for(tiny, template, tmp_path)
+    segments = segments_of({"messages": MESSAGES}, processor, 4096)
+    assert (learned(processor, segments), len(segments)) == ("\nHello.<|end|>See you<|end|>", count)
 
 
 def test_long_text_is_windowed_and_a_long_chat_refused(tiny):
-    intake, text = intake_for(tiny), "abcdefghijklmnopqrstuvwxyz"
-    segments = segments_of({"text": text}, intake, 8)
-    assert learned(intake, segments) == text[1:] + "<|end|>" and max(len(each.tokens) for each in segments) == 8
+    processor, text = intake_for(tiny), "abcdefghijklmnopqrstuvwxyz"
+    segments = segments_of({"text": text}, processor, 8)
+    assert learned(processor, segments) == text[1:] + "<|end|>" and max(len(each.tokens) for each in segments) == 8
     with pytest.raises(InvalidRequest, match=r"\d+ tokens, and the limit is 8"):
-        segments_of({"messages": MESSAGES}, intake, 8)
+        segments_of({"messages": MESSAGES}, processor, 8)
 
 
 def test_a_template_that_drops_the_answer_is_refused(tiny, tmp_path):
@@ -62,7 +64,7 @@ def test_a_template_that_drops_the_answer_is_refused(tiny, tmp_path):
 
 def test_a_turn_of_weight_0_is_context_and_is_not_learned(tiny):
     messages = [each | {"weight": 0} if index == 2 else each for index, each in enumerate(MESSAGES)]
-    intake = intake_for(tiny)
-    [segment] = segments_of({"messages": messages}, intake, 4096)
-    assert learned(intake, [segment]) == "See you<|end|>"
-    assert segment.tokens == segments_of({"messages": MESSAGES}, intake, 4096)[0].tokens
+    processor = intake_for(tiny)
+    [segment] = segments_of({"messages": messages}, processor, 4096)
+    assert learned(processor, [segment]) == "See you<|end|>"
+    assert segment.tokens == segments_of({"messages": MESSAGES}, processor, 4096)[0].tokens

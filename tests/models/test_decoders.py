@@ -149,7 +149,7 @@ def test_the_language_model_of_a_gemma_that_also_sees(tmp_path, cache):
 def test_gemma_is_never_given_float16_unasked(tmp_path, tiny, cache, monkeypatch):
     monkeypatch.setattr("roundhouse.generation.memory_plan.default_strategy", lambda: ("torch-cpu fp16", ""))
     folders = (make_model(tmp_path, "gemma3_text", **GEMMA), tiny)
-    assert [open_runner(each, cache, None).layout.strategy for each in folders] == ["torch-cpu bf16", "torch-cpu fp16"]
+    assert [open_runner(each, cache, None).plan.strategy for each in folders] == ["torch-cpu bf16", "torch-cpu fp16"]
 
 
 @pytest.mark.parametrize("case", ["gemma3", "phi3"])

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 
 from roundhouse.chat.rwkv_tokenizer import WorldTokenizer
 from roundhouse.core.errors import ModelError
-from roundhouse.generation.loader import open_intake, open_model
+from roundhouse.generation.loader import load_architecture, load_input_processor
 from roundhouse.generation.scheduling.scheduler import Sequence
-from roundhouse.generation.scheduling.state_cache import SlotScheduler
+from roundhouse.generation.scheduling.state_cache import StateScheduler
 from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import Segment, packs
@@ -140,11 +140,11 @@ def test_hugging_face_folders(cache, tmp_path):
 
 
 def test_the_tokenizers_are_found_by_the_vocabularys_size(tmp_path):
-    def intake(vocabulary):
+    def processor(vocabulary):
         paths = {"m.pth": make_rwkv(tmp_path / "m.pth", 4, width=16, head=16, layers=1, vocabulary=vocabulary)}
-        return open_intake(paths, open_model(paths, {"m.pth": ""})[0])
+        return load_input_processor(paths, load_architecture(paths, {"m.pth": ""})[0])
 
-    world, pile = intake(65_536), intake(50_277)
+    world, pile = processor(65_536), processor(50_277)
     theirs, rng = TRIE_TOKENIZER(str(files("rwkv") / "rwkv_vocab_v20230424.txt")), random.Random(0)
     noise = [
         "".join(chr(rng.choice([rng.randrange(1, 0x300), rng.randrange(0x4E00, 0x9FFF), 32])) for _ in range(40))
@@ -160,7 +160,7 @@ def test_the_tokenizers_are_found_by_the_vocabularys_size(tmp_path):
     assert world.chat.spelled(rendered) == "System: Be brief.\n\nUser: A\nB <\u200b|endoftext|>\n\nAssistant:"
     assert pile.chat.render(chat[:1], {}).endswith("\n\nAlice:")
     with pytest.raises(ModelError, match="option tokenizer"):
-        intake(2000)
+        processor(2000)
 
 
 def test_a_pth_file_cannot_run_code_and_damage_is_named(tmp_path, cache):
@@ -195,7 +195,7 @@ def test_a_pth_file_cannot_run_code_and_damage_is_named(tmp_path, cache):
 @pytest.mark.parametrize("slots", [1, 3, 40])
 def test_every_sequence_gets_the_state_of_its_own_tokens(slots):
     """The state here is simply the tokens that it has seen."""
-    rng, scheduler, states, live, cached = random.Random(slots), SlotScheduler(slots, 24, 6), {}, {}, 0
+    rng, scheduler, states, live, cached = random.Random(slots), StateScheduler(slots, 24, 6), {}, {}, 0
     history = [[0] * 50, [1] * 3]
     for step in range(1500):
         if step < 1000 and rng.random() < 0.1:
@@ -208,10 +208,10 @@ def test_every_sequence_gets_the_state_of_its_own_tokens(slots):
         work = scheduler.schedule()
         for _, chunk in work:
             if chunk.source is not None:
-                states[chunk.pages[0]] = [] if chunk.source == INITIAL else list(states[chunk.source])
+                states[chunk.blocks[0]] = [] if chunk.source == INITIAL else list(states[chunk.source])
         for sequence, chunk in work:
-            states[chunk.pages[0]] += chunk.tokens
-            assert states[chunk.pages[0]] == sequence.tokens[: chunk.end] and chunk.tokens
+            states[chunk.blocks[0]] += chunk.tokens
+            assert states[chunk.blocks[0]] == sequence.tokens[: chunk.end] and chunk.tokens
             sequence.tokens += [rng.choice([2, 3])] * chunk.logits
         for sequence in [each for each in live if len(each.tokens) >= live[each] or rng.random() < 0.003]:
             scheduler.remove(sequence)

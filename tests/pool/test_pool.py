@@ -250,7 +250,7 @@ async def test_twenty_loads_and_unloads_return_all_memory(pools, tiny):
         [pid] = show(pool, "m")["pids"]
         await pool.unload("m")
         assert states(pool) == {"m": "unloaded"} and not psutil.pid_exists(pid)
-    assert (process.children(), pool.fleet.room.claims()) == ([], {})
+    assert (process.children(), pool.fleet.placement.claims()) == ([], {})
     assert process.num_fds() <= files and process.memory_info().rss - memory < 10 * 2**20
 
 
@@ -292,7 +292,7 @@ async def test_replicas_share_weights_requests_and_cores(pools, tiny):
     pool = pools()
     await put(pool, "m", tiny, workers=2)
     [deployment] = pool.fleet.deployments.values()
-    assert len([key for key in pool.fleet.room.claims() if key.startswith("file")]) == 1
+    assert len([key for key in pool.fleet.placement.claims() if key.startswith("file")]) == 1
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(pool.run("m", request()))
         assert deployment.replicas[0].worker._threads == 2
@@ -397,7 +397,7 @@ async def test_servers_of_one_home_share_the_budget(pools, tiny, other):
     first, second = pools(room=1), pools(room=1, instance="second")
     await put(first, "m", tiny)
     assert second.names == {} and budget.usage(second.instance.others_claims()) == budget.usage(
-        first.fleet.room.claims()
+        first.fleet.placement.claims()
     )
     with pytest.raises(NoRoom, match="other servers"):
         await put(second, "m", other)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import PAGE, Chunk
+from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
 from roundhouse.runtime.cpu import isa, kernel_cache
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.quantize import to_int4
@@ -114,13 +114,13 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, windowed, adapt
     alone = [logits_of(runner, tokens, 1, each) for tokens, each in zip(sequences, adapters, strict=True)]
     for _ in range(8):
         free = rng.sample(range(60), 60)  # with earlier rounds' leftovers in them
-        pages, done = [free[8 * index : 8 * index + 8] for index in range(6)], [0] * 6
+        blocks, done = [free[8 * index : 8 * index + 8] for index in range(6)], [0] * 6
         while unfinished := [index for index in range(6) if done[index] < len(sequences[index])]:
             threads[0], batch = rng.choice([1, 2, 3, 5]), []
             for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
                 part = sequences[index][done[index] : done[index] + rng.choice([1, 1, 2, 7, 16, 33, 50])]
                 batch.append(
-                    (index, Chunk(part, done[index], pages[index], rng.randint(0, len(part)), adapters[index]))
+                    (index, Chunk(part, done[index], blocks[index], rng.randint(0, len(part)), adapters[index]))
                 )
                 done[index] += len(part)
             expected = np.vstack([alone[index][chunk.end - chunk.logits : chunk.end] for index, chunk in batch])
@@ -189,8 +189,8 @@ assert not {"torch", "numba"} & set(sys.modules)
 def test_kv_memory_is_taken_only_as_it_is_used(tiny, cache):
     before = psutil.Process().memory_info().rss
     runner = open_runner(tiny, cache, kv_cache=2**32)
-    logits_of(runner, some_tokens(20 * PAGE))
-    assert runner.layout.pages > 300_000
+    logits_of(runner, some_tokens(20 * BLOCK_SIZE))
+    assert runner.plan.blocks > 300_000
     assert psutil.Process().memory_info().rss - before < 2**32 / 20
 
 

@@ -60,14 +60,14 @@ def error(logits, expected):
         ("llama", SMALL, f"{DEVICE} fp32 *1 -> cpu fp32 *1 -> {DEVICE} fp32", 2e-5),
     ],
 )
-def test_prompts_and_padded_steps_on_scattered_pages(kind, settings, strategy, tolerance, tmp_path, cache):
+def test_prompts_and_padded_steps_on_scattered_blocks(kind, settings, strategy, tolerance, tmp_path, cache):
     model, runner = reference(make_model(tmp_path, kind, **settings)), fast(tmp_path, cache, strategy)
-    long, short, pages = some_tokens(41, 1), some_tokens(19, 2), [9, 2, 7]
-    short[:16] = long[:16]  # whose page is shared in the step that fills it
+    long, short, blocks = some_tokens(41, 1), some_tokens(19, 2), [9, 2, 7]
+    short[:16] = long[:16]  # whose block is shared in the step that fills it
     steps = [
-        [Chunk(long[:36], 0, pages, 2), Chunk(short[16:18], 16, [9, 0], 0)],
-        [Chunk(short[18:], 18, [9, 0], 1), Chunk(long[36:40], 36, pages, 3)],
-        [Chunk(long[40:], 40, pages, 1)],
+        [Chunk(long[:36], 0, blocks, 2), Chunk(short[16:18], 16, [9, 0], 0)],
+        [Chunk(short[18:], 18, [9, 0], 1), Chunk(long[36:40], 36, blocks, 3)],
+        [Chunk(long[40:], 40, blocks, 1)],
     ]
     rows = reference_logits(model, long)
     expected = np.vstack([rows[34:36], reference_logits(model, short)[-1:], rows[37:]])
@@ -117,13 +117,13 @@ def test_the_device_draws_the_samplers_tokens():
 
 
 def test_requests_get_the_same_answers_from_the_devices_draws(tiny, cache):
-    from tests.generation.test_spec_decode import drafter
+    from tests.generation.test_spec_decode import proposer
 
     settings = [{"temperature": 0}, {"temperature": 0.3, "top_p": 0.9}, {"temperature": 1, "presence_penalty": -2}]
     requests = [Generate(prompts=["ab" * 9], max_tokens=40, sampling=Sampling(**each, seed=1)) for each in settings]
     host, device = (
         Bench(tiny, cache, each, f"{DEVICE} fp32", options={"custom_cuda": False})
-        for each in (None, drafter(tiny, cache))
+        for each in (None, proposer(tiny, cache))
     )
     host.runner.samples, device.runner.samples = False, True
     streams = [[bench.add(request)[1] for request in requests] for bench in (host, device)]

@@ -20,7 +20,7 @@ STRATEGIES = {
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_mixed_batch_on_scattered_pages(strategy, tiny, cache):
+def test_a_mixed_batch_on_scattered_blocks(strategy, tiny, cache):
     runner, model = open_runner(tiny, cache, strategy), reference(tiny)
     long, short = some_tokens(70, 1), some_tokens(20, 2)
     assert len(runner.forward([Chunk(long[:40], 0, [9, 2, 7], 0), Chunk(short[:19], 0, [4, 0], 0)])) == 0
@@ -30,7 +30,7 @@ def test_a_mixed_batch_on_scattered_pages(strategy, tiny, cache):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_page_can_be_shared_in_the_step_that_fills_it(strategy, tiny, cache):
+def test_a_block_can_be_shared_in_the_step_that_fills_it(strategy, tiny, cache):
     runner, tokens = open_runner(tiny, cache, strategy), some_tokens(40)
     expected = logits_of(runner, tokens)[-1]
     logits = runner.forward([Chunk(tokens[:32], 0, [5, 6], 0), Chunk(tokens[32:], 32, [5, 6, 7], 1)])[0]

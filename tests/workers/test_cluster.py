@@ -54,7 +54,7 @@ class TestWhatLocalWorkersPass:
                 connection.disconnect()
 
     @pytest.fixture
-    async def berth(self, joined):
+    async def reservation(self, joined):
         return (await joined[0].place(joined[0].nodes, 1, 0))[0]
 
     @pytest.fixture

@@ -32,15 +32,17 @@ def install_scripted(folder):
 
 
 @pytest.fixture
-def berth(tmp_path, monkeypatch):
+def reservation(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", install_scripted(tmp_path))
     return Here(Home(tmp_path))
 
 
 @pytest.fixture
-async def worker(tmp_path, berth, request):
+async def worker(tmp_path, reservation, request):
     patience = getattr(request, "param", 60)
-    worker = await Worker.plan(ModelSpec("scripted", {}), Home(tmp_path), {}, other_model, patience, berth=berth)
+    worker = await Worker.plan(
+        ModelSpec("scripted", {}), Home(tmp_path), {}, other_model, patience, reservation=reservation
+    )
     reports = []
     await worker.load(reports.append)
     assert reports == [Progress("Warming", 1, 1)]
@@ -95,6 +97,6 @@ async def test_a_hung_worker_is_ended(worker, how):
         await ask(worker, "stick")
 
 
-async def test_an_unknown_engine_is_named(tmp_path, berth):
+async def test_an_unknown_engine_is_named(tmp_path, reservation):
     with pytest.raises(ModelError, match=r"'absent'.*text"):
-        await Worker.plan(ModelSpec("absent", {}), Home(tmp_path), {}, berth=berth)
+        await Worker.plan(ModelSpec("absent", {}), Home(tmp_path), {}, reservation=reservation)

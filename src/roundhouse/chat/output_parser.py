@@ -9,7 +9,7 @@ from roundhouse.chat.tool_formats import THINK, UNTHINK, CallFormat
 
 
 @dataclass
-class Parts:
+class ParsedOutput:
     text: str = ""
     reasoning: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)  # each one's name, and its arguments as JSON
@@ -22,7 +22,7 @@ def _not_json(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_not_json)
 
 
-class Splitter:
+class OutputParser:
     """A call is given only once it is whole and valid. Markup that turns out to be no call is given as text."""
 
     def __init__(self, form: CallFormat | None, names: Collection[str], *, thinking: bool, may_think: bool) -> None:
@@ -30,13 +30,13 @@ class Splitter:
         self._state = self._thinking if thinking else self._maybe_thinking if may_think else self._starting
         self._held, self._marker, self._trims = "", "", thinking
 
-    def feed(self, text: str) -> Parts:
-        self._held, self._out = self._held + text, Parts()
+    def feed(self, text: str) -> ParsedOutput:
+        self._held, self._out = self._held + text, ParsedOutput()
         while self._state():
             pass
         return self._out
 
-    def end(self, text: str, *, cut: bool) -> Parts:
+    def end(self, text: str, *, cut: bool) -> ParsedOutput:
         """What had begun as markup when the answer was `cut` short is left out."""
         out, held, state = self.feed(text), self._held, self._state
         if state == self._thinking:

@@ -26,7 +26,7 @@ _PLAIN = (
 )
 
 
-class ChatFormat:
+class ChatTemplate:
     """Only the template can write a special token. A message that spells one cannot end its turn or forge another."""
 
     def __init__(

@@ -52,14 +52,14 @@ if torch.backends.mps.is_available():
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     name: str
     found: bool
     detail: str
     advice: str | None = None
 
 
-def examine() -> dict[str, list[Finding]]:
+def examine() -> dict[str, list[Check]]:
     return {
         "Machine": [_system(), _processor(), _memory(), *_gpus(), _home()],
         "Engines": list(_engines()),
@@ -67,67 +67,65 @@ def examine() -> dict[str, list[Finding]]:
     }
 
 
-def _system() -> Finding:
+def _system() -> Check:
     python = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    return Finding("Roundhouse", True, f"{roundhouse.__version__} on {python}")
+    return Check("Roundhouse", True, f"{roundhouse.__version__} on {python}")
 
 
-def _processor() -> Finding:
+def _processor() -> Check:
     try:
         chosen = isa.choose()
     except RoundhouseError as error:
-        return Finding("Processor", False, error.message)
+        return Check("Processor", False, error.message)
     cores = f"{machine.cores()} core{'s' * (machine.cores() > 1)}"
     if not chosen.features:
-        return Finding(
-            "Processor", False, f"{cores}, with the portable kernels", "AVX2 or Arm's dot product is faster."
-        )
-    return Finding("Processor", True, f"{cores}, with the {chosen.name} kernels ({' '.join(chosen.features)})")
+        return Check("Processor", False, f"{cores}, with the portable kernels", "AVX2 or Arm's dot product is faster.")
+    return Check("Processor", True, f"{cores}, with the {chosen.name} kernels ({' '.join(chosen.features)})")
 
 
-def _memory() -> Finding:
+def _memory() -> Check:
     total = machine.memory()
-    return Finding(
+    return Check(
         "Memory", True, f"{show_size(total)}; the default budget is {show_size(machine.default_budget(total))}"
     )
 
 
-def _gpus() -> list[Finding]:
+def _gpus() -> list[Check]:
     if not machine.gpu_is_likely():
-        return [Finding("GPU", False, "none was found, so models run on the processor")]
+        return [Check("GPU", False, "none was found, so models run on the processor")]
     if extras.missing("torch"):
-        return [Finding("GPU", False, "using it needs PyTorch", extras.command("torch"))]
+        return [Check("GPU", False, "using it needs PyTorch", extras.command("torch"))]
     try:  # apart, since a broken driver can crash or hang
         probe = subprocess.run([sys.executable, "-P", "-c", _GPUS], capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
-        return [Finding("GPU", False, "its driver did not answer in two minutes")]
+        return [Check("GPU", False, "its driver did not answer in two minutes")]
     why = probe.stderr.strip().rpartition("\n")[2] if probe.returncode else "PyTorch finds none"
     advice = "Install a build of PyTorch that suits the driver: https://pytorch.org/get-started"
-    return [Finding("GPU", True, each) for each in probe.stdout.splitlines()] or [Finding("GPU", False, why, advice)]
+    return [Check("GPU", True, each) for each in probe.stdout.splitlines()] or [Check("GPU", False, why, advice)]
 
 
-def _home() -> Finding:
+def _home() -> Check:
     path = Home.find().path
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        return Finding("Home", False, f"{path} cannot be written", "Set ROUNDHOUSE_HOME to another folder.")
-    return Finding("Home", True, f"{path}, with {show_size(shutil.disk_usage(nearest).free)} free")
+        return Check("Home", False, f"{path} cannot be written", "Set ROUNDHOUSE_HOME to another folder.")
+    return Check("Home", True, f"{path}, with {show_size(shutil.disk_usage(nearest).free)} free")
 
 
-def _engines() -> Iterator[Finding]:
+def _engines() -> Iterator[Check]:
     for each in sorted(entry_points(group="roundhouse.engines"), key=lambda each: each.name):
         if each.name == "gguf":
             try:
-                yield Finding(each.name, True, f"with {find_program()}")
+                yield Check(each.name, True, f"with {find_program()}")
             except RoundhouseError as error:
-                yield Finding(each.name, False, "needs llama-server", error.message.partition(". ")[2])
+                yield Check(each.name, False, "needs llama-server", error.message.partition(". ")[2])
         else:
             purpose, extra = _ENGINES.get(each.name, (f"from {each.module}", None))
             lacking = bool(extra and extras.missing(extra))
-            yield Finding(each.name, not lacking, f"{purpose}: needs the extra '{extra}'" if lacking else purpose)
+            yield Check(each.name, not lacking, f"{purpose}: needs the extra '{extra}'" if lacking else purpose)
 
 
-def _extra(name: str, purpose: str) -> Finding:
+def _extra(name: str, purpose: str) -> Check:
     if lacking := extras.missing(name):
-        return Finding(name, False, f"{purpose}: needs {', '.join(lacking)}", extras.command(name))
-    return Finding(name, True, purpose)
+        return Check(name, False, f"{purpose}: needs {', '.join(lacking)}", extras.command(name))
+    return Check(name, True, purpose)

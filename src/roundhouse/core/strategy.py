@@ -17,7 +17,7 @@ class Segment:
     dtype: str
     quantization: str | None = None
     count: int | None = None
-    streamed: bool = False  # as written, the slots beyond `count` are; as placed, all: they wait in RAM for each step
+    streamed: bool = False  # as written, the layers beyond `count` are; as placed, all: they wait in RAM for each step
 
     @property
     def name(self) -> str:
@@ -65,13 +65,13 @@ def parse(strategy: str) -> list[Segment]:
     return segments
 
 
-def place(segments: list[Segment], slots: int) -> list[tuple[Segment, range]]:
-    """Deal a model's slots (its layers, then its head) to segments.
+def place(segments: list[Segment], layers: int) -> list[tuple[Segment, range]]:
+    """Deal a model's layers, of which its head counts as the last, to segments.
 
     A counted segment takes its count, the others share the rest, and the last takes whatever is left. One with
     a `+` takes all of the rest instead, to stream it.
     """
-    spare = max(0, slots - sum(segment.count or 0 for segment in segments))
+    spare = max(0, layers - sum(segment.count or 0 for segment in segments))
     if any(segment.streamed for segment in segments):
         counted = [replace(each, count=each.count or 0, streamed=False) for each in segments]
         at = [each.streamed for each in segments].index(True)
@@ -87,7 +87,7 @@ def place(segments: list[Segment], slots: int) -> list[tuple[Segment, range]]:
         if count is None:
             count = spare // sharing
             spare, sharing = spare - count, sharing - 1
-        stop = slots if index == len(segments) - 1 else min(slots, start + count)
+        stop = layers if index == len(segments) - 1 else min(layers, start + count)
         if stop > start:
             placed.append((segment, range(start, stop)))
         start = stop

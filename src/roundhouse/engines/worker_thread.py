@@ -11,9 +11,9 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-class Lane:
+class WorkerThread:
     def __init__(self, working: Callable[[], AbstractContextManager[None]]) -> None:
-        self._thread, self._working = ThreadPoolExecutor(1, "lane"), working
+        self._thread, self._working = ThreadPoolExecutor(1, "engine"), working
 
     async def run(self, work: Callable[[], T]) -> T:
         """Cancelled before its turn, the work never starts."""

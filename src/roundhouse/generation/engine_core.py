@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.generation.memory_plan import MAX_RUNNING
-from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, Generation
 from roundhouse.generation.scheduling.scheduler import Scheduler
-from roundhouse.generation.scheduling.state_cache import SlotScheduler
-from roundhouse.generation.spec_decode.proposer import Drafter
+from roundhouse.generation.scheduling.state_cache import StateScheduler
+from roundhouse.generation.spec_decode.proposer import Proposer
 from roundhouse.runtime.batch import Chunk
 from roundhouse.runtime.stage import Logits
 
 
-class Stepper:
-    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
-        self._runner, self._drafter, self._draft_model = runner, drafter, drafter.model if drafter else None
+class EngineCore:
+    def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
+        self._runner, self._proposer, self._draft_model = runner, proposer, proposer.model if proposer else None
         self.scheduler = self._new_scheduler()
         self.open: dict[Generation, None] = {}
 
@@ -31,7 +31,7 @@ class Stepper:
             if work := self.scheduler.schedule():
                 self._run(work)
         except Exception as error:
-            # Pages were booked as filled that may not be, so the prefix cache goes too.
+            # BlockPool were booked as filled that may not be, so the prefix cache goes too.
             for generation in self.open:
                 generation.emit(error)
             self.open, self.scheduler = {}, self._new_scheduler()
@@ -41,8 +41,8 @@ class Stepper:
     def _run(self, work: list[tuple[Choice, Chunk]]) -> None:
         drafted, chunks = self._add_drafts(work), [chunk for _, chunk in work]
         began, results = time.perf_counter(), iter(self._forward(work))
-        if self._drafter:
-            self._drafter.costs.observe(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
+        if self._proposer:
+            self._proposer.costs.observe(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
         for choice, chunk in work:
             rows = [next(results) for _ in range(chunk.logits)]
             if choice.generation not in self.open:
@@ -63,13 +63,13 @@ class Stepper:
 
     def _add_drafts(self, work: list[tuple[Choice, Chunk]]) -> dict[Choice, int]:
         """Only to steps without a prompt in them, and never for bulk work, which must keep its steps short."""
-        if not self._drafter or any(len(chunk.tokens) > 1 for _, chunk in work):
+        if not self._proposer or any(len(chunk.tokens) > 1 for _, chunk in work):
             return {}
         ready = {
             each: chunk for each, chunk in work if chunk.end == len(each.tokens) and each.left > 1 and not each.bulk
         }
         counts = {}
-        for choice, draft in self._drafter.propose(list(ready), len(work), self._runner.layout.prefill).items():
+        for choice, draft in self._proposer.propose(list(ready), len(work), self._runner.plan.prefill).items():
             counts[choice] = self.scheduler.reserve(choice, len(draft))
             ready[choice].tokens = [*ready[choice].tokens, *draft[: counts[choice]]]
             ready[choice].logits += counts[choice]
@@ -83,9 +83,9 @@ class Stepper:
             if drafted and (choice.finished or accepted == drafted or choice.tokens[-1] != guesses[accepted]):
                 break
             accepted += bool(drafted)
-        if drafted and self._drafter:
+        if drafted and self._proposer:
             self.scheduler.confirm(choice, accepted)
-            self._drafter.score(drafted, accepted)
+            self._proposer.score(drafted, accepted)
             choice.drafted, choice.accepted = choice.drafted + drafted, choice.accepted + accepted
 
     def _sweep(self) -> None:
@@ -114,7 +114,7 @@ class Stepper:
         return generation
 
     def _new_scheduler(self) -> Scheduler[Choice]:
-        layout = self._runner.layout
-        if layout.recurrent:
-            return SlotScheduler(layout.pages, layout.prefill, MAX_RUNNING)
-        return Scheduler(layout.pages, layout.prefill, MAX_RUNNING, layout.model.short)
+        plan = self._runner.plan
+        if plan.recurrent:
+            return StateScheduler(plan.blocks, plan.prefill, MAX_RUNNING)
+        return Scheduler(plan.blocks, plan.prefill, MAX_RUNNING, plan.model.short)

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from roundhouse.chat.rwkv_tokenizer import WorldTokenizer
-from roundhouse.chat.template import ChatFormat
+from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.errors import ModelError
 from roundhouse.generation.inputs.generation_config import Defaults
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.models import rwkv_names
 from roundhouse.models.gemma import Gemma
 from roundhouse.models.registry import read_architecture
@@ -30,7 +30,7 @@ _TEMPLATE = (
 )
 
 
-def open_model(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Architecture, Checkpoint]:
+def load_architecture(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Architecture, Checkpoint]:
     config = Config.load(paths, "config.json")
     if "config.json" in paths and not str(config.get("model_type")).startswith("rwkv"):
         checkpoint = Checkpoint(paths, digests, Gemma.plain_name if config.get("model_type") == "gemma3" else str)
@@ -39,15 +39,18 @@ def open_model(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[A
     return Rwkv(config, checkpoint), checkpoint
 
 
-def open_intake(paths: Mapping[str, Path], model: Architecture) -> Intake:
+def load_input_processor(paths: Mapping[str, Path], model: Architecture) -> InputProcessor:
     if not isinstance(model, Rwkv):
-        return Intake(paths, Tokenizer(paths))
-    tokenizer, names = _tokenizer(paths, model.embedding.tokens), rwkv_names.speakers(model.embedding.tokens)
-    intake = Intake(paths, tokenizer, defaults := Defaults(paths))
+        return InputProcessor(paths, Tokenizer(paths))
+    tokenizer, names = (
+        _tokenizer(paths, model.embedding.num_embeddings),
+        rwkv_names.speakers(model.embedding.num_embeddings),
+    )
+    processor = InputProcessor(paths, tokenizer, defaults := Defaults(paths))
     defaults.end_tokens = [0, *defaults.end_tokens]
-    intake.chat = ChatFormat(paths, tokenizer, usual=f"{{% set NAMES = {names} %}}{_TEMPLATE}")
-    intake.turn_starts = [f"\n\n{name}:" for name in names.values()]
-    return intake
+    processor.chat = ChatTemplate(paths, tokenizer, usual=f"{{% set NAMES = {names} %}}{_TEMPLATE}")
+    processor.turn_starts = [f"\n\n{name}:" for name in names.values()]
+    return processor
 
 
 def _tokenizer(paths: Mapping[str, Path], vocabulary: int) -> Tokenizer:

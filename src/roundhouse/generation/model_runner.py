@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.generation.memory_plan import Layout
+from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.models.rwkv import Rwkv
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
 from roundhouse.runtime.devices import gpu_memory_used
@@ -21,12 +21,12 @@ from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.lora import Lora, read_lora
 
 
-class Runner:
-    def __init__(self, layout: Layout, host: Host) -> None:
-        self.layout = layout
-        self._stages = [_build(plan, host) for plan in layout.plans]
+class ModelRunner:
+    def __init__(self, plan: MemoryPlan, host: Host) -> None:
+        self.plan = plan
+        self._stages = [_build(each, host) for each in plan.stages]
         self.backend = " -> ".join(stage.backend for stage in self._stages)
-        self.samples = layout.plans[-1].triton or layout.plans[-1].resource != "ram"  # logits are slow to fetch
+        self.samples = plan.stages[-1].triton or plan.stages[-1].resource != "ram"  # logits are slow to fetch
 
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """The wanted logits of each chunk in turn, valid until the next call."""
@@ -37,14 +37,14 @@ class Runner:
         return cast(Sampling, self._stages[-1]).sample(*self._up_to_last(chunks), draws)
 
     def _up_to_last(self, chunks: Sequence[Chunk]) -> tuple[Batch, NDArray[np.float32] | None]:
-        batch, hidden = Batch(chunks, paged=not self.layout.recurrent), None
+        batch, hidden = Batch(chunks, paged=not self.plan.recurrent), None
         for stage in self._stages[:-1]:
             hidden = stage.forward(batch, hidden)
         return batch, hidden
 
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
-        plans, model = self.layout.plans, self.layout.model
+        plans, model = self.plan.stages, self.plan.model
         tensors = Checkpoint(paths, digests, model.plain_name)
         tuned = model.tuned(tensors) if isinstance(model, Rwkv) else {}
         lora: Lora = {}
@@ -61,12 +61,12 @@ class Runner:
 
     def summary(self, slot: int) -> NDArray[np.float32]:
         """An RWKV state as a vector."""
-        assert isinstance(self.layout.model, Rwkv)
-        name, arranged = self.layout.model.summary()
+        assert isinstance(self.plan.model, Rwkv)
+        name, arranged = self.plan.model.summary()
         return next(arranged(state) for stage in self._stages if (state := stage.state(slot, name)) is not None)
 
     def gpu_memory(self) -> dict[str, int]:
-        return {gpu: gpu_memory_used(gpu) for gpu in self.layout.gpus}
+        return {gpu: gpu_memory_used(gpu) for gpu in self.plan.gpus}
 
 
 def _build(plan: StagePlan, host: Host) -> Stage:

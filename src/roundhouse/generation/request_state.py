@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Callable
 
-from roundhouse.chat.output_parser import Parts
+from roundhouse.chat.output_parser import ParsedOutput
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, ToolCall, Usage
-from roundhouse.generation.inputs.input_processor import Order, Prompt
-from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.inputs.input_processor import ProcessedRequest, Prompt
+from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.outputs.stops import Pattern
 from roundhouse.generation.sampling.sampler import Sampler, score
 from roundhouse.generation.scheduling.scheduler import Sequence
@@ -15,18 +15,26 @@ from roundhouse.runtime.stage import Draw, Logits
 
 
 class Generation:
-    def __init__(self, order: Order, tokenizer: Tokenizer, arrived: float, emit: Callable[[Event | Exception], None]):
-        self.order, self.tokenizer, self.emit = order, tokenizer, emit
-        max_time, n = order.request.stops.max_time, order.request.n
+    def __init__(
+        self,
+        processed: ProcessedRequest,
+        tokenizer: Tokenizer,
+        arrived: float,
+        emit: Callable[[Event | Exception], None],
+    ):
+        self.processed, self.tokenizer, self.emit = processed, tokenizer, emit
+        max_time, n = processed.request.stops.max_time, processed.request.n
         self.deadline = None if max_time is None else arrived + max_time
         self.cancelled = False
-        self.ending: Callable[[Choice], None] = lambda _: None  # called while the choice still holds its pages
-        self.choices = [Choice(self, order.prompts[index // n], index) for index in range(order.request.choices)]
+        self.ending: Callable[[Choice], None] = lambda _: None  # called while the choice still holds its blocks
+        self.choices = [
+            Choice(self, processed.prompts[index // n], index) for index in range(processed.request.choices)
+        ]
         self.unfinished = len(self.choices)
 
     def usage(self) -> Usage:
         """Each prompt counts once, however many choices share it."""
-        prompts, firsts = self.order.prompts, self.choices[:: self.order.request.n]
+        prompts, firsts = self.processed.prompts, self.choices[:: self.processed.request.n]
         return Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
             completion_tokens=sum(choice.generated for choice in self.choices),
@@ -40,21 +48,24 @@ class Generation:
 
 class Choice(Sequence):
     def __init__(self, generation: Generation, prompt: Prompt, index: int) -> None:
-        order, request = generation.order, generation.order.request
+        processed, request = generation.processed, generation.processed.request
         first_scored = request.score_from if request.echo and request.top_logprobs is not None else None
         super().__init__(
             list(prompt.tokens),
             score_from=first_scored,
             bulk=request.bulk,
-            adapter=order.adapter,
+            adapter=processed.adapter,
             salt=repr((request.cache_owner, request.cache_salt)),
         )
         self.generation, self.finished = generation, False
         self._prompt, self._index, self._top = prompt, index, request.top_logprobs
-        self._sampler = Sampler(order.sampling, prompt.tokens if order.continues else (), index % request.n)
-        strip_space = order.strips_space
-        self._transcript = Transcript(order.text_stops, order.token_stops, strip_space)
-        self._splitter, self._grammar = order.splitter and order.splitter(), order.grammar and order.grammar.copy()
+        self._sampler = Sampler(processed.sampling, prompt.tokens if processed.continues else (), index % request.n)
+        strip_space = processed.strips_space
+        self._detokenizer = Detokenizer(processed.text_stops, processed.token_stops, strip_space)
+        self._parser, self._grammar = (
+            processed.parser and processed.parser(),
+            processed.grammar and processed.grammar.copy(),
+        )
         self._calls = self.reasoned = self.drafted = self.accepted = 0
         self._echoed = not request.echo
         first = prompt.tokens[0]
@@ -87,29 +98,29 @@ class Choice(Sequence):
         if self._prompt.max_tokens == 0:
             self.finish("length")
             return
-        order, tokenizer = self.generation.order, self.generation.tokenizer
+        processed, tokenizer = self.generation.processed, self.generation.tokenizer
         token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
         self.tokens.append(token)
-        if token in order.end_tokens:
+        if token in processed.end_tokens:
             self.finish("end")
             return
         logprob = None if self._top is None else self._logprob(logits, token)
-        piece = tokenizer.piece(token) if token in order.shown else tokenizer.visible_piece(token)
-        if stop := self._transcript.push(token, piece, logprob):
+        piece = tokenizer.piece(token) if token in processed.shown else tokenizer.visible_piece(token)
+        if stop := self._detokenizer.push(token, piece, logprob):
             self.finish("stop", stop)
         elif self._grammar and self._grammar.take(token):
             self.finish("end")
         elif self.generated == self._prompt.max_tokens:
             self.finish("length")
         else:
-            self._send(*self._transcript.take())
-            if self._calls and not order.request.tools.parallel:
+            self._send(*self._detokenizer.take())
+            if self._calls and not processed.request.tools.parallel:
                 self.finish("end")
 
     def finish(self, reason: FinishReason, pattern: Pattern | None = None) -> None:
         self._echo()
         cut = reason in ("length", "deadline")
-        self._send(*self._transcript.take(final=True), cut)
+        self._send(*self._detokenizer.take(final=True), cut)
         reason = "tools" if self._calls and not cut else reason
         self.generation.ending(self)
         self.finished = True
@@ -123,14 +134,14 @@ class Choice(Sequence):
 
     def _send(self, text: str, logprobs: list[Logprob], cut: bool | None = None) -> None:
         """`cut` is given with the last of the text."""
-        parts = Parts(text)
-        if self._splitter:
-            parts = self._splitter.feed(text) if cut is None else self._splitter.end(text, cut=cut)
-        if parts.text or parts.reasoning or logprobs:
-            self.reasoned = self.generated if parts.reasoning else self.reasoned
-            self.generation.emit(Delta(self._index, parts.text, logprobs, parts.reasoning))
-        for name, arguments in parts.calls:
-            if self.generation.order.request.tools.parallel or not self._calls:
+        parsed = ParsedOutput(text)
+        if self._parser:
+            parsed = self._parser.feed(text) if cut is None else self._parser.end(text, cut=cut)
+        if parsed.text or parsed.reasoning or logprobs:
+            self.reasoned = self.generated if parsed.reasoning else self.reasoned
+            self.generation.emit(Delta(self._index, parsed.text, logprobs, parsed.reasoning))
+        for name, arguments in parsed.calls:
+            if self.generation.processed.request.tools.parallel or not self._calls:
                 self.generation.emit(ToolCall(self._index, self._calls, secrets.token_hex(8), name, arguments))
                 self._calls += 1
 

@@ -1,11 +1,11 @@
-"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT, as operations on a tape."""
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT, as operations on a graph."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundhouse.runtime.cpu.graph import Matrix, Tape
+from roundhouse.runtime.cpu.graph import Graph, Matrix
 from roundhouse.runtime.ops import Attention
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.formats import LANES
@@ -67,7 +67,7 @@ class Bert:
         types = config.count("type_vocab_size", 2)
         self.types = None if distilled else Embedding("embeddings.token_type_embeddings", types, width)
         self.first_position = config.count("pad_token_id", 1, least=0) + 1 if self.kind in _ROBERTAS else 0
-        # No key outlives its layer, so all layers can use the first one's pages.
+        # No key outlives its layer, so all layers can use the first one's blocks.
         self.attention = Attention(0, heads, heads, width // heads, None)
         self._norm = LayerNorm("embeddings.LayerNorm", width, epsilon)
 
@@ -92,12 +92,12 @@ class Bert:
         tables = [table for table in (self.words, self.positions, self.types) if table]
         return [*tables, self._norm, *(weight for layer in self._layers for weight in vars(layer).values())]
 
-    def forward(self, tape: Tape, x: Matrix) -> Matrix:
-        x = tape.layer_norm(x, self._norm)
+    def forward(self, graph: Graph, x: Matrix) -> Matrix:
+        x = graph.layer_norm(x, self._norm)
         for layer in self._layers:
-            query, key, value = tape.linear(x, layer.qkv)
-            [attended] = tape.linear(tape.attend(query, key, value, self.attention), layer.out)
-            x = tape.layer_norm(attended, layer.attention_norm, x)
-            [inner] = tape.linear(x, layer.up)
-            x = tape.layer_norm(tape.linear(tape.gelu(inner), layer.down)[0], layer.norm, x)
+            query, key, value = graph.linear(x, layer.qkv)
+            [attended] = graph.linear(graph.attend(query, key, value, self.attention), layer.out)
+            x = graph.layer_norm(attended, layer.attention_norm, x)
+            [inner] = graph.linear(x, layer.up)
+            x = graph.layer_norm(graph.linear(graph.gelu(inner), layer.down)[0], layer.norm, x)
         return x

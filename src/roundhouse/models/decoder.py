@@ -31,38 +31,40 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 
 
 class Sizes:
-    def __init__(self, config: Config, head_width: int | None = None, epsilon: float = 1e-6) -> None:
+    def __init__(self, config: Config, head_dim: int | None = None, epsilon: float = 1e-6) -> None:
         for key, values in _IMPLEMENTED.items():
             config.only(key, *values)
-        self.width, self.inner, self.vocabulary = map(config.count, ("hidden_size", "intermediate_size", "vocab_size"))
+        self.hidden_size, self.intermediate_size, self.vocab_size = map(
+            config.count, ("hidden_size", "intermediate_size", "vocab_size")
+        )
         self.heads = config.count("num_attention_heads")
-        self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_width = config.count("head_dim", head_width or self.width // self.heads)
-        if self.heads % self.kv_heads or self.head_width % 2:
+        self.num_kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", head_dim or self.hidden_size // self.heads)
+        if self.heads % self.num_kv_heads or self.head_dim % 2:
             raise ModelError("config.json: num_key_value_heads must divide num_attention_heads, and head_dim be even.")
         self.epsilon, self.layers = config.number("rms_norm_eps", epsilon), config.count("num_hidden_layers", most=4096)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
-        return Norm(name, width or self.width, self.epsilon)
+        return Norm(name, width or self.hidden_size, self.epsilon)
 
     def head_norms(self, index: int) -> tuple[Norm, Norm]:
-        query, key = (self.norm(f"model.layers.{index}.self_attn.{name}_norm", self.head_width) for name in "qk")
+        query, key = (self.norm(f"model.layers.{index}.self_attn.{name}_norm", self.head_dim) for name in "qk")
         return query, key
 
     def layer(
         self, index: int, rope: Rope | None, window: int | None, biases: Sequence[bool] = (False,) * 3
     ) -> "Layer":
         """As Llama has it. The biases are those of attention's inputs, of its output, and of the MLP."""
-        prefix, width, inner = f"model.layers.{index}", self.width, self.inner
+        prefix, width, inner = f"model.layers.{index}", self.hidden_size, self.intermediate_size
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        qkv = tuple((f"{attention}.{name}_proj", count * self.head_width) for name, count in heads.items())
+        heads = {"q": self.heads, "k": self.num_kv_heads, "v": self.num_kv_heads}
+        qkv = tuple((f"{attention}.{name}_proj", count * self.head_dim) for name, count in heads.items())
         return Layer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            qkv=Linear(width, qkv, biases[0], delicate=True),
+            qkv=Linear(width, qkv, biases[0], keeps_8_bits=True),
             rope=rope,
-            attention=Attention(index, self.heads, self.kv_heads, self.head_width, window),
-            out=Linear(self.heads * self.head_width, ((f"{attention}.o_proj", width),), biases[1]),
+            attention=Attention(index, self.heads, self.num_kv_heads, self.head_dim, window),
+            out=Linear(self.heads * self.head_dim, ((f"{attention}.o_proj", width),), biases[1]),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
             gate_up=Linear(width, ((f"{mlp}.gate_proj", inner), (f"{mlp}.up_proj", inner)), biases[2]),
             down=Linear(inner, ((f"{mlp}.down_proj", width),), biases[2]),
@@ -96,7 +98,7 @@ class Layer:
             [y] = ops.linear(y, linear)
             return ops.add(x, ops.norm(y, self.result_norms[which]) if self.result_norms else y)
 
-        cached = self.attention.kv_heads * self.attention.head_width
+        cached = self.attention.num_kv_heads * self.attention.head_dim
         query, key, value = project(ops.norm(x, self.attention_norm), self.qkv, self.out.inputs, cached, cached)
         if self.head_norms:
             query, key = ops.norm(query, self.head_norms[0]), ops.norm(key, self.head_norms[1])
@@ -119,11 +121,11 @@ class Decoder:
             head = table
         elif tied and f"{table}.weight" not in checkpoint:
             table = head
-        self.embedding = Embedding(table, sizes.vocabulary, sizes.width, scale)
+        self.embedding = Embedding(table, sizes.vocab_size, sizes.hidden_size, scale)
         self.context, self.short, self.ropes = rope.context, rope.short, {each.rope for each in layers if each.rope}
         self.slots, self.carried, self.initial = len(layers) + 1, 1, dict[str, Any]()
         self._layers, self._norm = layers, sizes.norm("model.norm")
-        self._head = Linear(sizes.width, ((head, sizes.vocabulary),), delicate=True)
+        self._head = Linear(sizes.hidden_size, ((head, sizes.vocab_size),), keeps_8_bits=True)
 
     @staticmethod
     def plain_name(name: str) -> str:

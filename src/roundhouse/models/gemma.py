@@ -32,8 +32,8 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = Config(config.name, {**_USUAL, **text.values, "hidden_act": None})  # which Gemma does not read
     checkpoint.forget([name for name in checkpoint if re.match(r"(model\.)?(vision_tower|multi_modal_proj)", name)])
     config.only("hidden_activation", "gelu_pytorch_tanh")
-    sizes, bias = Sizes(config, head_width=256), config.flag("attention_bias")
-    local, full = _ropes(config, sizes.head_width)
+    sizes, bias = Sizes(config, head_dim=256), config.flag("attention_bias")
+    local, full = _ropes(config, sizes.head_dim)
     pattern = config.count("sliding_window_pattern", 6)
     usual = [bool((index + 1) % pattern) for index in range(sizes.layers)]
 
@@ -52,7 +52,9 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
         )
 
     layers = [layer(*each) for each in enumerate(sliding_layers(config, usual, config.count("sliding_window", 4096)))]
-    model = Gemma(sizes, layers, full, checkpoint, config.flag("tie_word_embeddings", True), math.sqrt(sizes.width))
+    model = Gemma(
+        sizes, layers, full, checkpoint, config.flag("tie_word_embeddings", True), math.sqrt(sizes.hidden_size)
+    )
     for weight in (each for slot in range(model.slots) for each in model.weights(slot)):
         if isinstance(weight, Norm) and (name := f"{weight.name}.weight") in checkpoint:
             _add_one(checkpoint, name)  # its norms are stored as differences from 1

@@ -16,14 +16,14 @@ class Family:
     context: int
     theta: float = 10_000
     tied: bool = False
-    head_width: int | None = None
+    head_dim: int | None = None
 
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", 2048),
     "mistral": Family("MistralForCausalLM", 131_072),
     "qwen2": Family("Qwen2ForCausalLM", 32_768),
-    "qwen3": Family("Qwen3ForCausalLM", 32_768, head_width=128),
+    "qwen3": Family("Qwen3ForCausalLM", 32_768, head_dim=128),
     "smollm3": Family("SmolLM3ForCausalLM", 32_768, theta=2_000_000, tied=True),
 }
 
@@ -33,9 +33,9 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     family = FAMILIES[kind]
     config.only("architectures", [family.class_name], ["LLaMAForCausalLM"])
     config.only("auto_map", {})
-    sizes = Sizes(config, family.head_width)
+    sizes = Sizes(config, family.head_dim)
     biases = (config.flag("attention_bias") or kind == "qwen2", config.flag("attention_bias"), config.flag("mlp_bias"))
-    rope = read_rope(config, sizes.head_width, config.count("max_position_embeddings", family.context), family.theta)
+    rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings", family.context), family.theta)
     rotated = _rotated_layers(config, sizes.layers)
     layers = [
         sizes.layer(index, rope if rotated[index] else None, window, biases)

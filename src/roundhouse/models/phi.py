@@ -14,7 +14,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     config.only("architectures", ["Phi3ForCausalLM"])
     config.only("layer_types")
     sizes, context = Sizes(config, epsilon=1e-5), config.count("max_position_embeddings", 4096)
-    rope = read_rope(config, sizes.head_width, context, 10_000, phi=True)
+    rope = read_rope(config, sizes.head_dim, context, 10_000, phi=True)
     window = config.count("sliding_window") if config.get("sliding_window") else None
 
     def layer(index: int) -> Layer:

@@ -10,15 +10,15 @@ from roundhouse.runtime.rope import Rope
 from roundhouse.weights.json_config import Config
 
 
-def read_rope(config: Config, head_width: int, context: int, default_theta: float, *, phi: bool = False) -> Rope:
+def read_rope(config: Config, head_dim: int, context: int, default_theta: float, *, phi: bool = False) -> Rope:
     """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only Phi has longrope, or turns a part."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     settings = Config(f"{config.name}: {key}", config.get(key, {}))
     theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
     for each in () if phi else (config, settings):
         each.only("partial_rotary_factor", 1)
-    width = int(head_width * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
-    if width % 2 or not 0 < width <= head_width:
+    width = int(head_dim * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
+    if width % 2 or not 0 < width <= head_dim:
         raise ModelError(f"{config.name}: partial_rotary_factor must leave an even number of a head's values.")
     trained = config.count(
         "original_max_position_embeddings", settings.count("original_max_position_embeddings", context)
@@ -52,7 +52,7 @@ def read_rope(config: Config, head_width: int, context: int, default_theta: floa
             known = "linear, dynamic, llama3, yarn and Phi's longrope"
             raise ModelError(f"{settings.name} has the type {kind!r}; Roundhouse implements {known}.")
     settings.refuse_unread(["finetuned"])
-    return Rope(tuple(frequencies.tolist()), magnitude, context, head_width, short or context, tuple(long.tolist()))
+    return Rope(tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()))
 
 
 def _factors(settings: Config, key: str, count: int) -> list[float]:

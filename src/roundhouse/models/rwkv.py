@@ -38,10 +38,10 @@ class Rwkv:
         count = 1 + max(int(match[1]) for name in checkpoint if (match := re.match(r"blocks\.(\d{1,3})\.", name)))
         epsilon = config.number("layer_norm_epsilon" if "norm_eps" not in config.values else "norm_eps", 1e-5)
         self._layers = [
-            _Layer(checkpoint, self.version, index, self.embedding.width, epsilon) for index in range(count)
+            _Layer(checkpoint, self.version, index, self.embedding.hidden_size, epsilon) for index in range(count)
         ]
-        self._norm = LayerNorm("ln_out", self.embedding.width, epsilon)
-        self._head = Linear(self.embedding.width, (("head", self.embedding.tokens),), delicate=True)
+        self._norm = LayerNorm("ln_out", self.embedding.hidden_size, epsilon)
+        self._head = Linear(self.embedding.hidden_size, (("head", self.embedding.num_embeddings),), keeps_8_bits=True)
         self.slots, self.context, self.carried = count + 1, _CONTEXT, 2 if self.version == 7 else 1
         self.short, self.ropes = self.context, ()
         self.initial = self.tuned(checkpoint)
@@ -61,7 +61,7 @@ class Rwkv:
         for layer in self._layers:
             name, each = f"{layer.prefix}.att.time_state", layer.recurrence
             if name in tensors:
-                if self.version == 4 or tensors.shape(name) != (each.heads, each.head_width, each.head_width):
+                if self.version == 4 or tensors.shape(name) != (each.heads, each.head_dim, each.head_dim):
                     raise ModelError(f"The state is for another model: {name} has the shape {tensors.shape(name)}.")
                 states[each.name] = tensors.read(name).transpose(0, 2, 1).reshape(-1)
                 tensors.forget([name])
@@ -78,7 +78,7 @@ class Rwkv:
     def states(self, slot: int) -> Mapping[str, int]:
         if slot == len(self._layers):
             return {}
-        layer, width = self._layers[slot], self.embedding.width
+        layer, width = self._layers[slot], self.embedding.hidden_size
         return {
             f"{layer.prefix}.att": width,
             layer.recurrence.name: layer.recurrence.size,
@@ -86,12 +86,12 @@ class Rwkv:
         }
 
     def summary(self) -> tuple[str, Callable[[Floats], Floats]]:
-        """The part of the state that RWKV-Runner gives as a text's vector: the rwkv package's `state[-11]`."""
+        """The part of the state that RWKV-ModelRunner gives as a text's vector: the rwkv package's `state[-11]`."""
         if self.version == 4:
             return f"{self._layers[max(-3, -len(self._layers))].prefix}.ffn", lambda state: state
         each = self._layers[max(-4, -len(self._layers))].recurrence
         axes = (0, 2, 1) if self.version == 7 else (0, 1, 2)
-        return each.name, lambda state: state.reshape(each.heads, each.head_width, -1).transpose(axes).reshape(-1)
+        return each.name, lambda state: state.reshape(each.heads, each.head_dim, -1).transpose(axes).reshape(-1)
 
     def forward(self, ops: Ops[T], slot: int, xs: Sequence[T]) -> Sequence[T]:
         if slot < len(self._layers):
@@ -120,9 +120,9 @@ class _Layer:
         inner, heads = self._shape("att.key.weight")[0], 0
         for name in ("receptance", "key", "value", *(["gate"] if version in (5, 6) else [])):
             self._linear(f"att.{name}", width, inner)
-        self._linear("att.output", inner, width, wide=True)
+        self._linear("att.output", inner, width, outgrows_half=True)
         self._linear("ffn.key", width, hidden := self._shape("ffn.key.weight")[0])
-        self._linear("ffn.value", hidden, width, wide=True)
+        self._linear("ffn.value", hidden, width, outgrows_half=True)
         if version < 7:
             self._linear("ffn.receptance", width, width)
         if version < 6:  # these say how much of the token itself to keep, and the later ones how much of the last
@@ -175,8 +175,8 @@ class _Layer:
             raise ModelError(f"The weights lack the tensor {self.prefix}.{name}, which RWKV {self._version} has.")
         return (*self._checkpoint.shape(f"{self.prefix}.{name}"), 0, 0)
 
-    def _linear(self, name: str, inputs: int, outputs: int, wide: bool = False) -> None:
-        self.weights[name] = Linear(inputs, ((f"{self.prefix}.{name}", outputs),), wide=wide)
+    def _linear(self, name: str, inputs: int, outputs: int, outgrows_half: bool = False) -> None:
+        self.weights[name] = Linear(inputs, ((f"{self.prefix}.{name}", outputs),), outgrows_half=outgrows_half)
 
     def _flat(self, name: str, width: int) -> Callable[[], Floats]:
         if math.prod(self._shape(name)[:-2]) != width:
@@ -189,7 +189,7 @@ class _Layer:
     def _vector(self, key: str, width: int, names: Sequence[str], make: Callable[..., Floats] | None = None) -> None:
         parts, join = [self._flat(name, width) for name in names], make or (lambda *each: np.concatenate(each))
         self.weights[key] = vector = Vector(f"{self.prefix}.{key}.made", width * len(names))
-        self._checkpoint.define(vector.name, (vector.width,), lambda: join(*(part() for part in parts)))
+        self._checkpoint.define(vector.name, (vector.size,), lambda: join(*(part() for part in parts)))
 
     def _factors(self, key: str, stem: str, outputs: int, bias: str | None) -> None:
         turned = f"{self.prefix}.{stem}1.weight" in self._checkpoint

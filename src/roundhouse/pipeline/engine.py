@@ -15,10 +15,10 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.values import from_wire, to_wire
-from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.outputs.stops import compile_stops
 from roundhouse.pipeline.context import Values
-from roundhouse.pipeline.execution.executor import Runtime
+from roundhouse.pipeline.execution.executor import Executor
 from roundhouse.pipeline.loading import Code, choose, load
 from roundhouse.pipeline.ops import ModelOp
 from roundhouse.pipeline.question import last_question
@@ -38,15 +38,15 @@ class PipelineEngine:
 
     def load(self) -> Self:
         pipeline = choose(load(self._code), self._options.get("pipeline"))
-        self._runtime = Runtime(pipeline, self._code, self._host)
-        self._runtime.start()
+        self._executor = Executor(pipeline, self._code, self._host)
+        self._executor.start()
         details = pipeline.describe()
         for model, source in details["models"].items():  # the server knows where the originals are
             if source and Path(source).is_relative_to(self._code.folder):
                 details["models"][model] = f"./{Path(source).relative_to(self._code.folder).as_posix()}"
         if not self._options.flag("listen", True):
             details["ports"] = {}
-        backend, tasks = f"{len(self._runtime.stations)} ops", ("call", "generate", "inspect")
+        backend, tasks = f"{len(self._executor.op_queues)} ops", ("call", "generate", "inspect")
         self.info = ModelInfo("pipeline", "cpu", backend, 0, True, "its code chooses", {}, tasks, details)
         return self
 
@@ -56,13 +56,13 @@ class PipelineEngine:
         if isinstance(request, Generate):
             return self._chat(request)
         assert isinstance(request, Call)
-        run = partial(self._runtime.run, bulk=request.bulk, seconds=request.max_time)
+        run = partial(self._executor.run, bulk=request.bulk, seconds=request.max_time)
         if request.dialect:
-            return self._runtime.pipeline.speak(request, run)
+            return self._executor.pipeline.speak(request, run)
         return self._call(run(from_wire({**request.arguments, **request.fixed})))
 
     async def _inspect(self) -> Events:
-        yield Result({op.name: station.status() for op, station in self._runtime.stations.items()})
+        yield Result({op.name: op_queue.status() for op, op_queue in self._executor.op_queues.items()})
 
     async def _call(self, events: AsyncGenerator[Any, None]) -> Events:
         async with aclosing(events):
@@ -71,18 +71,18 @@ class PipelineEngine:
                     try:
                         yield type(event)(to_wire(event.value))
                     except TypeError as error:
-                        raise OpFailed.of(self._runtime.pipeline.last.name, "type_error", str(error)) from None
+                        raise OpFailed.of(self._executor.pipeline.last.name, "type_error", str(error)) from None
                 elif isinstance(event, Trace):
                     yield event
 
     async def _chat(self, request: Generate) -> Events:
         """The request's stops cut the last op's text. Unless that op is a model, each piece counts as a token."""
         values, settings = _chat_values(request)
-        last, stops = self._runtime.pipeline.last, request.stops
+        last, stops = self._executor.pipeline.last, request.stops
         is_model = isinstance(last, ModelOp) and not last.map
-        transcript, pieces = Transcript(compile_stops(stops, {})[0], ()), 0
+        detokenizer, pieces = Detokenizer(compile_stops(stops, {})[0], ()), 0
         finish, usage = Finish(0, "end"), None
-        run = self._runtime.run(values | settings, bulk=request.bulk, seconds=stops.max_time, settings=settings)
+        run = self._executor.run(values | settings, bulk=request.bulk, seconds=stops.max_time, settings=settings)
         try:
             async with aclosing(run) as events:
                 async for event in events:
@@ -98,10 +98,10 @@ class PipelineEngine:
                             finish = Finish(0, "length")  # of an earlier model, whose answer the last op passes on
                         if (pieces := pieces + 1) == 1:
                             yield Accepted()  # only now, so that an earlier op's failure is the answer's status
-                        if stop := transcript.push(0, text.encode(errors="replace")):
+                        if stop := detokenizer.push(0, text.encode(errors="replace")):
                             finish = Finish(0, "stop", stop.stop)
                             break
-                        if text := transcript.take()[0]:
+                        if text := detokenizer.take()[0]:
                             yield Delta(0, text)
                     elif isinstance(event, Result):
                         raise WrongTask(
@@ -113,7 +113,7 @@ class PipelineEngine:
             finish = Finish(0, "deadline")
         if not pieces:
             yield Accepted()
-        if text := transcript.take(final=True)[0]:
+        if text := detokenizer.take(final=True)[0]:
             yield Delta(0, text)
         yield finish
         yield usage or Usage(0, pieces, 0, 0)

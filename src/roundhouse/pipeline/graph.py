@@ -78,7 +78,7 @@ class Pipeline:
     def speak(
         self, request: Call, run: Callable[[Values, int], AsyncGenerator[Any, None]]
     ) -> AsyncGenerator[Event, None]:
-        """Answer in another tool's `dialect`, with `run(values, label)`: see `Runtime.run`."""
+        """Answer in another tool's `dialect`, with `run(values, label)`: see `Executor.run`."""
         raise WrongTask(f"This pipeline does not speak {request.dialect}.")
 
 

@@ -63,8 +63,10 @@ def progress_of(pool: Pool, name: Name) -> Progress | None:
 
 
 def overview(pool: Pool) -> dict[str, Any]:
-    used = budget.usage(pool.fleet.room.claims(), pool.instance.others_claims())
-    nodes = [_node(each, pool.fleet.limits, used) for each in sorted(pool.fleet.room.nodes, key=lambda each: each.name)]
+    used = budget.usage(pool.fleet.placement.claims(), pool.instance.others_claims())
+    nodes = [
+        _node(each, pool.fleet.limits, used) for each in sorted(pool.fleet.placement.nodes, key=lambda each: each.name)
+    ]
     memory: dict[str, Counter[str]] = {}
     for resource, amounts in (item for node in nodes if node["alive"] for item in node["memory"].items()):
         memory.setdefault(resource, Counter()).update(amounts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-PAGE = 16  # tokens in a KV page
+BLOCK_SIZE = 16  # tokens in a KV block
 INITIAL = -1  # as a chunk's `source`: the state in which a sequence begins
 
 
@@ -22,10 +22,10 @@ class Chunk:
 
     tokens: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]  # the sequence's pages, through the last of these tokens
+    blocks: Sequence[int]  # the sequence's blocks, through the last of these tokens
     logits: int  # for how many of the last tokens logits are wanted
     adapter: Adapter | None = None
-    source: int | None = None  # for a recurrent model, whose one "page" is a slot of state: what to copy there first
+    source: int | None = None  # for a recurrent model, whose one "block" is a slot of state: what to copy there first
     long: bool = False  # whether the sequence is longer than the model's `short`
 
     @property
@@ -40,22 +40,24 @@ class Batch:
         self.chunks = chunks
         self.tokens: list[int] = []
         self.positions: list[int] = []
-        self.slots: list[int] = []  # where each row's key and value go: page * PAGE + offset
+        self.slots: list[int] = []  # where each row's key and value go: block * BLOCK_SIZE + offset
         self.picked: list[int] = []
         for chunk in chunks:
             positions = range(chunk.start, chunk.end)
             self.tokens += chunk.tokens
             self.positions += positions
-            self.slots += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions] if paged else ()
+            self.slots += (
+                [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions] if paged else ()
+            )
             self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))
 
     def copy_states(self, states: Any, initial: Mapping[Adapter, Any], usual: Any) -> None:
         """Make the copies that the chunks ask for, in their order. `states` has a back end's row for each slot."""
         for chunk in self.chunks:
             if chunk.source == INITIAL:
-                states[chunk.pages[0]] = initial[chunk.adapter] if chunk.adapter else usual
+                states[chunk.blocks[0]] = initial[chunk.adapter] if chunk.adapter else usual
             elif chunk.source is not None:
-                states[chunk.pages[0]] = states[chunk.source]
+                states[chunk.blocks[0]] = states[chunk.source]
 
     def adapted(self) -> list[tuple[Adapter, range]]:
         """Runs of neighbouring rows that have the same adapter."""

@@ -28,33 +28,33 @@ class Recurrence:
     name: str
     version: int
     heads: int
-    head_width: int
+    head_dim: int
     settings: Vector
 
     @property
     def width(self) -> int:
-        return self.heads * self.head_width
+        return self.heads * self.head_dim
 
     @property
     def size(self) -> int:
         """Of its state."""
-        return self.width * (3 if self.version == 4 else self.head_width)
+        return self.width * (3 if self.version == 4 else self.head_dim)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal, grouped-query attention over the pages of one layer."""
+    """Causal, grouped-query attention over the blocks of one layer."""
 
     layer: int
     heads: int
-    kv_heads: int
-    head_width: int
+    num_kv_heads: int
+    head_dim: int
     window: int | None
     divisor: float | None = None  # whose root divides the scores, if not the head's width
 
     @property
     def scale(self) -> float:
-        return 1 / math.sqrt(self.divisor or self.head_width)
+        return 1 / math.sqrt(self.divisor or self.head_dim)
 
 
 class Ops(Protocol[T]):
@@ -77,7 +77,7 @@ class Ops(Protocol[T]):
     def rope(self, x: T, rope: Rope) -> T: ...
 
     def attend(self, query: T, key: T, value: T, attention: Attention) -> T:
-        """Store the step's keys and values in their pages, then attend."""
+        """Store the step's keys and values in their blocks, then attend."""
 
     def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
 

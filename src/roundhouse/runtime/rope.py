@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from roundhouse.runtime.batch import Batch
 
-_BLOCK = 512  # the table grows in fixed blocks, so a position's values never depend on what was asked before
+_GROWTH = 512  # the table grows in fixed pieces, so a position's values never depend on what was asked before
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float
     context: int
-    head_width: int
+    head_dim: int
     short: int  # the longest sequence that has these frequencies
     long_frequencies: tuple[float, ...] = ()
 
@@ -39,10 +39,10 @@ class RopeTable:
     def _table(self, long: bool, length: int) -> NDArray[np.float32]:
         if length > len(table := self._tables[long]):
             frequencies = np.array(self._rope.long_frequencies if long else self._rope.frequencies, np.float32)
-            blocks = [table]
-            for first in range(len(table), length, _BLOCK):
+            pieces = [table]
+            for first in range(len(table), length, _GROWTH):
                 # Models are trained with angles rounded to 32 bits, so exact ones would be slightly wrong.
-                angles = np.outer(np.arange(first, first + _BLOCK, dtype=np.float32), frequencies).astype(np.float64)
-                blocks.append((np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude).astype(np.float32))
-            self._tables[long] = np.vstack(blocks)
+                angles = np.outer(np.arange(first, first + _GROWTH, dtype=np.float32), frequencies).astype(np.float64)
+                pieces.append((np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude).astype(np.float32))
+            self._tables[long] = np.vstack(pieces)
         return self._tables[long]

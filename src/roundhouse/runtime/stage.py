@@ -1,4 +1,4 @@
-"""A stage runs a range of a model's slots on one back end, and owns their KV pages."""
+"""A stage runs a range of a model's slots on one back end, and owns their KV blocks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.strategy import Segment
-from roundhouse.runtime.batch import PAGE, Adapter, Batch
+from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Batch
 from roundhouse.runtime.ops import Architecture, Attention
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.lora import Lora
@@ -39,7 +39,7 @@ class StagePlan:
     slots: range
     rows: int = 0  # the most tokens in one step
     sequences: int = 0  # and the most chunks
-    pages: int = 0  # or slots of state
+    blocks: int = 0  # or slots of state
     triton: bool = False
 
     @property
@@ -66,8 +66,8 @@ class StagePlan:
         return 2 if self.segment.quantization and self.segment.native else self.segment.element
 
     @property
-    def page_bytes(self) -> int:
-        cached = sum(2 * PAGE * self.kv_element * each.kv_heads * each.head_width for each in self.attentions())
+    def block_bytes(self) -> int:
+        cached = sum(2 * BLOCK_SIZE * self.kv_element * each.num_kv_heads * each.head_dim for each in self.attentions())
         return cached + 4 * self.state_size
 
     @cached_property

@@ -157,13 +157,13 @@ class Queue:
         idle_seconds, crashes = 0, list[object]()
         while True:
             self._enter(job, "queued", "waiting for memory")
-            async with fleet.lend(loan := Loan(need, idle_seconds, nodes)) as berths:
+            async with fleet.lend(loan := Loan(need, idle_seconds, nodes)) as reservations:
                 self._enter(job, "running", "training")
-                if berths:
-                    self.store.note(job, f"Running on {' and '.join(each.node.name for each in berths)}.")
+                if reservations:
+                    self.store.note(job, f"Running on {' and '.join(each.node.name for each in reservations)}.")
                 training = asyncio.create_task(
-                    remote.train(self._pool.instance, folder, job.base.files, options, program, berths, heard)
-                    if berths
+                    remote.train(self._pool.instance, folder, job.base.files, options, program, reservations, heard)
+                    if reservations
                     else run.train(self._home, folder, options, program, self._cores, heard)
                 )
                 recall = asyncio.create_task((loan.recalled if kind.resumes else asyncio.Event()).wait())
@@ -192,7 +192,7 @@ class Queue:
             fleet.limits.setdefault(gpu, machine.default_budget(capacity))
         claims = {f"{job.id} {resource}": (resource, size) for resource, size in summary["memory"].items()}
         need = Need(claims, read_labels(options.get("labels")) or {}, len(options["gpu_ids"]), bool(program.script))
-        count, suited = options.get("nodes", 1), fleet.room.suited(need)
+        count, suited = options.get("nodes", 1), fleet.placement.suited(need)
         if len(suited) < count:
             why = f"only {len(suited)} could run it" if suited[0].id else "it can run only on the server's machine"
             raise NoRoom(f"The job asks for {count} nodes, but {why}.")

@@ -17,7 +17,7 @@ from roundhouse.core.system.files import build_once
 from roundhouse.weights import formats
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
-from roundhouse.weights.formats import BLOCK, BLOCK_BYTES, COLUMNS, GROUP, GROUP_BYTES, LANES
+from roundhouse.weights.formats import COLUMNS, INT4_GROUP, INT4_GROUP_BYTES, INT8_GROUP, INT8_GROUP_BYTES, LANES
 from roundhouse.weights.memory_map import address, map_file, round_up, uncache
 from roundhouse.weights.parameters import Embedding, Linear, Norm, Vector, Weight
 from roundhouse.weights.quantize import to_int4, to_int8
@@ -57,7 +57,7 @@ class PackedWeights:
             self.size = round_up(self.size + entry.size + bias, _ALIGNMENT)
         layout = [(list(weight.tensors()), entry.dtype.name, entry.offset) for weight, entry in self._entries.items()]
         self.key = hashlib.sha256(
-            repr((_FORMAT, LANES, GROUP, COLUMNS, checkpoint.digest, layout)).encode()
+            repr((_FORMAT, LANES, INT8_GROUP, COLUMNS, checkpoint.digest, layout)).encode()
         ).hexdigest()[:32]
 
     def open(self, host: Host) -> None:
@@ -107,7 +107,7 @@ class PackedWeights:
     def rows(self, embedding: Embedding, tokens: Sequence[int]) -> NDArray[Any]:
         """Read from the file: through the mapping, each would bring dozens of its neighbours into memory."""
         entry = self._entries[embedding]
-        rows = np.empty((len(tokens), embedding.width), entry.dtype)
+        rows = np.empty((len(tokens), embedding.hidden_size), entry.dtype)
         for row, token in zip(rows, tokens, strict=True):
             self._file.seek(entry.offset + token * row.nbytes)
             self._file.readinto(row)
@@ -115,26 +115,28 @@ class PackedWeights:
 
     def table(self, embedding: Embedding) -> NDArray[Any]:
         entry = self._entries[embedding]
-        return self._bytes[entry.offset : entry.offset + entry.size].view(entry.dtype).reshape(-1, embedding.width)
+        return (
+            self._bytes[entry.offset : entry.offset + entry.size].view(entry.dtype).reshape(-1, embedding.hidden_size)
+        )
 
 
 def _stored_as(weight: Weight, checkpoint: Checkpoint, quantization: str | None) -> np.dtype[Any]:
     if isinstance(weight, Linear) and quantization and not weight.exact:
-        return _INT4 if quantization == "i4" and not weight.delicate else _INT8
+        return _INT4 if quantization == "i4" and not weight.keeps_8_bits else _INT8
     dtypes = {checkpoint.dtype(name) for name, _ in weight.tensors()}
     return np.dtype(np.float32) if isinstance(weight, Norm | Vector) or len(dtypes) > 1 else dtypes.pop()
 
 
 def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
     if isinstance(weight, Norm | Vector):
-        return len(list(weight.tensors())) * weight.width * dtype.itemsize
+        return len(list(weight.tensors())) * weight.size * dtype.itemsize
     if isinstance(weight, Embedding):
-        return weight.tokens * weight.width * dtype.itemsize
+        return weight.num_embeddings * weight.hidden_size * dtype.itemsize
     columns = round_up(weight.outputs, COLUMNS)
     if dtype == _INT4:
-        return columns // LANES * round_up(weight.inputs, BLOCK) // BLOCK * BLOCK_BYTES
+        return columns // LANES * round_up(weight.inputs, INT4_GROUP) // INT4_GROUP * INT4_GROUP_BYTES
     if dtype == _INT8:
-        return columns // LANES * round_up(weight.inputs, GROUP) // GROUP * GROUP_BYTES
+        return columns // LANES * round_up(weight.inputs, INT8_GROUP) // INT8_GROUP * INT8_GROUP_BYTES
     return columns * weight.inputs * dtype.itemsize
 
 
@@ -142,7 +144,7 @@ def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Itera
     if isinstance(weight, Norm | Vector):
         yield from (checkpoint.read(name) for name, _ in weight.tensors())
     elif isinstance(weight, Embedding):
-        for start in range(0, weight.tokens, _SLAB):
+        for start in range(0, weight.num_embeddings, _SLAB):
             yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), dtype)
     else:
         for slab in _slabs(weight, checkpoint):

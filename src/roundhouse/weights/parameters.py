@@ -7,24 +7,24 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Embedding:
     name: str
-    tokens: int
-    width: int
+    num_embeddings: int
+    hidden_size: int
     scale: float = 1
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield f"{self.name}.weight", (self.tokens, self.width)
+        yield f"{self.name}.weight", (self.num_embeddings, self.hidden_size)
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation of every `width` values of a row: the whole row, or each head in it."""
+    """RMS normalisation of every `size` values of a row: the whole row, or each head in it."""
 
     name: str
-    width: int
+    size: int
     epsilon: float
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield f"{self.name}.weight", (self.width,)
+        yield f"{self.name}.weight", (self.size,)
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class LayerNorm(Norm):
     """Normalisation to mean 0 and variance 1, with a bias."""
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield f"{self.name}.weight", (self.width,)
-        yield f"{self.name}.bias", (self.width,)
+        yield f"{self.name}.weight", (self.size,)
+        yield f"{self.name}.bias", (self.size,)
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Linear:
     parts: tuple[tuple[str, int], ...]
     bias: bool = False
     exact: bool = False  # small and sensitive: never quantised or adapted
-    delicate: bool = False  # keeps 8 bits where the others have 4
-    wide: bool = False  # its results may exceed float16
+    keeps_8_bits: bool = False  # where the others have 4
+    outgrows_half: bool = False  # its results may exceed float16
 
     @property
     def outputs(self) -> int:
@@ -61,10 +61,10 @@ class Linear:
 @dataclass(frozen=True)
 class Vector:
     name: str
-    width: int
+    size: int
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield self.name, (self.width,)
+        yield self.name, (self.size,)
 
 
 Weight = Embedding | Norm | Linear | Vector

@@ -4,18 +4,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow, widen
-from roundhouse.weights.formats import BLOCK, GROUP, LANES
+from roundhouse.weights.formats import INT4_GROUP, INT8_GROUP, LANES
 
-_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # steps from zero at which a block's largest weight is tried
+_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # steps from zero at which a group's largest weight is tried
 
 
 def to_int8(panels: NDArray[np.float32]) -> NDArray[np.uint8]:
     count = len(panels)
-    groups = np.pad(panels, ((0, 0), (0, 0), (0, -panels.shape[2] % GROUP))).reshape(count, LANES, -1, GROUP)
+    groups = np.pad(panels, ((0, 0), (0, 0), (0, -panels.shape[2] % INT8_GROUP))).reshape(count, LANES, -1, INT8_GROUP)
     exact = np.maximum(np.abs(groups).max(axis=3) / np.float32(127), np.float32(1e-30))
     scales = (exact.view(np.uint32) + 0xFFFF) >> 16  # rounded up to bfloat16, so that no weight exceeds 127
     values = np.rint(groups / (scales << 16).view(np.float32)[..., None]).astype(np.int8)
-    pairs = values.view(np.uint16).transpose(0, 2, 3, 1).reshape(count, -1, GROUP // 2 * LANES)
+    pairs = values.view(np.uint16).transpose(0, 2, 3, 1).reshape(count, -1, INT8_GROUP // 2 * LANES)
     return np.ascontiguousarray(np.concatenate([pairs, scales.astype(np.uint16).transpose(0, 2, 1)], 2)).view(np.uint8)
 
 
@@ -26,10 +26,10 @@ def to_int4(panels: NDArray[np.float32]) -> NDArray[np.uint8]:
 def _int4_panel(panel: NDArray[np.float32]) -> NDArray[np.uint8]:
     """Weights are -8 to 7 times a scale, whose sign puts the largest on the longer side.
 
-    Cutting that one short, or leaving room past it, can fit the others better, so each block tries a few roundings.
+    Cutting that one short, or leaving room past it, can fit the others better, so each group tries a few roundings.
     """
-    padded = np.pad(panel, ((0, 0), (0, -panel.shape[1] % BLOCK)))
-    weights = np.ascontiguousarray(padded.reshape(LANES, -1, BLOCK).T)  # [input][block][column]
+    padded = np.pad(panel, ((0, 0), (0, -panel.shape[1] % INT4_GROUP)))
+    weights = np.ascontiguousarray(padded.reshape(LANES, -1, INT4_GROUP).T)  # [input][group][column]
     highest, lowest = weights.max(0), weights.min(0)
     extreme = np.where(highest > -lowest, np.maximum(highest, 1e-30), np.minimum(lowest, -1e-30))
     unit = weights / -extreme
@@ -40,6 +40,8 @@ def _int4_panel(panel: NDArray[np.float32]) -> NDArray[np.uint8]:
         scale = agreement / np.maximum(np.einsum("ibc,ibc->bc", steps, steps), 1)  # by least squares
         fitted, best = np.where(scale * agreement > best, scale, fitted), np.maximum(scale * agreement, best)
     scales = narrow(fitted * -extreme, BFLOAT16)
-    stored = (np.rint(weights / widen(scales)).clip(-8, 7) + 8).astype(np.uint8).reshape(BLOCK // 8, 2, 4, -1, LANES)
+    stored = (
+        (np.rint(weights / widen(scales)).clip(-8, 7) + 8).astype(np.uint8).reshape(INT4_GROUP // 8, 2, 4, -1, LANES)
+    )
     lines = (stored[:, 0] | stored[:, 1] << 4).transpose(2, 0, 3, 1).reshape(len(scales), -1)
     return np.hstack([lines, scales.view(np.uint8)])

@@ -110,7 +110,9 @@ class ChildProcess:
         return await self._process.wait()
 
     async def close(self) -> None:
-        for member in reversed(self._family):  # the youngest first, so that a keeper sees its tree end before it does
+        for member in reversed(
+            self._family
+        ):  # the youngest first, so that a supervisor sees its tree end before it does
             with contextlib.suppress(psutil.Error, TimeoutError):
                 member.kill()
                 async with asyncio.timeout(10):

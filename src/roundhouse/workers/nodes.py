@@ -42,7 +42,7 @@ class Node:
         return self.alive or time.monotonic() - self.since < _EXPECTED_SECONDS
 
 
-class Berth(Protocol):
+class Reservation(Protocol):
     """Room on a node for one process."""
 
     @property
@@ -58,7 +58,7 @@ class Berth(Protocol):
     async def release(self) -> None: ...
 
 
-class NodeBerth(Berth, Protocol):
+class NodeReservation(Reservation, Protocol):
     @property
     def node(self) -> Node: ...
 
@@ -69,7 +69,7 @@ class Cluster(Protocol):
     @property
     def nodes(self) -> Sequence[Node]: ...
 
-    async def place(self, among: Sequence[Node], memory: int, gpus: float, count: int = 1) -> list[NodeBerth]:
+    async def place(self, among: Sequence[Node], memory: int, gpus: float, count: int = 1) -> list[NodeReservation]:
         """Set this much aside on each of `count` different nodes."""
 
     async def sweep(self) -> None:
@@ -78,7 +78,7 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True)
 class Here:
-    """A berth on the server's own machine."""
+    """A reservation on the server's own machine."""
 
     home: Home
     environment: Mapping[str, str] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
 from roundhouse.workers.channel import Channel
 from roundhouse.workers.link import Link
-from roundhouse.workers.nodes import Berth, Here
+from roundhouse.workers.nodes import Here, Reservation
 from roundhouse.workers.wire import Grant, Load, Ping, Plan, Scoped
 
 Forwarder = Callable[[str, Request, int | None], Events]
@@ -36,8 +36,10 @@ class Worker:
     info: ModelInfo
     private_memory: int | None  # measured once it has loaded
 
-    def __init__(self, channel: Channel, berth: Berth, home: Home, call: Forwarder, hang_timeout: float) -> None:
-        self._channel, self._berth, self._home = channel, berth, home
+    def __init__(
+        self, channel: Channel, reservation: Reservation, home: Home, call: Forwarder, hang_timeout: float
+    ) -> None:
+        self._channel, self._reservation, self._home = channel, reservation, home
         self._hang_timeout, self._threads = hang_timeout, 0
         self._cause: Unavailable | None = None
         self._link = Link(channel.write, lambda forward: call(forward.model, forward.request, forward.scope))
@@ -54,18 +56,18 @@ class Worker:
         hang_timeout: float = limits.HANG_SECONDS,
         replica: int = 0,
         cores: int | None = None,
-        berth: Berth | None = None,
+        reservation: Reservation | None = None,
         report: Report = lambda _: None,
     ) -> "Worker":
-        """Start a process that has checked and sized the model. The berth is released when that ends."""
-        berth = berth or Here(home)
+        """Start a process that has checked and sized the model. The reservation is released when that ends."""
+        reservation = reservation or Here(home)
         try:
-            await _provide(berth, home, spec.files, report)
-            worker = cls(await berth.start("roundhouse.workers.child"), berth, home, call, hang_timeout)
+            await _provide(reservation, home, spec.files, report)
+            worker = cls(await reservation.start("roundhouse.workers.child"), reservation, home, call, hang_timeout)
         except BaseException:
-            await berth.release()
+            await reservation.release()
             raise
-        if spec.origin and not berth.shares_disk:
+        if spec.origin and not reservation.shares_disk:
             spec = replace(spec, origin=Path(spec.origin).name)
         try:
             [worker.footprint] = [
@@ -106,7 +108,7 @@ class Worker:
 
     async def provide(self, files: Mapping[str, str]) -> None:
         """Bring it stored files that a request is about to name."""
-        await _provide(self._berth, self._home, files, lambda _: None)
+        await _provide(self._reservation, self._home, files, lambda _: None)
 
     def notify(self, request: Request) -> None:
         """Send a request whose answer does not matter."""
@@ -138,7 +140,7 @@ class Worker:
         watching.cancel()
         self._link.close(self._cause)
         await self._channel.close()
-        await self._berth.release()
+        await self._reservation.release()
         return self._cause
 
     async def _receive(self) -> int:
@@ -160,7 +162,7 @@ class Worker:
         self._kill(f"The model's worker hung for {self._hang_timeout:g} seconds, and was stopped.")
 
 
-async def _provide(berth: Berth, home: Home, files: Mapping[str, str], report: Report) -> None:
-    if not berth.shares_disk:
+async def _provide(reservation: Reservation, home: Home, files: Mapping[str, str], report: Report) -> None:
+    if not reservation.shares_disk:
         paths = {files[name]: path for name, path in blobs.locate(home, files).items()}
-        await berth.provide(paths, lambda done, total: report(Progress("Copying to its node", done, total)))
+        await reservation.provide(paths, lambda done, total: report(Progress("Copying to its node", done, total)))

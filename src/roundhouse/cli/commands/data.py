@@ -71,7 +71,7 @@ def _plainly(example: dict[str, Any]) -> str:
 
 
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
-    from roundhouse.generation.loader import open_intake, open_model
+    from roundhouse.generation.loader import load_architecture, load_input_processor
     from roundhouse.store.files import blobs
     from roundhouse.store.files.holds import Hold
     from roundhouse.store.resolving import sources
@@ -80,10 +80,10 @@ def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str
     with Hold(home_database()) as hold, Bars() as bars:
         found = sources.resolve(hold, base, None, bars.report)
         paths = blobs.verified(hold.home, found.files)
-        model, _ = open_model(paths, found.files)
-        intake = open_intake(paths, model)
-    tokenizer = intake.tokenizer
-    examples = [segments for _, segments in tokenize(dataset, intake, min(longest, model.context))]
+        model, _ = load_architecture(paths, found.files)
+        processor = load_input_processor(paths, model)
+    tokenizer = processor.tokenizer
+    examples = [segments for _, segments in tokenize(dataset, processor, min(longest, model.context))]
 
     def marked(segment: Any) -> str:
         labels, text = set(segment.labels), ""

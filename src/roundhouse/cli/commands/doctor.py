@@ -15,11 +15,11 @@ def doctor(as_json: Json = False) -> None:
 
     sections = examine()
     if as_json:
-        print(json.dumps({title: list(map(asdict, findings)) for title, findings in sections.items()}))
+        print(json.dumps({title: list(map(asdict, checks)) for title, checks in sections.items()}))
         return
-    for title, findings in sections.items():
+    for title, checks in sections.items():
         print(title)
-        for each in findings:
+        for each in checks:
             print(f"  {'ok' if each.found else '--'}  {each.name:<13} {printable(each.detail)}")
             if each.advice:
                 print(f"{'':20}{printable(each.advice)}")

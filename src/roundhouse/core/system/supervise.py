@@ -17,7 +17,7 @@ from roundhouse.core.system import lifetime
 
 
 def keeping(command: Sequence[str], *, idle: bool = False) -> list[str]:
-    """The command line that runs `command` under a keeper, at the lowest priority if `idle`."""
+    """The command line that runs `command` under a supervisor, at the lowest priority if `idle`."""
     return [sys.executable, "-P", "-m", "roundhouse.core.system.supervise", "idle" if idle else "usual", *command]
 
 

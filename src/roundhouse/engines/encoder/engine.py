@@ -18,7 +18,7 @@ from roundhouse.engines.encoder.labels import Labeller
 from roundhouse.engines.encoder.recipe import Floats, Recipe, sigmoid
 from roundhouse.engines.encoder.texts import Text
 from roundhouse.engines.pictures import read_picture
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config
 
 _AT_ONCE = 2000  # characters that take less time to tokenise than to hand to another thread
@@ -28,7 +28,7 @@ class EncoderEngine:
     def __init__(self, backend: Backend, output: str, recipe: Recipe, config: Config, items: int, host: Host) -> None:
         self._backend, self._output, self._recipe = backend, output, recipe
         self._embeds = output in ("hidden", "pooler")
-        self._lane = Lane(host.working)
+        self._thread = WorkerThread(host.working)
         self._batcher = Batcher(self._work, host.working, items, size=len, capacity=backend.capacity)
         [sample] = self._work([self._sample()])  # brings the weights into memory, and shows a misfit at once
         self._width = sample.shape[-1]
@@ -89,7 +89,7 @@ class EncoderEngine:
                 raise WrongTask(
                     f"input[{index}] is text, but this model classifies pictures. Send a data URI.", f"input[{index}]"
                 )
-            pixels.append(await self._lane.run(partial(self._pixels, each, f"input[{index}]")))
+            pixels.append(await self._thread.run(partial(self._pixels, each, f"input[{index}]")))
         logits = await self._batcher.run(pixels, bulk=request.bulk)
         yield Labels([self._labeller.ranked(each, request.top_k or 5) for each in logits], [0] * len(pixels))
         yield _usage([])
@@ -106,7 +106,7 @@ class EncoderEngine:
             texts = encode(every)
         else:
             turns: list[Callable[[], list[Text]]] = [partial(encode, every[at : at + 32]) for at in every[::32]]
-            texts = [text for turn in turns for text in await self._lane.run(turn)]
+            texts = [text for turn in turns for text in await self._thread.run(turn)]
         return texts, await self._batcher.run(texts, bulk=request.bulk)
 
     def _pixels(self, data: bytes, field: str) -> Any:

@@ -13,9 +13,9 @@ from roundhouse.engines.encoder.recipe import Floats, Recipe
 from roundhouse.engines.encoder.texts import Text, Texts, read_tokenizer
 from roundhouse.engines.options import WORKER_BYTES
 from roundhouse.models.bert import Bert, plain_name
-from roundhouse.runtime.batch import PAGE
-from roundhouse.runtime.cpu.executor import Player
-from roundhouse.runtime.cpu.graph import Tape
+from roundhouse.runtime.batch import BLOCK_SIZE
+from roundhouse.runtime.cpu.executor import Executor
+from roundhouse.runtime.cpu.graph import Graph
 from roundhouse.runtime.cpu.isa import choose
 from roundhouse.runtime.cpu.kernel_cache import Library
 from roundhouse.weights.bfloat16 import widen
@@ -41,14 +41,14 @@ class NativeEncoder:
         )
         stated = Config.load(paths, "tokenizer_config.json").get("model_max_length")
         usual = int(stated) if isinstance(stated, int | float) and 0 < stated < 2**24 else 2**24
-        context = min(recipe.longest or usual, model.positions.tokens - model.first_position)
-        types = model.types.tokens if model.types else 0
-        self.texts = Texts(read_tokenizer(paths), context, model.words.tokens, types, recipe)
+        context = min(recipe.longest or usual, model.positions.num_embeddings - model.first_position)
+        types = model.types.num_embeddings if model.types else 0
+        self.texts = Texts(read_tokenizer(paths), context, model.words.num_embeddings, types, recipe)
         self._rows = max(context, self.capacity)
-        self._pages = self._rows // PAGE + items
+        self._blocks = self._rows // BLOCK_SIZE + items
         self._weights = PackedWeights(checkpoint, model.weights(), "i8" if strategy.endswith("i8") else None)
-        buffers = 4 * self._rows * (8 * model.width + 3 * model.inner) + 8 * self._pages * PAGE * model.width
-        private = WORKER_BYTES + 600 * model.words.tokens
+        buffers = 4 * self._rows * (8 * model.width + 3 * model.inner) + 8 * self._blocks * BLOCK_SIZE * model.width
+        private = WORKER_BYTES + 600 * model.words.num_embeddings
         self.footprint = Footprint({"ram": private}, {"ram": buffers}, {self._weights.key: self._weights.size})
 
     def load(self) -> None:
@@ -56,11 +56,11 @@ class NativeEncoder:
         self._isa = choose()
         library = Library(self._isa, host.cache, host.report)
         weights.open(host)
-        tape = Tape(weights, self._rows, self._pages, np.dtype(np.float32))
-        x = tape.input(model.width)
-        tape.finish(result := model.forward(tape, x))
-        self._input, self._output = tape.view(x), tape.view(result)
-        self._player = Player(library, tape, host.threads, model.attention.head_width, self.texts.context)
+        graph = Graph(weights, self._rows, self._blocks, np.dtype(np.float32))
+        x = graph.input(model.width)
+        graph.finish(result := model.forward(graph, x))
+        self._input, self._output = graph.view(x), graph.view(result)
+        self._executor = Executor(library, graph, host.threads, model.attention.head_dim, self.texts.context)
 
     def info(self, *tasks: str) -> ModelInfo:
         backend = f"cpu ({self._isa.name})"
@@ -72,22 +72,22 @@ class NativeEncoder:
     def run(self, inputs: Sequence[Text]) -> Iterator[tuple[int, Floats]]:
         model, table, height = self._model, self._weights.table, self._isa.float_rows
         ids, types, places, sees, slots, tiles = (list[int]() for _ in range(6))
-        page = 0
+        block = 0
         for text in inputs:
             start, size = len(ids), len(text)
             ids += text.ids
             types += text.types
             places += range(model.first_position, model.first_position + size)
             sees += [size - 1] * size  # attention is causal up to a row's position, so each is given the last one
-            slots += range(page * PAGE, page * PAGE + size)
+            slots += range(block * BLOCK_SIZE, block * BLOCK_SIZE + size)
             for first in range(0, size, height):
-                tiles += (start + first, min(height, size - first), page)
-            page += -(-size // PAGE)
+                tiles += (start + first, min(height, size - first), block)
+            block += -(-size // BLOCK_SIZE)
         x = self._input[: len(ids)]
         np.add(widen(table(model.words)[ids]), widen(table(model.positions)[places]), out=x)
         if model.types:
             x += widen(table(model.types)[types])
-        self._player.play(len(ids), positions=sees, slots=slots, pages=np.arange(page), tile=tiles)
+        self._executor.play(len(ids), positions=sees, slots=slots, blocks=np.arange(block), tile=tiles)
         start = 0
         for index, text in enumerate(inputs):
             yield index, self._head(self._output[start : start + len(text)])

@@ -33,7 +33,7 @@ from roundhouse.core.tasks import Embed, Rerank, Tokens
 from roundhouse.core.tools import is_json_object
 from roundhouse.engines.external.slots import Slots
 from roundhouse.engines.external.upstream import Upstream
-from roundhouse.generation.outputs.detokenizer import Transcript
+from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.outputs.stops import compile_stops
 
 Json = dict[str, Any]
@@ -123,7 +123,7 @@ class Relay:
 
     async def _choice(self, request: Generate, index: int, body: Json, emit: Callable[[Event], None]) -> Usage:
         route = "completions" if request.messages is None else "chat/completions"
-        transcript = Transcript(compile_stops(request.stops, {})[0] if request.stops.encounters else (), ())
+        detokenizer = Detokenizer(compile_stops(request.stops, {})[0] if request.stops.encounters else (), ())
         finish, usage, pieces, logprobs = None, None, 0, list[Logprob]()
         timings: Json = {}
         calls = defaultdict[int, defaultdict[str, str]](lambda: defaultdict(str))
@@ -145,11 +145,11 @@ class Relay:
                     for call in delta.get("tool_calls") or ():
                         for key, part in (call.get("function") or {}).items():
                             calls[call.get("index", 0)][key] += part or ""
-                    if stop := transcript.push(0, text.encode(errors="replace")):
+                    if stop := detokenizer.push(0, text.encode(errors="replace")):
                         finish = Finish(index, "stop", stop.stop)
                         break
                     logprobs += _logprobs(choice.get("logprobs") or {})
-                    if (text := transcript.take()[0]) or (logprobs and not request.stops.encounters):
+                    if (text := detokenizer.take()[0]) or (logprobs and not request.stops.encounters):
                         emit(Delta(index, text, logprobs))
                         logprobs = []
                     if choice.get("finish_reason"):
@@ -159,7 +159,7 @@ class Relay:
             finish = finish or Finish(index, "deadline")
         if not finish:
             raise Unavailable("The model's server ended its answer before it was finished.")
-        if text := transcript.take(final=True)[0]:
+        if text := detokenizer.take(final=True)[0]:
             emit(Delta(index, text, logprobs))
         whole = [
             (call["name"], call["arguments"] or "{}")

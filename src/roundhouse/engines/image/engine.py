@@ -22,7 +22,7 @@ from roundhouse.engines.image.loading import load_parts
 from roundhouse.engines.image.lora import Change, applied, read_lora
 from roundhouse.engines.image.names import layers_of
 from roundhouse.engines.pretrained import Placement
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 
 
 class ImageEngine:
@@ -35,7 +35,7 @@ class ImageEngine:
         host.report(Progress("Loading weights", 1, 1))
         self._layers = list(layers_of(self._parts.networks))
         self._adapters: dict[str, list[Change]] = {}
-        self._lane, self._turn = Lane(host.working), asyncio.Lock()
+        self._thread, self._turn = WorkerThread(host.working), asyncio.Lock()
         try:
             list(self._draw(self._settled(Draw("", 64, 64, steps=4)), []))
         except Exception as error:
@@ -52,7 +52,7 @@ class ImageEngine:
             raise InvalidRequest("This model only draws.", "model")
         else:
             steps = self._draw(self._settled(request), self._adapters[request.adapter] if request.adapter else [])
-            async with self._turn, aclosing(self._lane.iterate(steps)) as pictures:
+            async with self._turn, aclosing(self._thread.iterate(steps)) as pictures:
                 async for picture in pictures:
                     yield picture
 

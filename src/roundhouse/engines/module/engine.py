@@ -20,7 +20,7 @@ from roundhouse.engines.module.loading import INFO, Serving, find_class, make, s
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.user_code import loading, message_of
 from roundhouse.engines.values import from_wire, to_wire
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config, read_options
 
 _OPTIONS = ("init_args", "predict_args", "gpus", "memory", "batch", "batch_size", "batch_wait")
@@ -42,15 +42,15 @@ class ModuleEngine:
         self._folder = host.folder(spec.files) / next(iter(spec.files), "").partition("/")[0]
         size = sum(path.stat().st_size for path in host.locate(spec.files).values())
         self.footprint = declared_memory(self._options, host, Footprint({"ram": WORKER_BYTES + size}))
-        self._lane = Lane(host.working)
+        self._thread = WorkerThread(host.working)
 
     def load(self) -> Self:
         if self._gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(self._gpu)
-        kind = self._lane.block(partial(find_class, self._folder))
+        kind = self._thread.block(partial(find_class, self._folder))
         name, serving = serving_method(kind)
         with loading(f"{kind.__name__}(**init_args)", self._folder):
-            self._method = getattr(self._lane.block(partial(make, kind, self._init_args)), name)
+            self._method = getattr(self._thread.block(partial(make, kind, self._init_args)), name)
         parameters = inspect.signature(self._method).parameters
         if self._gpu is not None and "use_gpu" in parameters:
             self._predict_args = {"use_gpu": True, **self._predict_args}
@@ -86,7 +86,7 @@ class ModuleEngine:
             )
             return
         arguments = from_wire(given)  # a copy, so that the code cannot change `predict_args`
-        events = self._await(arguments) if self._is_async else self._lane.iterate(self._predict(arguments))
+        events = self._await(arguments) if self._is_async else self._thread.iterate(self._predict(arguments))
         async with aclosing(events):
             async for event in events:
                 yield event
@@ -122,7 +122,7 @@ class ModuleEngine:
                     )
                 return [to_wire(each) for each in results]
 
-        return self._lane.block(predict)
+        return self._thread.block(predict)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.engines.onnx.session import Session
 from roundhouse.engines.values import from_wire, to_wire
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import read_options
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
@@ -24,7 +24,7 @@ class OnnxEngine:
 
     def __init__(self, spec: ModelSpec, host: Host) -> None:
         read_options(spec)
-        self._plan, self._lane = Session(spec, host), Lane(host.working)
+        self._plan, self._thread = Session(spec, host), WorkerThread(host.working)
         self.footprint = self._plan.footprint
 
     def load(self) -> Self:
@@ -40,7 +40,9 @@ class OnnxEngine:
         options.log_severity_level = 4
         try:
             yield Result(
-                await self._lane.run(lambda: self._predict(from_wire({**request.arguments, **request.fixed}), options))
+                await self._thread.run(
+                    lambda: self._predict(from_wire({**request.arguments, **request.fixed}), options)
+                )
             )
         finally:
             options.terminate = True

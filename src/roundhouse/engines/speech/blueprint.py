@@ -11,7 +11,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Transcribe
 from roundhouse.engines.pretrained import Pretrained
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import read_options
 
 _RUNNING = 4  # recordings that take turns, so that a short one does not wait for an hour-long one
@@ -27,7 +27,7 @@ class Transcriber:
         width, layers = pretrained.config.count("d_model"), pretrained.config.count("decoder_layers")
         keys_and_values = 2 * layers * (1500 + 448) * width * pretrained.element
         self.footprint = pretrained.footprint(_RUNNING * keys_and_values + 200 * 2**20)
-        self._lane, self._running = Lane(host.working), asyncio.Semaphore(_RUNNING)
+        self._thread, self._running = WorkerThread(host.working), asyncio.Semaphore(_RUNNING)
 
     def load(self) -> Self:
         from roundhouse.engines.speech.whisper import Whisper
@@ -38,6 +38,6 @@ class Transcriber:
 
     async def run(self, request: Request) -> Events:
         assert isinstance(request, Transcribe)
-        async with self._running, aclosing(self._lane.iterate(self._whisper.transcribe(request))) as events:
+        async with self._running, aclosing(self._thread.iterate(self._whisper.transcribe(request))) as events:
             async for event in events:
                 yield event

@@ -16,7 +16,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Speak
 from roundhouse.engines.onnx.session import Session
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import read_options
 
 _BREATH = 400  # phonemes at a time: memory grows with the square of a sentence's length
@@ -31,7 +31,7 @@ class Voice:
             require(module, "voice", "A Piper voice")
         from piper import PiperConfig
 
-        self._session, self._lane = Session(spec, host), Lane(host.working)
+        self._session, self._thread = Session(spec, host), WorkerThread(host.working)
         self.footprint = self._session.footprint
         try:
             self._config = PiperConfig.from_dict(json.loads(self._session.path.with_suffix(".onnx.json").read_bytes()))
@@ -50,7 +50,7 @@ class Voice:
 
     async def run(self, request: Request) -> Events:
         assert isinstance(request, Speak)
-        async with aclosing(self._lane.iterate(self._speak(request))) as events:
+        async with aclosing(self._thread.iterate(self._speak(request))) as events:
             async for event in events:
                 yield event
 

@@ -17,12 +17,12 @@ from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, M
 from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
 from roundhouse.core.tasks import Embed
-from roundhouse.generation.engine_core import Stepper
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.engine_core import EngineCore
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.inputs.training_labels import segments_of
-from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, Generation
-from roundhouse.generation.spec_decode.proposer import Drafter
+from roundhouse.generation.spec_decode.proposer import Proposer
 from roundhouse.models.rwkv import Rwkv
 from roundhouse.models.rwkv_names import speakers
 
@@ -30,23 +30,25 @@ Mailbox = asyncio.Queue[Event | Exception]
 
 
 class TextEngine:
-    def __init__(self, intake: Intake, runner: Runner, host: Host, drafter: Drafter | None) -> None:
-        layout, chat, model = runner.layout, intake.chat.available, runner.layout.model
-        details = {"rwkv": model.version, "speakers": speakers(layout.vocabulary)} if isinstance(model, Rwkv) else {}
-        tasks = ("generate", *["embed"] * layout.recurrent, "adapt")
+    def __init__(self, processor: InputProcessor, runner: ModelRunner, host: Host, proposer: Proposer | None) -> None:
+        plan, chat, model = runner.plan, processor.chat.available, runner.plan.model
+        details = {"rwkv": model.version, "speakers": speakers(plan.vocabulary)} if isinstance(model, Rwkv) else {}
+        tasks = ("generate", *["embed"] * plan.recurrent, "adapt")
         self.info = ModelInfo(
             "text",
-            layout.strategy,
+            plan.strategy,
             runner.backend,
-            layout.context,
+            plan.context,
             chat,
-            layout.reason,
+            plan.reason,
             runner.gpu_memory(),
             tasks,
             details,
         )
-        self._runner, self._host, self._stepper = runner, host, Stepper(runner, drafter)
-        self._intakes: dict[str | None, Intake] = {None: intake}  # by adapter, which may bring its own template
+        self._runner, self._host, self._core = runner, host, EngineCore(runner, proposer)
+        self._processors: dict[str | None, InputProcessor] = {
+            None: processor
+        }  # by adapter, which may bring its own template
         self._sequences = 0
         self._inbox: SimpleQueue[Generation] = SimpleQueue()
         self._outbox: list[tuple[Mailbox, Event | Exception]] = []
@@ -83,9 +85,9 @@ class TextEngine:
 
         def keep(choice: Choice) -> None:
             index = choice.generation.choices.index(choice)
-            state = self._runner.summary(choice.pages[0])
+            state = self._runner.summary(choice.blocks[0])
             rows[index] = (state / max(float(np.linalg.norm(state)), 1e-12)).astype("<f4").tobytes()
-            cuts[index] = choice.generation.order.prompts[index].truncated
+            cuts[index] = choice.generation.processed.prompts[index].truncated
 
         async with aclosing(self._generate(reading, keep)) as events:
             [usage] = [event async for event in events if isinstance(event, Usage)]
@@ -93,8 +95,8 @@ class TextEngine:
         yield usage
 
     async def _score(self, request: Score) -> Events:
-        intake, scores = self._intakes[request.adapter], list[Logprob]()
-        for segment in await asyncio.to_thread(segments_of, request.example, intake, self.info.context):
+        processor, scores = self._processors[request.adapter], list[Logprob]()
+        for segment in await asyncio.to_thread(segments_of, request.example, processor, self.info.context):
             scoring = Generate(
                 prompts=[segment.tokens],
                 max_tokens=0,
@@ -112,15 +114,15 @@ class TextEngine:
 
     async def _adapt(self, request: Attach | Detach) -> Events:
         if isinstance(request, Attach):
-            self._intakes[request.key], footprint = await asyncio.to_thread(self._attach, request)
+            self._processors[request.key], footprint = await asyncio.to_thread(self._attach, request)
             yield footprint
         else:
-            self._intakes.pop(request.key, None)
+            self._processors.pop(request.key, None)
 
-    def _attach(self, request: Attach) -> tuple[Intake, Footprint]:
+    def _attach(self, request: Attach) -> tuple[InputProcessor, Footprint]:
         paths = self._host.locate(request.files)
         adapter, footprint = self._runner.attach(paths, request.files)
-        return self._intakes[None].adapted(adapter, paths), footprint
+        return self._processors[None].adapted(adapter, paths), footprint
 
     async def _generate(self, request: Generate, ending: Callable[[Choice], None] = lambda _: None) -> Events:
         if self._sequences + request.choices > limits.OPEN_SEQUENCES:
@@ -131,11 +133,11 @@ class TextEngine:
         mailbox, generation = Mailbox(), None
         self._sequences += request.choices
         try:
-            intake = self._intakes[request.adapter]
-            generation = await asyncio.to_thread(self._prepare, intake, request, time.monotonic(), mailbox)
+            processor = self._processors[request.adapter]
+            generation = await asyncio.to_thread(self._prepare, processor, request, time.monotonic(), mailbox)
             generation.ending = ending
             mailbox.put_nowait(generation.usage()) if request.only_count else self._inbox.put(generation)
-            event: Event | Exception = Accepted(sum(len(prompt.tokens) for prompt in generation.order.prompts))
+            event: Event | Exception = Accepted(sum(len(prompt.tokens) for prompt in generation.processed.prompts))
             while not isinstance(event, Exception):
                 yield event
                 if isinstance(event, Usage):
@@ -147,16 +149,16 @@ class TextEngine:
             if generation:
                 generation.cancelled = True
 
-    def _prepare(self, intake: Intake, request: Generate, arrived: float, mailbox: Mailbox) -> Generation:
-        order = intake.prepare(request, self._runner.layout.vocabulary, self._runner.layout.context)
-        return Generation(order, intake.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event)))
+    def _prepare(self, processor: InputProcessor, request: Generate, arrived: float, mailbox: Mailbox) -> Generation:
+        processed = processor.prepare(request, self._runner.plan.vocabulary, self._runner.plan.context)
+        return Generation(processed, processor.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event)))
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
-            while not (self._stepper.open and self._inbox.empty()):
-                self._stepper.add(self._inbox.get())
+            while not (self._core.open and self._inbox.empty()):
+                self._core.add(self._inbox.get())
             with self._host.working():
-                self._stepper.step()
+                self._core.step()
             if self._outbox:  # the loop is woken once for a whole step
                 outbox, self._outbox = self._outbox, []
                 loop.call_soon_threadsafe(_deliver, outbox)

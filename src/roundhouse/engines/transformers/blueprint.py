@@ -9,7 +9,7 @@ _USUAL_CONTEXT = 8192  # at most, unless an option says otherwise: the whole of 
 _ACTIVATION_BYTES = 256 * 2**20
 
 
-class LibraryBlueprint:
+class TransformersBlueprint:
     def __init__(self, spec: ModelSpec, host: Host) -> None:
         options = read_options(spec, "context", "concurrency")
         self._host, self._pretrained = host, Pretrained(spec, host)
@@ -33,6 +33,6 @@ class LibraryBlueprint:
         self.footprint = self._pretrained.footprint(self._running * cache + _ACTIVATION_BYTES * (1 + 3 * self._sees))
 
     def load(self) -> Engine:
-        from roundhouse.engines.transformers.engine import LibraryEngine
+        from roundhouse.engines.transformers.engine import TransformersEngine
 
-        return LibraryEngine(self._pretrained, self._host, self._context, self._running, self._sees)
+        return TransformersEngine(self._pretrained, self._host, self._context, self._running, self._sees)

@@ -1,5 +1,5 @@
 """The library's own `generate` runs the model, since only it knows every kind of cache. It is paused at each token,
-which the text engine's sampler picks and its transcript turns into text: so sampling, stops and usage are the same.
+which the text engine's sampler picks and its detokenizer turns into text: so sampling, stops and usage are the same.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ from roundhouse.core.events import Accepted, Event
 from roundhouse.core.requests import Generate, Request
 from roundhouse.engines.pictures import read_picture
 from roundhouse.engines.pretrained import Pretrained
-from roundhouse.engines.worker_thread import Lane
+from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.generation.inputs.generation_config import Defaults
-from roundhouse.generation.inputs.input_processor import Intake, Order
+from roundhouse.generation.inputs.input_processor import InputProcessor, ProcessedRequest
 from roundhouse.generation.request_state import Choice, Generation
 
-# What the request, the sampler or the transcript decides instead.
+# What the request, the sampler or the detokenizer decides instead.
 _TAKEN_OVER = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty", "early_stopping"),
     *("max_length", "max_new_tokens", "max_time", "stop_strings", "forced_eos_token_id", "cache_implementation"),
@@ -36,7 +36,7 @@ _TAKEN_OVER = (
 )
 
 
-class LibraryEngine:
+class TransformersEngine:
     def __init__(self, pretrained: Pretrained, host: Host, context: int, running: int, sees: bool) -> None:
         self._pretrained, self._context = pretrained, context
         self._continues = not pretrained.config.get("is_encoder_decoder")
@@ -45,7 +45,7 @@ class LibraryEngine:
         self._processor = pretrained.part("AutoProcessor") if sees else None
         tokenizer = _tokenizer(self._processor.tokenizer if self._processor else pretrained.part("AutoTokenizer"))
         defaults = Defaults(pretrained.paths, strict=False)
-        self._intake = Intake(pretrained.paths, tokenizer, defaults, continues=self._continues)
+        self._inputs = InputProcessor(pretrained.paths, tokenizer, defaults, continues=self._continues)
         self._vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         settings = self._model.generation_config
         if (settings.num_beams or 1) > 1:
@@ -55,8 +55,8 @@ class LibraryEngine:
         settings.do_sample, settings.num_beams = False, 1
         self._shortest = max(settings.min_new_tokens or 0, 0 if self._continues else (settings.min_length or 1) - 1)
         settings.min_length = settings.min_new_tokens = None
-        self._lane, self._running = Lane(host.working), asyncio.Semaphore(running)
-        self.info = pretrained.info(context, "generate", chat=self._intake.chat.available or not self._continues)
+        self._thread, self._running = WorkerThread(host.working), asyncio.Semaphore(running)
+        self.info = pretrained.info(context, "generate", chat=self._inputs.chat.available or not self._continues)
         try:
             list(self._steps(*self._prepare(Generate(prompts=["Hello"], max_tokens=1)), time.monotonic()))
         except Exception as error:
@@ -71,41 +71,41 @@ class LibraryEngine:
             yield _accepted(prepared[0])
         async with self._running:
             if not prepared:
-                prepared = await self._lane.run(partial(self._prepare, request))
+                prepared = await self._thread.run(partial(self._prepare, request))
                 yield _accepted(prepared[0])
-            async with aclosing(self._lane.iterate(self._steps(*prepared, arrived))) as steps:
+            async with aclosing(self._thread.iterate(self._steps(*prepared, arrived))) as steps:
                 async for events in steps:
                     for event in events:
                         yield event
 
-    def _prepare(self, request: Generate) -> tuple[Order, Mapping[str, Any]]:
-        """The order, and what the model needs besides its tokens."""
-        chat = self._intake.chat
+    def _prepare(self, request: Generate) -> tuple[ProcessedRequest, Mapping[str, Any]]:
+        """The processed, and what the model needs besides its tokens."""
+        chat = self._inputs.chat
         if request.echo and not self._continues:
             raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")
         if request.messages and self._processor and chat.available:
             text, inputs = self._look(request)
             request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
-            order = self._intake.prepare(request, self._vocabulary, self._context)
-            return self._intake.formed(order, text, self._vocabulary), inputs
+            processed = self._inputs.prepare(request, self._vocabulary, self._context)
+            return self._inputs.formed(processed, text, self._vocabulary), inputs
         if request.messages and not (
             chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final
         ):
             request = replace(request, messages=None, prompts=["\n\n".join(m["content"] for m in request.messages)])
-        return self._intake.prepare(request, self._vocabulary, self._context), {}
+        return self._inputs.prepare(request, self._vocabulary, self._context), {}
 
     def _look(self, request: Generate) -> tuple[str, dict[str, Any]]:
         assert request.messages and self._processor
         if request.pictures and request.truncate_prompt_tokens:
             raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
-        chat, given = self._intake.chat, request.messages[: -1 if request.continue_final else None]
+        chat, given = self._inputs.chat, request.messages[: -1 if request.continue_final else None]
         turns = given if chat.calls.native else for_template(chat.calls, given, request.tools.offered)[0]
         messages = [{**message, "content": _parts(message["content"])} for message in turns]
         begun = request.messages[-1]["content"] if request.continue_final else ""
         text = chat.spelled(
             chat.render(messages, request.template_options, request.tools.offered if chat.calls.native else (), begun)
         )
-        if len(text) > self._context * self._intake.tokenizer.longest_piece:
+        if len(text) > self._context * self._inputs.tokenizer.longest_piece:
             raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
         pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
         start = self._processor.tokenizer.bos_token
@@ -117,10 +117,12 @@ class LibraryEngine:
         kept = inputs if pictures else ["input_ids"]
         return text, {name: inputs[name] for name in kept if name != "attention_mask"}
 
-    def _steps(self, order: Order, inputs: Mapping[str, Any], arrived: float) -> Generator[list[Event], None, None]:
+    def _steps(
+        self, processed: ProcessedRequest, inputs: Mapping[str, Any], arrived: float
+    ) -> Generator[list[Event], None, None]:
         events: list[Any] = []
-        generation = Generation(order, self._intake.tokenizer, arrived, events.append)
-        for choice in () if order.request.only_count else generation.choices:
+        generation = Generation(processed, self._inputs.tokenizer, arrived, events.append)
+        for choice in () if processed.request.only_count else generation.choices:
             with closing(self._answer(choice, inputs)) as steps:
                 while not choice.finished:
                     if generation.deadline is not None and time.monotonic() >= generation.deadline:
@@ -132,7 +134,7 @@ class LibraryEngine:
         yield [generation.usage()]
 
     def _answer(self, choice: Choice, inputs: Mapping[str, Any]) -> Generator[None, None, None]:
-        model, order = self._model, choice.generation.order
+        model, processed = self._model, choice.generation.processed
         fields = {
             "input_ids": torch.tensor([choice.tokens]),
             "attention_mask": torch.ones(1, len(choice.tokens), dtype=torch.long),
@@ -145,8 +147,8 @@ class LibraryEngine:
         with closing(iterate(self._generate, fields, max(1, choice.max_tokens))) as tokens:
             logits = next(tokens)
             while True:
-                if choice.generated < self._shortest and not order.grammar:
-                    logits[list(order.end_tokens)] = -1e30
+                if choice.generated < self._shortest and not processed.grammar:
+                    logits[list(processed.end_tokens)] = -1e30
                 choice.consume(logits, len(choice.tokens) - 1)
                 yield None
                 logits = tokens.send(choice.tokens[-1])
@@ -163,8 +165,8 @@ class LibraryEngine:
         self._model.generate(**fields, max_new_tokens=most, logits_processor=[pick])
 
 
-def _accepted(order: Order) -> Accepted:
-    return Accepted(sum(len(prompt.tokens) for prompt in order.prompts))
+def _accepted(processed: ProcessedRequest) -> Accepted:
+    return Accepted(sum(len(prompt.tokens) for prompt in processed.prompts))
 
 
 def _parts(content: Any) -> list[dict[str, str]]:

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roundhouse.chat.output_parser import Splitter
-from roundhouse.chat.template import ChatFormat
+from roundhouse.chat.output_parser import OutputParser
+from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import THINK, UNTHINK
 from roundhouse.core import limits
@@ -34,7 +34,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Order:
+class ProcessedRequest:
     request: Generate
     adapter: Adapter | None
     prompts: Sequence[Prompt]
@@ -44,12 +44,12 @@ class Order:
     token_stops: Sequence[Pattern]
     continues: bool  # whether the answer follows the prompt in one text, which an encoder-decoder's does not
     strips_space: bool
-    splitter: Callable[[], Splitter] | None = None
+    parser: Callable[[], OutputParser] | None = None
     grammar: "Grammar | None" = None
-    shown: frozenset[int] = frozenset()  # special tokens that the splitter must see
+    shown: frozenset[int] = frozenset()  # special tokens that the parser must see
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         paths: Mapping[str, Path],
@@ -61,7 +61,7 @@ class Intake:
         self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
         self.turn_starts: Sequence[str] = ()  # for a model that ends its turn by beginning the next one
-        self.chat = ChatFormat(paths, self.tokenizer)
+        self.chat = ChatTemplate(paths, self.tokenizer)
         self._defaults = defaults or Defaults(paths)
 
     @property
@@ -76,17 +76,17 @@ class Intake:
         turn_end = self.tokenizer.special.get(self.chat.turn_end)
         return [*self.end_tokens, *([] if turn_end is None or turn_end in self.end_tokens else [turn_end])]
 
-    def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "Intake":
+    def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "InputProcessor":
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
-        intake = copy.copy(self)
-        intake._adapter = adapter
-        if (chat := ChatFormat(paths, self.tokenizer, self.chat.named_tokens)).available and (
+        processor = copy.copy(self)
+        processor._adapter = adapter
+        if (chat := ChatTemplate(paths, self.tokenizer, self.chat.named_tokens)).available and (
             chat.source != self.chat.source or TOOL_TEMPLATE in paths
         ):
-            intake.chat = chat
-        return intake
+            processor.chat = chat
+        return processor
 
-    def prepare(self, request: Generate, vocabulary: int, context: int) -> Order:
+    def prepare(self, request: Generate, vocabulary: int, context: int) -> ProcessedRequest:
         stops = request.stops
         _check_ids("logit_bias", request.sampling.logit_bias, vocabulary)
         _check_ids("stop_token_ids", stops.token_ids, vocabulary)
@@ -102,7 +102,7 @@ class Intake:
             ends = self.turn_starts or [spelt] * bool(spelt)
             text_stops += (replace(each, stop=None) for each in compile_stops(Stops(ends), {})[0])
         prompts = request.prompts if chat is None else [chat]
-        order = Order(
+        processed = ProcessedRequest(
             request,
             self._adapter,
             [self._prompt(request, each, vocabulary, context) for each in prompts],
@@ -115,7 +115,7 @@ class Intake:
             and not request.continue_final
             and (self.tokenizer.strips_space or bool(self.turn_starts)),
         )
-        return self.formed(order, chat, vocabulary)
+        return self.formed(processed, chat, vocabulary)
 
     def render(self, request: Generate) -> str:
         assert request.messages
@@ -130,15 +130,15 @@ class Intake:
             begun = f" {begun.lstrip()}"
         return self.chat.render(messages, request.template_options, request.tools.offered, begun)
 
-    def formed(self, order: Order, chat: str | None, vocabulary: int) -> Order:
+    def formed(self, processed: ProcessedRequest, chat: str | None, vocabulary: int) -> ProcessedRequest:
         """With what reads the answer to a rendered `chat`, and what holds it to its shape."""
-        request, form, splitter = order.request, self.chat.calls, None
+        request, form, parser = processed.request, self.chat.calls, None
         tools, ending = request.tools, (chat or "").rstrip()
         thinking, may_think = ending.endswith(THINK), not (ending.endswith(UNTHINK) or request.continue_final)
         markers = [THINK, UNTHINK, *([form.opening, form.closing] if tools.offered else [])] if chat else []
         if chat is not None:
             names = [tool.name for tool in tools.offered]
-            splitter = partial(Splitter, form if names else None, names, thinking=thinking, may_think=may_think)
+            parser = partial(OutputParser, form if names else None, names, thinking=thinking, may_think=may_think)
         grammar, end_tokens = None, self.end_tokens if chat is None else self.answer_ends
         if (
             request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
@@ -149,7 +149,7 @@ class Intake:
             grammar = compile_grammar(self.tokenizer, vocabulary, end_tokens, request.shape, tools, form, think)
         shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
         ends = frozenset(end_tokens if grammar or not request.stops.ignore_eos else ())
-        return replace(order, end_tokens=ends, splitter=splitter, grammar=grammar, shown=shown)
+        return replace(processed, end_tokens=ends, parser=parser, grammar=grammar, shown=shown)
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
         field = "prompt" if request.messages is None else "messages"

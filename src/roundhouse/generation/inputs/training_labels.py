@@ -6,7 +6,7 @@ from typing import Any
 
 from roundhouse.chat.template import Messages
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,9 @@ class Segment:
     labels: list[int]  # the positions of the tokens to predict
 
 
-def segments_of(example: Mapping[str, Any], intake: Intake, longest: int) -> list[Segment]:
+def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: int) -> list[Segment]:
     if "text" in example:
-        tokens = intake.tokenizer.encode(example["text"], add_special=True) + intake.end_tokens[:1]
+        tokens = processor.tokenizer.encode(example["text"], add_special=True) + processor.end_tokens[:1]
         # Windows overlap by the one token that each begins with, so every later token is predicted once.
         windows = [tokens[start : start + longest] for start in range(0, len(tokens) - 1, longest - 1)]
         return [Segment(window, list(range(1, len(window)))) for window in windows]
@@ -28,7 +28,7 @@ def segments_of(example: Mapping[str, Any], intake: Intake, longest: int) -> lis
     )
     for index, message in enumerate(example["messages"]):
         if message["role"] == "assistant" and message.get("weight") != 0:
-            prompt, answer = _turn(messages[: index + 1], intake)
+            prompt, answer = _turn(messages[: index + 1], processor)
             labels = list(range(len(prompt), len(prompt) + len(answer)))
             # Turns share a segment unless the template rewrites earlier ones, as those that drop reasoning do.
             if segments and prompt[: len(segments[-1].tokens)] == segments[-1].tokens:
@@ -39,9 +39,9 @@ def segments_of(example: Mapping[str, Any], intake: Intake, longest: int) -> lis
     return segments
 
 
-def _turn(messages: Messages, intake: Intake) -> tuple[list[int], list[int]]:
+def _turn(messages: Messages, processor: InputProcessor) -> tuple[list[int], list[int]]:
     """The tokens that a server would be given for the last turn, and those it should answer with, through the end."""
-    chat, ends = intake.chat, intake.answer_ends
+    chat, ends = processor.chat, processor.answer_ends
     before, whole = chat.render(messages[:-1], {}), chat.render(messages, {"add_generation_prompt": False})
     prompt, tokens = chat.encode(before), chat.encode(whole)
     if tokens[: len(prompt)] == prompt:
@@ -49,7 +49,7 @@ def _turn(messages: Messages, intake: Intake) -> tuple[list[int], list[int]]:
     elif whole.startswith(before):  # a token would span the prompt's end, which generation cannot produce
         answer = chat.encode(whole[len(before) :])
     else:
-        answer = intake.tokenizer.encode_literally(messages[-1]["content"])
+        answer = processor.tokenizer.encode_literally(messages[-1]["content"])
     end = next((index for index, token in enumerate(answer) if token in ends), None)
     if not prompt or not answer[:end]:
         raise InvalidRequest("the model's chat template leaves its prompt or its answer empty")

@@ -8,7 +8,7 @@ from roundhouse.core.events import Logprob
 from roundhouse.generation.outputs.stops import Matcher, Pattern
 
 
-class Transcript:
+class Detokenizer:
     def __init__(self, over_text: Sequence[Pattern], over_tokens: Sequence[Pattern], strip_space: bool = False) -> None:
         self._text_stops, self._token_stops = Matcher(over_text), Matcher(over_tokens)
         self._strip_space = strip_space

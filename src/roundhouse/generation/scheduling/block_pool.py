@@ -1,4 +1,4 @@
-"""Who holds which KV page, and the prefix cache: full pages found again by a hash of all tokens up to their end."""
+"""Who holds which KV block, and the prefix cache: full blocks found again by a hash of all tokens up to their end."""
 
 import hashlib
 from array import array
@@ -10,10 +10,10 @@ def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
-class Pages:
+class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders: list[int] = []  # by page; a page past its end has never been touched and takes no memory
+        self._holders: list[int] = []  # by block; a block past its end has never been touched and takes no memory
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, oldest first
         self._by_hash: dict[bytes, int] = {}
@@ -25,45 +25,45 @@ class Pages:
 
     def take(self) -> int:
         if self._free:
-            page = self._free.pop()
+            block = self._free.pop()
         elif len(self._holders) < self.total:
-            page = len(self._holders)
+            block = len(self._holders)
             self._holders.append(0)
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(page)]
-        self._holders[page] = 1
-        return page
+            block, _ = self._idle.popitem(last=False)
+            del self._by_hash[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
 
     def share(self, hashes: Iterable[bytes]) -> list[int]:
-        """Hold the longest cached run of these pages."""
-        pages = []
+        """Hold the longest cached run of these blocks."""
+        blocks = []
         for key in hashes:
-            if (page := self._by_hash.get(key)) is None:
+            if (block := self._by_hash.get(key)) is None:
                 break
-            self._idle.pop(page, None)
-            self._holders[page] += 1
-            pages.append(page)
-        return pages
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+            blocks.append(block)
+        return blocks
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, block: int, key: bytes) -> None:
         if key not in self._by_hash:
-            self._by_hash[key], self._hash_of[page] = page, key
+            self._by_hash[key], self._hash_of[block] = block, key
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix is evicted from its end, and its start stays usable
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                if page in self._hash_of:
-                    self._idle[page] = None
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # so that a prefix is evicted from its end, and its start stays usable
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._hash_of:
+                    self._idle[block] = None
                 else:
-                    self._free.append(page)
+                    self._free.append(block)
 
     def check(self, held: Iterable[int]) -> None:
-        """Assert that the books balance, given every page of every sequence."""
+        """Assert that the books balance, given every block of every sequence."""
         counts = Counter(held)
-        assert self._holders == [counts[page] for page in range(len(self._holders))]
+        assert self._holders == [counts[block] for block in range(len(self._holders))]
         assert sorted([*counts, *self._free, *self._idle]) == list(range(len(self._holders)))
-        assert self._by_hash == {key: page for page, key in self._hash_of.items()}
-        assert all(page in self._hash_of for page in self._idle)
-        assert not any(page in self._hash_of for page in self._free)
+        assert self._by_hash == {key: block for block, key in self._hash_of.items()}
+        assert all(block in self._hash_of for block in self._idle)
+        assert not any(block in self._hash_of for block in self._free)

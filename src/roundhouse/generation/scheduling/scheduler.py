@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from roundhouse.generation.scheduling.block_pool import Pages, chain
-from roundhouse.runtime.batch import PAGE, Adapter, Chunk
+from roundhouse.generation.scheduling.block_pool import BlockPool, chain
+from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Chunk
 
 
 class Sequence:
@@ -24,26 +24,26 @@ class Sequence:
         self.unscored = (
             len(tokens) - 1 if score_from is None else score_from
         )  # the first position whose logits are still needed
-        self.computed = 0  # tokens whose keys and values are in `pages`
-        self.pages: list[int] = []
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
         self.cached: int | None = None  # tokens that the prefix cache had when it first ran
         self.root = hashlib.sha256(
             repr((adapter and adapter.digest, salt)).encode()
         ).digest()  # shares no cache with another
         self.long = False
-        self._hashes = [self.root]  # then one for each page
+        self._hashes = [self.root]  # then one for each block
 
     def lengthen(self) -> None:
-        """From now on it is rotated by the angles for long sequences, so its pages are not those of a short one."""
+        """From now on it is rotated by the angles for long sequences, so its blocks are not those of a short one."""
         self.long, self._hashes = True, [chain(self.root, [])]
 
-    def hash(self, page: int) -> bytes:
-        for index in range(len(self._hashes) - 1, page + 1):
-            self._hashes.append(chain(self._hashes[-1], self.tokens[index * PAGE : (index + 1) * PAGE]))
-        return self._hashes[page + 1]
+    def hash(self, block: int) -> bytes:
+        for index in range(len(self._hashes) - 1, block + 1):
+            self._hashes.append(chain(self._hashes[-1], self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]))
+        return self._hashes[block + 1]
 
     def reusable_hashes(self) -> Iterator[bytes]:
-        return map(self.hash, range(self.unscored // PAGE))
+        return map(self.hash, range(self.unscored // BLOCK_SIZE))
 
 
 S = TypeVar("S", bound=Sequence)
@@ -57,8 +57,8 @@ class Scheduler(Generic[S]):
     for its next token.
     """
 
-    def __init__(self, pages: int, prefill: int, max_running: int, short: int = 2**62) -> None:
-        self.pages, self._short = Pages(pages), short
+    def __init__(self, blocks: int, prefill: int, max_running: int, short: int = 2**62) -> None:
+        self.blocks, self._short = BlockPool(blocks), short
         self.waiting: list[S] = []
         self.running: list[S] = []
         self._prefill, self._max_running = prefill, max_running
@@ -67,7 +67,7 @@ class Scheduler(Generic[S]):
         insort_right(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: S) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
         self._release(sequence)
 
     def schedule(self) -> list[tuple[S, Chunk]]:
@@ -96,10 +96,10 @@ class Scheduler(Generic[S]):
         return work
 
     def reserve(self, sequence: S, guesses: int) -> int:
-        """Pages for up to so many tokens after those scheduled, if nobody has to give way. Returns how many fit."""
-        end = min(sequence.computed + guesses, PAGE * (len(sequence.pages) + self.pages.available))
+        """BlockPool for up to so many tokens after those scheduled, if nobody has to give way. Returns how many fit."""
+        end = min(sequence.computed + guesses, BLOCK_SIZE * (len(sequence.blocks) + self.blocks.available))
         end = end if sequence.long else min(end, self._short)
-        sequence.pages += [self.pages.take() for _ in range(len(sequence.pages), _pages_for(end))]
+        sequence.blocks += [self.blocks.take() for _ in range(len(sequence.blocks), _blocks_for(end))]
         return end - sequence.computed
 
     def confirm(self, sequence: S, guesses: int) -> None:
@@ -108,7 +108,7 @@ class Scheduler(Generic[S]):
         sequence.unscored += guesses
 
     def _has_room(self, sequence: S, end: int) -> bool:
-        return _pages_for(end) - len(sequence.pages) <= self.pages.available
+        return _blocks_for(end) - len(sequence.blocks) <= self.blocks.available
 
     def _admit(self, position: int) -> bool:
         """Start the first waiting sequence, if it belongs at this position among the running, and fits."""
@@ -126,16 +126,16 @@ class Scheduler(Generic[S]):
 
     def _place(self, sequence: S, position: int) -> bool:
         """Give it whatever of its start is cached, if there is room for all of it."""
-        shared = self.pages.share(sequence.reusable_hashes())
-        if not self._make_room(position, _pages_for(len(sequence.tokens)) - len(shared)):
-            self.pages.release(shared)
+        shared = self.blocks.share(sequence.reusable_hashes())
+        if not self._make_room(position, _blocks_for(len(sequence.tokens)) - len(shared)):
+            self.blocks.release(shared)
             return False
-        sequence.pages, sequence.computed = shared, len(shared) * PAGE
+        sequence.blocks, sequence.computed = shared, len(shared) * BLOCK_SIZE
         return True
 
-    def _make_room(self, position: int, pages: int) -> bool:
+    def _make_room(self, position: int, blocks: int) -> bool:
         """Only those that rank behind this position give way."""
-        while pages > self.pages.available or len(self.running) >= self._max_running:
+        while blocks > self.blocks.available or len(self.running) >= self._max_running:
             if position == len(self.running):
                 return False
             self._requeue(self.running[-1])
@@ -149,23 +149,23 @@ class Scheduler(Generic[S]):
 
     def _advance(self, sequence: S, end: int) -> Chunk:
         start = sequence.computed
-        sequence.pages += [self.pages.take() for _ in range(len(sequence.pages), _pages_for(end))]
-        # Each layer stores all of a step's keys before any query reads them, so a page can be shared
+        sequence.blocks += [self.blocks.take() for _ in range(len(sequence.blocks), _blocks_for(end))]
+        # Each layer stores all of a step's keys before any query reads them, so a block can be shared
         # in the very step that fills it: requests that arrive together compute their common prefix once.
         self._book(sequence, end)
         logits = max(0, end - sequence.unscored)
         sequence.unscored += logits
-        return Chunk(sequence.tokens[start:end], start, sequence.pages, logits, sequence.adapter, long=sequence.long)
+        return Chunk(sequence.tokens[start:end], start, sequence.blocks, logits, sequence.adapter, long=sequence.long)
 
     def _book(self, sequence: S, end: int) -> None:
-        for index in range(sequence.computed // PAGE, end // PAGE):
-            self.pages.publish(sequence.pages[index], sequence.hash(index))
+        for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
+            self.blocks.publish(sequence.blocks[index], sequence.hash(index))
         sequence.computed = end
 
     def _release(self, sequence: S) -> None:
-        self.pages.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self.blocks.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from roundhouse.generation.scheduling.scheduler import S, Scheduler, Sequence
-from roundhouse.runtime.batch import INITIAL, PAGE, Chunk
+from roundhouse.runtime.batch import BLOCK_SIZE, INITIAL, Chunk
 
-_SEEN = 2**16  # starts of prompts that are remembered, a page at a time
+_SEEN = 2**16  # starts of prompts that are remembered, a block at a time
 
 
 @dataclass
@@ -23,7 +23,7 @@ class _Course:
     stops: list[int]  # the lengths, still ahead, at which it leaves a snapshot
 
 
-class SlotScheduler(Scheduler[S]):
+class StateScheduler(Scheduler[S]):
     def __init__(self, slots: int, prefill: int, max_running: int) -> None:
         super().__init__(0, prefill, min(slots, max_running))
         self._free = list(reversed(range(slots)))
@@ -32,7 +32,7 @@ class SlotScheduler(Scheduler[S]):
         self._courses: dict[S, _Course] = {}
 
     def check(self, slots: int) -> None:
-        held = [sequence.pages[0] for sequence in self.running]
+        held = [sequence.blocks[0] for sequence in self.running]
         assert sorted([*held, *self._free, *self._snapshots.values()]) == list(range(slots))
 
     def _has_room(self, sequence: S, end: int) -> bool:
@@ -46,40 +46,40 @@ class SlotScheduler(Scheduler[S]):
         source, sequence.computed = (self._snapshots[found[-1]], found[-1][0]) if found else (INITIAL, 0)
         if found:
             self._snapshots.move_to_end(found[-1])
-        sequence.pages = [self._take()]  # which may be the source itself, if no other is left
+        sequence.blocks = [self._take()]  # which may be the source itself, if no other is left
         self._courses[sequence] = _Course(source, self._stops(sequence) if sequence.cached is None else [])
         return True
 
     def _stops(self, sequence: S) -> list[int]:
         hashes = list(sequence.reusable_hashes())
-        shared = PAGE * len(list(takewhile(self._seen.__contains__, hashes)))
+        shared = BLOCK_SIZE * len(list(takewhile(self._seen.__contains__, hashes)))
         for key in hashes:
             self._seen[key] = None
             self._seen.move_to_end(key)
         while len(self._seen) > _SEEN:
             self._seen.popitem(last=False)
         last = len(sequence.tokens) - 1
-        worth = {shared} if sequence.computed + PAGE <= shared <= last - PAGE else set()
-        return sorted(worth | {last} if last >= sequence.computed + PAGE else worth)
+        worth = {shared} if sequence.computed + BLOCK_SIZE <= shared <= last - BLOCK_SIZE else set()
+        return sorted(worth | {last} if last >= sequence.computed + BLOCK_SIZE else worth)
 
     def _advance(self, sequence: S, end: int) -> Chunk:
         course, start = self._courses[sequence], sequence.computed
         if course.stops and course.stops[0] == start:
             del course.stops[0]
             if self._free or self._snapshots:
-                [course.source], sequence.pages = sequence.pages, [self._take()]
+                [course.source], sequence.blocks = sequence.blocks, [self._take()]
                 self._keep(sequence, course.source)
         sequence.computed = end = min([end, *course.stops[:1]])
         logits = max(0, end - sequence.unscored)
         sequence.unscored += logits
         source, course.source = course.source, None
-        return Chunk(sequence.tokens[start:end], start, sequence.pages, logits, sequence.adapter, source)
+        return Chunk(sequence.tokens[start:end], start, sequence.blocks, logits, sequence.adapter, source)
 
     def _release(self, sequence: S) -> None:
-        if sequence.pages:
+        if sequence.blocks:
             del self._courses[sequence]
-            self._keep(sequence, sequence.pages[0])
-        sequence.pages, sequence.computed = [], 0
+            self._keep(sequence, sequence.blocks[0])
+        sequence.blocks, sequence.computed = [], 0
 
     def _keep(self, sequence: S, slot: int) -> None:
         [key] = _keys(sequence, [sequence.computed])

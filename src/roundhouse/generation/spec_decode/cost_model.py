@@ -5,7 +5,7 @@ import math
 _BEND = 3  # how sharply the one limit gives way to the other
 
 
-class Costs:
+class CostModel:
     """A step waits for the weights to be read, or for each row's arithmetic, whichever takes longer."""
 
     def __init__(self) -> None:

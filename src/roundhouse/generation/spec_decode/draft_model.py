@@ -1,13 +1,13 @@
-"""Drafts from a smaller model with the same tokenizer. It has pages of its own, and reads only when it is asked."""
+"""Drafts from a smaller model with the same tokenizer. It has blocks of its own, and reads only when it is asked."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from roundhouse.generation.memory_plan import MAX_RUNNING
-from roundhouse.generation.model_runner import Runner
+from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.scheduling.scheduler import Scheduler, Sequence
-from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.generation.spec_decode.cost_model import CostModel
 from roundhouse.runtime.batch import Chunk
 
 _BELIEF, _HOPE = 8, 0.75  # the first estimate of how often it is right, and how many guesses that counts as
@@ -15,14 +15,14 @@ _MEMORY = 0.995  # of what was seen, for each step; so a draft model that was gi
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, vocabulary: int) -> None:
-        self._runner, self._vocabulary, self.costs = runner, vocabulary, Costs()
+    def __init__(self, runner: ModelRunner, vocabulary: int) -> None:
+        self._runner, self._vocabulary, self.costs = runner, vocabulary, CostModel()
         self._tried = self._right = 0.0
         self.reset()
 
     def reset(self) -> None:
-        layout = self._runner.layout
-        self._scheduler = Scheduler[Sequence](layout.pages, layout.prefill, MAX_RUNNING, layout.model.short)
+        plan = self._runner.plan
+        self._scheduler = Scheduler[Sequence](plan.blocks, plan.prefill, MAX_RUNNING, plan.model.short)
         self._shadows: dict[Sequence, Sequence] = {}
 
     @property
@@ -45,9 +45,9 @@ class DraftModel:
             if shadow := self._shadows.pop(sequence, None):
                 self._scheduler.remove(shadow)
 
-    def guess(self, sequences: list[Sequence], depth: int) -> dict[Sequence, list[int]]:
+    def propose(self, sequences: list[Sequence], depth: int) -> dict[Sequence, list[int]]:
         """Nothing for a sequence that it has not caught up with: a long prompt is read over several steps."""
-        self._follow([each for each in sequences if len(each.tokens) + depth <= self._runner.layout.context])
+        self._follow([each for each in sequences if len(each.tokens) + depth <= self._runner.plan.context])
         work, guesses = self._scheduler.schedule(), dict[Sequence, list[int]]()
         for _ in range(depth):
             if not work:
@@ -65,7 +65,7 @@ class DraftModel:
     def _follow(self, sequences: list[Sequence]) -> None:
         """Shadows hold confirmed tokens alone, so what was computed of a guess is simply written over."""
         self.forget([each for each in self._shadows if each not in sequences or not self.unread(each)])
-        last = self._runner.layout.vocabulary - 1  # the two may pad their vocabularies to different sizes
+        last = self._runner.plan.vocabulary - 1  # the two may pad their vocabularies to different sizes
         for sequence in sequences:
             shadow = self._shadows.get(sequence) or Sequence([], salt=sequence.root.hex())
             shadow.tokens += [min(token, last) for token in sequence.tokens[len(shadow.tokens) :]]

@@ -8,9 +8,9 @@ from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from roundhouse.generation.request_state import Choice
-from roundhouse.generation.spec_decode.cost_model import Costs
+from roundhouse.generation.spec_decode.cost_model import CostModel
 from roundhouse.generation.spec_decode.draft_model import DraftModel
-from roundhouse.generation.spec_decode.ngram import Echoes
+from roundhouse.generation.spec_decode.ngram import NgramProposer
 
 _LONGEST, _LONGEST_FROM_MODEL = 24, 8
 _MARGIN = 1.03  # a gain below this may be an error of the estimates
@@ -19,10 +19,10 @@ _HORIZON = 256  # tokens over which the draft model must earn back the time to r
 Drafts = dict[Choice, list[int]]
 
 
-class Drafter:
+class Proposer:
     def __init__(self, model: DraftModel | None = None) -> None:
-        self.costs, self.model = Costs(), model
-        self._echoes: WeakKeyDictionary[Choice, Echoes] = WeakKeyDictionary()
+        self.costs, self.model = CostModel(), model
+        self._ngrams: WeakKeyDictionary[Choice, NgramProposer] = WeakKeyDictionary()
         self._from_model = False
 
     def propose(self, choices: list[Choice], rows: int, room: int) -> Drafts:
@@ -30,13 +30,13 @@ class Drafter:
         if not choices:
             return {}
         plain = rows / self.costs.seconds(rows)
-        drafts, rate = self._from_echoes(choices, rows, room, plain)
+        drafts, rate = self._from_ngrams(choices, rows, room, plain)
         self._from_model = False
         if self.model:
             self.model.age()
             model_rate, depth = self._best_depth(self.model, choices, rows, room)
             if model_rate > _MARGIN * rate:
-                guesses = self.model.guess(list(choices), depth)
+                guesses = self.model.propose(list(choices), depth)
                 if found := {each: guesses[each][: each.left - 1] for each in choices if each in guesses}:
                     drafts, self._from_model = found, True
         return drafts
@@ -45,16 +45,16 @@ class Drafter:
         if self.model and self._from_model:
             self.model.score(drafted, accepted)
 
-    def _from_echoes(self, choices: list[Choice], rows: int, room: int, plain: float) -> tuple[Drafts, float]:
+    def _from_ngrams(self, choices: list[Choice], rows: int, room: int, plain: float) -> tuple[Drafts, float]:
         seconds, drafts = self.costs.seconds, defaultdict[Choice, list[int]](list)
         least = max(0.05, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
         if least > 0.95:  # a crowd keeps the arithmetic busy by itself
             return {}, plain
         guesses: list[tuple[float, Choice, int]] = []
         for choice in choices:
-            echoes = self._echoes.get(choice) or self._echoes.setdefault(choice, Echoes())
+            ngrams = self._ngrams.get(choice) or self._ngrams.setdefault(choice, NgramProposer())
             likely = takewhile(
-                lambda each: each[1] > least, echoes.guess(choice.tokens, min(_LONGEST, choice.left - 1))
+                lambda each: each[1] > least, ngrams.propose(choice.tokens, min(_LONGEST, choice.left - 1))
             )
             guesses += [(chance, choice, token) for token, chance in likely]
         guesses.sort(key=lambda each: -each[0])

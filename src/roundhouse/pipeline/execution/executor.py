@@ -19,8 +19,8 @@ from roundhouse.core.tasks import Call
 from roundhouse.engines.user_code import loading
 from roundhouse.engines.values import from_wire, to_wire
 from roundhouse.pipeline.context import Values
-from roundhouse.pipeline.execution.op_queue import Job, Station
-from roundhouse.pipeline.execution.op_workers import ProcessSlot, TaskSlot, ThreadSlot
+from roundhouse.pipeline.execution.op_queue import Job, OpQueue
+from roundhouse.pipeline.execution.op_workers import ProcessWorker, TaskWorker, ThreadWorker
 from roundhouse.pipeline.execution.perform import failure
 from roundhouse.pipeline.execution.process import OpProcess
 from roundhouse.pipeline.graph import Pipeline
@@ -38,7 +38,7 @@ _OF_MODELS = (
 )
 
 
-class Runtime:
+class Executor:
     def __init__(self, pipeline: Pipeline, code: Code, host: Host) -> None:
         self.pipeline, self._code, self._host = pipeline, code, host
         self.ops = pipeline.ops()
@@ -51,7 +51,7 @@ class Runtime:
             or any(uses["" if isinstance(each, ReadOp) else each.name] > 1 for each in op.inputs)
             for op in self.ops
         }
-        self.stations: dict[Op, Station] = {}
+        self.op_queues: dict[Op, OpQueue] = {}
         self.entrances: dict[Op, asyncio.Semaphore] = {}
         self.running = asyncio.Semaphore(pipeline.running)
         self._numbers = itertools.count()
@@ -64,26 +64,26 @@ class Runtime:
             if op.worker == "thread":
                 with loading(f"init_op of {op.name}", Path(self._code.origin).parent):
                     op.init_op()
-        for slot in starting:
-            slot.ready.result()
+        for worker in starting:
+            worker.ready.result()
 
-    async def _start_workers(self) -> list[ProcessSlot]:
+    async def _start_workers(self) -> list[ProcessWorker]:
         starting = []
         for op in (each for each in self.ops if not isinstance(each, ReadOp)):
-            station = self.stations[op] = Station(op)
-            station.before = [self.stations[each] for each in op.inputs if each in self.stations]
-            for each in station.before:
-                each.after.append(station)
-            if not station.before:
+            op_queue = self.op_queues[op] = OpQueue(op)
+            op_queue.before = [self.op_queues[each] for each in op.inputs if each in self.op_queues]
+            for each in op_queue.before:
+                each.after.append(op_queue)
+            if not op_queue.before:
                 self.entrances[op] = asyncio.Semaphore(op.queue_size + op.concurrency * op.batch_size)
             for number in range(op.concurrency):
                 if op.worker == "process":
                     spawn = partial(OpProcess, self._code, self.pipeline.name, op.name, number)
-                    starting.append(ProcessSlot(station, self._ask, spawn))
+                    starting.append(ProcessWorker(op_queue, self._ask, spawn))
                 elif op.is_async:
-                    TaskSlot(station, partial(self._work, op))
+                    TaskWorker(op_queue, partial(self._work, op))
                 else:
-                    ThreadSlot(station, self._ask)
+                    ThreadWorker(op_queue, self._ask)
         return starting
 
     async def run(
@@ -168,8 +168,8 @@ async def _first_or_all(events: AsyncGenerator[Piece | Result, None]) -> Any:
 class _Request:
     """One request on its way. Every op leads to the last, so the first failure ends all of it."""
 
-    def __init__(self, runtime: Runtime, item: Item, bulk: bool, settings: Mapping[str, Any]) -> None:
-        self._runtime, self._item, self._bulk, self.settings = runtime, item, bulk, settings
+    def __init__(self, executor: Executor, item: Item, bulk: bool, settings: Mapping[str, Any]) -> None:
+        self._executor, self._item, self._bulk, self.settings = executor, item, bulk, settings
         self.news: asyncio.Queue[Any] = asyncio.Queue()
         self.room = asyncio.Semaphore(_AHEAD)
         self.began, self._clock = time.time(), time.perf_counter()
@@ -197,24 +197,24 @@ class _Request:
             self._held.popitem()[1].release()
 
     def expire(self) -> None:
-        op = next(iter(self._open), None) or next(iter(self._runtime.entrances), self._runtime.pipeline.last)
+        op = next(iter(self._open), None) or next(iter(self._executor.entrances), self._executor.pipeline.last)
         self.news.put_nowait(OpFailed.of(op.name, "deadline", "The request's deadline passed before it had answered."))
         self.stop()
 
     async def enter(self) -> None:
-        runtime = self._runtime
-        for op, semaphore in ((None, runtime.running), *runtime.entrances.items()):
+        executor = self._executor
+        for op, semaphore in ((None, executor.running), *executor.entrances.items()):
             await semaphore.acquire()
             if self._stopped:
                 return semaphore.release()
             self._held[op] = semaphore
-        for op in runtime.readers[1:]:
+        for op in executor.readers[1:]:
             self.spawn(self._follow(op))
-        return await self._follow(runtime.readers[0])
+        return await self._follow(executor.readers[0])
 
     async def _follow(self, op: Op) -> None:
         """Run an op, and go on with one of those that it was the last input of."""
-        runtime, results = self._runtime, self._results
+        executor, results = self._executor, self._results
         try:
             while True:
                 self._open[op] = None
@@ -223,7 +223,7 @@ class _Request:
                 if held := self._held.pop(op, None):
                     held.release()
                 if not (
-                    ready := [each for each in runtime.consumers[op] if all(map(results.__contains__, each.inputs))]
+                    ready := [each for each in executor.consumers[op] if all(map(results.__contains__, each.inputs))]
                 ):
                     break
                 op = ready.pop()
@@ -232,7 +232,7 @@ class _Request:
         except Exception as error:
             self.news.put_nowait(failure(op, error))
         else:
-            if op is runtime.pipeline.last:
+            if op is executor.pipeline.last:
                 if not self._streamed:
                     self.news.put_nowait(Result(results[op] or {}))
                 self.news.put_nowait(None)
@@ -243,7 +243,7 @@ class _Request:
             return None
         if not op.map:
             asked = self.asked[op] = Asked.find(inputs)
-            made = await self._attempts(op, inputs, is_last := op is self._runtime.pipeline.last)
+            made = await self._attempts(op, inputs, is_last := op is self._executor.pipeline.last)
             return asked.carry_over(made) if asked and not is_last else made
         first, key = inputs[0] or {}, op.map
         if not isinstance(elements := first.get(key), list) or len(elements) > limits.OPEN_ITEMS:
@@ -265,7 +265,7 @@ class _Request:
         return {"results": results}
 
     async def _attempts(self, op: Op, inputs: list[Values | None], to_client: bool) -> Values:
-        station, item = self._runtime.stations[op], Item(inputs, self._item.number, self._item.label)
+        op_queue, item = self._executor.op_queues[op], Item(inputs, self._item.number, self._item.label)
         chunks: list[Values] = []
 
         async def send(chunk: Values) -> None:
@@ -280,12 +280,12 @@ class _Request:
                 raise OpFailed.of(op.name, "op_error", f"It gave the next op more than {limits.JSON_VALUES} pieces.")
 
         for attempt in itertools.count(1):
-            job = Job(item, self._runtime.shared[op], self._bulk, send, self, self._loop.create_future())
-            station.submit(job)
+            job = Job(item, self._executor.shared[op], self._bulk, send, self, self._loop.create_future())
+            op_queue.submit(job)
             try:
                 result = await job.result
             except asyncio.CancelledError:
-                station.cancel(job)
+                op_queue.cancel(job)
                 raise
             code = result.details["code"] if isinstance(result, OpFailed) else None
             now = time.perf_counter()

@@ -36,8 +36,8 @@ class Job:
         return Item(copied(item.inputs), item.number, item.label) if self.shared or batched else item
 
 
-class Slot(Protocol):
-    """One worker. It is given a batch only after `Station.offer`, and ends each with `Station.settle`."""
+class OpWorker(Protocol):
+    """One worker. It is given a batch only after `OpQueue.offer`, and ends each with `OpQueue.settle`."""
 
     def start(self, jobs: list[Job]) -> None: ...
 
@@ -45,18 +45,18 @@ class Slot(Protocol):
         """Nobody waits for this job any more, which may be one of this worker's."""
 
 
-class Station:
-    """While its queue is full, the stations before it take no new work: so pressure goes back to the entrance."""
+class OpQueue:
+    """While its queue is full, the op_queues before it take no new work: so pressure goes back to the entrance."""
 
     def __init__(self, op: Op) -> None:
         self.op, self.loop = op, asyncio.get_running_loop()
-        self.before: list[Station] = []
-        self.after: list[Station] = []
+        self.before: list[OpQueue] = []
+        self.after: list[OpQueue] = []
         self.stuck = self.restarts = 0
-        self.broken: dict[Slot, OpFailed] = {}  # workers that cannot work for now, and why
+        self.broken: dict[OpWorker, OpFailed] = {}  # workers that cannot work for now, and why
         self._queues: tuple[deque[Job], deque[Job]] = (deque(), deque())  # bulk work second
-        self._idle: list[Slot] = []
-        self._running: dict[Job, Slot] = {}
+        self._idle: list[OpWorker] = []
+        self._running: dict[Job, OpWorker] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -71,19 +71,19 @@ class Station:
         self._dispatch()
 
     def cancel(self, job: Job) -> None:
-        if slot := self._running.get(job):
-            slot.abandon(job)
+        if worker := self._running.get(job):
+            worker.abandon(job)
         elif job in self._queues[job.bulk]:
             self._queues[job.bulk].remove(job)
             self._relieve()
 
-    def offer(self, slot: Slot) -> None:
-        self.broken.pop(slot, None)
-        self._idle.append(slot)
+    def offer(self, worker: OpWorker) -> None:
+        self.broken.pop(worker, None)
+        self._idle.append(worker)
         self._dispatch()
 
-    def disable(self, slot: Slot, cause: OpFailed) -> None:
-        self.broken[slot] = cause
+    def disable(self, worker: OpWorker, cause: OpFailed) -> None:
+        self.broken[worker] = cause
         self._dispatch()
 
     def settle(self, jobs: list[Job], outcome: Outcome | None) -> None:
@@ -112,10 +112,10 @@ class Station:
                     if not (job := queue.popleft()).result.done():
                         job.result.set_result(next(iter(self.broken.values())))
         while self._idle and self.waiting and not self._held_back() and (jobs := self._batch()):
-            slot, now = self._idle.pop(), perf_counter()
+            worker, now = self._idle.pop(), perf_counter()
             for job in jobs:
-                job.started, self._running[job] = now, slot
-            slot.start(jobs)
+                job.started, self._running[job] = now, worker
+            worker.start(jobs)
         if was_full:
             self._relieve()
 

@@ -14,7 +14,7 @@ from roundhouse.core import limits
 from roundhouse.core.errors import ModelError, OpFailed
 from roundhouse.pipeline import context
 from roundhouse.pipeline.context import Values
-from roundhouse.pipeline.execution.op_queue import Job, Station
+from roundhouse.pipeline.execution.op_queue import Job, OpQueue
 from roundhouse.pipeline.execution.perform import Abandoned, Outcome, Performance, failure
 from roundhouse.pipeline.execution.process import OpProcess
 from roundhouse.pipeline.ops import Item
@@ -30,11 +30,11 @@ _GRACE = 1.0  # seconds for a process to finish what nobody waits for: starting 
 class _Turn:
     """One batch in one worker's hands, which ends once: with its outcome, or with its timeout."""
 
-    def __init__(self, station: Station, jobs: list[Job], expired: Callable[["_Turn"], None]) -> None:
-        self.station, self.jobs, self.over = station, jobs, False
+    def __init__(self, op_queue: OpQueue, jobs: list[Job], expired: Callable[["_Turn"], None]) -> None:
+        self.op_queue, self.jobs, self.over = op_queue, jobs, False
         self._expired = expired
         self._timer: asyncio.TimerHandle | None = None
-        self.clock(station.op.times_all)
+        self.clock(op_queue.op.times_all)
 
     @property
     def cancelled(self) -> bool:
@@ -43,8 +43,8 @@ class _Turn:
     def clock(self, on: bool) -> None:
         if self._timer:
             self._timer.cancel()
-        if on and self.station.op.timeout and not self.over:
-            self._timer = self.station.loop.call_later(self.station.op.timeout, self._expire)
+        if on and self.op_queue.op.timeout and not self.over:
+            self._timer = self.op_queue.loop.call_later(self.op_queue.op.timeout, self._expire)
 
     async def send(self, values: Values) -> None:
         """The timeout is for each piece of a stream, and stands still while its reader is behind."""
@@ -57,25 +57,25 @@ class _Turn:
         if not self.over:
             self.over = True
             self.clock(False)
-            self.station.settle(self.jobs, outcome)
+            self.op_queue.settle(self.jobs, outcome)
 
     def _expire(self) -> None:
-        op = self.station.op
+        op = self.op_queue.op
         late = OpFailed.of(op.name, "timeout", f"It did not answer within {op.timeout:g} seconds.")
         self.end(Outcome([late] * len(self.jobs), [0, op.timeout or 0, 0], whole=True))
         self._expired(self)
 
 
-class TaskSlot:
-    def __init__(self, station: Station, work: Callable[[Job, Sequence[Item], list[Any]], Any]) -> None:
-        self._station, self._work = station, work
-        station.offer(self)
+class TaskWorker:
+    def __init__(self, op_queue: OpQueue, work: Callable[[Job, Sequence[Item], list[Any]], Any]) -> None:
+        self._op_queue, self._work = op_queue, work
+        op_queue.offer(self)
 
     def start(self, jobs: list[Job]) -> None:
-        self._turn = turn = _Turn(self._station, jobs, lambda _: self._stop())
-        performance = Performance(self._station.op, [job.own_item(len(jobs) > 1) for job in jobs])
+        self._turn = turn = _Turn(self._op_queue, jobs, lambda _: self._stop())
+        performance = Performance(self._op_queue.op, [job.own_item(len(jobs) > 1) for job in jobs])
         work = performance.run_async(lambda items, data: self._work(jobs[0], items, data), turn.send)
-        self._task = self._station.loop.create_task(work, context=jobs[0].context.copy())
+        self._task = self._op_queue.loop.create_task(work, context=jobs[0].context.copy())
         self._task.add_done_callback(self._done)
 
     def abandon(self, job: Job) -> None:
@@ -83,11 +83,11 @@ class TaskSlot:
             self._stop()
 
     def _stop(self) -> None:
-        self._station.loop.call_soon(self._task.cancel)  # once it has begun, or its coroutine would never be awaited
+        self._op_queue.loop.call_soon(self._task.cancel)  # once it has begun, or its coroutine would never be awaited
 
     def _done(self, task: asyncio.Task[Outcome]) -> None:
         self._turn.end(None if task.cancelled() else task.result())
-        self._station.offer(self)
+        self._op_queue.offer(self)
 
 
 class _Line:
@@ -105,7 +105,7 @@ class _Line:
         self._await(lambda: self.turn.send(values))
 
     def timed(self, on: bool) -> None:
-        self.turn.station.loop.call_soon_threadsafe(self.turn.clock, on)
+        self.turn.op_queue.loop.call_soon_threadsafe(self.turn.clock, on)
 
     def call(self, model: str, values: Mapping[str, Any]) -> Values:
         return self._await(lambda: self._ask(model, values))
@@ -122,7 +122,7 @@ class _Line:
 
         work: Coroutine[Any, Any, T] = unless_cancelled()
         self._waiting = waiting = (
-            self.turn.jobs[0].context.copy().run(asyncio.run_coroutine_threadsafe, work, self.turn.station.loop)
+            self.turn.jobs[0].context.copy().run(asyncio.run_coroutine_threadsafe, work, self.turn.op_queue.loop)
         )
         if self.cancelled:  # between the two looks
             waiting.cancel()
@@ -132,15 +132,15 @@ class _Line:
             raise Abandoned from None
 
 
-class ThreadSlot:
+class ThreadWorker:
     """A thread that overruns cannot be stopped. It counts as stuck until it returns, and another takes its place.
 
     Waking a thread costs more than a quick op does. So while its op is quick, a thread that is its op's only one and
     has no timeout to keep takes several items ahead.
     """
 
-    def __init__(self, station: Station, ask: Ask) -> None:
-        self._station, self._ask, op = station, ask, station.op
+    def __init__(self, op_queue: OpQueue, ask: Ask) -> None:
+        self._op_queue, self._ask, op = op_queue, ask, op_queue.op
         self._inbox: SimpleQueue[_Line | None] = SimpleQueue()
         self._lines: deque[_Line] = deque()
         self._replaced = self._offered = False
@@ -149,7 +149,7 @@ class ThreadSlot:
         self._offer()
 
     def start(self, jobs: list[Job]) -> None:
-        self._lines.append(_Line(_Turn(self._station, jobs, self._expired), self._ask))
+        self._lines.append(_Line(_Turn(self._op_queue, jobs, self._expired), self._ask))
         self._inbox.put(self._lines[-1])
         self._offered = False
         if not jobs[0].bulk:  # more of that would hold up whoever comes next
@@ -163,10 +163,10 @@ class ThreadSlot:
     def _offer(self) -> None:
         if not self._offered and len(self._lines) < self._depth:
             self._offered = True
-            self._station.offer(self)
+            self._op_queue.offer(self)
 
     def _serve(self) -> None:
-        op, loop = self._station.op, self._station.loop
+        op, loop = self._op_queue.op, self._op_queue.loop
         while line := self._inbox.get():
             context.port.set(line)
             jobs, outcome = line.turn.jobs, None
@@ -182,44 +182,46 @@ class ThreadSlot:
             del line, jobs, outcome  # which may be large
 
     def _done(self, turn: _Turn, outcome: Outcome | None) -> None:
-        self._station.stuck -= turn.over
+        self._op_queue.stuck -= turn.over
         self._lines.popleft()
         self._depth = min(self._deepest, self._depth + 1) if outcome and sum(outcome.seconds) < _QUICK else 1
         turn.end(outcome)
         self._inbox.put(None) if self._replaced else self._offer()
 
     def _expired(self, turn: _Turn) -> None:
-        station = self._station
-        station.stuck += 1
+        op_queue = self._op_queue
+        op_queue.stuck += 1
         self._lines[0].interrupt()
-        log.warning("A thread of the op %r overran its timeout; %d of them are stuck.", station.op.name, station.stuck)
-        if station.stuck <= limits.STUCK_THREADS:
+        log.warning(
+            "A thread of the op %r overran its timeout; %d of them are stuck.", op_queue.op.name, op_queue.stuck
+        )
+        if op_queue.stuck <= limits.STUCK_THREADS:
             self._replaced = True
-            ThreadSlot(station, self._ask)
+            ThreadWorker(op_queue, self._ask)
         else:
-            cause = f"{station.stuck} of its threads are stuck. With worker='process', a timeout would free them."
-            station.disable(self, OpFailed.of(station.op.name, "stuck", cause))
+            cause = f"{op_queue.stuck} of its threads are stuck. With worker='process', a timeout would free them."
+            op_queue.disable(self, OpFailed.of(op_queue.op.name, "stuck", cause))
 
 
-class ProcessSlot:
+class ProcessWorker:
     """A process that overruns or dies is started again; if that fails, with a back-off."""
 
-    def __init__(self, station: Station, ask: Ask, spawn: Callable[[], OpProcess]) -> None:
-        self._station, self._ask, self._spawn = station, ask, spawn
+    def __init__(self, op_queue: OpQueue, ask: Ask, spawn: Callable[[], OpProcess]) -> None:
+        self._op_queue, self._ask, self._spawn = op_queue, ask, spawn
         self._inbox: SimpleQueue[_Line] = SimpleQueue()
         self.ready: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._process: OpProcess | None = None
         self._killed = False
-        threading.Thread(target=self._serve, name=f"op {station.op.name}", daemon=True).start()
+        threading.Thread(target=self._serve, name=f"op {op_queue.op.name}", daemon=True).start()
 
     def start(self, jobs: list[Job]) -> None:
-        self._line: _Line | None = _Line(_Turn(self._station, jobs, self._kill), self._ask)
+        self._line: _Line | None = _Line(_Turn(self._op_queue, jobs, self._kill), self._ask)
         self._inbox.put(self._line)
 
     def abandon(self, job: Job) -> None:
         if self._line and self._line.cancelled:
             self._line.interrupt()
-            self._station.loop.call_later(_GRACE, self._kill, self._line.turn)
+            self._op_queue.loop.call_later(_GRACE, self._kill, self._line.turn)
 
     def _kill(self, turn: _Turn) -> None:
         if self._line and self._line.turn is turn and self._process:
@@ -228,10 +230,10 @@ class ProcessSlot:
             self._killed = True
 
     def _serve(self) -> None:
-        later = self._station.loop.call_soon_threadsafe
+        later = self._op_queue.loop.call_soon_threadsafe
         self._start_process()
         while self._process:
-            later(self._station.offer, self)
+            later(self._op_queue.offer, self)
             line, outcome, settled = self._inbox.get(), None, threading.Event()
             if self._process.alive:
                 outcome = self._process.perform([job.item for job in line.turn.jobs], line)
@@ -240,7 +242,7 @@ class ProcessSlot:
             del line, outcome
             if self._killed or not self._process.alive:
                 self._process.close()
-                self._station.restarts += 1
+                self._op_queue.restarts += 1
                 self._start_process()
 
     def _done(self, turn: _Turn, outcome: Outcome | None, settled: threading.Event) -> None:
@@ -250,7 +252,7 @@ class ProcessSlot:
         settled.set()
 
     def _start_process(self) -> None:
-        self._process, self._killed, delay, op = None, False, 0.25, self._station.op
+        self._process, self._killed, delay, op = None, False, 0.25, self._op_queue.op
         while True:
             process = None
             try:
@@ -264,7 +266,7 @@ class ProcessSlot:
                     return
                 log.error("The op %r cannot start again: %s", op.name, error)
                 cause = OpFailed.of(op.name, "worker_died", f"Its process cannot start again: {error}")
-                self._station.loop.call_soon_threadsafe(self._station.disable, self, cause)
+                self._op_queue.loop.call_soon_threadsafe(self._op_queue.disable, self, cause)
                 time.sleep(delay := min(30, 2 * delay))
         self._process = process
         if not self.ready.done():

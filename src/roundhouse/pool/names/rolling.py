@@ -41,6 +41,6 @@ async def rolling(fleet: Fleet, name: Name, spec: ModelSpec, split: float | None
 def _step(fleet: Fleet, old: Deployment, new: Deployment) -> None:
     ready, left = len(new.serving), len(old.serving)
     settled = len(old.replicas) == left and not new.loading
-    stuck = settled and not fleet.room.free_for(new.need())  # so an old replica must go first
+    stuck = settled and not fleet.placement.free_for(new.need())  # so an old replica must go first
     old.ceiling, new.ceiling = max(0, min(left - stuck, new.scale.count - ready)), ready + 1
     fleet.reconcile()

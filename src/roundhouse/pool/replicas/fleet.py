@@ -14,11 +14,11 @@ from roundhouse.core.errors import NoRoom, RoundhouseError, Unavailable, fit_to_
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.replicas import budget, prefixes
 from roundhouse.pool.replicas.deployment import Demand, Deployment, Replica
-from roundhouse.pool.replicas.placement import Room
+from roundhouse.pool.replicas.placement import Placement
 from roundhouse.pool.replicas.supervisor import Supervisor
 from roundhouse.pool.replicas.tickets import Lease, Loan, Ticket
 from roundhouse.store.instance import Instance
-from roundhouse.workers.nodes import Node, NodeBerth
+from roundhouse.workers.nodes import Node, NodeReservation
 
 _TICK_SECONDS = 0.1
 _CROWDED_SECONDS = 30
@@ -28,14 +28,14 @@ class Fleet:
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self.deployments: dict[str, Deployment] = {}
         self.tickets: list[Ticket] = []
-        self.room = Room(instance, supervisor, self.deployments)
+        self.placement = Placement(instance, supervisor, self.deployments)
         self.limits, self.cluster = supervisor.limits, supervisor.cluster
         self._instance, self._supervisor = instance, supervisor
         self._closed = False
         supervisor.changed, supervisor.failed = self.reconcile, self._fail
         if self.cluster:
-            self.cluster.changed = self.room.count_nodes
-            self.room.count_nodes()
+            self.cluster.changed = self.placement.count_nodes
+            self.placement.count_nodes()
         self._ticker = asyncio.create_task(self._tick())
 
     def deployment(self, spec: ModelSpec) -> Deployment:
@@ -44,27 +44,27 @@ class Fleet:
         return self.deployments[spec.base.version]
 
     @contextlib.asynccontextmanager
-    async def lend(self, loan: Loan) -> AsyncIterator[list[NodeBerth]]:
-        """Gives a berth on each of the loan's nodes, or none if the memory is on the server's own machine."""
-        assert not self.room.loan, "one at a time"
-        self.room.loan, berths = loan, list[NodeBerth]()
+    async def lend(self, loan: Loan) -> AsyncIterator[list[NodeReservation]]:
+        """Gives a reservation on each of the loan's nodes, or none if the memory is on the server's own machine."""
+        assert not self.placement.loan, "one at a time"
+        self.placement.loan, reservations = loan, list[NodeReservation]()
         try:
             while not loan.nodes:
                 self.reconcile()
                 free = await loan.granted
                 if self.cluster and not loan.nodes:
                     try:
-                        berths = await self.cluster.place(free, loan.need.own_memory, loan.need.gpus, loan.count)
+                        reservations = await self.cluster.place(free, loan.need.own_memory, loan.need.gpus, loan.count)
                     except Unavailable:  # other programs hold the room. Meanwhile, models get their turn to be placed
-                        self.room.loan, loan.granted = None, asyncio.Future()
+                        self.placement.loan, loan.granted = None, asyncio.Future()
                         await asyncio.sleep(_CROWDED_SECONDS)
-                    self.room.loan, loan.nodes = loan, [berth.node for berth in berths]
-            yield berths
+                    self.placement.loan, loan.nodes = loan, [reservation.node for reservation in reservations]
+            yield reservations
         finally:
             try:
-                await asyncio.gather(*(berth.release() for berth in berths))
+                await asyncio.gather(*(reservation.release() for reservation in reservations))
             finally:
-                self.room.loan = None
+                self.placement.loan = None
                 self.reconcile()
 
     def configure(self, demands: Mapping[Deployment, Demand]) -> None:
@@ -135,12 +135,12 @@ class Fleet:
                 room_is_promised |= self._bring_in(
                     each, Ticket(each.label, lambda: None), awaited, room_is_promised, now
                 )
-        if (loan := self.room.loan) and not loan.granted.done() and not self.tickets:
-            self.room.make_room_for(loan, now)
+        if (loan := self.placement.loan) and not loan.granted.done() and not self.tickets:
+            self.placement.make_room_for(loan, now)
         for deployment in list(self.deployments.values()):
             self._tend(deployment, deployment in awaited, not room_is_promised, now)
-        self.room.shed_excess()
-        self.room.publish()
+        self.placement.shed_excess()
+        self.placement.publish()
         self._share_cores()
 
     def _share_cores(self) -> None:
@@ -166,7 +166,7 @@ class Fleet:
             if ticket.callers and deployment and deployment.footprint and not deployment.replicas:
                 blocked = {caller for each in self.tickets if not each.result.done() for caller in each.callers}
                 staying = (each.claims() for each in self.deployments.values() if each in blocked or each.pinned)
-                self.room.check(deployment, budget.merge([self._instance.others_claims(), *staying]))
+                self.placement.check(deployment, budget.merge([self._instance.others_claims(), *staying]))
             if not ticket.swap and now - ticket.arrived > ticket.patience:
                 raise Unavailable(f"The model was not ready within {ticket.patience:g} seconds.")
         except RoundhouseError as error:
@@ -182,9 +182,11 @@ class Fleet:
             return False
         deployment.label = ticket.name
         try:
-            if deployment.footprint is None and self._supervisor.size(deployment, self.room.suited(deployment.need())):
+            if deployment.footprint is None and self._supervisor.size(
+                deployment, self.placement.suited(deployment.need())
+            ):
                 return False
-            return self.room.bring_in(deployment, ticket, awaited, wait, now)
+            return self.placement.bring_in(deployment, ticket, awaited, wait, now)
         except NoRoom as error:
             deployment.failure = error
             self._fail(deployment, error)
@@ -208,7 +210,7 @@ class Fleet:
             if len(deployment.staying) < wanted:
                 self._grow(deployment, awaited)
             elif wanted > 1 and not rolling and len(deployment.serving) == len(deployment.replicas):
-                self.room.spread(deployment)
+                self.placement.spread(deployment)
         for replica in deployment.replicas:
             if replica.retiring and not replica.leases:
                 self._supervisor.stop(replica)
@@ -218,9 +220,9 @@ class Fleet:
             del self.deployments[deployment.spec.version]
 
     def _grow(self, deployment: Deployment, awaited: bool) -> None:
-        if self.room.start_if_it_fits(deployment) or deployment.replicas or deployment.pinned or awaited:
+        if self.placement.start_if_it_fits(deployment) or deployment.replicas or deployment.pinned or awaited:
             return
-        if not self.room.free_for(deployment.need()):  # its room went while it was down; a request brings it back
+        if not self.placement.free_for(deployment.need()):  # its room went while it was down; a request brings it back
             deployment.retire()
             deployment.failure = None
 

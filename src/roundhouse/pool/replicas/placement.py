@@ -15,7 +15,7 @@ from roundhouse.store.instance import Claims, Instance
 from roundhouse.workers.nodes import Node
 
 
-class Room:
+class Placement:
     """A single machine is one node. On a cluster this finds the nodes that would do, and Ray chooses among them."""
 
     def __init__(self, instance: Instance, supervisor: Supervisor, deployments: Mapping[str, Deployment]) -> None:

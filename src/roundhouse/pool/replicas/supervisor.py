@@ -12,7 +12,7 @@ from roundhouse.core.system import machine
 from roundhouse.pool.replicas.deployment import Deployment, Replica
 from roundhouse.pool.telemetry.metrics import Metrics
 from roundhouse.store.home import Home
-from roundhouse.workers.nodes import Berth, Cluster, Here, Node
+from roundhouse.workers.nodes import Cluster, Here, Node, Reservation
 from roundhouse.workers.process import Forwarder, Worker
 
 log = logging.getLogger(__name__)
@@ -63,19 +63,19 @@ class Supervisor:
             # Later, because a task that is cancelled before its first turn never runs its clean-up.
             asyncio.get_running_loop().call_soon(replica.life.cancel)
 
-    async def _plan(self, deployment: Deployment, node: Node, berth: Berth, replica: int = 0) -> Worker:
+    async def _plan(self, deployment: Deployment, node: Node, reservation: Reservation, replica: int = 0) -> Worker:
         assert deployment.budget
         return await Worker.plan(
             *(deployment.spec, self._home, deployment.budget, self._call, self._hang_timeout, replica, node.cores),
-            berth=berth,
+            reservation=reservation,
             report=lambda progress: setattr(deployment, "progress", progress),
         )
 
     async def _size(self, deployment: Deployment, node: Node) -> None:
         async with self._sizing:
             try:
-                berth = Here(self._home, {"CUDA_VISIBLE_DEVICES": ""} if node.id else {})
-                deployment.spare = worker = await self._plan(deployment, node, berth)
+                reservation = Here(self._home, {"CUDA_VISIBLE_DEVICES": ""} if node.id else {})
+                deployment.spare = worker = await self._plan(deployment, node, reservation)
                 deployment.footprint = worker.footprint
                 for gpu, capacity in worker.footprint.capacity.items():
                     self.limits.setdefault(gpu, machine.default_budget(capacity))
@@ -89,13 +89,13 @@ class Supervisor:
                 await spare.stop()
 
     async def _launch(self, deployment: Deployment, replica: Replica, among: Sequence[Node]) -> Worker:
-        berth: Berth = Here(self._home)
+        reservation: Reservation = Here(self._home)
         if self.cluster and not replica.node:
             [placed] = await self.cluster.place(among, deployment.need().own_memory, deployment.gpus)
-            berth, replica.node = placed, placed.node
+            reservation, replica.node = placed, placed.node
             self.changed()
         assert replica.node
-        return await self._plan(deployment, replica.node, berth, replica.number)
+        return await self._plan(deployment, replica.node, reservation, replica.number)
 
     async def _live(self, deployment: Deployment, replica: Replica, among: Sequence[Node]) -> None:
         began, only_sizes = time.monotonic(), deployment.footprint is None

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import PAGE
+from roundhouse.runtime.batch import BLOCK_SIZE
 from roundhouse.runtime.cpu import structs
 from roundhouse.runtime.ops import Attention, Function, Recurrence
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights import formats
-from roundhouse.weights.formats import BLOCK, BLOCK_WORDS, COLUMNS, GROUP, LANES
+from roundhouse.weights.formats import COLUMNS, INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.packed_file import PackedWeights
 from roundhouse.weights.parameters import LayerNorm, Linear, Norm, Vector
 
-assert PAGE == LANES, "the attention kernel holds a page's tokens in one vector"
+assert BLOCK_SIZE == LANES, "the attention kernel holds a block's tokens in one vector"
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,20 @@ class Matrix:
     offset: int = 0
 
 
-class Tape:
+class Graph:
     """`Ops` that only takes notes. After `finish`, `ops` is what the kernels replay."""
 
     def __init__(
         self,
         weights: PackedWeights,
         rows: int,
-        pages: int,
+        blocks: int,
         kv_dtype: np.dtype[Any],
         states: Mapping[str, NDArray[np.float32]] | None = None,
     ) -> None:
         """`states` are views with a row for each slot."""
         self._states, self._fixed = states or {}, dict[int, int]()
-        self._weights, self._rows, self._pages, self._kv_dtype = weights, rows, pages, kv_dtype
+        self._weights, self._rows, self._blocks, self._kv_dtype = weights, rows, blocks, kv_dtype
         self._notes: list[dict[str, Any]] = []
         self._strides: list[int] = []
         self._inputs: list[Matrix] = []
@@ -62,7 +62,7 @@ class Tape:
         return self._inputs[-1]
 
     def norm(self, x: Matrix, norm: Norm) -> Matrix:
-        return self._map(structs.NORM, x, span=norm.width, weight=self._weights.address(norm), scalar=norm.epsilon)
+        return self._map(structs.NORM, x, span=norm.size, weight=self._weights.address(norm), scalar=norm.epsilon)
 
     def layer_norm(self, x: Matrix, norm: LayerNorm, plus: Matrix | None = None) -> Matrix:
         fields = {"weight": self._weights.address(norm), "scalar": norm.epsilon}
@@ -75,9 +75,9 @@ class Tape:
         storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
         operand = x
         if storage in (formats.INT8, formats.INT4):
-            words = LANES + round_up(x.width, GROUP) // 2
+            words = LANES + round_up(x.width, INT8_GROUP) // 2
             if storage == formats.INT4:
-                words = round_up(x.width, BLOCK) // BLOCK * BLOCK_WORDS
+                words = round_up(x.width, INT4_GROUP) // INT4_GROUP * INT4_GROUP_WORDS
             operand = replace(self._new(words, x.picked), width=x.width)
             self._note(structs.QUANTIZE, x, out=operand, storage=storage)
         out = self._new(columns, x.picked)
@@ -106,13 +106,13 @@ class Tape:
     def rope(self, x: Matrix, rope: Rope) -> Matrix:
         if rope not in self.angles:
             self.angles[rope] = self.input(rope.width)
-        return self._map(structs.ROPE, x, y=self.angles[rope], span=rope.head_width, part=rope.width)
+        return self._map(structs.ROPE, x, y=self.angles[rope], span=rope.head_dim, part=rope.width)
 
     def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
-        head_stride = self._pages * PAGE * attention.head_width
+        head_stride = self._blocks * BLOCK_SIZE * attention.head_dim
         if attention.layer not in self._caches:
             self._caches[attention.layer] = [
-                reserve(attention.kv_heads * head_stride, self._kv_dtype) for _ in range(2)
+                reserve(attention.num_kv_heads * head_stride, self._kv_dtype) for _ in range(2)
             ]
         keys, values = self._caches[attention.layer]
         cache = {
@@ -120,8 +120,8 @@ class Tape:
             "values": address(values),
             "storage": formats.FLOAT32 if self._kv_dtype == np.float32 else formats.FLOAT16,
             "head_stride": head_stride,
-            "kv_heads": attention.kv_heads,
-            "span": attention.head_width,
+            "num_kv_heads": attention.num_kv_heads,
+            "span": attention.head_dim,
         }
         self._note(structs.STORE, key, y=value, **cache)
         return self._map(structs.ATTEND, query, window=attention.window or 2**30, scalar=attention.scale, **cache)
@@ -130,7 +130,7 @@ class Tape:
         """A buffer that is the packed weights themselves, with no step from row to row."""
         self._strides.append(0)
         self._fixed[len(self._strides) - 1] = self._weights.address(vector)
-        return Matrix(len(self._strides) - 1, vector.width, False)
+        return Matrix(len(self._strides) - 1, vector.size, False)
 
     def apply(self, x: Matrix, function: Function) -> Matrix:
         return self._map(structs.APPLY, x, part=get_args(Function).index(function))
@@ -145,7 +145,7 @@ class Tape:
         return self._map(structs.SHIFT, x, **self._state(name))
 
     def recur(self, recurrence: Recurrence, *inputs: Matrix) -> Matrix:
-        fields = {"part": recurrence.version, "span": recurrence.head_width, **self._state(recurrence.name)}
+        fields = {"part": recurrence.version, "span": recurrence.head_dim, **self._state(recurrence.name)}
         others = dict(zip("yzwa", inputs[1:], strict=False))
         return self._map(
             structs.RECUR, inputs[0], weight=self._weights.address(recurrence.settings), **fields, **others

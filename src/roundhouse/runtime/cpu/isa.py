@@ -14,7 +14,7 @@ from roundhouse.core.errors import ModelError
 
 @dataclass(frozen=True)
 class Isa:
-    """A target, and the register tiles that suit it. Weights and pages are laid out alike for all."""
+    """A target, and the register tiles that suit it. Weights and blocks are laid out alike for all."""
 
     name: str
     cpu: str  # LLVM's name for the processor to schedule for

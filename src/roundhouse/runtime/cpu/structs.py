@@ -11,10 +11,10 @@ _OPERANDS = [f"{name}{end}" for name in (*"xyzwa", "out") for end in ("", "_stri
 
 OP = np.dtype(
     [(name, np.int64) for name in ("kind", "picked", "chain", *_OPERANDS, "width", "span", "storage", "weight", "bias")]
-    + [(name, np.int64) for name in ("keys", "values", "head_stride", "kv_heads", "window", "part", "parts")]
+    + [(name, np.int64) for name in ("keys", "values", "head_stride", "num_kv_heads", "window", "part", "parts")]
     + [("scalar", np.float64)]
 )
-"""One entry of the tape.
+"""One entry of the graph.
 
 `picked` says that it runs on the picked rows alone. `chain` counts the ops from this one on that a thread takes each
 row through in one go. `width` is the length of an input row. `span` is a head's width, or a matrix's padded outputs.
@@ -24,15 +24,15 @@ at `keys` in the first slot, and `head_stride` further in each next one.
 """
 
 STEP = np.dtype(
-    [(name, np.int64) for name in ("tape", "ops", "threads", "claimed", "done", "scratch", "scratch_stride")]
-    + [(name, np.int64) for name in ("rows", "positions", "slots", "picked_rows", "picked", "pages", "tiles", "tile")]
+    [(name, np.int64) for name in ("graph", "ops", "threads", "claimed", "done", "scratch", "scratch_stride")]
+    + [(name, np.int64) for name in ("rows", "positions", "slots", "picked_rows", "picked", "blocks", "tiles", "tile")]
     + [(name, np.int64) for name in ("runs", "run")]
 )
-"""One run of the tape. All of its arrays are int64.
+"""One run of the graph. All of its arrays are int64.
 
 `claimed` counts the tasks taken, by thread and op; `done` counts the tasks finished, by op. `tile` lists `tiles`
-triples for attention: the first query (row * group + head in the group), how many, and where in `pages` their
-sequence's pages begin. `run` lists `runs` triples for adapters: the first row, how many, and the adapter's table.
+triples for attention: the first query (row * group + head in the group), how many, and where in `blocks` their
+sequence's blocks begin. `run` lists `runs` triples for adapters: the first row, how many, and the adapter's table.
 """
 
 FACTORS = np.dtype([(name, np.int64) for name in ("rank", "down", "up", "column", "outputs", "storage")])

@@ -1,4 +1,4 @@
-"""The threads that replay a tape together."""
+"""The threads that replay a graph together."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ class Job:
     memory: object  # whatever the record points to: a late helper still reads it after the step is over
 
 
-class Team:
+class ThreadPool:
     """The caller is thread 0. Helpers start when they are first needed, and sleep between steps."""
 
     def __init__(self, library: Library) -> None:

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from roundhouse.runtime import batch
 
-PAGE = tl.constexpr(batch.PAGE)
-GROUP = tl.constexpr(64)  # inputs that share an int8 scale
+BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
+INT8_GROUP = tl.constexpr(64)  # inputs that share an int8 scale
 RUN = tl.constexpr(16)  # rows of one adapter that go together, and ranks at a time
 SLICES = tl.constexpr(8)  # into which the inputs of an adapter's first matrix are cut
 
@@ -39,9 +39,9 @@ def glu(
     out: tl.tensor,
     width: tl.tensor,
     gelu: tl.constexpr,
-    block: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    row, at = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, at = tl.program_id(0), tl.program_id(1) * span + tl.arange(0, span)
     x = tl.load(gate + row * stride + at, at < width, 0.0).to(tl.float32)
     opening = x * (1.5957691216057 + 0.0713548162726 * x * x) if gelu else x
     y = tl.load(up + row * stride + at, at < width, 0.0).to(tl.float32)
@@ -95,7 +95,7 @@ def attend(
     stride: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
-    pages: tl.tensor,
+    blocks: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     totals: tl.tensor,
@@ -105,42 +105,42 @@ def attend(
     width: tl.constexpr,
     padded: tl.constexpr,
     height: tl.constexpr,
-    block: tl.constexpr,
+    span: tl.constexpr,
     splits: tl.constexpr,
 ) -> None:
     """A program for each tile, kv head, and one of `splits` stretches of the tokens. A tile is a few rows of one
-    sequence, given as the first, how many, and where its pages begin; their queries for this head share each key.
+    sequence, given as the first, how many, and where its blocks begin; their queries for this head share each key.
 
     With several splits, `out` gets each one's own result, and `totals` the logarithm of its weight.
     """
-    tile, kv_head, split, kv_heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
-    first, count, own_pages = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    tile, kv_head, split, num_kv_heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    first, count, own_blocks = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
     index, at = tl.arange(0, height), tl.arange(0, padded)
     row, head, real = first + index // group, kv_head * group + index % group, index < count * group
     cells = real[:, None] & (at < width)[None, :]
     queries = tl.load(query + (row * stride + head * width)[:, None] + at[None, :], cells, 0.0)
     position = tl.load(positions + row, real, -1).to(tl.int32)
     high, low = tl.max(position, 0) + 1, tl.maximum(tl.load(positions + first).to(tl.int32) + 1 - window, 0)
-    stretch = tl.cdiv(tl.maximum(high - low, 0), splits * block) * block
+    stretch = tl.cdiv(tl.maximum(high - low, 0), splits * span) * span
     stop = tl.minimum(high, low + (split + 1) * stretch)
 
     peak, total = tl.full([height], -1e30, tl.float32), tl.zeros([height], tl.float32)
     result = tl.zeros([height, padded], tl.float32)
-    for start in range(low + split * stretch, stop, block):
-        token = start + tl.arange(0, block)
-        slot = tl.load(pages + own_pages + token // PAGE, token < stop, 0) * PAGE + token % PAGE
-        keys = cache + ((2 * slot * kv_heads + kv_head) * width)[:, None] + at[None, :]
+    for start in range(low + split * stretch, stop, span):
+        token = start + tl.arange(0, span)
+        slot = tl.load(blocks + own_blocks + token // BLOCK_SIZE, token < stop, 0) * BLOCK_SIZE + token % BLOCK_SIZE
+        keys = cache + ((2 * slot * num_kv_heads + kv_head) * width)[:, None] + at[None, :]
         stored = (token < stop)[:, None] & (at < width)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee") * scale
         distance = position[:, None] - token[None, :]
         scores = tl.where((distance >= 0) & (distance < window) & (token < stop)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        values = tl.load(keys + kv_heads * width, stored, 0.0)
+        values = tl.load(keys + num_kv_heads * width, stored, 0.0)
         result = result * fading[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         peak, total = higher, total * fading + tl.sum(weights, 1)
 
-    place, total = (row * kv_heads * group + head) * splits + split, tl.maximum(total, 1e-30)
+    place, total = (row * num_kv_heads * group + head) * splits + split, tl.maximum(total, 1e-30)
     tl.store(out + (place * width)[:, None] + at[None, :], result / total[:, None], cells)
     if splits > 1:
         tl.store(totals + place, peak + tl.log(total), real)
@@ -171,18 +171,24 @@ def int8_product(
     inputs: tl.tensor,
     outputs: tl.tensor,
     height: tl.constexpr,
-    block: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     """The weights, [output][group][input], are widened in registers, so a step reads half the bytes."""
-    row, at, groups = tl.program_id(0) * height + tl.arange(0, height), tl.arange(0, GROUP), tl.cdiv(inputs, GROUP)
-    column = tl.program_id(1).to(tl.int64) * block + tl.arange(0, block)
-    result = tl.zeros([height, block], tl.float32)
+    row, at, groups = (
+        tl.program_id(0) * height + tl.arange(0, height),
+        tl.arange(0, INT8_GROUP),
+        tl.cdiv(inputs, INT8_GROUP),
+    )
+    column = tl.program_id(1).to(tl.int64) * span + tl.arange(0, span)
+    result = tl.zeros([height, span], tl.float32)
     for group in range(groups):
-        inner = group * GROUP + at
+        inner = group * INT8_GROUP + at
         given = tl.load(
             x + row[:, None] * stride + inner[None, :], (row < rows)[:, None] & (inner < inputs)[None, :], 0.0
         )
-        steps = tl.load(weights + column[None, :] * groups * GROUP + inner[:, None], (column < outputs)[None, :], 0)
+        steps = tl.load(
+            weights + column[None, :] * groups * INT8_GROUP + inner[:, None], (column < outputs)[None, :], 0
+        )
         scale = tl.load(scales + column * groups + group, column < outputs, 0.0)
         result += tl.dot(given, steps.to(given.dtype), input_precision="ieee") * scale[None, :]
     tl.store(
@@ -210,15 +216,15 @@ def lora_down(
     narrow: tl.tensor,
     inputs: tl.tensor,
     ranks: tl.tensor,
-    block: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    """A program for each run, slice and block of ranks. `narrow` is [row][slice][rank]."""
+    """A program for each run, slice and span of ranks. `narrow` is [row][slice][rank]."""
     row, real, rank, down, _ = _run_of(runs, part)
     if tl.program_id(2) * RUN < rank:
         r, matrix = tl.program_id(2) * RUN + tl.arange(0, RUN), down.to(tl.pointer_type(x.dtype.element_ty))
         result = tl.zeros([RUN, RUN], tl.float32)
-        for start in range(tl.program_id(1) * block, inputs, SLICES * block):
-            at = start + tl.arange(0, block)
+        for start in range(tl.program_id(1) * span, inputs, SLICES * span):
+            at = start + tl.arange(0, span)
             given = tl.load(x + row[:, None] * stride + at[None, :], real[:, None] & (at < inputs)[None, :], 0.0)
             factors = tl.load(
                 matrix + r[None, :] * inputs + at[:, None], (r < rank)[None, :] & (at < inputs)[:, None], 0.0
@@ -236,12 +242,12 @@ def lora_up(
     stride: tl.tensor,
     outputs: tl.tensor,
     ranks: tl.tensor,
-    block: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
-    """A program for each run and block of columns, to which it adds."""
+    """A program for each run and span of columns, to which it adds."""
     row, real, rank, _, up = _run_of(runs, part)
     if rank > 0:
-        column, matrix = tl.program_id(1) * block + tl.arange(0, block), up.to(tl.pointer_type(out.dtype.element_ty))
+        column, matrix = tl.program_id(1) * span + tl.arange(0, span), up.to(tl.pointer_type(out.dtype.element_ty))
         cells, wanted = out + row[:, None] * stride + column[None, :], real[:, None] & (column < outputs)[None, :]
         result = tl.load(cells, wanted, 0.0).to(tl.float32)
         for start in range(0, rank, RUN):

@@ -33,7 +33,7 @@ def open_stage(plan: StagePlan, host: Host) -> TorchStage:
     """Triton needs a C compiler and a recent GPU. If a first step fails, plain PyTorch serves, and the log says why."""
     try:
         stage = TritonStage(plan, host)
-        hidden = None if plan.first else np.zeros((1, plan.model.embedding.width), np.float32)
+        hidden = None if plan.first else np.zeros((1, plan.model.embedding.hidden_size), np.float32)
         stage.forward(Batch([Chunk([0], 0, [0], 1)]), hidden)
         return stage
     except (ModelError, MemoryError, torch.OutOfMemoryError):
@@ -99,8 +99,8 @@ class TritonStage(TorchStage):
         return x
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out, weight, padded = x.new_empty(x.shape), self._tensors[f"{norm.name}.weight"], next_power_of_2(norm.width)
-        kernels.norm[len(x), x.shape[1] // norm.width](x, x.stride(0), weight, out, norm.epsilon, norm.width, padded)
+        out, weight, padded = x.new_empty(x.shape), self._tensors[f"{norm.name}.weight"], next_power_of_2(norm.size)
+        kernels.norm[len(x), x.shape[1] // norm.size](x, x.stride(0), weight, out, norm.epsilon, norm.size, padded)
         return out
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
@@ -109,9 +109,9 @@ class TritonStage(TorchStage):
         if scales is None:
             out = functional.linear(x, values, bias)
         else:
-            out, (height, block) = x.new_empty(len(x), linear.outputs), (16, 32) if len(x) <= 16 else (64, 64)
-            kernels.int8_product[cdiv(len(x), height), cdiv(linear.outputs, block)](
-                x, x.stride(0), values, scales, out, len(x), linear.inputs, linear.outputs, height, block
+            out, (height, span) = x.new_empty(len(x), linear.outputs), (16, 32) if len(x) <= 16 else (64, 64)
+            kernels.int8_product[cdiv(len(x), height), cdiv(linear.outputs, span)](
+                x, x.stride(0), values, scales, out, len(x), linear.inputs, linear.outputs, height, span
             )
             out = out if bias is None else out + bias
         results = self.split(out, [outputs for _, outputs in linear.parts])
@@ -139,14 +139,14 @@ class TritonStage(TorchStage):
         return self.swiglu(gate, up, gelu=True)
 
     def rope(self, x: Tensor, rope: Rope) -> Tensor:
-        out, width = x.new_empty(x.shape), rope.head_width
+        out, width = x.new_empty(x.shape), rope.head_dim
         kernels.rope[len(x), x.shape[1] // width](
             x, x.stride(0), self._step.angles[rope], out, rope.width // 2, width, next_power_of_2(width), num_warps=1
         )
         return out
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        shape, lists, cache, width = self._shape, self._step.lists, self._caches[attention.layer], attention.head_width
+        shape, lists, cache, width = self._shape, self._step.lists, self._caches[attention.layer], attention.head_dim
         kernels.store[(len(key),)](
             key,
             key.stride(0),
@@ -158,14 +158,14 @@ class TritonStage(TorchStage):
             next_power_of_2(key.shape[1]),
         )
         padded, heads, out = max(16, next_power_of_2(width)), len(query) * attention.heads, query.new_empty(query.shape)
-        splits = min(16, next_power_of_2(cdiv(_PROGRAMS, shape.tiles * attention.kv_heads))) if shape.graphed else 1
+        splits = min(16, next_power_of_2(cdiv(_PROGRAMS, shape.tiles * attention.num_kv_heads))) if shape.graphed else 1
         parts = out.new_empty(heads, splits, width, dtype=torch.float32) if splits > 1 else out
         totals = out.new_empty(heads, splits, dtype=torch.float32)
-        block = max(16, min(64, 2**14 // (padded * cache.element_size())))  # of tokens, to fit in shared memory
-        kernels.attend[shape.tiles, attention.kv_heads, splits](
-            *(query, query.stride(0), cache, lists["tiles"], lists["pages"], lists["positions"], parts, totals),
+        span = max(16, min(64, 2**14 // (padded * cache.element_size())))  # of tokens, to fit in shared memory
+        kernels.attend[shape.tiles, attention.num_kv_heads, splits](
+            *(query, query.stride(0), cache, lists["tiles"], lists["blocks"], lists["positions"], parts, totals),
             *(attention.scale, attention.window or 2**30),
-            *(attention.heads // attention.kv_heads, width, padded, shape.height, block, splits),
+            *(attention.heads // attention.num_kv_heads, width, padded, shape.height, span, splits),
             num_stages=2,
         )
         if splits > 1:

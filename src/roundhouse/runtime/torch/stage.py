@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundhouse.core.engine import Host
-from roundhouse.runtime.batch import PAGE, Adapter, Batch
+from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Batch
 from roundhouse.runtime.devices import find_device
 from roundhouse.runtime.ops import Attention, Function, Recurrence
 from roundhouse.runtime.rope import Rope, RopeTable
@@ -24,7 +24,7 @@ from roundhouse.weights.lora import Lora
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_GROWTH = 64 * PAGE  # the cache grows by at least this many tokens
+_GROWTH = 64 * BLOCK_SIZE  # the cache grows by at least this many tokens
 
 
 def _heads(x: Tensor, width: int) -> Tensor:
@@ -42,18 +42,18 @@ class TorchStage:
         triton = plan.triton and bool(plan.states)
         self.backend = f"torch ({self._device}{', Triton' * triton}{', streamed' * plan.segment.streamed})"
         self._tensors = Weights(plan, self._device, self._dtype, host.report, joined=self.joined)
-        self._states = torch.zeros(plan.pages, plan.state_size, device=self._device)
+        self._states = torch.zeros(plan.blocks, plan.state_size, device=self._device)
         self._initial: WeakKeyDictionary[Adapter, Tensor] = WeakKeyDictionary()
         self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
         self._scan: Scan = import_module("roundhouse.runtime.cuda.rwkv").scan if triton else scan
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
-            each.layer: torch.empty(0, 2, each.kv_heads, each.head_width, device=self._device, dtype=self._dtype)
+            each.layer: torch.empty(0, 2, each.num_kv_heads, each.head_dim, device=self._device, dtype=self._dtype)
             for each in plan.attentions()
         }
         if plan.triton:  # a graph holds their addresses
-            self._grow_caches(plan.pages * PAGE)
+            self._grow_caches(plan.blocks * BLOCK_SIZE)
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
@@ -78,7 +78,7 @@ class TorchStage:
         self._batch, self._angles = batch, dict[Rope, Tensor]()
         self._adapted = [(self._adapters[adapter], slice(rows.start, rows.stop)) for adapter, rows in batch.adapted()]
         model = self._plan.model
-        self._prepare_states(batch) if model.states(0) else self._prepare_pages(batch)
+        self._prepare_states(batch) if model.states(0) else self._prepare_blocks(batch)
         xs: Sequence[Tensor] = (
             [self.embed(model.embedding)]
             if hidden is None
@@ -93,18 +93,20 @@ class TorchStage:
     def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
         return self._states[slot, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
 
-    def _prepare_pages(self, batch: Batch) -> None:
+    def _prepare_blocks(self, batch: Batch) -> None:
         self._slots = self._indices(batch.slots)
-        offsets = torch.arange(PAGE, device=self._device)
-        self._histories = [(self._indices(c.pages)[:, None] * PAGE + offsets).flatten()[: c.end] for c in batch.chunks]
-        self._grow_caches((max(batch.slots) // PAGE + 1) * PAGE)
+        offsets = torch.arange(BLOCK_SIZE, device=self._device)
+        self._histories = [
+            (self._indices(c.blocks)[:, None] * BLOCK_SIZE + offsets).flatten()[: c.end] for c in batch.chunks
+        ]
+        self._grow_caches((max(batch.slots) // BLOCK_SIZE + 1) * BLOCK_SIZE)
 
     def _prepare_states(self, batch: Batch) -> None:
         """Chunks of one length run together: their slots, and each one's rows."""
         groups, row = defaultdict[int, list[tuple[int, int]]](list), 0
         batch.copy_states(self._states, self._initial, self._usual)
         for chunk in batch.chunks:
-            groups[len(chunk.tokens)].append((chunk.pages[0], row))
+            groups[len(chunk.tokens)].append((chunk.blocks[0], row))
             row += len(chunk.tokens)
         self._groups = []
         for length, members in groups.items():
@@ -115,12 +117,12 @@ class TorchStage:
         return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)] * table.scale
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        unit = functional.rms_norm(_heads(x.float(), norm.width), (norm.width,), eps=norm.epsilon)
+        unit = functional.rms_norm(_heads(x.float(), norm.size), (norm.size,), eps=norm.epsilon)
         return (unit * self._tensors[f"{norm.name}.weight"]).to(self._dtype).flatten(1)
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
         results, given = [], x.dtype
-        headroom = 64 if linear.wide and self._dtype == torch.float16 else 1
+        headroom = 64 if linear.outgrows_half and self._dtype == torch.float16 else 1
         x = (x / headroom if headroom > 1 else x).to(self._dtype)
         for name, _ in linear.parts:
             result = functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias"))
@@ -133,7 +135,7 @@ class TorchStage:
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         weight, bias = (self._tensors[name].to(x.dtype) for name, _ in norm.tensors())
-        return functional.layer_norm(x, [norm.width], weight, bias, norm.epsilon)
+        return functional.layer_norm(x, [norm.size], weight, bias, norm.epsilon)
 
     def constant(self, vector: Vector) -> Tensor:
         return self._tensors[vector.name]
@@ -183,14 +185,14 @@ class TorchStage:
             table = self._ropes.setdefault(rope, RopeTable(rope))
             self._angles[rope] = self._upload(table.rows(self._batch))[:, None]
         cos, sin = self._angles[rope].chunk(2, -1)
-        low, high, rest = _heads(x, rope.head_width).tensor_split([rope.width // 2, rope.width], -1)
+        low, high, rest = _heads(x, rope.head_dim).tensor_split([rope.width // 2, rope.width], -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         cache = self._caches[attention.layer]
-        cache[self._slots] = _heads(torch.stack([key, value], 1), attention.head_width)
+        cache[self._slots] = _heads(torch.stack([key, value], 1), attention.head_dim)
         chunks, results = self._batch.chunks, []
-        queries = torch.split(_heads(query, attention.head_width), [len(chunk.tokens) for chunk in chunks])
+        queries = torch.split(_heads(query, attention.head_dim), [len(chunk.tokens) for chunk in chunks])
         for chunk, rows, history in zip(chunks, queries, self._histories, strict=True):
             keys, values = cache[history].permute(1, 2, 0, 3)
             positions = torch.arange(chunk.end, device=self._device)
@@ -208,7 +210,7 @@ class TorchStage:
     def _grow_caches(self, slots: int) -> None:
         for layer, cache in self._caches.items():
             if len(cache) < slots:
-                size = min(self._plan.pages * PAGE, slots + max(_GROWTH, slots // 2))
+                size = min(self._plan.blocks * BLOCK_SIZE, slots + max(_GROWTH, slots // 2))
                 self._caches[layer] = cache.new_empty(size, *cache.shape[1:])
                 self._caches[layer][: len(cache)] = cache
 

@@ -36,14 +36,14 @@ def preview(order: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _count_tokens(dataset: Dataset, home: Path, files: Mapping[str, str], longest: int) -> int:
-    from roundhouse.generation.loader import open_intake, open_model
+    from roundhouse.generation.loader import load_architecture, load_input_processor
     from roundhouse.store.files import blobs
     from roundhouse.store.home import Home
     from roundhouse.training.data.tokenized import tokenize
 
     paths = blobs.verified(Home(home), files)
-    model, _ = open_model(paths, files)
-    examples = tokenize(dataset, open_intake(paths, model), min(longest, model.context))
+    model, _ = load_architecture(paths, files)
+    examples = tokenize(dataset, load_input_processor(paths, model), min(longest, model.context))
     return sum(len(segment.tokens) for _, segments in examples for segment in segments)
 
 

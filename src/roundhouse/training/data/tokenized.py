@@ -1,17 +1,17 @@
 """Examples as one base model's tokens."""
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.generation.inputs.input_processor import Intake
+from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.inputs.training_labels import Segment, segments_of
 from roundhouse.training.data.examples import Dataset, Example
 
 
-def tokenize(dataset: Dataset, intake: Intake, longest: int) -> list[tuple[Example, list[Segment]]]:
+def tokenize(dataset: Dataset, processor: InputProcessor, longest: int) -> list[tuple[Example, list[Segment]]]:
     """Examples that are too long, or that the template refuses, move to the dataset's rejects."""
     kept, results = [], []
     for number, example in dataset.examples:
         try:
-            if not (segments := segments_of(example, intake, longest)):
+            if not (segments := segments_of(example, processor, longest)):
                 raise InvalidRequest("it has no token to learn")
         except InvalidRequest as error:
             dataset.rejects.append((number, error.message))

@@ -15,7 +15,7 @@ from roundhouse.training.processes.launch import Part, Program
 from roundhouse.training.processes.run import Crash
 from roundhouse.workers import wire
 from roundhouse.workers.channel import Channel
-from roundhouse.workers.nodes import NodeBerth
+from roundhouse.workers.nodes import NodeReservation
 
 _INQUEST_SECONDS = 15  # in which a node's loss comes to light, after it has made the other nodes' trainers fail
 _STOP_SECONDS = 10
@@ -53,7 +53,7 @@ class _Guest:
             log.write(f"--- on the node {self._name} ---\n".encode() + text)
 
     async def stop(self) -> None:
-        """It clears up if it can. Whatever is left of it ends with its berth."""
+        """It clears up if it can. Whatever is left of it ends with its reservation."""
         self.report = _ignore
         self.channel.write(wire.pack("stop"))
         with contextlib.suppress(TimeoutError, RoundhouseError):
@@ -71,31 +71,36 @@ async def train(
     base: Mapping[str, str],
     options: Mapping[str, Any],
     program: Program,
-    berths: Sequence[NodeBerth],
+    reservations: Sequence[NodeReservation],
     report: Heard,
 ) -> None:
-    """Like `run.train`. The first berth's trainer is the one that writes and reports."""
+    """Like `run.train`. The first reservation's trainer is the one that writes and reports."""
     home, guests = instance.database.home, list[_Guest]()
     files = dict.fromkeys(await asyncio.to_thread(listing, folder), "")
     try:
-        if apart := [each for each in berths if not each.shares_disk]:
+        if apart := [each for each in reservations if not each.shares_disk]:
             digests = await asyncio.to_thread(lambda: {name: blobs.digest(home, folder / name) for name in files})
-            cargo = {digests[name]: folder / name for name in files}
-            cargo |= {base[name]: path for name, path in blobs.locate(home, base).items()}
-            await asyncio.gather(*(each.provide(cargo) for each in apart))
-        for berth in berths:
-            channel = await berth.start("roundhouse.training.nodes.guest")
-            guests.append(_Guest(berth.node.name, channel, folder, _ignore if guests else report))
+            transfer = {digests[name]: folder / name for name in files}
+            transfer |= {base[name]: path for name, path in blobs.locate(home, base).items()}
+            await asyncio.gather(*(each.provide(transfer) for each in apart))
+        for reservation in reservations:
+            channel = await reservation.start("roundhouse.training.nodes.guest")
+            guests.append(_Guest(reservation.node.name, channel, folder, _ignore if guests else report))
         first = guests[0]
         signs: list[asyncio.Future[Any]] = [first.port, first.ended]
         await asyncio.wait(signs, return_when=asyncio.FIRST_COMPLETED)
         if not first.port.done():
             await first.ended
-        for rank, (berth, guest) in enumerate(zip(berths, guests, strict=True)):
+        for rank, (reservation, guest) in enumerate(zip(reservations, guests, strict=True)):
             order = {"instance": instance.name, "job": folder.name, "folder": str(folder), "module": program.module}
-            part = asdict(Part(first.port.result(), berths[0].node.address, rank, len(berths)))
-            place = {"part": part, "address": berth.node.address, "cores": berth.node.cores, "options": dict(options)}
-            guest.channel.write(wire.pack(order | place | {"files": files if berth.shares_disk else digests}))
+            part = asdict(Part(first.port.result(), reservations[0].node.address, rank, len(reservations)))
+            place = {
+                "part": part,
+                "address": reservation.node.address,
+                "cores": reservation.node.cores,
+                "options": dict(options),
+            }
+            guest.channel.write(wire.pack(order | place | {"files": files if reservation.shares_disk else digests}))
         await _outcome([each.ended for each in guests])
     except NodeLost as error:
         raise Crash(error.message) from None

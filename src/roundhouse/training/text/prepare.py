@@ -17,7 +17,7 @@ import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.system.files import replacing
-from roundhouse.generation.loader import open_intake, open_model
+from roundhouse.generation.loader import load_architecture, load_input_processor
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
 from roundhouse.runtime.ops import Architecture
 from roundhouse.store.files import blobs
@@ -37,13 +37,13 @@ _CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomput
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
     options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
-    model, _ = open_model(paths, order["files"])
+    model, _ = load_architecture(paths, order["files"])
     if model.states(0) and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
-    intake, notes, tokenized = open_intake(paths, model), [], {}
+    processor, notes, tokenized = load_input_processor(paths, model), [], {}
     for part, label in order["data"].items():
         dataset = read_dataset(next(folder.glob(f"{part}-data*")), options, label)
-        tokenized[part] = tokenize(dataset, intake, min(options.max_length, model.context))
+        tokenized[part] = tokenize(dataset, processor, min(options.max_length, model.context))
         if dataset.rejects:
             listed = (
                 f"{label}: {len(dataset.rejects)} of its examples cannot be used: {'; '.join(dataset.complaints())}."
@@ -72,7 +72,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     _write_lines(folder / "examples.jsonl", (example for example, _ in training))
     _write_lines(folder / "heldout.jsonl", held.values())
     with replacing(folder / "chat_template.jinja") as template:
-        template.write(intake.chat.source.encode())
+        template.write(processor.chat.source.encode())
 
     steps = math.ceil(len(segments) / options.batch_size)
     settled = _settle(options, model, steps, sorted(len(each.tokens) for each in segments))

@@ -1,4 +1,4 @@
-"""What runs on a node: a steward for its files, and a relay for each process."""
+"""What runs on a node: a agent for its files, and a relay for each process."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _FORSAKEN_SECONDS = 30  # without a call from the server, after which a relay en
 _LOG_LINES = 1000  # that wait for the server; more are dropped
 
 
-class Steward:
+class NodeAgent:
     """Its methods block, and run in threads of their own."""
 
     def settle(self, server_home: str, identity: str, instance: str) -> dict[str, Any]:

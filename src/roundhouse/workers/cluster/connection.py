@@ -14,10 +14,10 @@ from ray.exceptions import RayError
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.store.home import Home
-from roundhouse.workers.cluster.file_transfer import Cargo
+from roundhouse.workers.cluster.file_transfer import FileTransfer
 from roundhouse.workers.cluster.member import Member, arrival
-from roundhouse.workers.cluster.reservation import RayBerth
-from roundhouse.workers.nodes import NODE_ID, Node, NodeBerth
+from roundhouse.workers.cluster.reservation import RayReservation
+from roundhouse.workers.nodes import NODE_ID, Node, NodeReservation
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class RayCluster:
 
     def __init__(self, home: Home, instance: str, cores: int | None = None, memory: int | None = None) -> None:
         self._home, self._instance, self._cores, self._memory = home, instance, cores, memory
-        self._members: dict[str, tuple[Member, Cargo]] = {}
+        self._members: dict[str, tuple[Member, FileTransfer]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self.nodes: Sequence[Node] = []
         self.changed: Callable[[], None] = lambda: None
@@ -84,10 +84,10 @@ class RayCluster:
     async def __aexit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
-        for member, _cargo in self._members.values():
+        for member, _transfer in self._members.values():
             member.leave()
 
-    async def place(self, among: Sequence[Node], memory: int, gpus: float, count: int = 1) -> list[NodeBerth]:
+    async def place(self, among: Sequence[Node], memory: int, gpus: float, count: int = 1) -> list[NodeReservation]:
         bundle = {"memory": max(1, memory)} | ({"GPU": gpus} if gpus else {})
         selector = {NODE_ID: f"in({','.join(node.id for node in among)})"}
         group = await asyncio.to_thread(
@@ -97,7 +97,7 @@ class RayCluster:
             async with asyncio.timeout(_PLACE_SECONDS):
                 await arrival(group.ready())
             chosen = (await asyncio.to_thread(ray.util.placement_group_table, group))["bundles_to_node_id"]
-            return [RayBerth(*self._members[chosen[index]], group, index, gpus) for index in range(count)]
+            return [RayReservation(*self._members[chosen[index]], group, index, gpus) for index in range(count)]
         except BaseException as error:
             await asyncio.to_thread(ray.util.remove_placement_group, group)
             if isinstance(error, TimeoutError | RayError | KeyError):  # the last if the node has just died
@@ -108,11 +108,11 @@ class RayCluster:
             raise
 
     async def sweep(self) -> None:
-        async def clear(cargo: Cargo) -> None:
+        async def clear(transfer: FileTransfer) -> None:
             with contextlib.suppress(RoundhouseError):  # the next sweep gets it
-                await cargo.sweep()
+                await transfer.sweep()
 
-        await asyncio.gather(*(clear(cargo) for _, cargo in self._members.values()))
+        await asyncio.gather(*(clear(transfer) for _, transfer in self._members.values()))
 
     async def _every(self, seconds: float, chore: Callable[[], Any]) -> None:
         while True:
@@ -136,7 +136,7 @@ class RayCluster:
                     del self._members[key]
         for key in sorted(live.keys() - self._members.keys()):
             member = Member(self._node(live[key]), self._home, self._instance, lambda: self.changed())
-            self._members[key] = member, Cargo(member, self._home)
+            self._members[key] = member, FileTransfer(member, self._home)
         for key in live:  # a node that restarted before Ray gave it up gets its own name back
             if not self._is_taken(name := live[key]["NodeName"]):
                 self._members[key][0].node.name = name

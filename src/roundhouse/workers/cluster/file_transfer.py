@@ -16,17 +16,17 @@ from roundhouse.workers.cluster.member import Member
 _FILES_AT_ONCE = 4
 
 
-class Cargo:
+class FileTransfer:
     def __init__(self, member: Member, home: Home) -> None:
         self._member, self._home = member, home
-        self.held = Counter[str]()  # what berths need, whether or not the store has it
+        self.held = Counter[str]()  # what reservations need, whether or not the store has it
         self._sending = WeakValueDictionary[str, asyncio.Lock]()
         self._sweeping = asyncio.Lock()
 
     async def provide(self, files: Mapping[str, Path], report: Callable[[int, int], None]) -> None:
         member = self._member
         async with self._sweeping:
-            missing = await member.ask(member.steward.missing.remote(list(files)))
+            missing = await member.ask(member.agent.missing.remote(list(files)))
         total, sent, rest = sum(files[digest].stat().st_size for digest in missing), defaultdict(int), iter(missing)
 
         async def carry() -> None:
@@ -38,7 +38,9 @@ class Cargo:
 
                 turn = self._sending.setdefault(digest, asyncio.Lock())
                 async with turn:
-                    if await member.ask(member.steward.missing.remote([digest])):  # another berth may have been first
+                    if await member.ask(
+                        member.agent.missing.remote([digest])
+                    ):  # another reservation may have been first
                         await self._send(digest, files[digest], advance)
 
         carriers = [asyncio.create_task(carry()) for _ in missing[:_FILES_AT_ONCE]]
@@ -49,12 +51,12 @@ class Cargo:
                 each.cancel()
 
     async def _send(self, digest: str, path: Path, advance: Callable[[int], None]) -> None:
-        member, steward, transfer = self._member, self._member.steward, secrets.token_hex(8)
+        member, agent, transfer = self._member, self._member.agent, secrets.token_hex(8)
 
         def submit(offset: int) -> object:
             with path.open("rb") as file:
                 file.seek(offset)
-                return steward.write.remote(transfer, offset, file.read(PIECE))
+                return agent.write.remote(transfer, offset, file.read(PIECE))
 
         try:
             size, under_way = (await asyncio.to_thread(path.stat)).st_size, None
@@ -65,17 +67,17 @@ class Cargo:
                     advance(offset)
                 under_way = following
             await member.ask(under_way)
-            if not await member.ask(steward.finish.remote(transfer, digest)):
+            if not await member.ask(agent.finish.remote(transfer, digest)):
                 raise ModelError(f"The file {digest[:12]} is damaged: it does not match its digest. Pull it again.")
             advance(size)
         except BaseException:
-            steward.discard.remote(transfer)
+            agent.discard.remote(transfer)
             raise
 
     async def sweep(self) -> None:
         member = self._member
         if member.node.alive and not member.shares_disk:
             async with self._sweeping:
-                there = await member.ask(member.steward.listing.remote())
+                there = await member.ask(member.agent.listing.remote())
                 gone = [each for each in there if not (self.held[each] or blobs.path_of(self._home, each).exists())]
-                await member.ask(member.steward.remove.remote(gone))
+                await member.ask(member.agent.remove.remote(gone))

@@ -14,14 +14,14 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from roundhouse.core.errors import ModelError, NodeLost, RoundhouseError
 from roundhouse.core.system.release import VERSION
 from roundhouse.store.home import Home
-from roundhouse.workers.cluster.actors import Steward
+from roundhouse.workers.cluster.actors import NodeAgent
 from roundhouse.workers.nodes import NODE_ID, Node
 
 log = logging.getLogger(__name__)
 
 LOST_SECONDS = 10  # of silence. Ray itself takes up to a minute to give a node up, and requests should not wait so long
 _REFUSED_SECONDS = 10  # before a node that cannot run Roundhouse is tried again
-_Steward = ray.remote(Steward)
+_Steward = ray.remote(NodeAgent)
 
 
 def arrival(reference: Any) -> asyncio.Future[Any]:
@@ -45,7 +45,7 @@ class Member:
     def __init__(self, node: Node, home: Home, instance: str, changed: Callable[[], None]) -> None:
         self.node, self._changed = node, changed
         self._greeting = (str(home.path), home.identity(), instance)
-        self.steward: Any = None
+        self.agent: Any = None
         self.home, self.shares_disk = "", False  # on the node
         self._asking: set[asyncio.Future[Any]] = set()
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._count_silence())]
@@ -61,7 +61,7 @@ class Member:
             cause = error.cause.strerror if isinstance(error.cause, OSError) else error.cause
             raise ModelError(f"On the node {self.node.name}: {str(cause).rstrip('.')}.") from error
         except RayError as error:
-            self.node.silence = max(self.node.silence, 3)  # until its steward answers
+            self.node.silence = max(self.node.silence, 3)  # until its agent answers
             log.info("A call to a node failed: %s", _gist(error), extra={"node": self.node.name})
             raise self._lost() from error
         finally:
@@ -75,19 +75,19 @@ class Member:
 
     async def _watch(self) -> None:
         while True:
-            self.steward = _Steward.options(
+            self.agent = _Steward.options(
                 num_cpus=0, max_concurrency=16, label_selector={NODE_ID: self.node.id}
             ).remote()
             try:
-                self._settle(await arrival(self.steward.settle.remote(*self._greeting)))
+                self._settle(await arrival(self.agent.settle.remote(*self._greeting)))
                 while True:
                     with contextlib.suppress(ActorUnavailableError):  # which a partition's end may mend
-                        await arrival(self.steward.ping.remote())
+                        await arrival(self.agent.ping.remote())
                         self._heard()
                     await asyncio.sleep(1)
             except (RayError, RoundhouseError) as error:
                 was_alive = self.node.alive
-                self._lose("Its steward died." if was_alive else f"It cannot run Roundhouse: {_gist(error)}")
+                self._lose("Its agent died." if was_alive else f"It cannot run Roundhouse: {_gist(error)}")
                 await asyncio.sleep(1 if was_alive else _REFUSED_SECONDS)
 
     def _settle(self, facts: dict[str, Any]) -> None:

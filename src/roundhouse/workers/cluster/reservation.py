@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from roundhouse.core.errors import NodeLost, RoundhouseError
 from roundhouse.workers.channel import PIECE, Channel, to_log
 from roundhouse.workers.cluster.actors import Relay
-from roundhouse.workers.cluster.file_transfer import Cargo
+from roundhouse.workers.cluster.file_transfer import FileTransfer
 from roundhouse.workers.cluster.member import Member
 
 _Relay = ray.remote(Relay)
@@ -26,10 +26,10 @@ _GATHER_SECONDS, _PROMPT_READS = 0.1, 3
 _CREDIT_BYTES = 12  # so little is a stream's credit or its cancelling, not a request
 
 
-class RayBerth:
-    def __init__(self, member: Member, cargo: Cargo, group: Any, index: int, gpus: float) -> None:
+class RayReservation:
+    def __init__(self, member: Member, transfer: FileTransfer, group: Any, index: int, gpus: float) -> None:
         self.node, self.shares_disk = member.node, member.shares_disk
-        self._member, self._cargo, self._group, self._index, self._gpus = member, cargo, group, index, gpus
+        self._member, self._transfer, self._group, self._index, self._gpus = member, transfer, group, index, gpus
         self._held = Counter[str]()
         self._released = False
 
@@ -37,8 +37,8 @@ class RayBerth:
         new = Counter(files.keys() - self._held.keys())
         if not self._released:
             self._held += new
-            self._cargo.held += new
-        await self._cargo.provide(files, report)
+            self._transfer.held += new
+        await self._transfer.provide(files, report)
 
     async def start(self, module: str) -> Channel:
         place = PlacementGroupSchedulingStrategy(self._group, self._index)
@@ -50,7 +50,7 @@ class RayBerth:
         """Ray ends the actors of a group that is removed. Berths that were placed together end together."""
         if not self._released:
             self._released = True
-            self._cargo.held -= self._held
+            self._transfer.held -= self._held
             await asyncio.to_thread(ray.util.remove_placement_group, self._group)
 
 

@@ -1,4 +1,4 @@
-"""The entry point: every thread of the team walks the tape, and they share each op's tasks.
+"""The entry point: every thread of the team walks the graph, and they share each op's tasks.
 
 A thread first takes tasks from its own stretch, which keeps its reads sequential, and then from the others'. An op
 ends when its tasks are done, not when all threads arrive, so a thread that is late or descheduled holds nobody up.
@@ -34,7 +34,7 @@ def _count_tasks(op: Record, step: Record, height: int) -> int:
     if op.kind == structs.LINEAR and height:
         tasks = op.span // task_columns(op, height)
     elif op.kind == structs.ATTEND:
-        tasks = step.tiles * op.kv_heads
+        tasks = step.tiles * op.num_kv_heads
     elif op.kind == structs.SHIFT:
         tasks = step.tiles
     elif op.kind == structs.RECUR:
@@ -65,7 +65,7 @@ def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> 
         if op.storage == formats.INT8:
             rows.quantize(op, task)
         else:
-            rows.quantize_blocks(op, task)
+            rows.quantize_groups(op, task)
     elif op.kind == structs.GEGLU:
         rows.geglu(op, task)
     elif op.kind == structs.NORM:
@@ -94,10 +94,10 @@ def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> 
 
 @kernel
 def replay(address: int, thread: int, start: int) -> int:
-    """Work from op `start` on. Return the op at which waiting grew too long, or the tape's length."""
+    """Work from op `start` on. Return the op at which waiting grew too long, or the graph's length."""
     step = step_at(address)
     for index in range(start, step.ops):
-        op = op_at(step.tape + index * _OP_BYTES)
+        op = op_at(step.graph + index * _OP_BYTES)
         height = step.picked_rows if op.picked else step.rows
         tasks, done = _count_tasks(op, step, height) if op.chain else 0, at(int64s(step.done), index)
         for turn in range(step.threads):
@@ -110,7 +110,7 @@ def replay(address: int, thread: int, start: int) -> int:
                 task = first + fetch_add(claimed, 1)
                 if task < stop:
                     for link in range(index, index + op.chain):
-                        _run_task(op_at(step.tape + link * _OP_BYTES), step, height, task, thread)
+                        _run_task(op_at(step.graph + link * _OP_BYTES), step, height, task, thread)
                     finished += 1
             if finished:
                 fetch_add(done, finished)

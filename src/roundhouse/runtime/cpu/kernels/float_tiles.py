@@ -82,15 +82,15 @@ def float_tile(b: Any, kinds: Any, *arguments: Value) -> None:
 
 @primitive(types.void)
 def paged_tile(b: Any, kinds: Any, *arguments: Value) -> None:
-    """The same for a panel that lies in pieces of 16, at `base` plus `size` times each of `pages`.
+    """The same for a panel that lies in pieces of 16, at `base` plus `size` times each of `blocks`.
 
     With each piece it prefetches the one that is `ahead` further down the list.
     """
-    rows, x, x_stride, base, pages, size, depth, out, out_stride, resume, ahead = arguments
+    rows, x, x_stride, base, blocks, size, depth, out, out_stride, resume, ahead = arguments
 
     def walk(stretch: Callable[..., None]) -> None:
         with cgutils.for_range_slice(b, i64(0), depth, i64(LANES)) as (first, index):
-            own, later = (offset(b, base, (b.load(b.gep(pages, [at])), size)) for at in (index, b.add(index, ahead)))
+            own, later = (offset(b, base, (b.load(b.gep(blocks, [at])), size)) for at in (index, b.add(index, ahead)))
             left = b.sub(depth, first)
             stretch(first, own, b.select(b.icmp_signed("<", left, i64(LANES)), left, i64(LANES)), later)
 

@@ -28,7 +28,15 @@ from roundhouse.runtime.cpu.kernels.simd import (
     widen,
     write,
 )
-from roundhouse.weights.formats import BLOCK, BLOCK_BYTES, BLOCK_WORDS, COLUMNS, GROUP, GROUP_BYTES, LANES
+from roundhouse.weights.formats import (
+    COLUMNS,
+    INT4_GROUP,
+    INT4_GROUP_BYTES,
+    INT4_GROUP_WORDS,
+    INT8_GROUP,
+    INT8_GROUP_BYTES,
+    LANES,
+)
 
 _PAIRS = 2  # input pairs in one turn of the int8 loop: a cache line of each panel
 
@@ -59,17 +67,17 @@ def _int8_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
     at `ahead`, which then moves on by `pace` bytes.
     """
     rows, x, x_stride, scales, scale_stride, panels, groups, out, out_stride, ahead, pace = arguments
-    panel_bytes = b.mul(groups, i64(GROUP_BYTES))
+    panel_bytes = b.mul(groups, i64(INT8_GROUP_BYTES))
 
     def emit(height: int) -> None:
         cells = [(row, panel) for row in range(height) for panel in range(across)]
         totals = {cell: cgutils.alloca_once_value(b, lanes(f32)(None)) for cell in cells}
         sums = {cell: cgutils.alloca_once(b, lanes(i32)) for cell in cells}
         with cgutils.for_range(b, groups) as group:
-            starts = [offset(b, panels, (panel_bytes, p), (group.index, GROUP_BYTES)) for p in range(across)]
+            starts = [offset(b, panels, (panel_bytes, p), (group.index, INT8_GROUP_BYTES)) for p in range(across)]
             for cell in cells:
                 b.store(lanes(i32)(None), sums[cell])
-            turns = GROUP // 2 // _PAIRS
+            turns = INT8_GROUP // 2 // _PAIRS
             with cgutils.for_range(b, i64(turns)) as turn:
                 elapsed = b.add(b.mul(group.index, i64(turns)), turn.index)
                 for panel in range(across):
@@ -79,12 +87,12 @@ def _int8_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
                     packed = [read(b, offset(b, start, (k, LANES)), lanes(i8, 2 * LANES)) for start in starts]
                     weights = [b.sext(values, lanes(i16, 2 * LANES)) for values in packed]
                     for row, panel in cells:
-                        inputs = read(b, offset(b, x, (x_stride, row), (group.index, GROUP), (k, 1)), i32)
+                        inputs = read(b, offset(b, x, (x_stride, row), (group.index, INT8_GROUP), (k, 1)), i32)
                         b.store(
                             _add_pair_products(b, b.load(sums[row, panel]), inputs, weights[panel]), sums[row, panel]
                         )
             for row, panel in cells:
-                scale = widen(b, BRAIN, b.gep(starts[panel], [i64(GROUP * LANES)]))
+                scale = widen(b, BRAIN, b.gep(starts[panel], [i64(INT8_GROUP * LANES)]))
                 exact = b.sitofp(b.load(sums[row, panel]), lanes(f32))
                 b.store(multiply_add(b, exact, scale, b.load(totals[row, panel])), totals[row, panel])
         for row, panel in cells:
@@ -116,7 +124,7 @@ def _by_register(b: Any, count: int, emit: Callable[..., Value], *vectors: Value
 def _add_four_products(b: Any, total: Value, four: Value, weights: Value) -> Value:
     """Add the products of four int8 in an int32 with each column's four weights, which are from 0 to 15.
 
-    Without an instruction for that, a column keeps two int16 sums, which a block's products cannot overflow.
+    Without an instruction for that, a column keeps two int16 sums, which a group's products cannot overflow.
     """
     x = b.bitcast(broadcast(b, four), lanes(i8, 4 * LANES))
     if "dotprod" in ISA.features:
@@ -132,28 +140,28 @@ def _add_four_products(b: Any, total: Value, four: Value, weights: Value) -> Val
 
 
 def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> None:
-    """out[r] = x[r] @ panels, for `x` in blocks of int8 and `across` neighbouring int4 panels.
+    """out[r] = x[r] @ panels, for `x` in groups of int8 and `across` neighbouring int4 panels.
 
-        panel = block, block, ...                    16 columns of the matrix
-        block = line * 4, then 16 bfloat16 scales    32 inputs
+        panel = group, group, ...                    16 columns of the matrix
+        group = line * 4, then 16 bfloat16 scales    32 inputs
         line  = 4 bytes for each column              8 inputs: the first four in the low halves
 
-    A weight is stored with 8 added, which a block of `x` takes off again: it ends with -8 times its sum.
+    A weight is stored with 8 added, which a group of `x` takes off again: it ends with -8 times its sum.
     """
-    rows, x, x_stride, panels, blocks, out, out_stride, ahead, pace = arguments
-    panel_bytes, low = b.mul(blocks, i64(BLOCK_BYTES)), lanes(i8, 4 * LANES)([15] * 4 * LANES)
+    rows, x, x_stride, panels, groups, out, out_stride, ahead, pace = arguments
+    panel_bytes, low = b.mul(groups, i64(INT4_GROUP_BYTES)), lanes(i8, 4 * LANES)([15] * 4 * LANES)
 
     def emit(height: int) -> None:
         cells = [(row, panel) for row in range(height) for panel in range(across)]
         totals = {cell: cgutils.alloca_once_value(b, lanes(f32)(None)) for cell in cells}
         sums = {cell: cgutils.alloca_once(b, _PARTIAL) for cell in cells}
-        with cgutils.for_range(b, blocks) as block:
-            starts = [offset(b, panels, (panel_bytes, p), (block.index, BLOCK_BYTES)) for p in range(across)]
-            inputs = [offset(b, x, (x_stride, row), (block.index, BLOCK_WORDS)) for row in range(height)]
+        with cgutils.for_range(b, groups) as group:
+            starts = [offset(b, panels, (panel_bytes, p), (group.index, INT4_GROUP_BYTES)) for p in range(across)]
+            inputs = [offset(b, x, (x_stride, row), (group.index, INT4_GROUP_WORDS)) for row in range(height)]
             for cell in cells:
                 b.store(_PARTIAL(None), sums[cell])
-            with cgutils.for_range(b, i64(BLOCK // 8)) as line:
-                elapsed = b.add(b.mul(block.index, i64(BLOCK // 8)), line.index)
+            with cgutils.for_range(b, i64(INT4_GROUP // 8)) as line:
+                elapsed = b.add(b.mul(group.index, i64(INT4_GROUP // 8)), line.index)
                 for panel, start in enumerate(starts):
                     fetch(b, offset(b, ahead, (panel_bytes, panel), (elapsed, pace)))
                     packed = read(b, offset(b, start, (line.index, 4 * LANES)), lanes(i16, 2 * LANES))
@@ -163,12 +171,12 @@ def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
                             four = read(b, offset(b, inputs[row], (line.index, 2), (i64(half), 1)), i32)
                             b.store(_add_four_products(b, b.load(sums[row, panel]), four, weights), sums[row, panel])
             for row, panel in cells:
-                taken = broadcast(b, read(b, b.gep(inputs[row], [i64(BLOCK_WORDS - 1)]), i32))
+                taken = broadcast(b, read(b, b.gep(inputs[row], [i64(INT4_GROUP_WORDS - 1)]), i32))
                 exact = b.load(sums[row, panel])
                 exact = b.add(taken, exact) if _DOTS else _add_pair_products(b, taken, i32(0x10001), exact)
                 scale = b.fmul(
-                    widen(b, BRAIN, b.gep(starts[panel], [i64(BLOCK * LANES // 2)])),
-                    broadcast(b, b.load(b.gep(inputs[row], [i64(BLOCK_WORDS - 2)]))),
+                    widen(b, BRAIN, b.gep(starts[panel], [i64(INT4_GROUP * LANES // 2)])),
+                    broadcast(b, b.load(b.gep(inputs[row], [i64(INT4_GROUP_WORDS - 2)]))),
                 )
                 total = totals[row, panel]
                 b.store(multiply_add(b, b.sitofp(exact, lanes(f32)), scale, b.load(total)), total)

@@ -17,7 +17,17 @@ from roundhouse.runtime.cpu.kernels.simd import (
     load,
     store,
 )
-from roundhouse.weights.formats import BLOCK, BLOCK_BYTES, COLUMNS, FLOAT16, FLOAT32, GROUP, GROUP_BYTES, INT8, LANES
+from roundhouse.weights.formats import (
+    COLUMNS,
+    FLOAT16,
+    FLOAT32,
+    INT4_GROUP,
+    INT4_GROUP_BYTES,
+    INT8,
+    INT8_GROUP,
+    INT8_GROUP_BYTES,
+    LANES,
+)
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
 _TASK_COLUMNS = _PANELS * LANES
@@ -31,8 +41,10 @@ def task_columns(op: Record, rows: int) -> int:
 
 @kernel
 def _integer_product(op: Record, rows: int, task: int) -> None:
-    group, group_bytes = (GROUP, GROUP_BYTES) if op.storage == INT8 else (BLOCK, BLOCK_BYTES)
-    turn_bytes = GROUP_BYTES // 16 if op.storage == INT8 else BLOCK_BYTES // 4  # in one turn of a tile's inner loop
+    group, group_bytes = (INT8_GROUP, INT8_GROUP_BYTES) if op.storage == INT8 else (INT4_GROUP, INT4_GROUP_BYTES)
+    turn_bytes = (
+        INT8_GROUP_BYTES // 16 if op.storage == INT8 else INT4_GROUP_BYTES // 4
+    )  # in one turn of a tile's inner loop
     groups = (op.width + group - 1) // group
     size = groups * group_bytes
     panels = at(int8s(op.weight), task * task_columns(op, rows) // LANES * size)

@@ -22,7 +22,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     sqrt,
     store,
 )
-from roundhouse.weights.formats import BLOCK, BLOCK_WORDS, GROUP, LANES
+from roundhouse.weights.formats import INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
 
 
 @kernel
@@ -141,20 +141,20 @@ def quantize(op: Record, row: int) -> None:
     factor = splat(32767.0 / peak)
     for i in range(0, op.width, LANES):
         store(out, i, load(x, i) * factor)
-    for i in range(op.width, op.width + -op.width % GROUP, LANES):
+    for i in range(op.width, op.width + -op.width % INT8_GROUP, LANES):
         store(out, i, splat(0.0))
 
 
 @kernel
-def quantize_blocks(op: Record, row: int) -> None:
-    """Write each block as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own block."""
+def quantize_groups(op: Record, row: int) -> None:
+    """Write each group as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own group."""
     x = row_of(op.x, op.x_stride, row)
-    for i in range(0, op.width, BLOCK):
+    for i in range(0, op.width, INT4_GROUP):
         low, high = load(x, i), load(x, i + LANES) if i + LANES < op.width else splat(0.0)
         peak = lane_max(larger(larger(absolute(low), absolute(high)), splat(1e-30)))
         low, high = low * splat(127.0 / peak), high * splat(127.0 / peak)
-        block = op.out + 4 * (op.out_stride * row + i // BLOCK * BLOCK_WORDS)
-        store(int8s(block), 0, low)
-        store(int8s(block), LANES, high)
-        floats(block)[BLOCK_WORDS - 2] = peak / 127.0 + lane_sum((low + high) * splat(0.0))  # NaN, as above
-        int32s(block)[BLOCK_WORDS - 1] = -8 * int(lane_sum(rounded(low) + rounded(high)))
+        group = op.out + 4 * (op.out_stride * row + i // INT4_GROUP * INT4_GROUP_WORDS)
+        store(int8s(group), 0, low)
+        store(int8s(group), LANES, high)
+        floats(group)[INT4_GROUP_WORDS - 2] = peak / 127.0 + lane_sum((low + high) * splat(0.0))  # NaN, as above
+        int32s(group)[INT4_GROUP_WORDS - 1] = -8 * int(lane_sum(rounded(low) + rounded(high)))

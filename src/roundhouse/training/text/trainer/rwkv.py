@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from roundhouse.generation.loader import open_model
+from roundhouse.generation.loader import load_architecture
 from roundhouse.models.rwkv import Rwkv
 from roundhouse.runtime.ops import Function, Recurrence
 from roundhouse.runtime.torch.rwkv import FUNCTIONS, recur
@@ -23,7 +23,7 @@ def open_rwkv(folder: Path) -> tuple[Rwkv, Checkpoint] | None:
     paths = {path.name: path for path in folder.iterdir()}
     if not is_rwkv(paths):
         return None
-    model, weights = open_model(paths, dict.fromkeys(paths, ""))
+    model, weights = load_architecture(paths, dict.fromkeys(paths, ""))
     assert isinstance(model, Rwkv)
     return model, weights
 
@@ -88,7 +88,7 @@ class _Ops:
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         weight, bias = (self._fixed[name] for name, _ in norm.tensors())
-        return functional.layer_norm(x, [norm.width], weight, bias, norm.epsilon)
+        return functional.layer_norm(x, [norm.size], weight, bias, norm.epsilon)
 
     def linear(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
         name = linear.parts[0][0]
