@@ -14,7 +14,8 @@ import numpy as np
 from benchmarks.quality import open_runner
 from roundhouse.core.system import machine
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
+from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.weights.packed_file import PackedWeights
 from roundhouse.weights.parameters import Embedding
 

@@ -18,7 +18,8 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
+from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold

@@ -15,7 +15,8 @@ from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
+from roundhouse.runtime.batch import INITIAL, Chunk
+from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.store.files.blobs import digest
 from roundhouse.store.home import Home
 
@@ -138,9 +139,14 @@ def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, options=None,
 def logits_of(runner, tokens, step=128, adapter=None):
     blocks = range(len(tokens) // BLOCK_SIZE + 1)
     chunks = [(tokens[start : start + step], start) for start in range(0, len(tokens), step)]
-    long = len(tokens) > runner.plan.model.short
+    long = len(tokens) > runner.plan.model.short_context
     return np.vstack(
-        [runner.forward([Chunk(part, at, blocks, len(part), adapter, long=long)]).copy() for part, at in chunks]
+        [
+            runner.forward(
+                [Chunk(part, at, blocks, len(part), adapter, long, state_source=None if at else INITIAL)]
+            ).copy()
+            for part, at in chunks
+        ]
     )
 
 

@@ -6,7 +6,7 @@ from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.requests import Stops
 from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import InputProcessor
-from roundhouse.generation.request_state import Generation
+from roundhouse.generation.request_state import RequestState
 from tests.checkpoints import open_runner
 
 ENDLESS = Stops(ignore_eos=True)
@@ -21,8 +21,8 @@ class Bench:
 
     def add(self, request):
         events, plan = [], self.runner.plan
-        processed = self._processor.prepare(request, plan.vocabulary, plan.context)
-        generation = Generation(processed, self._processor.tokenizer, time.monotonic(), events.append)
+        processed = self._processor.prepare(request, plan.vocab_size, plan.context)
+        generation = RequestState(processed, self._processor.tokenizer, time.monotonic(), events.append)
         self.core.add(generation)
         return generation, events
 

@@ -6,7 +6,7 @@ import pytest
 from roundhouse.core.events import Logprob
 from roundhouse.core.requests import Stops
 from roundhouse.generation.outputs.detokenizer import Detokenizer
-from roundhouse.generation.outputs.stops import compile_stops
+from roundhouse.generation.stops import compile_stops
 
 
 def stream(pieces, stops, tokens=None, special=None):

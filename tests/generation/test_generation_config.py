@@ -4,14 +4,14 @@ import pytest
 
 from roundhouse.core.errors import ModelError
 from roundhouse.core.requests import Sampling
-from roundhouse.generation.inputs.generation_config import Defaults
+from roundhouse.generation.inputs.generation_config import GenerationConfig
 
 
 @pytest.fixture
 def defaults(tmp_path):
     def read(**config):
         (tmp_path / "generation_config.json").write_text(json.dumps(config))
-        return Defaults({"generation_config.json": tmp_path / "generation_config.json"})
+        return GenerationConfig({"generation_config.json": tmp_path / "generation_config.json"})
 
     return read
 

@@ -2,8 +2,10 @@ import random
 
 import pytest
 
-from roundhouse.generation.scheduling.scheduler import Scheduler, Sequence
-from roundhouse.runtime.batch import BLOCK_SIZE, Adapter
+from roundhouse.generation.scheduling.scheduler import Scheduler
+from roundhouse.generation.scheduling.sequence import Sequence
+from roundhouse.runtime.batch import Adapter
+from roundhouse.runtime.cache import BLOCK_SIZE
 
 
 def step(scheduler):

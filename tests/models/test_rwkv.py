@@ -17,9 +17,10 @@ from safetensors.torch import save_file
 
 from roundhouse.chat.rwkv_tokenizer import WorldTokenizer
 from roundhouse.core.errors import ModelError
-from roundhouse.generation.loader import load_architecture, load_input_processor
-from roundhouse.generation.scheduling.scheduler import Sequence
+from roundhouse.generation.inputs.input_processor import load_input_processor
+from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.generation.scheduling.state_cache import StateScheduler
+from roundhouse.models.registry import load_architecture
 from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import Segment, packs

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
+from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.runtime.cpu import isa, kernel_cache
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.quantize import to_int4

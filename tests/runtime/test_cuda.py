@@ -11,7 +11,7 @@ from roundhouse.core.requests import Generate, Sampling
 from roundhouse.generation.sampling.sampler import Sampler
 from roundhouse.runtime.batch import Chunk
 from roundhouse.runtime.torch.rwkv import scan
-from roundhouse.runtime.torch.sampling import draw
+from roundhouse.runtime.torch.sampling import sample_on_device
 from tests.checkpoints import (
     GEMMA,
     LONGROPE,
@@ -110,8 +110,8 @@ def test_the_device_draws_the_samplers_tokens():
         Sampler(Sampling(**{name: each[rng.integers(len(each))] for name, each in choices.items()}, seed=seed), [], 0)
         for seed in range(300)
     ]
-    draws, logits[1, 7] = [None, *(each.draw(0) for each in samplers[1:])], np.nan
-    results = draw(torch.from_numpy(logits).to(DEVICE.removeprefix("torch-")), draws)
+    rows, logits[1, 7] = [None, *(each.sampling_row(0) for each in samplers[1:])], np.nan
+    results = sample_on_device(torch.from_numpy(logits).to(DEVICE.removeprefix("torch-")), rows)
     np.testing.assert_array_equal(results[:2], logits[:2])
     assert results[2:] == [each.pick(row) for each, row in zip(samplers[2:], logits[2:], strict=True)]
 

@@ -2,13 +2,18 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.errors import ModelError
 
 END = "<|endoftext|>"  # token 0, which the vocabulary's file leaves out
+
+
+_WORLD, _WORLD_TOKENS, _PILE_TOKENS = "rwkv_vocab_v20230424.txt", 65_536, 50_277
+_PILE_REPOSITORY = "EleutherAI/pythia-70m"  # the smallest with GPT-NeoX-20B's tokenizer
 
 
 class WorldTokenizer(Tokenizer):
@@ -32,7 +37,7 @@ class WorldTokenizer(Tokenizer):
             ) from None
         self._tokens = {piece: token for token, piece in pieces.items()}
         if any(bytes([byte]) not in self._tokens for byte in range(256)):
-            raise ModelError("The vocabulary lacks a token for some single byte.")
+            raise ModelError("The vocab_size lacks a token for some single byte.")
         lengths: defaultdict[bytes, set[int]] = defaultdict(set)
         for piece in self._tokens:
             lengths[piece[:2]].add(len(piece))
@@ -59,3 +64,27 @@ class WorldTokenizer(Tokenizer):
 
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, b"")
+
+
+def find_rwkv_tokenizer(paths: Mapping[str, Path], vocab_size: int) -> Tokenizer:
+    """The model's own, if it has one; else the one that its size calls for."""
+    for name in ("tokenizer.json", "tokenizer.txt", _WORLD):
+        if name in paths:
+            return Tokenizer(paths) if name.endswith(".json") else WorldTokenizer(paths[name])
+    if vocab_size >= _WORLD_TOKENS:
+        package = find_spec("rwkv")  # which is not imported: it holds the file
+        assert package and package.origin
+        return WorldTokenizer(Path(package.origin).with_name(_WORLD))
+    if vocab_size < _PILE_TOKENS:
+        raise ModelError(f"No known tokenizer has {vocab_size} tokens. Give its file with the option tokenizer.")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(_PILE_REPOSITORY, "tokenizer.json")
+        path = cached if isinstance(cached, str) else hf_hub_download(_PILE_REPOSITORY, "tokenizer.json")
+    except Exception as error:  # the hub's own errors, and those of its HTTP library
+        raise ModelError(
+            f"The 20B tokenizer could not be fetched from {_PILE_REPOSITORY} ({type(error).__name__}). Give "
+            "20B_tokenizer.json with the option tokenizer."
+        ) from None
+    return Tokenizer({"tokenizer.json": Path(path)})

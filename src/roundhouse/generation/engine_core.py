@@ -1,26 +1,26 @@
-"""The engine's loop: schedule, run, hand out the logits. One thread runs it, so only one enters the back ends."""
+"""The engine's loop: schedule, run the model, sample. One thread runs it, so only one enters the back ends."""
 
+import logging
 import time
 from collections.abc import Iterable
 
-from roundhouse.core.errors import RoundhouseError
-from roundhouse.generation.memory_plan import MAX_RUNNING
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.generation.request_state import Choice, Generation
-from roundhouse.generation.scheduling.scheduler import Scheduler
-from roundhouse.generation.scheduling.state_cache import StateScheduler
+from roundhouse.generation.request_state import Choice, RequestState
+from roundhouse.generation.scheduling.scheduler import Scheduler, Work
 from roundhouse.generation.spec_decode.proposer import Proposer
 from roundhouse.runtime.batch import Chunk
 from roundhouse.runtime.stage import Logits
+
+log = logging.getLogger(__name__)
 
 
 class EngineCore:
     def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
         self._runner, self._proposer, self._draft_model = runner, proposer, proposer.model if proposer else None
-        self.scheduler = self._new_scheduler()
-        self.open: dict[Generation, None] = {}
+        self.scheduler: Scheduler[Choice] = runner.plan.new_scheduler()
+        self.open: dict[RequestState, None] = {}
 
-    def add(self, generation: Generation) -> None:
+    def add(self, generation: RequestState) -> None:
         self.open[generation] = None
         for choice in generation.choices:
             self.scheduler.add(choice)
@@ -30,57 +30,77 @@ class EngineCore:
             self._sweep()
             if work := self.scheduler.schedule():
                 self._run(work)
-        except Exception as error:
-            # BlockPool were booked as filled that may not be, so the prefix cache goes too.
+        except Exception as error:  # in the books that all requests share, so none of them can go on
             for generation in self.open:
                 generation.emit(error)
-            self.open, self.scheduler = {}, self._new_scheduler()
+            self.open, self.scheduler = {}, self._runner.plan.new_scheduler()
             if self._draft_model:
                 self._draft_model.reset()
 
-    def _run(self, work: list[tuple[Choice, Chunk]]) -> None:
-        drafted, chunks = self._add_drafts(work), [chunk for _, chunk in work]
-        began, results = time.perf_counter(), iter(self._forward(work))
+    def _run(self, work: Work[Choice]) -> None:
+        drafted, began = self._add_drafts(work), time.perf_counter()
+        try:
+            results = iter(self._forward(work))
+        except Exception as error:
+            self._fail_step(work, error)
+            return
         if self._proposer:
-            self._proposer.costs.observe(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
+            self._proposer.costs.observe(sum(len(chunk.tokens) for _, chunk in work), time.perf_counter() - began)
         for choice, chunk in work:
             rows = [next(results) for _ in range(chunk.logits)]
-            if choice.generation not in self.open:
-                continue
-            try:
-                self._hand_out(choice, chunk, rows, drafted.get(choice, 0))
-            except RoundhouseError as error:
-                self._close(choice.generation).emit(error)
-            if choice.finished:
-                self._retire(choice)
+            if choice.generation in self.open:
+                try:
+                    self._consume(choice, chunk, rows, drafted.get(choice, 0))
+                except Exception as error:
+                    self._close(choice.generation).emit(error)
+                else:
+                    self._retire_if_finished(choice)
 
-    def _forward(self, work: list[tuple[Choice, Chunk]]) -> Iterable[Logits | int]:
+    def _forward(self, work: Work[Choice]) -> Iterable[Logits | int]:
         chunks = [chunk for _, chunk in work]
         if not self._runner.samples:
             return self._runner.forward(chunks)
-        draws = [choice.draw(at) for choice, chunk in work for at in range(chunk.end - chunk.logits, chunk.end)]
-        return self._runner.sample(chunks, draws)
+        rows = [choice.sampling_row(at) for choice, chunk in work for at in range(chunk.end - chunk.logits, chunk.end)]
+        return self._runner.sample(chunks, rows)
 
-    def _add_drafts(self, work: list[tuple[Choice, Chunk]]) -> dict[Choice, int]:
+    def _fail_step(self, work: Work[Choice], error: Exception) -> None:
+        """Only the requests whose chunks also fail by themselves end, or if none does, the last. The rest run again."""
+        failures, generations = {}, list(dict.fromkeys(choice.generation for choice, _ in work))
+        for generation in generations if len(generations) > 1 else ():
+            try:
+                self._forward([each for each in work if each[0].generation is generation])
+            except Exception as own:
+                failures[generation] = own
+        self.scheduler.undo(work)
+        for generation, cause in (failures or {generations[-1]: error}).items():
+            self._close(generation).emit(cause)
+
+    def _add_drafts(self, work: Work[Choice]) -> dict[Choice, int]:
         """Only to steps without a prompt in them, and never for bulk work, which must keep its steps short."""
         if not self._proposer or any(len(chunk.tokens) > 1 for _, chunk in work):
             return {}
         ready = {
             each: chunk for each, chunk in work if chunk.end == len(each.tokens) and each.left > 1 and not each.bulk
         }
+        try:
+            drafts = self._proposer.propose(list(ready), len(work), self._runner.plan.prefill)
+        except Exception:  # no answer depends on a draft
+            log.exception("Speculative decoding failed, and is off until the model is loaded again")
+            self._proposer = self._draft_model = None
+            return {}
         counts = {}
-        for choice, draft in self._proposer.propose(list(ready), len(work), self._runner.plan.prefill).items():
+        for choice, draft in drafts.items():
             counts[choice] = self.scheduler.reserve(choice, len(draft))
             ready[choice].tokens = [*ready[choice].tokens, *draft[: counts[choice]]]
             ready[choice].logits += counts[choice]
         return counts
 
-    def _hand_out(self, choice: Choice, chunk: Chunk, rows: list[Logits | int], drafted: int) -> None:
-        """The rows after a wrong guess are of a text that did not come about."""
-        guesses, accepted = chunk.tokens[len(chunk.tokens) - drafted :], 0
+    def _consume(self, choice: Choice, chunk: Chunk, rows: list[Logits | int], drafted: int) -> None:
+        """The rows after a rejected token are of a text that did not come about."""
+        draft, accepted = chunk.tokens[len(chunk.tokens) - drafted :], 0
         for position, row in enumerate(rows, chunk.end - chunk.logits):
             choice.consume(row, position)
-            if drafted and (choice.finished or accepted == drafted or choice.tokens[-1] != guesses[accepted]):
+            if drafted and (choice.finished or accepted == drafted or choice.tokens[-1] != draft[accepted]):
                 break
             accepted += bool(drafted)
         if drafted and self._proposer:
@@ -94,17 +114,24 @@ class EngineCore:
             if generation.cancelled:
                 self._close(generation)
             elif generation.deadline is not None and now >= generation.deadline:
-                for choice in generation.choices:
-                    if not choice.finished:
-                        choice.finish("deadline")
-                        self._retire(choice)
+                self._end_at_deadline(generation)
 
-    def _retire(self, choice: Choice) -> None:
-        self.scheduler.remove(choice)
-        if not choice.generation.unfinished:
-            self._close(choice.generation).emit(choice.generation.usage())
+    def _end_at_deadline(self, generation: RequestState) -> None:
+        for choice in [each for each in generation.choices if not each.finished]:
+            try:
+                choice.finish("deadline")
+            except Exception as error:
+                self._close(generation).emit(error)
+                return
+            self._retire_if_finished(choice)
 
-    def _close(self, generation: Generation) -> Generation:
+    def _retire_if_finished(self, choice: Choice) -> None:
+        if choice.finished:
+            self.scheduler.remove(choice)
+            if not choice.generation.unfinished:
+                self._close(choice.generation).emit(choice.generation.usage())
+
+    def _close(self, generation: RequestState) -> RequestState:
         del self.open[generation]
         if self._draft_model:
             self._draft_model.forget(generation.choices)
@@ -112,9 +139,3 @@ class EngineCore:
             if not choice.finished:
                 self.scheduler.remove(choice)
         return generation
-
-    def _new_scheduler(self) -> Scheduler[Choice]:
-        plan = self._runner.plan
-        if plan.recurrent:
-            return StateScheduler(plan.blocks, plan.prefill, MAX_RUNNING)
-        return Scheduler(plan.blocks, plan.prefill, MAX_RUNNING, plan.model.short)

@@ -1,10 +1,13 @@
-"""Where a model's layers go and how much memory they will take, worked out before any is taken."""
+"""Where a model's layers go and how much memory they and their caches will take, worked out before any is taken."""
 
 import logging
 import math
+from bisect import bisect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from roundhouse.core import strategy
 from roundhouse.core.engine import Host
@@ -13,9 +16,9 @@ from roundhouse.core.events import Footprint
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.core.system.extras import require
-from roundhouse.generation.loader import load_architecture
-from roundhouse.models.rwkv import Rwkv
-from roundhouse.runtime.batch import BLOCK_SIZE
+from roundhouse.generation.scheduling.scheduler import Scheduler
+from roundhouse.models.registry import load_architecture
+from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, blocks_for, most_window_blocks
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES, default_strategy, gpu_capacity
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.json_config import read_options
@@ -23,8 +26,10 @@ from roundhouse.weights.packed_file import PackedWeights
 from roundhouse.weights.parameters import Linear
 
 MAX_RUNNING = 256  # sequences in one step
-_DEFAULT_TOKENS = 32_768  # in the KV cache, unless the model's context is longer
-_DEFAULT_STATES = 64
+_DEFAULT_BLOCKS = blocks_for(32_768)  # in a KV cache, unless the model's context is longer
+_BLOCKS_PER_STATE, _DEFAULT_STATES = 32, 64  # so a default KV cache comes with the default number of states
+_WINDOW_SHARE = 4  # layers with a window cache a quarter as many tokens as the others, since they drop old ones
+_BUDGET_SHARE = 4  # by default, the caches of one model take at most a quarter of the budget
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
 _WORKER_BYTES, _TORCH_BYTES = 60 * 2**20, 200 * 2**20
@@ -33,53 +38,87 @@ _SAMPLING_BYTES = 6000  # on a GPU, for each token of the vocabulary: the graphs
 
 
 class MemoryPlan:
-    def __init__(self, spec: ModelSpec, host: Host, tokens: int | None = None) -> None:
-        """`tokens` sizes the KV cache in place of the spec."""
+    def __init__(self, spec: ModelSpec, host: Host, blocks: int | None = None) -> None:
+        """`blocks` sizes the KV cache in place of the spec."""
         options = read_options(spec, "custom_cuda", "speculate")
         self.paths = host.locate(spec.files)
         model, checkpoint = load_architecture(self.paths, spec.files)
-        self.model, self.recurrent = model, bool(model.states(0))
+        self.model, self.vocab_size = model, model.embedding.num_embeddings
         self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
         if not spec.strategy and model.outgrows_half:
             self.strategy = self.strategy.replace("fp16", "bf16")
-        placed = strategy.place(strategy.parse(self.strategy), model.slots)
-        plans = [_checked(StagePlan(model, checkpoint, segment, slots)) for segment, slots in placed]
-        self.gpus = {plan.resource: gpu_capacity(plan.resource) for plan in plans if plan.resource != "ram"}
-
-        block_bytes = Counter[str]()
-        for plan in plans:
-            block_bytes[plan.resource] += plan.block_bytes
-        if tokens:
-            self.blocks = tokens // BLOCK_SIZE
-        elif spec.kv_cache:
-            self.blocks = spec.kv_cache // block_bytes.total()
-        else:
-            budget = {gpu: machine.default_budget(size) for gpu, size in self.gpus.items()} | dict(host.budget)
-            affordable = min(budget[resource] // 4 // size for resource, size in (+block_bytes).items())
-            usual = _DEFAULT_STATES if self.recurrent else math.ceil(max(model.context, _DEFAULT_TOKENS) / BLOCK_SIZE)
-            self.blocks = min(usual, max(1, affordable))
-        if self.blocks < 1:
-            unit = "sequence's state" if self.recurrent else f"block of {BLOCK_SIZE} tokens"
-            raise ModelError(f"The KV cache needs at least {block_bytes.total()} bytes, for one {unit}.")
-        self.context = model.context if self.recurrent else min(model.context, self.blocks * BLOCK_SIZE)
-        self.vocabulary = model.embedding.num_embeddings
+        placed = strategy.place(strategy.parse(self.strategy), len(model.layers) + 1)
+        self.stages = [_checked(StagePlan(model, checkpoint, segment, span)) for segment, span in placed]
+        self.gpus = {each.resource: gpu_capacity(each.resource) for each in self.stages if each.resource != "ram"}
         # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
-        self.prefill = 128 if any(plan.segment.device.endswith("cpu") for plan in plans) else 1024
-        self.stages = [
-            replace(plan, rows=self.prefill + MAX_RUNNING, sequences=MAX_RUNNING, blocks=self.blocks) for plan in plans
-        ]
-        self.speculates = options.flag("speculate", True) and not self.recurrent  # a state cannot be wound back
+        self.prefill = 128 if any(each.segment.device.endswith("cpu") for each in self.stages) else 1024
+        self.window = max(each.windows.get(True) or 0 for each in self.stages) or None
+        self._unit_bytes = CacheSizes(*map(sum, zip(*(each.unit_bytes for each in self.stages), strict=True)))
+        self._one_window = most_window_blocks(self.window or 0, self.prefill)
+
+        self.cache_sizes = self._scaled(blocks) if blocks else self._size_caches(spec, host)
+        self.context = min(model.context, self._longest_sequence())
+        sizes = {"rows": self.prefill + MAX_RUNNING, "sequences": MAX_RUNNING, "context": self.context}
+        self.stages = [replace(each, cache_sizes=self.cache_sizes, **sizes) for each in self.stages]  # type: ignore[arg-type]
+        self.speculates = options.flag("speculate", True) and not model.is_recurrent  # a state cannot be wound back
         self._choose_triton(options.flag("custom_cuda") if options.get("custom_cuda") is not None else None)
 
+    def _scaled(self, count: int) -> CacheSizes:
+        """`count` is the blocks of the largest KV cache, or without any, the states."""
+        has = self._unit_bytes
+        if not (has.blocks or has.window_blocks):
+            return CacheSizes(states=count)
+        window_blocks = min(count, max(count // _WINDOW_SHARE, self._one_window)) if has.blocks else count
+        states = min(_DEFAULT_STATES, 1 + count // _BLOCKS_PER_STATE)
+        return CacheSizes(
+            *(size if unit else 0 for size, unit in zip((count, window_blocks, states), has, strict=True))
+        )
+
+    def _size_caches(self, spec: ModelSpec, host: Host) -> CacheSizes:
+        if size := spec.kv_cache:
+            if not (count := self._most(size, lambda sizes: sizes.dot(self._unit_bytes) <= size)):
+                unit = f"block of {BLOCK_SIZE} tokens" if any(self._unit_bytes[:2]) else "sequence's state"
+                least = self._scaled(1).dot(self._unit_bytes)
+                raise ModelError(f"The KV cache needs at least {least} bytes, for one {unit}.")
+            return self._scaled(count)
+        budget = {gpu: machine.default_budget(size) for gpu, size in self.gpus.items()} | dict(host.budget)
+
+        def is_affordable(sizes: CacheSizes) -> bool:
+            needed = Counter[str]()
+            for each in self.stages:
+                needed[each.resource] += sizes.dot(each.unit_bytes)
+            return all(size <= budget[resource] // _BUDGET_SHARE for resource, size in (+needed).items())
+
+        if self._unit_bytes.blocks:
+            count = max(_DEFAULT_BLOCKS, blocks_for(self.model.context))
+        else:
+            count = max(_DEFAULT_BLOCKS, _WINDOW_SHARE * self._one_window) if self.window else _DEFAULT_STATES
+        wanted = self._scaled(count)
+        if self.window:  # a crowd of short sequences drops nothing
+            wanted = wanted._replace(window_blocks=max(wanted.window_blocks, _DEFAULT_BLOCKS))
+        return wanted if is_affordable(wanted) else self._scaled(max(1, self._most(count, is_affordable)))
+
+    def _most(self, limit: int, fits: Callable[[CacheSizes], bool]) -> int:
+        return bisect(range(1, limit + 1), False, key=lambda count: not fits(self._scaled(count)))
+
+    def _longest_sequence(self) -> int:
+        """Once a whole window fits, layers that have one set no limit."""
+        blocks, window_blocks, _ = self.cache_sizes
+        limits = (blocks, window_blocks if window_blocks < self._one_window else 0)
+        return min((count * BLOCK_SIZE for count in limits if count), default=self.model.context)
+
     def _choose_triton(self, asked: bool | None) -> None:
-        """Transformers use its kernels wherever they can, and RWKV when it is asked to."""
-        usual = not self.recurrent and bool(self.gpus) and bool(find_spec("triton"))
-        if (usual if asked is None else asked) and not (isinstance(self.model, Rwkv) and self.model.version == 4):
-            self.stages = [replace(plan, triton=plan.suits_triton) for plan in self.stages]
-        if asked and not any(plan.triton for plan in self.stages):
+        """Transformers use its kernels wherever they can, and recurrent models when they are asked to."""
+        usual = not self.model.is_recurrent and bool(self.gpus) and bool(find_spec("triton"))
+        if (usual if asked is None else asked) and self.model.has_triton_kernels:
+            self.stages = [replace(each, triton=each.suits_triton) for each in self.stages]
+        if asked and not any(each.triton for each in self.stages):
             logging.warning("customCuda does not apply: it is for transformers and RWKV 5 to 7 on a CUDA device.")
         elif asked and not find_spec("triton"):
             raise ModelError("customCuda needs Triton, which comes with PyTorch's CUDA builds for Linux.")
+
+    def new_scheduler(self) -> Scheduler[Any]:
+        return Scheduler(self.cache_sizes, self.prefill, MAX_RUNNING, self.window, self.model.short_context)
 
     def footprint(self, *, alone: bool = True) -> Footprint:
         """A model that is not `alone` in its worker shares the libraries and the tokenizer."""
@@ -102,10 +141,12 @@ class MemoryPlan:
                 if plan.segment.streamed or plan.segment.quantization:  # one matrix at a time, as it is used
                     growth[plan.resource] += 6 * max(count for count, _ in sizes)
             widths = {(each.inputs, each.outputs) for each in plan.weights() if isinstance(each, Linear)}
-            (private if plan.triton else growth)[plan.resource] += plan.blocks * plan.block_bytes  # taken as it loads
+            (private if plan.triton else growth)[plan.resource] += plan.cache_sizes.dot(
+                plan.unit_bytes
+            )  # taken as it loads
             growth[plan.resource] += 4 * plan.rows * sum(map(sum, widths))
         if (head := self.stages[-1].resource) != "ram":
-            growth[head] += _SAMPLING_BYTES * self.vocabulary
+            growth[head] += _SAMPLING_BYTES * self.vocab_size
         return Footprint(dict(private), dict(growth), shared, self.gpus)
 
 

@@ -6,17 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.generation.memory_plan import MemoryPlan
-from roundhouse.models.rwkv import Rwkv
+from roundhouse.runtime.architecture import Floats
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
 from roundhouse.runtime.devices import gpu_memory_used
-from roundhouse.runtime.stage import Draw, Logits, Sampling, Stage, StagePlan
+from roundhouse.runtime.stage import Logits, SamplingRow, SamplingStage, Stage, StagePlan
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.lora import Lora, read_lora
 
@@ -28,25 +25,31 @@ class ModelRunner:
         self.backend = " -> ".join(stage.backend for stage in self._stages)
         self.samples = plan.stages[-1].triton or plan.stages[-1].resource != "ram"  # logits are slow to fetch
 
-    def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """The wanted logits of each chunk in turn, valid until the next call."""
-        return self._stages[-1].forward(*self._up_to_last(chunks))
+    def forward(self, chunks: Sequence[Chunk], *, hidden_states: bool = False) -> Floats:
+        """The wanted logits of each chunk in turn, or their `hidden_states`. Valid until the next call."""
+        batch = Batch(chunks, hidden_states=hidden_states)
+        return self._stages[-1].forward(batch, self._up_to_last(batch))
 
-    def sample(self, chunks: Sequence[Chunk], draws: Sequence[Draw | None]) -> list[Logits | int]:
-        """Where it `samples`: for each of those rows the token that its draw gives, or else its logits."""
-        return cast(Sampling, self._stages[-1]).sample(*self._up_to_last(chunks), draws)
+    def sample(self, chunks: Sequence[Chunk], rows: Sequence[SamplingRow | None]) -> list[Logits | int]:
+        """Where it `samples`: for each of those rows its token, or without a `SamplingRow` its logits."""
+        batch = Batch(chunks)
+        return cast(SamplingStage, self._stages[-1]).sample(batch, self._up_to_last(batch), rows)
 
-    def _up_to_last(self, chunks: Sequence[Chunk]) -> tuple[Batch, NDArray[np.float32] | None]:
-        batch, hidden = Batch(chunks, paged=not self.plan.recurrent), None
+    def _up_to_last(self, batch: Batch) -> Floats | None:
+        hidden = None
         for stage in self._stages[:-1]:
             hidden = stage.forward(batch, hidden)
-        return batch, hidden
+        return hidden
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        """What the model would take for these tokens, to be mixed with other rows in a chunk's `embeddings`."""
+        return self._stages[0].embed(self.plan.model.embedding, tokens)
 
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
-        plans, model = self.plan.stages, self.plan.model
-        tensors = Checkpoint(paths, digests, model.plain_name)
-        tuned = model.tuned(tensors) if isinstance(model, Rwkv) else {}
+        plans, model, tensors = self.plan.stages, self.plan.model, Checkpoint(paths, digests)
+        tensors.rename(model.tensor_name)
+        tuned = model.tuned_states(tensors)
         lora: Lora = {}
         if "adapter_config.json" in paths:
             lora = read_lora(paths, tensors, (linear for plan in plans for linear in plan.adaptable()))
@@ -59,11 +62,11 @@ class ModelRunner:
             sizes[plan.resource] += stage.attach(adapter, lora, tuned)
         return adapter, Footprint(dict(sizes))
 
-    def summary(self, slot: int) -> NDArray[np.float32]:
-        """An RWKV state as a vector."""
-        assert isinstance(self.plan.model, Rwkv)
-        name, arranged = self.plan.model.summary()
-        return next(arranged(state) for stage in self._stages if (state := stage.state(slot, name)) is not None)
+    def state_vector(self, entry: int) -> Floats:
+        """An entry of the state cache as the embedding of its text."""
+        assert self.plan.model.state_vector
+        name, arranged = self.plan.model.state_vector
+        return next(arranged(state) for stage in self._stages if (state := stage.state(entry, name)) is not None)
 
     def gpu_memory(self) -> dict[str, int]:
         return {gpu: gpu_memory_used(gpu) for gpu in self.plan.gpus}
@@ -74,7 +77,7 @@ def _build(plan: StagePlan, host: Host) -> Stage:
         from roundhouse.runtime.cpu.stage import CpuStage
 
         return CpuStage(plan, host)
-    if plan.triton and not plan.model.states(0):
+    if plan.triton and not plan.model.is_recurrent:
         from roundhouse.runtime.cuda.stage import open_stage
 
         return open_stage(plan, host)

@@ -1,20 +1,18 @@
 """A request while it runs: its choices turn logits into events."""
 
-import secrets
 from collections.abc import Callable
 
-from roundhouse.chat.output_parser import ParsedOutput
 from roundhouse.chat.tokenizer import Tokenizer
-from roundhouse.core.events import Delta, Event, Finish, FinishReason, Logprob, ToolCall, Usage
+from roundhouse.core.events import Event, FinishReason, Logprob, Usage
 from roundhouse.generation.inputs.input_processor import ProcessedRequest, Prompt
-from roundhouse.generation.outputs.detokenizer import Detokenizer
-from roundhouse.generation.outputs.stops import Pattern
+from roundhouse.generation.outputs.output_processor import OutputProcessor
 from roundhouse.generation.sampling.sampler import Sampler, score
-from roundhouse.generation.scheduling.scheduler import Sequence
-from roundhouse.runtime.stage import Draw, Logits
+from roundhouse.generation.scheduling.sequence import Sequence
+from roundhouse.generation.stops import Pattern
+from roundhouse.runtime.stage import Logits, SamplingRow
 
 
-class Generation:
+class RequestState:
     def __init__(
         self,
         processed: ProcessedRequest,
@@ -26,7 +24,9 @@ class Generation:
         max_time, n = processed.request.stops.max_time, processed.request.n
         self.deadline = None if max_time is None else arrived + max_time
         self.cancelled = False
-        self.ending: Callable[[Choice], None] = lambda _: None  # called while the choice still holds its blocks
+        self.ending: Callable[[Choice], None] = lambda _: (
+            None
+        )  # called while the choice still holds its part of the caches
         self.choices = [
             Choice(self, processed.prompts[index // n], index) for index in range(processed.request.choices)
         ]
@@ -40,14 +40,14 @@ class Generation:
             completion_tokens=sum(choice.generated for choice in self.choices),
             cached_tokens=sum(choice.cached or 0 for choice in firsts),
             truncated_tokens=sum(prompt.truncated for prompt in prompts),
-            reasoning_tokens=sum(choice.reasoned for choice in self.choices),
+            reasoning_tokens=sum(choice.output.reasoning_tokens for choice in self.choices),
             drafted_tokens=sum(choice.drafted for choice in self.choices),
             accepted_tokens=sum(choice.accepted for choice in self.choices),
         )
 
 
 class Choice(Sequence):
-    def __init__(self, generation: Generation, prompt: Prompt, index: int) -> None:
+    def __init__(self, generation: RequestState, prompt: Prompt, index: int) -> None:
         processed, request = generation.processed, generation.processed.request
         first_scored = request.score_from if request.echo and request.top_logprobs is not None else None
         super().__init__(
@@ -58,15 +58,11 @@ class Choice(Sequence):
             salt=repr((request.cache_owner, request.cache_salt)),
         )
         self.generation, self.finished = generation, False
-        self._prompt, self._index, self._top = prompt, index, request.top_logprobs
+        self._prompt, self._top = prompt, request.top_logprobs
         self._sampler = Sampler(processed.sampling, prompt.tokens if processed.continues else (), index % request.n)
-        strip_space = processed.strips_space
-        self._detokenizer = Detokenizer(processed.text_stops, processed.token_stops, strip_space)
-        self._parser, self._grammar = (
-            processed.parser and processed.parser(),
-            processed.grammar and processed.grammar.copy(),
-        )
-        self._calls = self.reasoned = self.drafted = self.accepted = 0
+        self._grammar = processed.grammar and processed.grammar.copy()
+        self.output = OutputProcessor(processed, generation.tokenizer, index, generation.emit)
+        self.drafted = self.accepted = 0
         self._echoed = not request.echo
         first = prompt.tokens[0]
         self._prompt_logprobs = (
@@ -85,12 +81,16 @@ class Choice(Sequence):
     def left(self) -> int:
         return self.max_tokens - self.generated
 
-    def draw(self, position: int) -> Draw | None:
+    def sampling_row(self, position: int) -> SamplingRow | None:
         """How to pick the token after `position`, if that is all that this choice wants of its logits."""
-        return None if self._grammar or self._top is not None else self._sampler.draw(position + 1 - len(self.tokens))
+        return (
+            None
+            if self._grammar or self._top is not None
+            else self._sampler.sampling_row(position + 1 - len(self.tokens))
+        )
 
     def consume(self, logits: Logits | int, position: int) -> None:
-        """Take the logits that follow the token at `position`, or the token that its `draw` gave."""
+        """Take the logits that follow the token at `position`, or the token that was sampled from them."""
         if position + 1 < len(self.tokens):
             self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
             return
@@ -98,52 +98,34 @@ class Choice(Sequence):
         if self._prompt.max_tokens == 0:
             self.finish("length")
             return
-        processed, tokenizer = self.generation.processed, self.generation.tokenizer
+        processed = self.generation.processed
         token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
         self.tokens.append(token)
         if token in processed.end_tokens:
             self.finish("end")
             return
-        logprob = None if self._top is None else self._logprob(logits, token)
-        piece = tokenizer.piece(token) if token in processed.shown else tokenizer.visible_piece(token)
-        if stop := self._detokenizer.push(token, piece, logprob):
+        if stop := self.output.push(token, None if self._top is None else self._logprob(logits, token)):
             self.finish("stop", stop)
         elif self._grammar and self._grammar.take(token):
             self.finish("end")
         elif self.generated == self._prompt.max_tokens:
             self.finish("length")
         else:
-            self._send(*self._detokenizer.take())
-            if self._calls and not processed.request.tools.parallel:
+            self.output.flush()
+            if self.output.has_its_only_call:
                 self.finish("end")
 
     def finish(self, reason: FinishReason, pattern: Pattern | None = None) -> None:
         self._echo()
-        cut = reason in ("length", "deadline")
-        self._send(*self._detokenizer.take(final=True), cut)
-        reason = "tools" if self._calls and not cut else reason
         self.generation.ending(self)
+        self.output.finish(reason, pattern)
         self.finished = True
         self.generation.unfinished -= 1
-        self.generation.emit(Finish(self._index, reason, pattern.stop if pattern else None))
 
     def _echo(self) -> None:
         if not self._echoed:
             self._echoed = True
-            self._send(self._prompt.echo, self._prompt_logprobs)
-
-    def _send(self, text: str, logprobs: list[Logprob], cut: bool | None = None) -> None:
-        """`cut` is given with the last of the text."""
-        parsed = ParsedOutput(text)
-        if self._parser:
-            parsed = self._parser.feed(text) if cut is None else self._parser.end(text, cut=cut)
-        if parsed.text or parsed.reasoning or logprobs:
-            self.reasoned = self.generated if parsed.reasoning else self.reasoned
-            self.generation.emit(Delta(self._index, parsed.text, logprobs, parsed.reasoning))
-        for name, arguments in parsed.calls:
-            if self.generation.processed.request.tools.parallel or not self._calls:
-                self.generation.emit(ToolCall(self._index, self._calls, secrets.token_hex(8), name, arguments))
-                self._calls += 1
+            self.output.send(self._prompt.echo, self._prompt_logprobs)
 
     def _logprob(self, logits: Logits | int, token: int) -> Logprob:
         assert not isinstance(logits, int)

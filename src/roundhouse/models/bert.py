@@ -1,16 +1,19 @@
-"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT, as operations on a graph."""
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT. A text is one bidirectional chunk, whose embeddings are given."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundhouse.runtime.cpu.graph import Graph, Matrix
-from roundhouse.runtime.ops import Attention
+from roundhouse.models.layers import PlainMlp, SelfAttention
+from roundhouse.runtime.architecture import Architecture, Floats, Head
+from roundhouse.runtime.cache import KVCache
+from roundhouse.runtime.ops import Attention, Ops, T
+from roundhouse.runtime.stage import Stage
 from roundhouse.weights.checkpoint import Checkpoint
-from roundhouse.weights.formats import LANES
 from roundhouse.weights.json_config import Config
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Weight
+from roundhouse.weights.quantize import LANES
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 _NAMES = ("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense")
@@ -26,78 +29,82 @@ def is_implemented(config: Config, paths: Mapping[str, Path]) -> bool:
     kind = config.get("model_type")
     if kind not in ("bert", "distilbert", *_ROBERTAS):
         return False
-    width, inner, heads, _ = map(config.count, _DISTILLED_SIZES if kind == "distilbert" else _SIZES)
+    hidden_size, intermediate_size, heads, _ = map(config.count, _DISTILLED_SIZES if kind == "distilbert" else _SIZES)
     tokenizer = str(Config.load(paths, "tokenizer_config.json").get("tokenizer_class", "BertTokenizer"))
     wordpiece = kind not in _ROBERTAS and tokenizer.removeprefix("Distil").removesuffix("Fast") == "BertTokenizer"
     return (
         config.get("activation" if kind == "distilbert" else "hidden_act", "gelu") == "gelu"
         and config.get("position_embedding_type", "absolute") == "absolute"
         and not any(map(config.get, ("is_decoder", "pruned_heads", "quantization_config", "auto_map")))
-        and not (width % (heads * LANES) or inner % LANES)
+        and not (hidden_size % (heads * LANES) or intermediate_size % LANES)
         and (wordpiece or "tokenizer.json" in paths)
     )
 
 
-def plain_name(name: str) -> str:
+def _tensor_name(name: str) -> str:
     """Without the prefix that a model with a head has, and with today's names for a norm's tensors."""
     name = re.sub(r"^(bert|roberta|distilbert)\.", "", name)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 @dataclass(frozen=True)
-class Layer:
-    qkv: Linear
-    out: Linear
-    attention_norm: LayerNorm
-    up: Linear
-    down: Linear
-    norm: LayerNorm
+class BertLayer:
+    """It normalises after each sum."""
+
+    mixer: SelfAttention
+    mixer_norm: LayerNorm
+    mlp: PlainMlp
+    mlp_norm: LayerNorm
+
+    @property
+    def cache(self) -> KVCache:
+        return self.mixer.cache
+
+    def weights(self) -> Sequence[Weight]:
+        return [*self.mixer.weights(), self.mixer_norm, *self.mlp.weights(), self.mlp_norm]
+
+    def forward(self, ops: Ops[T], xs: Sequence[T]) -> Sequence[T]:
+        x = ops.layer_norm(ops.add(self.mixer.forward(ops, xs[0]), xs[0]), self.mixer_norm)
+        return [ops.layer_norm(ops.add(self.mlp.forward(ops, x), x), self.mlp_norm)]
 
 
-class Bert:
+class Bert(Architecture):
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        checkpoint.rename(_tensor_name)
         self.kind = config.get("model_type")
         distilled = self.kind == "distilbert"
-        width, inner, heads, count = map(config.count, _DISTILLED_SIZES if distilled else _SIZES)
-        epsilon = config.number("layer_norm_eps", 1e-12)
-        self.words = Embedding("embeddings.word_embeddings", config.count("vocab_size"), width)
-        self.positions = Embedding(
-            "embeddings.position_embeddings", config.count("max_position_embeddings", 512), width
-        )
-        types = config.count("type_vocab_size", 2)
-        self.types = None if distilled else Embedding("embeddings.token_type_embeddings", types, width)
-        self.first_position = config.count("pad_token_id", 1, least=0) + 1 if self.kind in _ROBERTAS else 0
-        # No key outlives its layer, so all layers can use the first one's blocks.
-        self.attention = Attention(0, heads, heads, width // heads, None)
-        self._norm = LayerNorm("embeddings.LayerNorm", width, epsilon)
+        size, self.intermediate_size, heads, count = map(config.count, _DISTILLED_SIZES if distilled else _SIZES)
+        epsilon, positions = config.number("layer_norm_eps", 1e-12), config.count("max_position_embeddings", 512)
+        self._positions = Embedding("embeddings.position_embeddings", positions, size)
+        self._first_position = config.count("pad_token_id", 1, least=0) + 1 if self.kind in _ROBERTAS else 0
+        self.type_vocab_size = 0 if distilled else config.count("type_vocab_size", 2)
+        self._types = None if distilled else Embedding("embeddings.token_type_embeddings", self.type_vocab_size, size)
+        self._norm = LayerNorm("embeddings.LayerNorm", size, epsilon)
+        attention = Attention(heads, KVCache(0, heads, size // heads))  # no key outlives its layer, so all share one
 
-        def layer(index: int) -> Layer:
+        def layer(index: int) -> BertLayer:
             names = (*_DISTILLED, *_DISTILLED_AFTER) if distilled else (*_NAMES, *_NAMES_AFTER)
-            prefix = f"{'transformer' if distilled else 'encoder'}.layer.{index}"
-            *qkv, out, attention_norm, up, down, norm = (f"{prefix}.{name}" for name in names)
-            return Layer(
-                qkv=Linear(width, tuple((name, width) for name in qkv), bias=True),
-                out=Linear(width, ((out, width),), bias=True),
-                attention_norm=LayerNorm(attention_norm, width, epsilon),
-                up=Linear(width, ((up, inner),), bias=True),
-                down=Linear(inner, ((down, width),), bias=True),
-                norm=LayerNorm(norm, width, epsilon),
+            prefix, inner = f"{'transformer' if distilled else 'encoder'}.layer.{index}", self.intermediate_size
+            *qkv, out, mixer_norm, up, down, mlp_norm = (f"{prefix}.{name}" for name in names)
+            inputs = Linear(size, tuple((name, size) for name in qkv), bias=True)
+            return BertLayer(
+                SelfAttention(inputs, Linear(size, ((out, size),), bias=True), attention),
+                LayerNorm(mixer_norm, size, epsilon),
+                PlainMlp(Linear(size, ((up, inner),), bias=True), Linear(inner, ((down, size),), bias=True), "gelu"),
+                LayerNorm(mlp_norm, size, epsilon),
             )
 
-        self._layers = [layer(index) for index in range(min(count, 4096))]
-        self.width, self.inner = width, inner
+        words = Embedding("embeddings.word_embeddings", config.count("vocab_size"), size)
+        super().__init__(words, list(map(layer, range(min(count, 4096)))), Head(), positions - self._first_position)
         checkpoint.verify(self.weights(), others=True)  # such as the head that it was pre-trained with
 
-    def weights(self) -> list[Weight]:
-        tables = [table for table in (self.words, self.positions, self.types) if table]
-        return [*tables, self._norm, *(weight for layer in self._layers for weight in vars(layer).values())]
+    def input_weights(self) -> list[Weight]:
+        return [*(table for table in (self.embedding, self._positions, self._types) if table), self._norm]
 
-    def forward(self, graph: Graph, x: Matrix) -> Matrix:
-        x = graph.layer_norm(x, self._norm)
-        for layer in self._layers:
-            query, key, value = graph.linear(x, layer.qkv)
-            [attended] = graph.linear(graph.attend(query, key, value, self.attention), layer.out)
-            x = graph.layer_norm(attended, layer.attention_norm, x)
-            [inner] = graph.linear(x, layer.up)
-            x = graph.layer_norm(graph.linear(graph.gelu(inner), layer.down)[0], layer.norm, x)
-        return x
+    def embed(self, stage: Stage, ids: Sequence[int], types: Sequence[int]) -> Floats:
+        positions = range(self._first_position, self._first_position + len(ids))
+        rows = stage.embed(self.embedding, ids) + stage.embed(self._positions, positions)
+        return rows + stage.embed(self._types, types) if self._types else rows
+
+    def before_layers(self, ops: Ops[T], embeddings: T) -> T:
+        return ops.layer_norm(embeddings, self._norm)

@@ -1,8 +1,9 @@
 """Llama and the families that differ from it only in settings: SmolLM, Mistral and Qwen."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from roundhouse.models.decoder import Decoder, Sizes, sliding_layers
+from roundhouse.models.decoder import Decoder, DecoderConfig, sliding_layers
+from roundhouse.models.layers import PreNormLayer
 from roundhouse.models.rope import read_rope
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
@@ -33,17 +34,23 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     family = FAMILIES[kind]
     config.only("architectures", [family.class_name], ["LLaMAForCausalLM"])
     config.only("auto_map", {})
-    sizes = Sizes(config, family.head_dim)
-    biases = (config.flag("attention_bias") or kind == "qwen2", config.flag("attention_bias"), config.flag("mlp_bias"))
+    sizes, bias = DecoderConfig(config, family.head_dim), config.flag("attention_bias")
     rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings", family.context), family.theta)
-    rotated = _rotated_layers(config, sizes.layers)
-    layers = [
-        sizes.layer(index, rope if rotated[index] else None, window, biases)
-        for index, window in enumerate(_windows(config, rotated))
-    ]
-    if kind == "qwen3":
-        layers = [replace(layer, head_norms=sizes.head_norms(index)) for index, layer in enumerate(layers)]
-    return Decoder(sizes, layers, rope, checkpoint, config.flag("tie_word_embeddings", family.tied))
+    rotated = _rotated_layers(config, sizes.num_layers)
+
+    def layer(index: int, window: int | None) -> PreNormLayer:
+        attention = sizes.attention(
+            index,
+            rope if rotated[index] else None,
+            window,
+            qkv_bias=bias or kind == "qwen2",
+            out_bias=bias,
+            head_norms=kind == "qwen3",
+        )
+        return sizes.layer(index, attention, sizes.mlp(index, bias=config.flag("mlp_bias")))
+
+    layers = [layer(*each) for each in enumerate(_windows(config, rotated))]
+    return Decoder(sizes, layers, [rope], checkpoint, tied=config.flag("tie_word_embeddings", family.tied))
 
 
 def _rotated_layers(config: Config, count: int) -> list[bool]:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from roundhouse.models.decoder import Decoder, Layer, Sizes
+from roundhouse.models.decoder import Decoder, DecoderConfig
+from roundhouse.models.layers import PreNormLayer
 from roundhouse.models.rope import read_rope
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
@@ -13,16 +14,17 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     """The official configs also name code of their own, in `auto_map`, which computes the same and is never run."""
     config.only("architectures", ["Phi3ForCausalLM"])
     config.only("layer_types")
-    sizes, context = Sizes(config, epsilon=1e-5), config.count("max_position_embeddings", 4096)
+    sizes, context = DecoderConfig(config, rms_norm_eps=1e-5), config.count("max_position_embeddings", 4096)
     rope = read_rope(config, sizes.head_dim, context, 10_000, phi=True)
     window = config.count("sliding_window") if config.get("sliding_window") else None
 
-    def layer(index: int) -> Layer:
-        plain = sizes.layer(index, rope, window)
-
+    def layer(index: int) -> PreNormLayer:
         def joined(name: str, linear: Linear) -> Linear:
             return replace(linear, parts=((f"model.layers.{index}.{name}_proj", linear.outputs),))
 
-        return replace(plain, qkv=joined("self_attn.qkv", plain.qkv), gate_up=joined("mlp.gate_up", plain.gate_up))
+        attention, mlp = sizes.attention(index, rope, window), sizes.mlp(index)
+        attention = replace(attention, qkv=joined("self_attn.qkv", attention.qkv))
+        return sizes.layer(index, attention, replace(mlp, gate_up=joined("mlp.gate_up", mlp.gate_up)))
 
-    return Decoder(sizes, list(map(layer, range(sizes.layers))), rope, checkpoint, config.flag("tie_word_embeddings"))
+    layers = list(map(layer, range(sizes.num_layers)))
+    return Decoder(sizes, layers, [rope], checkpoint, tied=config.flag("tie_word_embeddings"))

@@ -17,13 +17,13 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
     theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
     for each in () if phi else (config, settings):
         each.only("partial_rotary_factor", 1)
-    width = int(head_dim * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
-    if width % 2 or not 0 < width <= head_dim:
+    rotary_dim = int(head_dim * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ModelError(f"{config.name}: partial_rotary_factor must leave an even number of a head's values.")
     trained = config.count(
         "original_max_position_embeddings", settings.count("original_max_position_embeddings", context)
     )
-    frequencies = theta ** -(np.arange(0, width, 2) / width)
+    frequencies = theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     turns = trained * frequencies / (2 * math.pi)  # full rotations within the context it was first trained on
     magnitude, short, long = 1.0, None, np.zeros(0)
     match kind := settings.get("rope_type", settings.get("type", "default")):
@@ -40,11 +40,11 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
         case "longrope" | "su" | "yarn" if phi:
             factor = max(1, settings.number("factor", context / trained))
             magnitude = settings.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
-            short, long = trained, frequencies / _factors(settings, "long_factor", width // 2)
-            frequencies /= _factors(settings, "short_factor", width // 2)
+            short, long = trained, frequencies / _factors(settings, "long_factor", rotary_dim // 2)
+            frequencies /= _factors(settings, "short_factor", rotary_dim // 2)
         case "yarn":
             factor = settings.number("factor", context / trained)
-            stretched = _yarn_ramp(settings, width, theta, trained)
+            stretched = _yarn_ramp(settings, rotary_dim, theta, trained)
             frequencies *= 1 - stretched + stretched / factor
             magnitude = settings.number("attention_factor", _yarn_magnitude(settings, factor))
             context = max(context, int(trained * factor))
@@ -62,17 +62,17 @@ def _factors(settings: Config, key: str, count: int) -> list[float]:
     return [Config(settings.name, {key: value}).number(key) for value in values]
 
 
-def _yarn_ramp(settings: Config, width: int, theta: float, trained: int) -> NDArray[np.float64]:
+def _yarn_ramp(settings: Config, rotary_dim: int, theta: float, trained: int) -> NDArray[np.float64]:
     """How far each frequency is interpolated: not at all if it turns often, wholly if it turns seldom."""
 
     def index_with(turns: float) -> float:
-        return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
+        return rotary_dim * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
 
     first, last = index_with(settings.number("beta_fast", 32)), index_with(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
-    return np.clip((np.arange(width // 2) - first) / ((last - first) or 0.001), 0, 1)
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    return np.clip((np.arange(rotary_dim // 2) - first) / ((last - first) or 0.001), 0, 1)
 
 
 def _yarn_magnitude(settings: Config, factor: float) -> float:

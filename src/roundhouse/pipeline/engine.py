@@ -16,7 +16,7 @@ from roundhouse.core.tasks import Call
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.values import from_wire, to_wire
 from roundhouse.generation.outputs.detokenizer import Detokenizer
-from roundhouse.generation.outputs.stops import compile_stops
+from roundhouse.generation.stops import compile_stops
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.execution.executor import Executor
 from roundhouse.pipeline.loading import Code, choose, load

@@ -1,12 +1,16 @@
-"""The work of one step, as the scheduler hands it to the runner. Plain lists, no tensors."""
+"""The work of one step, as the scheduler hands it to the model runner."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-BLOCK_SIZE = 16  # tokens in a KV block
-INITIAL = -1  # as a chunk's `source`: the state in which a sequence begins
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.runtime.cache import BLOCK_SIZE, blocks_for
+
+INITIAL = -1  # as a chunk's `state_source`: the state in which a sequence begins
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,42 +26,84 @@ class Chunk:
 
     tokens: Sequence[int]
     start: int  # the position of the first
-    blocks: Sequence[int]  # the sequence's blocks, through the last of these tokens
-    logits: int  # for how many of the last tokens logits are wanted
+    blocks: Sequence[int]  # the sequence's block table, through the last of these tokens
+    logits: int  # for how many of the last tokens logits, or hidden states, are wanted
     adapter: Adapter | None = None
-    source: int | None = None  # for a recurrent model, whose one "block" is a slot of state: what to copy there first
-    long: bool = False  # whether the sequence is longer than the model's `short`
+    long: bool = False  # whether the sequence is longer than the model's `short_context`
+    window_blocks: Sequence[int] | None = None  # the table for layers with a window, if it is another
+    state: int = 0  # the sequence's entry in the state cache
+    state_source: int | None = None  # the entry to copy there first
+    embeddings: NDArray[np.float32] | None = None  # a row for each token, in place of the model's own
+    bidirectional: Sequence[range] = ()  # the mask: positions in this chunk that all see each other, later ones too
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    def table(self, windowed: bool) -> Sequence[int]:
+        """Before a window's start, its entries mean nothing."""
+        table = self.window_blocks if windowed and self.window_blocks is not None else self.blocks
+        return table[: blocks_for(self.end)]
+
 
 class Batch:
     """Chunks laid end to end, one row for each token."""
 
-    def __init__(self, chunks: Sequence[Chunk], *, paged: bool = True) -> None:
-        self.chunks = chunks
+    def __init__(self, chunks: Sequence[Chunk], *, hidden_states: bool = False) -> None:
+        """With `hidden_states`, the picked rows are given as they would enter the head's projection."""
+        self.chunks, self.hidden_states = chunks, hidden_states
         self.tokens: list[int] = []
         self.positions: list[int] = []
-        self.slots: list[int] = []  # where each row's key and value go: block * BLOCK_SIZE + offset
+        self.last_visible: list[int] = []  # the last position that each row attends to
         self.picked: list[int] = []
         for chunk in chunks:
-            positions = range(chunk.start, chunk.end)
+            positions, offset = range(chunk.start, chunk.end), len(self.tokens) - chunk.start
             self.tokens += chunk.tokens
             self.positions += positions
-            self.slots += (
-                [chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions] if paged else ()
-            )
+            self.last_visible += positions
+            for span in chunk.bidirectional:
+                if not chunk.start <= span.start <= span.stop <= chunk.end:
+                    raise ValueError("Tokens that see each other must be in one chunk.")
+                self.last_visible[offset + span.start : offset + span.stop] = [span.stop - 1] * len(span)
             self.picked += range(len(self.tokens) - chunk.logits, len(self.tokens))
 
-    def copy_states(self, states: Any, initial: Mapping[Adapter, Any], usual: Any) -> None:
-        """Make the copies that the chunks ask for, in their order. `states` has a back end's row for each slot."""
+    def rows(self) -> Iterator[tuple[Chunk, slice]]:
+        stop = 0
         for chunk in self.chunks:
-            if chunk.source == INITIAL:
-                states[chunk.blocks[0]] = initial[chunk.adapter] if chunk.adapter else usual
-            elif chunk.source is not None:
-                states[chunk.blocks[0]] = states[chunk.source]
+            yield chunk, slice(stop, stop := stop + len(chunk.tokens))
+
+    def slots(self, windowed: bool) -> list[int]:
+        """Where each row's key and value go: block * BLOCK_SIZE + offset."""
+        slots: list[int] = []
+        for chunk in self.chunks:
+            table = chunk.table(windowed)
+            slots += [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(chunk.start, chunk.end)]
+        return slots
+
+    def tables(self, windowed: bool) -> list[int]:
+        """The chunks' block tables, end to end."""
+        tables: list[int] = []
+        for chunk in self.chunks:
+            tables += chunk.table(windowed)
+        return tables
+
+    def attention_tiles(self, queries_per_row: int, height: int) -> list[int]:
+        """Each chunk's queries cut for a kernel, as triples: the first, how many, and where its table begins."""
+        tiles, table = list[int](), 0
+        for chunk, rows in self.rows():
+            stop = rows.stop * queries_per_row
+            for first in range(rows.start * queries_per_row, stop, height):
+                tiles += (first, min(height, stop - first), table)
+            table += blocks_for(chunk.end)
+        return tiles
+
+    def copy_states(self, states: Any, initial: Mapping[Adapter, Any], usual: Any) -> None:
+        """Make the copies that the chunks ask for, in their order. `states` has a back end's row for each entry."""
+        for chunk in self.chunks:
+            if chunk.state_source == INITIAL:
+                states[chunk.state] = initial[chunk.adapter] if chunk.adapter else usual
+            elif chunk.state_source is not None:
+                states[chunk.state] = states[chunk.state_source]
 
     def adapted(self) -> list[tuple[Adapter, range]]:
         """Runs of neighbouring rows that have the same adapter."""

@@ -12,7 +12,7 @@ _GROWTH = 512  # the table grows in fixed pieces, so a position's values never d
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates value `i` of a head with value `i + width / 2`. Those from `width` on stay as they are."""
+    """Rotates value `i` of a head with value `i + rotary_dim / 2`. Those from `rotary_dim` on stay as they are."""
 
     frequencies: tuple[float, ...]
     magnitude: float
@@ -22,7 +22,7 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
 
     @property
-    def width(self) -> int:
+    def rotary_dim(self) -> int:
         return 2 * len(self.frequencies)
 
 
@@ -31,7 +31,7 @@ class RopeTable:
 
     def __init__(self, rope: Rope) -> None:
         self._rope = rope
-        self._tables = {long: np.empty((0, rope.width), np.float32) for long in (False, True)}
+        self._tables = {long: np.empty((0, rope.rotary_dim), np.float32) for long in (False, True)}
 
     def rows(self, batch: Batch) -> NDArray[np.float32]:
         return np.vstack([self._table(chunk.long, chunk.end)[chunk.start : chunk.end] for chunk in batch.chunks])

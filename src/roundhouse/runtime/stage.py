@@ -1,28 +1,28 @@
-"""A stage runs a range of a model's slots on one back end, and owns their KV blocks."""
+"""A stage runs a range of a model's layers on one back end, and owns their caches."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roundhouse.core.strategy import Segment
-from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Batch
-from roundhouse.runtime.ops import Architecture, Attention
+from roundhouse.runtime.architecture import Architecture, Floats, Layer, States
+from roundhouse.runtime.batch import Adapter, Batch
+from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, KVCache, RecurrentState
+from roundhouse.runtime.ops import Ops, T
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.lora import Lora
-from roundhouse.weights.parameters import Linear, Weight
+from roundhouse.weights.parameters import Embedding, Linear, Weight
 
-States = Mapping[str, NDArray[np.float32]]
-Logits = NDArray[np.float32]
+Logits = Floats
 
 
-class Draw(NamedTuple):
-    """All that picking one token takes besides its logits, so that a GPU can do it."""
+class SamplingRow(NamedTuple):
+    """All that sampling one token takes besides its logits, so that a GPU can do it."""
 
     temperature: float
     top_k: int
@@ -36,19 +36,31 @@ class StagePlan:
     model: Architecture
     checkpoint: Checkpoint
     segment: Segment
-    slots: range
+    span: range  # of the model's layers, after which its head counts as one more
     rows: int = 0  # the most tokens in one step
     sequences: int = 0  # and the most chunks
-    blocks: int = 0  # or slots of state
+    context: int = 0  # the most tokens in one sequence
+    cache_sizes: CacheSizes = CacheSizes()  # noqa: RUF009 (it is a tuple)
     triton: bool = False
+    float32_cache: bool = False  # even beside quantised weights
 
     @property
     def first(self) -> bool:
-        return self.slots.start == 0
+        return self.span.start == 0
 
     @property
     def last(self) -> bool:
-        return self.slots.stop == self.model.slots
+        return self.span.stop > len(self.model.layers)
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self.model.layers[self.span.start : self.span.stop]
+
+    def run_layers(self, ops: Ops[T], xs: Sequence[T]) -> Sequence[T]:
+        xs = [self.model.before_layers(ops, xs[0])] if self.first else xs
+        for layer in self.layers:
+            xs = layer.forward(ops, xs)
+        return xs
 
     @property
     def resource(self) -> str:
@@ -58,31 +70,46 @@ class StagePlan:
     def suits_triton(self) -> bool:
         """Triton's interpreter runs its kernels on the CPU, for tests."""
         interpreted = self.segment.device == "torch-cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return (self.resource != "ram" or interpreted) and (not self.segment.streamed or bool(self.model.states(0)))
+        return (self.resource != "ram" or interpreted) and (not self.segment.streamed or self.model.is_recurrent)
+
+    @cached_property
+    def kv_caches(self) -> list[KVCache]:
+        return list(dict.fromkeys(each.cache for each in self.layers if isinstance(each.cache, KVCache)))
+
+    @cached_property
+    def windows(self) -> dict[bool, int | None]:
+        """By whether it has a window, each kind of KV cache that is here, with its widest."""
+        ordered = sorted(self.kv_caches, key=lambda each: each.window or 0)
+        return {bool(each.window): each.window for each in ordered}
 
     @property
     def kv_element(self) -> int:
         """Bytes for each cached number. Only fp32 keeps all four, unless the `cpu` back end quantises it."""
-        return 2 if self.segment.quantization and self.segment.native else self.segment.element
+        halved = self.segment.quantization and self.segment.native and not self.float32_cache
+        return 2 if halved else self.segment.element
 
     @property
-    def block_bytes(self) -> int:
-        cached = sum(2 * BLOCK_SIZE * self.kv_element * each.num_kv_heads * each.head_dim for each in self.attentions())
-        return cached + 4 * self.state_size
+    def unit_bytes(self) -> CacheSizes:
+        """Of one block of each kind, and of one state."""
+        blocks = [0, 0]
+        for each in self.kv_caches:
+            blocks[bool(each.window)] += 2 * BLOCK_SIZE * self.kv_element * each.num_kv_heads * each.head_dim
+        return CacheSizes(blocks[False], blocks[True], 4 * self.state_size)
 
     @cached_property
     def states(self) -> dict[str, slice]:
-        """Where each lies in a slot."""
-        sizes = {name: size for slot in self.slots for name, size in self.model.states(slot).items()}
+        """Where each lies in an entry of the state cache."""
+        caches = (each.cache for each in self.layers if isinstance(each.cache, RecurrentState))
+        sizes = {name: size for cache in caches for name, size in cache.sizes.items()}
         return dict(zip(sizes, starmap(slice, pairwise(accumulate(sizes.values(), initial=0))), strict=True))
 
     @property
     def state_size(self) -> int:
         return max((each.stop for each in self.states.values()), default=0)
 
-    def initial_state(self, tuned: States) -> NDArray[np.float32]:
+    def initial_state(self, tuned: States) -> Floats:
         state = np.zeros(self.state_size, np.float32)
-        for name, values in {**self.model.initial, **tuned}.items():
+        for name, values in {**self.model.initial_states, **tuned}.items():
             if name in self.states:
                 state[self.states[name]] = values
         return state
@@ -96,17 +123,16 @@ class StagePlan:
         return matrix and bool(self.segment.quantization)
 
     def weights(self) -> list[Weight]:
-        own = [weight for slot in self.slots for weight in self.model.weights(slot)]
-        return [self.model.embedding, *own] if self.first else own
+        return [
+            *(self.model.input_weights() if self.first else ()),
+            *(weight for layer in self.layers for weight in layer.weights()),
+            *(self.model.head.weights() if self.last else ()),
+        ]
 
     def adaptable(self) -> list[Linear]:
         """The projections that an adapter may change: those of the layers, not the head."""
-        layers = range(self.slots.start, min(self.slots.stop, self.model.slots - 1))
-        weights = (weight for slot in layers for weight in self.model.weights(slot))
+        weights = (weight for layer in self.layers for weight in layer.weights())
         return [weight for weight in weights if isinstance(weight, Linear) and not weight.exact]
-
-    def attentions(self) -> list[Attention]:
-        return [attention for slot in self.slots if (attention := self.model.attention(slot))]
 
 
 class Stage(Protocol):
@@ -115,16 +141,17 @@ class Stage(Protocol):
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         """Take this stage's share of an adapter's weights, and return the bytes that it needs."""
 
-    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
-        """A copy of that part of a slot, if this stage has it."""
+    def embed(self, table: Embedding, ids: Sequence[int]) -> Floats:
+        """Of a first stage: rows from which a chunk's `embeddings` can be made."""
 
-    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        """Take the stage before's result; give hidden rows, or the picked rows' logits. Valid until the next call."""
+    def state(self, entry: int, name: str) -> Floats | None:
+        """A copy of that part of an entry in the state cache, if this stage has it."""
+
+    def forward(self, batch: Batch, hidden: Floats | None) -> Floats:
+        """From the result of the stage before. A last stage gives only the picked rows. Valid until the next call."""
 
 
-class Sampling(Protocol):
-    """A last stage that can pick tokens where its logits are."""
+class SamplingStage(Protocol):
+    """A last stage that can sample where its logits are."""
 
-    def sample(
-        self, batch: Batch, hidden: NDArray[np.float32] | None, draws: Sequence[Draw | None]
-    ) -> list[Logits | int]: ...
+    def sample(self, batch: Batch, hidden: Floats | None, rows: Sequence[SamplingRow | None]) -> list[Logits | int]: ...

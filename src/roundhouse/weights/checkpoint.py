@@ -26,9 +26,7 @@ class _Made(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(
-        self, paths: Mapping[str, Path], digests: Mapping[str, str], rename: Callable[[str], str] = str
-    ) -> None:
+    def __init__(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> None:
         shards = sorted(name for name in paths if name.endswith(".safetensors") and "/" not in name)
         shards = shards or sorted(name for name in paths if name.endswith((".pth", ".bin")))
         if not shards:
@@ -38,8 +36,10 @@ class Checkpoint:
         self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
         self._tensors: dict[str, Stored | _Made] = {}
         for shard in shards:
-            index = (_read_header if shard.endswith(".safetensors") else read_index)(paths[shard], shard)
-            self._tensors |= {rename(name): tensor for name, tensor in index.items()}
+            self._tensors |= (_read_header if shard.endswith(".safetensors") else read_index)(paths[shard], shard)
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self._tensors = {new_name(name): tensor for name, tensor in self._tensors.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -1,14 +1,51 @@
-"""The layouts in which the kernels read weights."""
+"""The table of weight formats: how a matrix lies in the packed file, as panels of 16 columns.
 
-LANES = 16  # floats in a vector, whatever the registers hold; also columns in a panel and tokens in a block
-INT8_GROUP = 64  # inputs that share one int8 scale
-INT8_GROUP_BYTES = INT8_GROUP * LANES + 2 * LANES  # one group of one panel: its weights, then its bfloat16 scales
-INT4_GROUP = 32  # inputs that share one int4 scale
-INT4_GROUP_BYTES = INT4_GROUP * LANES // 2 + 2 * LANES
-INT4_GROUP_WORDS = (
-    INT4_GROUP // 4 + 2
-)  # of a row that meets int4 weights: a group's int8 values, their scale and their sum
-COLUMNS = 64  # packed matrices are padded to a multiple of the widest tile
+The `cpu` back end multiplies by the format NAME with its kernel `linear_NAME`.
+"""
 
-# How the elements of a packed matrix or a block are stored.
-FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundhouse.weights.bfloat16 import BFLOAT16, narrow
+from roundhouse.weights.quantize import (
+    COLUMNS,
+    INT4_GROUP,
+    INT4_GROUP_BYTES,
+    INT8_GROUP,
+    INT8_GROUP_BYTES,
+    LANES,
+    to_int4,
+    to_int8,
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    group: int  # inputs that are stored together
+    group_bytes: int  # that those take in one panel
+    pack: Callable[[NDArray[np.float32]], NDArray[Any]]  # from [panel][16 columns][input]
+    activations: str = "float32"  # what the other side of a product is rounded to
+
+    def size(self, inputs: int, outputs: int) -> int:
+        return -(-outputs // COLUMNS) * (COLUMNS // LANES) * -(-inputs // self.group) * self.group_bytes
+
+
+def _float(name: str, dtype: np.dtype[Any]) -> Format:
+    return Format(name, 1, LANES * dtype.itemsize, lambda panels: narrow(panels, dtype).transpose(0, 2, 1))
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        _float("float32", np.dtype(np.float32)),
+        _float("float16", np.dtype(np.float16)),
+        _float("bfloat16", BFLOAT16),
+        Format("int8", INT8_GROUP, INT8_GROUP_BYTES, to_int8, activations="int16"),
+        Format("int4", INT4_GROUP, INT4_GROUP_BYTES, to_int4, activations="int8"),
+    )
+}

@@ -1,9 +1,12 @@
-"""Weights in the kernels' layouts (drawn in `kernels/`), in one cached file that workers map and share."""
+"""Weights in the kernels' layouts (see `formats.py`), in one cached file that workers map and share."""
 
 import hashlib
+import math
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,23 +17,17 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Progress
 from roundhouse.core.system.files import build_once
-from roundhouse.weights import formats
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
-from roundhouse.weights.formats import COLUMNS, INT4_GROUP, INT4_GROUP_BYTES, INT8_GROUP, INT8_GROUP_BYTES, LANES
+from roundhouse.weights.formats import FORMATS, Format
 from roundhouse.weights.memory_map import address, map_file, round_up, uncache
-from roundhouse.weights.parameters import Embedding, Linear, Norm, Vector, Weight
-from roundhouse.weights.quantize import to_int4, to_int8
+from roundhouse.weights.parameters import Embedding, Linear, Weight
+from roundhouse.weights.quantize import (
+    COLUMNS,
+    LANES,
+)
 
 _FORMAT = 2  # of the packed file; raise it with any change to what is written
-_STORAGE = {
-    "float32": formats.FLOAT32,
-    "float16": formats.FLOAT16,
-    BFLOAT16.name: formats.BFLOAT16,
-    "int8": formats.INT8,
-    "uint8": formats.INT4,
-}
-_INT8, _INT4 = np.dtype(np.int8), np.dtype(np.uint8)  # the second holds two weights
 _SLAB = 512  # rows that are converted at a time
 _ALIGNMENT = 64
 _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
@@ -38,27 +35,46 @@ _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the 
 
 @dataclass(frozen=True)
 class _Entry:
-    dtype: np.dtype[Any]
     offset: int
     size: int  # a linear's float32 bias follows its matrix
+    format: Format | None  # of a matrix
+
+
+def choose_format(checkpoint: Checkpoint, quantization: str | None, linear: Linear, part: str) -> Format:
+    """Without `quantization`, a part keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
+    if quantization and not linear.exact:
+        return FORMATS["int4" if quantization == "i4" and not linear.keeps_8_bits else "int8"]
+    dtype = checkpoint.dtype(f"{part}.weight")
+    return FORMATS["bfloat16" if dtype == BFLOAT16 else dtype.name]
 
 
 class PackedWeights:
-    """Without `quantization`, a matrix keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
-
     def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], quantization: str | None) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self.size = checkpoint, 0
         self._entries: dict[Weight, _Entry] = {}
-        self.size = 0
+        self._matrices: dict[Linear, list[Linear]] = {}
         for weight in weights:
-            dtype = _stored_as(weight, checkpoint, quantization)
-            self._entries[weight] = entry = _Entry(dtype, self.size, _size(weight, dtype))
-            bias = 4 * round_up(weight.outputs, COLUMNS) if isinstance(weight, Linear) and weight.bias else 0
-            self.size = round_up(self.size + entry.size + bias, _ALIGNMENT)
-        layout = [(list(weight.tensors()), entry.dtype.name, entry.offset) for weight, entry in self._entries.items()]
-        self.key = hashlib.sha256(
-            repr((_FORMAT, LANES, INT8_GROUP, COLUMNS, checkpoint.digest, layout)).encode()
-        ).hexdigest()[:32]
+            if isinstance(weight, Linear):
+                self._add_linear(weight, partial(choose_format, checkpoint, quantization, weight))
+            else:
+                values = sum(math.prod(shape) for _, shape in weight.tensors())
+                self._add(weight, values * _dtype_of(weight, checkpoint).itemsize, None)
+        layout = [
+            (list(weight.tensors()), entry.format and entry.format.name, entry.offset)
+            for weight, entry in self._entries.items()
+        ]
+        self.key = hashlib.sha256(repr((_FORMAT, checkpoint.digest, layout)).encode()).hexdigest()[:32]
+
+    def _add_linear(self, linear: Linear, format_of: Callable[[str], Format]) -> None:
+        self._matrices[linear] = []
+        for chosen, parts in groupby(linear.parts, lambda part: format_of(part[0])):
+            self._matrices[linear].append(matrix := replace(linear, parts=tuple(parts)))
+            self._add(matrix, chosen.size(matrix.inputs, matrix.outputs), chosen)
+
+    def _add(self, weight: Weight, size: int, chosen: Format | None) -> None:
+        self._entries[weight] = _Entry(self.size, size, chosen)
+        bias = 4 * round_up(weight.outputs, COLUMNS) if isinstance(weight, Linear) and weight.bias else 0
+        self.size = round_up(self.size + size + bias, _ALIGNMENT)
 
     def open(self, host: Host) -> None:
         checkpoint, total, report = self._checkpoint, self.size, host.report
@@ -74,7 +90,7 @@ class PackedWeights:
 
             for weight, entry in self._entries.items():
                 append(bytes(entry.offset - file.tell()))
-                for piece in _pack(weight, checkpoint, entry.dtype):
+                for piece in _pack(weight, checkpoint, entry.format):
                     report(Progress("Packing weights", file.tell(), total))
                     append(piece.tobytes())
             append(bytes(total - file.tell()))
@@ -101,61 +117,41 @@ class PackedWeights:
     def bias(self, linear: Linear) -> int:
         return self.address(linear) + self._entries[linear].size if linear.bias else 0
 
-    def storage(self, linear: Linear) -> int:
-        return _STORAGE[self._entries[linear].dtype.name]
+    def matrices(self, linear: Linear) -> list[tuple[Linear, Format]]:
+        """Each part has a format of its own. Neighbours that have the same are one matrix, and so one product."""
+        return [(each, chosen) for each in self._matrices[linear] if (chosen := self._entries[each].format)]
 
     def rows(self, embedding: Embedding, tokens: Sequence[int]) -> NDArray[Any]:
         """Read from the file: through the mapping, each would bring dozens of its neighbours into memory."""
-        entry = self._entries[embedding]
-        rows = np.empty((len(tokens), embedding.hidden_size), entry.dtype)
+        rows = np.empty((len(tokens), embedding.hidden_size), _dtype_of(embedding, self._checkpoint))
+        offset = self._entries[embedding].offset
         for row, token in zip(rows, tokens, strict=True):
-            self._file.seek(entry.offset + token * row.nbytes)
+            self._file.seek(offset + token * row.nbytes)
             self._file.readinto(row)
         return rows
 
     def table(self, embedding: Embedding) -> NDArray[Any]:
-        entry = self._entries[embedding]
-        return (
-            self._bytes[entry.offset : entry.offset + entry.size].view(entry.dtype).reshape(-1, embedding.hidden_size)
-        )
+        entry, dtype = self._entries[embedding], _dtype_of(embedding, self._checkpoint)
+        return self._bytes[entry.offset : entry.offset + entry.size].view(dtype).reshape(-1, embedding.hidden_size)
 
 
-def _stored_as(weight: Weight, checkpoint: Checkpoint, quantization: str | None) -> np.dtype[Any]:
-    if isinstance(weight, Linear) and quantization and not weight.exact:
-        return _INT4 if quantization == "i4" and not weight.keeps_8_bits else _INT8
-    dtypes = {checkpoint.dtype(name) for name, _ in weight.tensors()}
-    return np.dtype(np.float32) if isinstance(weight, Norm | Vector) or len(dtypes) > 1 else dtypes.pop()
+def _dtype_of(weight: Weight, checkpoint: Checkpoint) -> np.dtype[Any]:
+    """Of all but a matrix."""
+    return checkpoint.dtype(f"{weight.name}.weight") if isinstance(weight, Embedding) else np.dtype(np.float32)
 
 
-def _size(weight: Weight, dtype: np.dtype[Any]) -> int:
-    if isinstance(weight, Norm | Vector):
-        return len(list(weight.tensors())) * weight.size * dtype.itemsize
-    if isinstance(weight, Embedding):
-        return weight.num_embeddings * weight.hidden_size * dtype.itemsize
-    columns = round_up(weight.outputs, COLUMNS)
-    if dtype == _INT4:
-        return columns // LANES * round_up(weight.inputs, INT4_GROUP) // INT4_GROUP * INT4_GROUP_BYTES
-    if dtype == _INT8:
-        return columns // LANES * round_up(weight.inputs, INT8_GROUP) // INT8_GROUP * INT8_GROUP_BYTES
-    return columns * weight.inputs * dtype.itemsize
-
-
-def _pack(weight: Weight, checkpoint: Checkpoint, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
-    if isinstance(weight, Norm | Vector):
-        yield from (checkpoint.read(name) for name, _ in weight.tensors())
-    elif isinstance(weight, Embedding):
-        for start in range(0, weight.num_embeddings, _SLAB):
-            yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), dtype)
-    else:
-        for slab in _slabs(weight, checkpoint):
-            panels = slab.reshape(-1, LANES, weight.inputs)
-            if dtype in (_INT8, _INT4):
-                yield (to_int8 if dtype == _INT8 else to_int4)(panels)
-            else:
-                yield narrow(panels, dtype).transpose(0, 2, 1)
+def _pack(weight: Weight, checkpoint: Checkpoint, chosen: Format | None) -> Iterator[NDArray[Any]]:
+    if isinstance(weight, Linear):
+        assert chosen
+        yield from (chosen.pack(slab.reshape(-1, LANES, weight.inputs)) for slab in _slabs(weight, checkpoint))
         if weight.bias:
             bias = np.concatenate([checkpoint.read(f"{name}.bias") for name, _ in weight.parts])
             yield np.pad(bias, (0, -len(bias) % COLUMNS))
+    elif isinstance(weight, Embedding):
+        for start in range(0, weight.num_embeddings, _SLAB):
+            yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), _dtype_of(weight, checkpoint))
+    else:
+        yield from (checkpoint.read(name) for name, _ in weight.tensors())
 
 
 def _slabs(linear: Linear, checkpoint: Checkpoint) -> Iterator[NDArray[np.float32]]:

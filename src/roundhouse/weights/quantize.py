@@ -1,10 +1,17 @@
-"""Rounds panels of [16 columns][input] to integers, in the layouts that `kernels/integers.py` draws."""
+"""Rounds panels of [16 columns][input] to integers, in the layouts that the kernels' `integer_tiles.py` draws."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow, widen
-from roundhouse.weights.formats import INT4_GROUP, INT8_GROUP, LANES
+
+LANES = 16  # floats in a vector, whatever the registers hold; also the columns in a panel
+COLUMNS = 64  # a packed matrix is padded to a multiple of the widest tile
+INT8_GROUP = 64  # inputs that share one int8 scale
+INT8_GROUP_BYTES = INT8_GROUP * LANES + 2 * LANES  # one group of one panel: its weights, then its bfloat16 scales
+INT4_GROUP = 32
+INT4_GROUP_BYTES = INT4_GROUP * LANES // 2 + 2 * LANES
+INT4_GROUP_WORDS = INT4_GROUP // 4 + 2  # of a row that meets int4 weights: int8 values, their scale and their sum
 
 _REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # steps from zero at which a group's largest weight is tried
 

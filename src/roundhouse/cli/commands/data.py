@@ -71,7 +71,8 @@ def _plainly(example: dict[str, Any]) -> str:
 
 
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
-    from roundhouse.generation.loader import load_architecture, load_input_processor
+    from roundhouse.generation.inputs.input_processor import load_input_processor
+    from roundhouse.models.registry import load_architecture
     from roundhouse.store.files import blobs
     from roundhouse.store.files.holds import Hold
     from roundhouse.store.resolving import sources

@@ -34,7 +34,7 @@ from roundhouse.core.tools import is_json_object
 from roundhouse.engines.external.slots import Slots
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.generation.outputs.detokenizer import Detokenizer
-from roundhouse.generation.outputs.stops import compile_stops
+from roundhouse.generation.stops import compile_stops
 
 Json = dict[str, Any]
 

@@ -9,12 +9,12 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.spec import DRAFT, ModelSpec
 from roundhouse.engines.text.engine import TextEngine
-from roundhouse.generation.loader import load_input_processor
+from roundhouse.generation.inputs.input_processor import load_input_processor
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.spec_decode.draft_model import DraftModel
 from roundhouse.generation.spec_decode.proposer import Proposer
-from roundhouse.runtime.batch import BLOCK_SIZE, Chunk
+from roundhouse.runtime.batch import Chunk
 
 _PROBE = "The 2 quick naïve foxes\n\tdef jump(over): 狐 #1234"
 
@@ -34,7 +34,7 @@ class TextBlueprint:
     def load(self) -> TextEngine:
         runner, draft = self._warm(self._plan), None
         if self._draft:
-            draft = DraftModel(self._warm(self._draft), self._plan.vocabulary)
+            draft = DraftModel(self._warm(self._draft), self._plan.vocab_size)
         return TextEngine(self._processor, runner, self._host, Proposer(draft) if self._plan.speculates else None)
 
     def _warm(self, plan: MemoryPlan) -> ModelRunner:
@@ -51,10 +51,8 @@ class TextBlueprint:
             raise ModelError("A draft model is of no use to RWKV, or with the option speculate set to false.")
         strategy, probed = self._plan.stages[0].segment.name, self._processor.tokenizer.encode(_PROBE)
         try:
-            draft = MemoryPlan(
-                replace(spec, files=files, strategy=strategy), self._host, self._plan.blocks * BLOCK_SIZE
-            )
-            alike = not draft.recurrent and Tokenizer(draft.paths).encode(_PROBE) == probed
+            draft = MemoryPlan(replace(spec, files=files, strategy=strategy), self._host, max(self._plan.cache_sizes))
+            alike = not draft.model.is_recurrent and Tokenizer(draft.paths).encode(_PROBE) == probed
         except ModelError as error:
             raise ModelError(f"The draft model: {error.message}") from None
         if not alike:

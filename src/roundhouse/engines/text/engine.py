@@ -21,10 +21,8 @@ from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.inputs.training_labels import segments_of
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.generation.request_state import Choice, Generation
+from roundhouse.generation.request_state import Choice, RequestState
 from roundhouse.generation.spec_decode.proposer import Proposer
-from roundhouse.models.rwkv import Rwkv
-from roundhouse.models.rwkv_names import speakers
 
 Mailbox = asyncio.Queue[Event | Exception]
 
@@ -32,8 +30,7 @@ Mailbox = asyncio.Queue[Event | Exception]
 class TextEngine:
     def __init__(self, processor: InputProcessor, runner: ModelRunner, host: Host, proposer: Proposer | None) -> None:
         plan, chat, model = runner.plan, processor.chat.available, runner.plan.model
-        details = {"rwkv": model.version, "speakers": speakers(plan.vocabulary)} if isinstance(model, Rwkv) else {}
-        tasks = ("generate", *["embed"] * plan.recurrent, "adapt")
+        tasks = ("generate", *["embed"] * bool(model.state_vector), "adapt")
         self.info = ModelInfo(
             "text",
             plan.strategy,
@@ -43,14 +40,14 @@ class TextEngine:
             plan.reason,
             runner.gpu_memory(),
             tasks,
-            details,
+            dict(model.details),
         )
         self._runner, self._host, self._core = runner, host, EngineCore(runner, proposer)
         self._processors: dict[str | None, InputProcessor] = {
             None: processor
         }  # by adapter, which may bring its own template
         self._sequences = 0
-        self._inbox: SimpleQueue[Generation] = SimpleQueue()
+        self._inbox: SimpleQueue[RequestState] = SimpleQueue()
         self._outbox: list[tuple[Mailbox, Event | Exception]] = []
         self._thread: threading.Thread | None = None
 
@@ -85,7 +82,7 @@ class TextEngine:
 
         def keep(choice: Choice) -> None:
             index = choice.generation.choices.index(choice)
-            state = self._runner.summary(choice.blocks[0])
+            state = self._runner.state_vector(choice.state)
             rows[index] = (state / max(float(np.linalg.norm(state)), 1e-12)).astype("<f4").tobytes()
             cuts[index] = choice.generation.processed.prompts[index].truncated
 
@@ -149,9 +146,11 @@ class TextEngine:
             if generation:
                 generation.cancelled = True
 
-    def _prepare(self, processor: InputProcessor, request: Generate, arrived: float, mailbox: Mailbox) -> Generation:
-        processed = processor.prepare(request, self._runner.plan.vocabulary, self._runner.plan.context)
-        return Generation(processed, processor.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event)))
+    def _prepare(self, processor: InputProcessor, request: Generate, arrived: float, mailbox: Mailbox) -> RequestState:
+        processed = processor.prepare(request, self._runner.plan.vocab_size, self._runner.plan.context)
+        return RequestState(
+            processed, processor.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event))
+        )
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:

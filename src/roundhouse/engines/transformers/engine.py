@@ -24,9 +24,9 @@ from roundhouse.core.requests import Generate, Request
 from roundhouse.engines.pictures import read_picture
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.engines.worker_thread import WorkerThread
-from roundhouse.generation.inputs.generation_config import Defaults
+from roundhouse.generation.inputs.generation_config import GenerationConfig
 from roundhouse.generation.inputs.input_processor import InputProcessor, ProcessedRequest
-from roundhouse.generation.request_state import Choice, Generation
+from roundhouse.generation.request_state import Choice, RequestState
 
 # What the request, the sampler or the detokenizer decides instead.
 _TAKEN_OVER = (
@@ -44,7 +44,7 @@ class TransformersEngine:
         self._model = pretrained.model(f"AutoModelFor{kind}")
         self._processor = pretrained.part("AutoProcessor") if sees else None
         tokenizer = _tokenizer(self._processor.tokenizer if self._processor else pretrained.part("AutoTokenizer"))
-        defaults = Defaults(pretrained.paths, strict=False)
+        defaults = GenerationConfig(pretrained.paths, strict=False)
         self._inputs = InputProcessor(pretrained.paths, tokenizer, defaults, continues=self._continues)
         self._vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         settings = self._model.generation_config
@@ -121,7 +121,7 @@ class TransformersEngine:
         self, processed: ProcessedRequest, inputs: Mapping[str, Any], arrived: float
     ) -> Generator[list[Event], None, None]:
         events: list[Any] = []
-        generation = Generation(processed, self._inputs.tokenizer, arrived, events.append)
+        generation = RequestState(processed, self._inputs.tokenizer, arrived, events.append)
         for choice in () if processed.request.only_count else generation.choices:
             with closing(self._answer(choice, inputs)) as steps:
                 while not choice.finished:

@@ -27,7 +27,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
 _NO_ENGINE_HAS = ("typical_p", "stop_strings", "penalty_alpha", "dola_layers", "force_words_ids", "top_h")
 
 
-class Defaults:
+class GenerationConfig:
     def __init__(self, paths: Mapping[str, Path], *, strict: bool = True) -> None:
         """Without `strict`, the caller sees to the keys that `transformers` applies to the logits."""
         model = Config.load(paths, "config.json")

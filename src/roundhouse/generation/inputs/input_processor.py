@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roundhouse.chat.output_parser import OutputParser
+from roundhouse.chat.rwkv_tokenizer import find_rwkv_tokenizer
 from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import THINK, UNTHINK
@@ -15,8 +16,9 @@ from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.spec import TOOL_TEMPLATE
-from roundhouse.generation.inputs.generation_config import Defaults
-from roundhouse.generation.outputs.stops import Pattern, compile_stops
+from roundhouse.generation.inputs.generation_config import GenerationConfig
+from roundhouse.generation.stops import Pattern, compile_stops
+from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.batch import Adapter
 
 if TYPE_CHECKING:
@@ -54,15 +56,17 @@ class InputProcessor:
         self,
         paths: Mapping[str, Path],
         tokenizer: Tokenizer,
-        defaults: Defaults | None = None,
+        defaults: GenerationConfig | None = None,
         *,
         continues: bool = True,
+        template: str | None = None,
+        turn_starts: Sequence[str] = (),
     ) -> None:
+        """`template` and `turn_starts` are those of `ChatDefaults`."""
         self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
-        self.turn_starts: Sequence[str] = ()  # for a model that ends its turn by beginning the next one
-        self.chat = ChatTemplate(paths, self.tokenizer)
-        self._defaults = defaults or Defaults(paths)
+        self.turn_starts, self.chat = turn_starts, ChatTemplate(paths, self.tokenizer, usual=template)
+        self._defaults = defaults or GenerationConfig(paths)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -86,11 +90,11 @@ class InputProcessor:
             processor.chat = chat
         return processor
 
-    def prepare(self, request: Generate, vocabulary: int, context: int) -> ProcessedRequest:
+    def prepare(self, request: Generate, vocab_size: int, context: int) -> ProcessedRequest:
         stops = request.stops
-        _check_ids("logit_bias", request.sampling.logit_bias, vocabulary)
-        _check_ids("stop_token_ids", stops.token_ids, vocabulary)
-        _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocabulary)
+        _check_ids("logit_bias", request.sampling.logit_bias, vocab_size)
+        _check_ids("stop_token_ids", stops.token_ids, vocab_size)
+        _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocab_size)
         if request.pictures:
             raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
         if request.messages is not None and not self.chat.available:
@@ -105,7 +109,7 @@ class InputProcessor:
         processed = ProcessedRequest(
             request,
             self._adapter,
-            [self._prompt(request, each, vocabulary, context) for each in prompts],
+            [self._prompt(request, each, vocab_size, context) for each in prompts],
             self._defaults.fill(request.sampling, request.n),
             frozenset(() if stops.ignore_eos else self.end_tokens),
             text_stops,
@@ -115,7 +119,7 @@ class InputProcessor:
             and not request.continue_final
             and (self.tokenizer.strips_space or bool(self.turn_starts)),
         )
-        return self.formed(processed, chat, vocabulary)
+        return self.formed(processed, chat, vocab_size)
 
     def render(self, request: Generate) -> str:
         assert request.messages
@@ -130,7 +134,7 @@ class InputProcessor:
             begun = f" {begun.lstrip()}"
         return self.chat.render(messages, request.template_options, request.tools.offered, begun)
 
-    def formed(self, processed: ProcessedRequest, chat: str | None, vocabulary: int) -> ProcessedRequest:
+    def formed(self, processed: ProcessedRequest, chat: str | None, vocab_size: int) -> ProcessedRequest:
         """With what reads the answer to a rendered `chat`, and what holds it to its shape."""
         request, form, parser = processed.request, self.chat.calls, None
         tools, ending = request.tools, (chat or "").rstrip()
@@ -146,12 +150,12 @@ class InputProcessor:
             from roundhouse.generation.sampling.grammar import compile_grammar
 
             think = "begun" if thinking else "may" if chat and may_think and self.chat.thinks else None
-            grammar = compile_grammar(self.tokenizer, vocabulary, end_tokens, request.shape, tools, form, think)
+            grammar = compile_grammar(self.tokenizer, vocab_size, end_tokens, request.shape, tools, form, think)
         shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
         ends = frozenset(end_tokens if grammar or not request.stops.ignore_eos else ())
         return replace(processed, end_tokens=ends, parser=parser, grammar=grammar, shown=shown)
 
-    def _prompt(self, request: Generate, given: str | Sequence[int], vocabulary: int, context: int) -> Prompt:
+    def _prompt(self, request: Generate, given: str | Sequence[int], vocab_size: int, context: int) -> Prompt:
         field = "prompt" if request.messages is None else "messages"
         keep = request.truncate_prompt_tokens
         most = context * (16 if len(given) <= 16 * context else self.tokenizer.longest_piece)
@@ -170,7 +174,7 @@ class InputProcessor:
             tokens = self.tokenizer.encode(given, add_special=True)
         if not tokens:
             raise InvalidRequest("The prompt is empty, and this model has no start token to continue from.", field)
-        _check_ids(field, tokens, vocabulary)
+        _check_ids(field, tokens, vocab_size)
 
         answer = 1 if request.max_tokens is None else request.max_tokens
         if request.fits_answer:
@@ -199,8 +203,16 @@ class InputProcessor:
         return Prompt(tokens, size - len(tokens), max_tokens, echo)
 
 
-def _check_ids(field: str, tokens: Iterable[int], vocabulary: int) -> None:
-    if (highest := max(tokens, default=0)) >= vocabulary:
+def load_input_processor(paths: Mapping[str, Path], model: Architecture) -> InputProcessor:
+    usual, vocab_size = model.chat_defaults, model.embedding.num_embeddings
+    tokenizer = find_rwkv_tokenizer(paths, vocab_size) if usual.tokenizer == "rwkv" else Tokenizer(paths)
+    defaults = GenerationConfig(paths)
+    defaults.end_tokens = [*usual.end_tokens, *defaults.end_tokens]
+    return InputProcessor(paths, tokenizer, defaults, template=usual.template, turn_starts=usual.turn_starts)
+
+
+def _check_ids(field: str, tokens: Iterable[int], vocab_size: int) -> None:
+    if (highest := max(tokens, default=0)) >= vocab_size:
         raise InvalidRequest(
-            f"{field} has the token id {highest}, but this model's ids end at {vocabulary - 1}.", field
+            f"{field} has the token id {highest}, but this model's ids end at {vocab_size - 1}.", field
         )

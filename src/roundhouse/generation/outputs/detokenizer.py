@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from roundhouse.core.events import Logprob
-from roundhouse.generation.outputs.stops import Matcher, Pattern
+from roundhouse.generation.stops import Matcher, Pattern
 
 
 class Detokenizer:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from roundhouse.core.errors import ModelError
 from roundhouse.core.requests import Sampling
-from roundhouse.runtime.stage import Draw, Logits
+from roundhouse.runtime.stage import Logits, SamplingRow
 
 
 class Sampler:
@@ -30,13 +30,15 @@ class Sampler:
             for token in prompt if settings.global_penalty else ():
                 self._count(token)
 
-    def draw(self, ahead: int) -> Draw | None:
+    def sampling_row(self, ahead: int) -> SamplingRow | None:
         """For the token after so many more. None if the logits must be adjusted first."""
         settings = self._settings
         if settings.logit_bias or settings.temperature_last or self._seen is not None or self._counts is not None:
             return None
         top_p = 1 if settings.top_p is None else settings.top_p
-        return Draw(settings.temperature or 0, settings.top_k or 0, top_p, settings.min_p or 0, self._uniform(ahead))
+        return SamplingRow(
+            settings.temperature or 0, settings.top_k or 0, top_p, settings.min_p or 0, self._uniform(ahead)
+        )
 
     def pick(self, logits: Logits | int, allowed: NDArray[np.bool_] | None = None) -> int:
         """A token in place of the logits has been drawn already."""

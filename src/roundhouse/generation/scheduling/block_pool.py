@@ -1,13 +1,7 @@
 """Who holds which KV block, and the prefix cache: full blocks found again by a hash of all tokens up to their end."""
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-
-
-def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
 class BlockPool:
@@ -35,16 +29,15 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def share(self, hashes: Iterable[bytes]) -> list[int]:
-        """Hold the longest cached run of these blocks."""
-        blocks = []
-        for key in hashes:
-            if (block := self._by_hash.get(key)) is None:
-                break
-            self._idle.pop(block, None)
-            self._holders[block] += 1
-            blocks.append(block)
-        return blocks
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_hash
+
+    def share(self, key: bytes) -> int:
+        """Hold a cached block."""
+        block = self._by_hash[key]
+        self._idle.pop(block, None)
+        self._holders[block] += 1
+        return block
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._by_hash:

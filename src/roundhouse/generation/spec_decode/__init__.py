@@ -1,1 +1,1 @@
-"""Guessing a sequence's next tokens, so that one step can confirm several."""
+"""Speculative decoding: drafting a sequence's next tokens, so that one step can confirm several."""

@@ -4,25 +4,24 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from roundhouse.generation.memory_plan import MAX_RUNNING
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.generation.scheduling.scheduler import Scheduler, Sequence
+from roundhouse.generation.scheduling.scheduler import Scheduler
+from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.generation.spec_decode.cost_model import CostModel
 from roundhouse.runtime.batch import Chunk
 
-_BELIEF, _HOPE = 8, 0.75  # the first estimate of how often it is right, and how many guesses that counts as
+_BELIEF, _HOPE = 8, 0.75  # the first estimate of how often it is right, and how many proposals that counts as
 _MEMORY = 0.995  # of what was seen, for each step; so a draft model that was given up on is tried again in time
 
 
 class DraftModel:
-    def __init__(self, runner: ModelRunner, vocabulary: int) -> None:
-        self._runner, self._vocabulary, self.costs = runner, vocabulary, CostModel()
+    def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
+        self._runner, self._vocab_size, self.costs = runner, vocab_size, CostModel()
         self._tried = self._right = 0.0
         self.reset()
 
     def reset(self) -> None:
-        plan = self._runner.plan
-        self._scheduler = Scheduler[Sequence](plan.blocks, plan.prefill, MAX_RUNNING, plan.model.short)
+        self._scheduler: Scheduler[Sequence] = self._runner.plan.new_scheduler()
         self._shadows: dict[Sequence, Sequence] = {}
 
     @property
@@ -48,24 +47,24 @@ class DraftModel:
     def propose(self, sequences: list[Sequence], depth: int) -> dict[Sequence, list[int]]:
         """Nothing for a sequence that it has not caught up with: a long prompt is read over several steps."""
         self._follow([each for each in sequences if len(each.tokens) + depth <= self._runner.plan.context])
-        work, guesses = self._scheduler.schedule(), dict[Sequence, list[int]]()
+        work, proposals = self._scheduler.schedule(), dict[Sequence, list[int]]()
         for _ in range(depth):
             if not work:
                 break
             began, chunks = time.perf_counter(), [chunk for _, chunk in work]
-            tokens = self._runner.forward(chunks)[:, : self._vocabulary].argmax(1).tolist()
+            tokens = self._runner.forward(chunks)[:, : self._vocab_size].argmax(1).tolist()
             self.costs.observe(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
             ready, work = [each for each in work if each[1].logits], list[tuple[Sequence, Chunk]]()
             for (shadow, chunk), token in zip(ready, tokens, strict=True):
-                guesses.setdefault(shadow, []).append(token)
-                if self._scheduler.reserve(shadow, len(guesses[shadow])) == len(guesses[shadow]):
+                proposals.setdefault(shadow, []).append(token)
+                if self._scheduler.reserve(shadow, len(proposals[shadow])) == len(proposals[shadow]):
                     work.append((shadow, replace(chunk, tokens=[token], start=chunk.end)))
-        return {sequence: guesses[shadow] for sequence, shadow in self._shadows.items() if shadow in guesses}
+        return {sequence: proposals[shadow] for sequence, shadow in self._shadows.items() if shadow in proposals}
 
     def _follow(self, sequences: list[Sequence]) -> None:
-        """Shadows hold confirmed tokens alone, so what was computed of a guess is simply written over."""
+        """Shadows hold confirmed tokens alone, so what was computed of a draft is simply written over."""
         self.forget([each for each in self._shadows if each not in sequences or not self.unread(each)])
-        last = self._runner.plan.vocabulary - 1  # the two may pad their vocabularies to different sizes
+        last = self._runner.plan.vocab_size - 1  # the two may pad their vocabularies to different sizes
         for sequence in sequences:
             shadow = self._shadows.get(sequence) or Sequence([], salt=sequence.root.hex())
             shadow.tokens += [min(token, last) for token in sequence.tokens[len(shadow.tokens) :]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # of the endings that are looked for
-_BELIEF = 4  # guesses that the first estimate of a length's success counts as
+_BELIEF = 4  # proposals that the first estimate of a length's success counts as
 
 
 def _grade(length: int) -> int:
@@ -12,7 +12,7 @@ def _grade(length: int) -> int:
 
 
 class NgramProposer:
-    """One sequence's. Every guess is scored against what came, whether or not a step tried it."""
+    """One sequence's. Every draft is scored against what came, whether or not a step tried it."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, since Python searches text quickly
@@ -30,7 +30,7 @@ class NgramProposer:
                 break
             end, self._matched = start + length, length
         self._draft, chance = text[end : end + most] if end else "", 1.0
-        # A guess that reaches the end of the text goes on into itself.
+        # A drafted token that reaches the end of the text goes on into itself.
         for length, character in zip(range(self._matched, self._matched + most), cycle(self._draft), strict=False):
             chance *= self._right[_grade(length)] / self._tried[_grade(length)]
             yield ord(character), chance

@@ -1,6 +1,6 @@
-"""Decides which guesses a step carries: those that raise the tokens that it is expected to give in a second.
+"""Decides which proposals a step carries: those that raise the tokens that it is expected to give in a second.
 
-A guess is kept only if the sampler picks that very token anyway, so none of this can change an answer.
+A drafted token is kept only if the sampler picks that very token anyway, so none of this can change an answer.
 """
 
 from collections import defaultdict
@@ -36,8 +36,8 @@ class Proposer:
             self.model.age()
             model_rate, depth = self._best_depth(self.model, choices, rows, room)
             if model_rate > _MARGIN * rate:
-                guesses = self.model.propose(list(choices), depth)
-                if found := {each: guesses[each][: each.left - 1] for each in choices if each in guesses}:
+                proposals = self.model.propose(list(choices), depth)
+                if found := {each: proposals[each][: each.left - 1] for each in choices if each in proposals}:
                     drafts, self._from_model = found, True
         return drafts
 
@@ -50,19 +50,19 @@ class Proposer:
         least = max(0.05, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
         if least > 0.95:  # a crowd keeps the arithmetic busy by itself
             return {}, plain
-        guesses: list[tuple[float, Choice, int]] = []
+        proposals: list[tuple[float, Choice, int]] = []
         for choice in choices:
             ngrams = self._ngrams.get(choice) or self._ngrams.setdefault(choice, NgramProposer())
             likely = takewhile(
                 lambda each: each[1] > least, ngrams.propose(choice.tokens, min(_LONGEST, choice.left - 1))
             )
-            guesses += [(chance, choice, token) for token, chance in likely]
-        guesses.sort(key=lambda each: -each[0])
+            proposals += [(chance, choice, token) for token, chance in likely]
+        proposals.sort(key=lambda each: -each[0])
         expected, best, count = float(rows), plain, 0
-        for index, (chance, _, _) in enumerate(guesses[:room], 1):
+        for index, (chance, _, _) in enumerate(proposals[:room], 1):
             if (rate := (expected := expected + chance) / seconds(rows + index)) > max(best, _MARGIN * plain):
                 best, count = rate, index
-        for _, choice, token in guesses[:count]:
+        for _, choice, token in proposals[:count]:
             drafts[choice].append(token)
         return drafts, best
 

@@ -4,23 +4,30 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import BLOCK_SIZE
+from roundhouse.runtime.cache import BLOCK_SIZE, KVCache
 from roundhouse.runtime.cpu import structs
-from roundhouse.runtime.ops import Attention, Function, Recurrence
+from roundhouse.runtime.cpu.kernel_table import KERNELS, ROWS
+from roundhouse.runtime.ops import Activation, Attention, Recurrence
 from roundhouse.runtime.rope import Rope
-from roundhouse.weights import formats
-from roundhouse.weights.formats import COLUMNS, INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
+from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.packed_file import PackedWeights
 from roundhouse.weights.parameters import LayerNorm, Linear, Norm, Vector
+from roundhouse.weights.quantize import COLUMNS, INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
 
 assert BLOCK_SIZE == LANES, "the attention kernel holds a block's tokens in one vector"
+
+_NUMBERS = {name: number for number, name in enumerate(KERNELS)}
+_QUANTIZED_WORDS = {  # that a row of so many values takes, as `kernels/rows.py` writes it
+    "int16": lambda values: LANES + round_up(values, INT8_GROUP) // 2,
+    "int8": lambda values: round_up(values, INT4_GROUP) // INT4_GROUP * INT4_GROUP_WORDS,
+}
 
 
 @dataclass(frozen=True)
@@ -34,97 +41,101 @@ class Matrix:
 
 
 class Graph:
-    """`Ops` that only takes notes. After `finish`, `ops` is what the kernels replay."""
+    """`Ops` that only takes notes. After `finish`, `ops` is what the kernels run."""
 
-    def __init__(
-        self,
-        weights: PackedWeights,
-        rows: int,
-        blocks: int,
-        kv_dtype: np.dtype[Any],
-        states: Mapping[str, NDArray[np.float32]] | None = None,
-    ) -> None:
-        """`states` are views with a row for each slot."""
-        self._states, self._fixed = states or {}, dict[int, int]()
-        self._weights, self._rows, self._blocks, self._kv_dtype = weights, rows, blocks, kv_dtype
+    def __init__(self, plan: StagePlan, weights: PackedWeights, states: Mapping[str, NDArray[np.float32]]) -> None:
+        """`states` are views with a row for each entry of the state cache."""
+        self._plan, self._weights, self._states, self._rows = plan, weights, states, plan.rows
         self._notes: list[dict[str, Any]] = []
         self._strides: list[int] = []
         self._inputs: list[Matrix] = []
+        self._fixed: dict[int, int] = {}  # the addresses of buffers that are weights
         self._memory: dict[int, NDArray[np.float32]] = {}
-        self._caches: dict[int, list[NDArray[Any]]] = {}
+        self._caches: dict[KVCache, list[NDArray[Any]]] = {}
         self.adaptable: list[Linear] = []  # in the order of an adapter's table
         self.angles: dict[Rope, Matrix] = {}
+        self.caching_ops = 0  # through the last that writes a cache
+        self.head_dim = 0  # the largest
+        self.queries_per_kv_head = 0
         self.ops = np.zeros(0, structs.OP)
+
+    def __len__(self) -> int:
+        return len(self._notes)
 
     def input(self, width: int) -> Matrix:
         """A matrix that Python fills before each step."""
         self._inputs.append(self._new(width, picked=False))
         return self._inputs[-1]
 
-    def norm(self, x: Matrix, norm: Norm) -> Matrix:
-        return self._map(structs.NORM, x, span=norm.size, weight=self._weights.address(norm), scalar=norm.epsilon)
+    def rms_norm(self, x: Matrix, norm: Norm) -> Matrix:
+        return self._map("rms_norm", x, span=norm.size, weight=self._weights.address(norm), scalar=norm.epsilon)
 
-    def layer_norm(self, x: Matrix, norm: LayerNorm, plus: Matrix | None = None) -> Matrix:
-        fields = {"weight": self._weights.address(norm), "scalar": norm.epsilon}
-        return self._map(structs.LAYER_NORM, x, y=plus or 0, **fields)
-
-    def gelu(self, x: Matrix) -> Matrix:
-        return self._map(structs.GELU, x)
+    def layer_norm(self, x: Matrix, norm: LayerNorm) -> Matrix:
+        return self._map("layer_norm", x, weight=self._weights.address(norm), scalar=norm.epsilon)
 
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
-        storage, columns = self._weights.storage(linear), round_up(linear.outputs, COLUMNS)
-        operand = x
-        if storage in (formats.INT8, formats.INT4):
-            words = LANES + round_up(x.width, INT8_GROUP) // 2
-            if storage == formats.INT4:
-                words = round_up(x.width, INT4_GROUP) // INT4_GROUP * INT4_GROUP_WORDS
-            operand = replace(self._new(words, x.picked), width=x.width)
-            self._note(structs.QUANTIZE, x, out=operand, storage=storage)
-        out = self._new(columns, x.picked)
-        weight, bias = self._weights.address(linear), self._weights.bias(linear)
-        self._note(structs.LINEAR, operand, out=out, span=columns, storage=storage, weight=weight, bias=bias)
-        if not (x.picked or linear.exact):
-            self._note(
-                structs.LORA, x, out=out, part=sum(len(each.parts) for each in self.adaptable), parts=len(linear.parts)
-            )
-            self.adaptable.append(linear)
-        return self.split(out, [outputs for _, outputs in linear.parts])
+        operands, results = {"float32": x}, list[Matrix]()
+        for matrix, stored in self._weights.matrices(linear):
+            if (rounding := stored.activations) not in operands:
+                operands[rounding] = replace(self._new(_QUANTIZED_WORDS[rounding](x.width), x.picked), width=x.width)
+                self._note(f"quantize_{rounding}", x, out=operands[rounding])
+            out = self._new(round_up(matrix.outputs, COLUMNS), x.picked)
+            weight, bias = self._weights.address(matrix), self._weights.bias(matrix)
+            self._note(f"linear_{stored.name}", operands[rounding], out=out, span=out.width, weight=weight, bias=bias)
+            if not (x.picked or matrix.exact):
+                before, parts = sum(len(each.parts) for each in self.adaptable), len(matrix.parts)
+                self._note("lora", x, out=out, part=before, parts=parts, repeat=parts)
+                self.adaptable.append(matrix)
+            results += self.split(out, [outputs for _, outputs in matrix.parts])
+        return results
 
-    def split(self, x: Matrix, widths: Sequence[int]) -> Sequence[Matrix]:
-        starts = accumulate(widths, initial=x.offset)
-        return [replace(x, width=width, offset=start) for width, start in zip(widths, starts, strict=False)]
+    def split(self, x: Matrix, sizes: Sequence[int]) -> Sequence[Matrix]:
+        starts = accumulate(sizes, initial=x.offset)
+        return [replace(x, width=width, offset=start) for width, start in zip(sizes, starts, strict=False)]
 
     def add(self, x: Matrix, y: Matrix) -> Matrix:
-        return self._map(structs.ADD, x, y=y)
+        return self._map("add", x, y=y)
+
+    def multiply(self, x: Matrix, y: Matrix) -> Matrix:
+        return self._map("multiply", x, y=y)
+
+    def mix(self, x: Matrix, y: Matrix, amount: Matrix) -> Matrix:
+        return self._map("mix", x, y=y, z=amount)
+
+    def activate(self, x: Matrix, function: Activation) -> Matrix:
+        return self._map(function, x)
 
     def swiglu(self, gate: Matrix, up: Matrix) -> Matrix:
-        return self._map(structs.SWIGLU, gate, y=up)
+        return self._map("swiglu", gate, y=up)
 
     def geglu(self, gate: Matrix, up: Matrix) -> Matrix:
-        return self._map(structs.GEGLU, gate, y=up)
+        return self._map("geglu", gate, y=up)
 
     def rope(self, x: Matrix, rope: Rope) -> Matrix:
         if rope not in self.angles:
-            self.angles[rope] = self.input(rope.width)
-        return self._map(structs.ROPE, x, y=self.angles[rope], span=rope.head_dim, part=rope.width)
+            self.angles[rope] = self.input(rope.rotary_dim)
+        return self._map("rope", x, y=self.angles[rope], span=rope.head_dim, part=rope.rotary_dim)
 
     def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
-        head_stride = self._blocks * BLOCK_SIZE * attention.head_dim
-        if attention.layer not in self._caches:
-            self._caches[attention.layer] = [
-                reserve(attention.num_kv_heads * head_stride, self._kv_dtype) for _ in range(2)
-            ]
-        keys, values = self._caches[attention.layer]
-        cache = {
+        cache, dtype = attention.cache, f"float{8 * self._plan.kv_element}"
+        if self.queries_per_kv_head not in (0, attention.queries_per_kv_head):
+            raise ModelError("The cpu back end needs the same number of queries for each kv head in every layer.")
+        self.queries_per_kv_head, self.head_dim = attention.queries_per_kv_head, max(self.head_dim, cache.head_dim)
+        head_stride = self._plan.cache_sizes.blocks_of(cache) * BLOCK_SIZE * cache.head_dim
+        if cache not in self._caches:
+            self._caches[cache] = [reserve(cache.num_kv_heads * head_stride, dtype) for _ in range(2)]
+        keys, values = self._caches[cache]
+        fields = {
             "keys": address(keys),
             "values": address(values),
-            "storage": formats.FLOAT32 if self._kv_dtype == np.float32 else formats.FLOAT16,
             "head_stride": head_stride,
-            "num_kv_heads": attention.num_kv_heads,
-            "span": attention.head_dim,
+            "num_kv_heads": cache.num_kv_heads,
+            "span": cache.head_dim,
+            "window": cache.window or 2**30,
+            "windowed": bool(cache.window),
         }
-        self._note(structs.STORE, key, y=value, **cache)
-        return self._map(structs.ATTEND, query, window=attention.window or 2**30, scalar=attention.scale, **cache)
+        self._note(f"store_{dtype}", key, y=value, **fields)
+        return self._map(f"attend_{dtype}", query, scalar=attention.scale, repeat=cache.num_kv_heads, **fields)
 
     def constant(self, vector: Vector) -> Matrix:
         """A buffer that is the packed weights themselves, with no step from row to row."""
@@ -132,31 +143,20 @@ class Graph:
         self._fixed[len(self._strides) - 1] = self._weights.address(vector)
         return Matrix(len(self._strides) - 1, vector.size, False)
 
-    def apply(self, x: Matrix, function: Function) -> Matrix:
-        return self._map(structs.APPLY, x, part=get_args(Function).index(function))
-
-    def multiply(self, x: Matrix, y: Matrix) -> Matrix:
-        return self._map(structs.BLEND, x, y=y)
-
-    def mix(self, x: Matrix, y: Matrix, amount: Matrix) -> Matrix:
-        return self._map(structs.BLEND, x, y=y, z=amount)
-
     def shift(self, x: Matrix, name: str) -> Matrix:
-        return self._map(structs.SHIFT, x, **self._state(name))
+        return self._map("shift", x, **self._state(name))
 
     def recur(self, recurrence: Recurrence, *inputs: Matrix) -> Matrix:
-        fields = {"part": recurrence.version, "span": recurrence.head_dim, **self._state(recurrence.name)}
-        others = dict(zip("yzwa", inputs[1:], strict=False))
-        return self._map(
-            structs.RECUR, inputs[0], weight=self._weights.address(recurrence.settings), **fields, **others
-        )
+        fields = {"part": recurrence.version, "span": recurrence.head_dim, "repeat": recurrence.num_heads}
+        fields |= {"weight": self._weights.address(recurrence.settings), **self._state(recurrence.name)}
+        return self._map("recur", inputs[0], **fields, **dict(zip("yzwa", inputs[1:], strict=False)))
 
     def _state(self, name: str) -> dict[str, int]:
         part = self._states[name]
         return {"keys": address(part), "head_stride": part.strides[0] // 4}
 
     def pick(self, x: Matrix) -> Matrix:
-        return self._map(structs.PICK, replace(x, picked=True))
+        return self._map("pick", replace(x, picked=True))
 
     def finish(self, *results: Matrix) -> None:
         """Give each buffer memory, reusing that of buffers whose last reader has run, so that it stays in cache."""
@@ -197,7 +197,7 @@ class Graph:
         """Neighbouring ops that keep to their row need no barrier between them, and find that row in the cache."""
         first = self.ops[0]
         for op in self.ops:
-            both = first["kind"] in structs.ROW_BY_ROW and op["kind"] in structs.ROW_BY_ROW
+            both = first["split"] == ROWS and op["split"] == ROWS
             first = first if both and op["picked"] == first["picked"] else op
             first["chain"] += 1
 
@@ -209,16 +209,19 @@ class Graph:
         self._strides.append((round_up(width, LANES) // LANES | 1) * LANES)
         return Matrix(len(self._strides) - 1, width, picked)
 
-    def _map(self, kind: int, x: Matrix, **fields: Any) -> Matrix:
+    def _map(self, kernel: str, x: Matrix, **fields: Any) -> Matrix:
         out = self._new(x.width, x.picked)
-        self._note(kind, x, out=out, **fields)
+        self._note(kernel, x, out=out, **fields)
         return out
 
-    def _note(self, kind: int, x: Matrix, **fields: Any) -> None:
+    def _note(self, kernel: str, x: Matrix, **fields: Any) -> None:
         for size in (x.width, fields.get("span", 0)):
             if size % LANES:
                 raise ModelError(
                     f"The cpu back end needs hidden, intermediate and head sizes that are multiples of {LANES}, "
                     f"and this model has one of {size}. Use the strategy 'torch-cpu fp32'."
                 )
-        self._notes.append({"kind": kind, "x": x, "width": x.width, "picked": x.picked, **fields})
+        named = {"kernel": _NUMBERS[kernel], "split": KERNELS[kernel].split, "repeat": 1}
+        self._notes.append({**named, "x": x, "width": x.width, "picked": x.picked, **fields})
+        if KERNELS[kernel].writes_cache:
+            self.caching_ops = len(self._notes)

@@ -21,15 +21,15 @@ from roundhouse.core.events import Progress
 from roundhouse.core.system.files import build_once
 from roundhouse.runtime import ops
 from roundhouse.runtime.cpu.isa import Isa, runnable, target_machine
-from roundhouse.weights import formats
+from roundhouse.weights import formats, quantize
 from roundhouse.weights.memory_map import release_code
 
-ENTRY = "roundhouse_replay"
+ENTRY = "roundhouse_run_graph"
 BUILD_STAGES = 40
 _CHECKSUM = 32  # bytes of SHA-256 before the object: LLVM aborts the process on a damaged one
 
 
-class Library:
+class KernelLibrary:
     def __init__(self, isa: Isa, cache: Path, report: Report) -> None:
         triple = llvm.get_process_triple()
 
@@ -43,23 +43,19 @@ class Library:
         self._jit.add_object_file(llvm.ObjectFileRef.from_data(path.read_bytes()[_CHECKSUM:]))
         self._jit.finalize_object()
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-        self._replay = signature(self._jit.get_function_address(ENTRY))
+        self._run_graph = signature(self._jit.get_function_address(ENTRY))
         release_code("libllvmlite")  # loading the kernels touched tens of megabytes of it
 
-    def replay(self, step: int, thread: int, start: int) -> int:
-        """See `kernels/replay.py`. The GIL is released meanwhile."""
-        return int(self._replay(step, thread, start))
+    def run_graph(self, step: int, thread: int, start: int) -> int:
+        """See `kernels/dispatch.py`. The GIL is released meanwhile."""
+        return int(self._run_graph(step, thread, start))
 
 
 def cache_key(isa: Isa, triple: str, sources: Path = Path(__file__).parent) -> str:
     digest = hashlib.sha256(repr((isa, triple, version("numba"), llvmlite.__version__)).encode())
-    for path in (
-        sources / "isa.py",
-        sources / "structs.py",
-        Path(ops.__file__),
-        Path(formats.__file__),
-        *sorted(sources.glob("kernels/*.py")),
-    ):
+    shared = [sources / name for name in ("isa.py", "structs.py", "kernel_table.py")]
+    shared += [Path(str(module.__file__)) for module in (ops, formats, quantize)]
+    for path in (*shared, *sorted(sources.glob("kernels/*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 

@@ -6,18 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.runtime.cpu import structs
-from roundhouse.weights import bfloat16, formats
-from roundhouse.weights.formats import LANES
+from roundhouse.weights import bfloat16
 from roundhouse.weights.lora import Lora
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.parameters import Linear
+from roundhouse.weights.quantize import LANES
 
 
 class PackedAdapter:
     """Beside integer weights it is `narrow`, in bfloat16: finer than the base, and half as much to read."""
 
     def __init__(self, lora: Lora, linears: Sequence[Linear], *, narrow: bool) -> None:
-        dtype, storage = (bfloat16.BFLOAT16, formats.BFLOAT16) if narrow else (np.dtype(np.float32), formats.FLOAT32)
+        dtype = bfloat16.BFLOAT16 if narrow else np.dtype(np.float32)
         self._values = reserve(
             sum(
                 round_up(lora[name].rank, LANES) * linear.inputs + outputs * lora[name].rank
@@ -34,9 +34,9 @@ class PackedAdapter:
             for name, outputs in linear.parts:
                 if name in lora:
                     down, up = lora[name].down(), lora[name].up()
-                    entries.append((len(down), self._pack(down), self._pack(up), column, outputs, storage))
+                    entries.append((len(down), self._pack(down), self._pack(up), column, outputs, narrow))
                 else:
-                    entries.append((0, 0, 0, 0, 0, 0))
+                    entries.append((0, 0, 0, 0, 0, False))
                 column += outputs
         self.table = np.array(entries, structs.FACTORS)
 

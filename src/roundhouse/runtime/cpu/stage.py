@@ -1,112 +1,106 @@
-"""A range of a model's slots on the `cpu` back end."""
+"""A range of a model's layers on the `cpu` back end."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Batch
-from roundhouse.runtime.cpu import structs
+from roundhouse.runtime.architecture import Floats, States
+from roundhouse.runtime.batch import Adapter, Batch
 from roundhouse.runtime.cpu.executor import Executor
-from roundhouse.runtime.cpu.graph import Graph, Matrix
-from roundhouse.runtime.cpu.isa import Isa, choose
-from roundhouse.runtime.cpu.kernel_cache import Library
+from roundhouse.runtime.cpu.graph import Graph
+from roundhouse.runtime.cpu.isa import choose
+from roundhouse.runtime.cpu.kernel_cache import KernelLibrary
 from roundhouse.runtime.cpu.lora import PackedAdapter
 from roundhouse.runtime.rope import RopeTable
-from roundhouse.runtime.stage import StagePlan, States
+from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.lora import Lora
 from roundhouse.weights.memory_map import address, reserve
 from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.parameters import Embedding
 
 
 class CpuStage:
-    def __init__(self, plan: StagePlan, host: Host, isa: Isa | None = None) -> None:
-        model, quantization = plan.model, plan.segment.quantization
-        self._isa = isa or choose()
+    def __init__(self, plan: StagePlan, host: Host) -> None:
+        self._plan, self._isa = plan, choose()
         self.backend = f"cpu ({self._isa.name})"
-        library = Library(self._isa, host.cache, host.report)
-        weights = PackedWeights(plan.checkpoint, plan.weights(), quantization)
-        weights.open(host)
+        library = KernelLibrary(self._isa, host.cache, host.report)
+        self._weights = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
+        self._weights.open(host)
         self._adapters: WeakKeyDictionary[Adapter, PackedAdapter] = WeakKeyDictionary()
-        self._weights = weights
-
-        self._plan, self._states = (
-            plan,
-            reserve(plan.blocks * plan.state_size, np.float32).reshape(plan.blocks, plan.state_size),
-        )
-        self._initial: WeakKeyDictionary[Adapter, NDArray[np.float32]] = WeakKeyDictionary()
+        entries = plan.cache_sizes.states
+        self._states = reserve(entries * plan.state_size, np.float32).reshape(entries, plan.state_size)
+        self._initial: WeakKeyDictionary[Adapter, Floats] = WeakKeyDictionary()
         self._usual = plan.initial_state({})
-        views = {name: self._states[:, part] for name, part in plan.states.items()}
-        self._graph = graph = Graph(weights, plan.rows, plan.blocks, np.dtype(f"float{8 * plan.kv_element}"), views)
+        self._graph = Graph(plan, self._weights, {name: self._states[:, part] for name, part in plan.states.items()})
+        self._record()
+        self._executor = Executor(library, self._graph, host.threads, plan.context)
+
+    def _record(self) -> None:
+        plan, model, graph = self._plan, self._plan.model, self._graph
         inputs = [graph.input(model.embedding.hidden_size) for _ in range(1 if plan.first else model.carried)]
-        results: Sequence[Matrix] = inputs
-        for slot in plan.slots:
-            results = model.forward(graph, slot, results)
+        results = plan.run_layers(graph, inputs)
+        if plan.last:
+            hidden_states, self._hidden_ops = model.head.hidden_states(graph, results[0]), len(graph)
+            results = [hidden_states, model.head.logits(graph, hidden_states)]
         graph.finish(*results)
-        # If no logits are wanted, nothing reads what the last layer makes of its keys and values.
-        stores = np.flatnonzero(graph.ops["kind"] == structs.STORE)
-        self._unpicked = int(stores[-1]) + 1 if plan.last and len(stores) else None
         self._inputs, self._outputs = list(map(graph.view, inputs)), list(map(graph.view, results))
         self._angles = [(RopeTable(rope), graph.view(matrix)) for rope, matrix in graph.angles.items()]
 
-        attentions = plan.attentions()
-        groups = {attention.heads // attention.num_kv_heads for attention in attentions} or {1}
-        if len(groups) > 1:
-            raise ModelError("The cpu back end needs the same number of queries for each kv head in every layer.")
-        self._group = groups.pop()
-        head_dim = max((attention.head_dim for attention in attentions), default=0)
-        longest = min(model.context, plan.blocks * BLOCK_SIZE)
-        self._executor = Executor(library, graph, host.threads, head_dim, longest)
-
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
-        self._adapters[adapter] = packed = PackedAdapter(
-            lora, self._graph.adaptable, narrow=bool(self._plan.segment.quantization)
-        )
+        narrow = bool(self._plan.segment.quantization)
+        self._adapters[adapter] = packed = PackedAdapter(lora, self._graph.adaptable, narrow=narrow)
         self._initial[adapter] = self._plan.initial_state(tuned) if tuned else self._usual
         return packed.size + (self._usual.nbytes if tuned else 0)
 
-    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
-        return self._states[slot, self._plan.states[name]].copy() if name in self._plan.states else None
+    def embed(self, table: Embedding, ids: Sequence[int]) -> Floats:
+        return widen(self._weights.table(table)[list(ids)]) * table.scale
 
-    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        rows, words = len(batch.tokens), self._plan.model.embedding
-        given = widen(self._weights.rows(words, batch.tokens)) * words.scale if hidden is None else hidden
-        for view, part in zip(self._inputs, np.hsplit(given, len(self._inputs)), strict=True):
-            view[:rows] = part
+    def state(self, entry: int, name: str) -> Floats | None:
+        return self._states[entry, self._plan.states[name]].copy() if name in self._plan.states else None
+
+    def forward(self, batch: Batch, hidden: Floats | None) -> Floats:
+        rows = len(batch.tokens)
+        self._load_inputs(batch, hidden)
+        if self._plan.states:
+            batch.copy_states(self._states, self._initial, self._usual)
+        self._executor.run(self._ops_needed(batch), self._lists(batch))
+        if not self._plan.last:
+            return np.hstack([each[:rows] for each in self._outputs])
+        return self._outputs[0 if batch.hidden_states else 1][: len(batch.picked)]
+
+    def _ops_needed(self, batch: Batch) -> int:
+        if self._plan.last and not batch.picked:
+            return self._graph.caching_ops
+        return self._hidden_ops if self._plan.last and batch.hidden_states else len(self._graph)
+
+    def _load_inputs(self, batch: Batch, hidden: Floats | None) -> None:
+        words = self._plan.model.embedding
+        if hidden is not None:
+            for view, part in zip(self._inputs, np.hsplit(hidden, len(self._inputs)), strict=True):
+                view[: len(hidden)] = part
+        else:
+            if any(chunk.embeddings is None for chunk in batch.chunks):
+                self._inputs[0][: len(batch.tokens)] = widen(self._weights.rows(words, batch.tokens)) * words.scale
+            for chunk, rows in batch.rows():
+                if chunk.embeddings is not None:
+                    self._inputs[0][rows] = chunk.embeddings
         for table, view in self._angles:
-            view[:rows] = table.rows(batch)
-        blocks, tiles = ([], self._prepare_states(batch)) if self._plan.model.states(0) else self._tiles(batch)
-        lists = {"positions": batch.positions, "slots": batch.slots, "picked": batch.picked, "blocks": blocks}
-        runs = batch.adapter_runs(self._isa.float_rows, lambda adapter: address(self._adapters[adapter].table))
-        self._executor.play(rows, None if batch.picked else self._unpicked, tile=tiles, run=runs, **lists)
-        return (
-            self._outputs[0][: len(batch.picked)]
-            if self._plan.last
-            else np.hstack([each[:rows] for each in self._outputs])
-        )
+            view[: len(batch.tokens)] = table.rows(batch)
 
-    def _prepare_states(self, batch: Batch) -> list[int]:
-        """The chunks, listed as `kernels/recurrent.py` reads them."""
-        chunks, row = list[int](), 0
-        batch.copy_states(self._states, self._initial, self._usual)
-        for chunk in batch.chunks:
-            chunks += (row, len(chunk.tokens), chunk.blocks[0])
-            row += len(chunk.tokens)
-        return chunks
-
-    def _tiles(self, batch: Batch) -> tuple[list[int], list[int]]:
-        """Cut each chunk's queries into attention tiles, in the form that `structs.STEP` describes."""
-        blocks: list[int] = []
-        tiles: list[int] = []
-        start, height = 0, self._isa.float_rows
-        for chunk in batch.chunks:
-            stop = start + len(chunk.tokens) * self._group
-            for first in range(start, stop, height):
-                tiles += (first, min(height, stop - first), len(blocks))
-            blocks += chunk.blocks
-            start = stop
-        return blocks, tiles
+    def _lists(self, batch: Batch) -> dict[str, list[int]]:
+        """As `structs.STEP` describes them."""
+        height = self._isa.float_rows
+        lists = {"positions": batch.positions, "last_visible": batch.last_visible, "picked": batch.picked}
+        lists["run"] = batch.adapter_runs(height, lambda adapter: address(self._adapters[adapter].table))
+        if self._plan.windows:
+            lists["tile"] = batch.attention_tiles(self._graph.queries_per_kv_head, height)
+        for windowed in self._plan.windows:
+            prefix = "window_" if windowed else ""
+            lists |= {f"{prefix}slots": batch.slots(windowed), f"{prefix}blocks": batch.tables(windowed)}
+        if self._plan.states:
+            triples = ((rows.start, len(chunk.tokens), chunk.state) for chunk, rows in batch.rows())
+            lists["chunk"] = [number for triple in triples for number in triple]
+        return lists

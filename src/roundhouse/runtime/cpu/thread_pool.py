@@ -1,4 +1,4 @@
-"""The threads that replay a graph together."""
+"""The threads that run a graph together."""
 
 import threading
 import time
@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from roundhouse.runtime.cpu.kernel_cache import Library
+from roundhouse.runtime.cpu.kernel_cache import KernelLibrary
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Job:
 class ThreadPool:
     """The caller is thread 0. Helpers start when they are first needed, and sleep between steps."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: KernelLibrary) -> None:
         self._library = library
         self._inboxes: list[SimpleQueue[Job | None]] = []
         weakref.finalize(self, _dismiss, self._inboxes)
@@ -31,18 +31,18 @@ class ThreadPool:
             threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
         for inbox in self._inboxes[: threads - 1]:
             inbox.put(job)
-        _replay(self._library, job, 0)
+        _run_graph(self._library, job, 0)
 
 
-def _replay(library: Library, job: Job, thread: int) -> None:
+def _run_graph(library: KernelLibrary, job: Job, thread: int) -> None:
     op = 0
-    while (op := library.replay(job.address, thread, op)) < job.ops:
+    while (op := library.run_graph(job.address, thread, op)) < job.ops:
         time.sleep(50e-6)  # the thread that this one waits for may need its core
 
 
-def _help(library: Library, inbox: SimpleQueue[Job | None], thread: int) -> None:
+def _help(library: KernelLibrary, inbox: SimpleQueue[Job | None], thread: int) -> None:
     while job := inbox.get():
-        _replay(library, job, thread)
+        _run_graph(library, job, thread)
         del job
 
 

@@ -6,9 +6,9 @@ All that changes from step to step is read from memory, never passed as a number
 import triton
 import triton.language as tl
 
-from roundhouse.runtime import batch
+from roundhouse.runtime import cache as kv_cache
 
-BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
+BLOCK_SIZE = tl.constexpr(kv_cache.BLOCK_SIZE)
 INT8_GROUP = tl.constexpr(64)  # inputs that share an int8 scale
 RUN = tl.constexpr(16)  # rows of one adapter that go together, and ranks at a time
 SLICES = tl.constexpr(8)  # into which the inputs of an adapter's first matrix are cut
@@ -97,6 +97,7 @@ def attend(
     tiles: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
+    last_visible: tl.tensor,
     out: tl.tensor,
     totals: tl.tensor,
     scale: tl.tensor,
@@ -119,8 +120,8 @@ def attend(
     row, head, real = first + index // group, kv_head * group + index % group, index < count * group
     cells = real[:, None] & (at < width)[None, :]
     queries = tl.load(query + (row * stride + head * width)[:, None] + at[None, :], cells, 0.0)
-    position = tl.load(positions + row, real, -1).to(tl.int32)
-    high, low = tl.max(position, 0) + 1, tl.maximum(tl.load(positions + first).to(tl.int32) + 1 - window, 0)
+    position, last = tl.load(positions + row, real, -1).to(tl.int32), tl.load(last_visible + row, real, -1).to(tl.int32)
+    high, low = tl.max(last, 0) + 1, tl.maximum(tl.load(positions + first).to(tl.int32) + 1 - window, 0)
     stretch = tl.cdiv(tl.maximum(high - low, 0), splits * span) * span
     stop = tl.minimum(high, low + (split + 1) * stretch)
 
@@ -132,8 +133,8 @@ def attend(
         keys = cache + ((2 * slot * num_kv_heads + kv_head) * width)[:, None] + at[None, :]
         stored = (token < stop)[:, None] & (at < width)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee") * scale
-        distance = position[:, None] - token[None, :]
-        scores = tl.where((distance >= 0) & (distance < window) & (token < stop)[None, :], scores, -float("inf"))
+        visible = (token[None, :] <= last[:, None]) & (position[:, None] - token[None, :] < window)
+        scores = tl.where(visible & (token < stop)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         values = tl.load(keys + num_kv_heads * width, stored, 0.0)

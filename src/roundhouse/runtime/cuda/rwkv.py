@@ -1,4 +1,4 @@
-"""`recurrent.scan` as one Triton kernel, which keeps each head's state in registers for a whole chunk."""
+"""The `scan` of `torch/rwkv.py` as one Triton kernel, which keeps each head's state in registers for a whole chunk."""
 
 from collections.abc import Sequence
 

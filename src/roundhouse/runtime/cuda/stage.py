@@ -1,4 +1,4 @@
-"""A range of a transformer's slots on Triton's kernels. Its operations see a step only through its `Shape`."""
+"""A range of a transformer's layers on Triton's kernels. Its operations see a step only through its `Shape`."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,12 +16,13 @@ from triton import cdiv, next_power_of_2
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
+from roundhouse.runtime.architecture import States
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
 from roundhouse.runtime.cuda import kernels
-from roundhouse.runtime.cuda.step_inputs import Shape, Step
+from roundhouse.runtime.cuda.step_inputs import Shape, StepInputs, list_name
 from roundhouse.runtime.ops import Attention
 from roundhouse.runtime.rope import Rope
-from roundhouse.runtime.stage import StagePlan, States
+from roundhouse.runtime.stage import StagePlan
 from roundhouse.runtime.torch.stage import TorchStage
 from roundhouse.weights.lora import Lora
 from roundhouse.weights.parameters import Linear, Norm
@@ -51,7 +52,7 @@ class TritonStage(TorchStage):
     def __init__(self, plan: StagePlan, host: Host) -> None:
         super().__init__(plan, host)
         self.backend = f"torch ({self._device}, Triton)"
-        self._step = Step(plan, self._device, self._dtype)
+        self._step = StepInputs(plan, plan.model.queries_per_kv_head, self._device, self._dtype)
         self._parts = dict(zip((name for linear in plan.adaptable() for name, _ in linear.parts), count()))
         self._tables: WeakKeyDictionary[Adapter, tuple[Tensor, int]] = WeakKeyDictionary()
         self._graphs: dict[Shape, Callable[[], Tensor]] = {}
@@ -67,7 +68,10 @@ class TritonStage(TorchStage):
 
     def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
         with torch.cuda.device(self._device) if self._pool else nullcontext():
-            shape = self._step.load(batch, hidden, self._tables)
+            given = None if hidden is None else torch.from_numpy(hidden)
+            if hidden is None and any(chunk.embeddings is not None for chunk in batch.chunks):
+                given = self._embeddings(batch)
+            shape = self._step.load(batch, given, self._tables)
             if shape.graphed and self._pool and shape not in self._graphs:
                 self._graphs[shape] = self._capture(shape)
             result = self._graphs[shape]() if shape in self._graphs else self._launch(shape)
@@ -91,14 +95,12 @@ class TritonStage(TorchStage):
 
     def _launch(self, shape: Shape) -> Tensor:
         self._shape, model, x = shape, self._plan.model, self._step.hidden[: shape.rows]
-        if self._plan.first:
+        if not shape.embedded:
             table = self._tensors[f"{model.embedding.name}.weight"]
             x = table.index_select(0, self._step.lists["tokens"][: shape.rows]) * model.embedding.scale
-        for slot in self._plan.slots:
-            [x] = model.forward(self, slot, [x])
-        return x
+        return self._run([x], shape.hidden_states)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, weight, padded = x.new_empty(x.shape), self._tensors[f"{norm.name}.weight"], next_power_of_2(norm.size)
         kernels.norm[len(x), x.shape[1] // norm.size](x, x.stride(0), weight, out, norm.epsilon, norm.size, padded)
         return out
@@ -141,31 +143,54 @@ class TritonStage(TorchStage):
     def rope(self, x: Tensor, rope: Rope) -> Tensor:
         out, width = x.new_empty(x.shape), rope.head_dim
         kernels.rope[len(x), x.shape[1] // width](
-            x, x.stride(0), self._step.angles[rope], out, rope.width // 2, width, next_power_of_2(width), num_warps=1
+            x,
+            x.stride(0),
+            self._step.angles[rope],
+            out,
+            rope.rotary_dim // 2,
+            width,
+            next_power_of_2(width),
+            num_warps=1,
         )
         return out
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        shape, lists, cache, width = self._shape, self._step.lists, self._caches[attention.layer], attention.head_dim
+        shape, lists, spec = self._shape, self._step.lists, attention.cache
+        cache, width = self._caches[spec], spec.head_dim
+        slots, blocks = (lists[list_name(name, bool(spec.window))] for name in ("slots", "blocks"))
         kernels.store[(len(key),)](
             key,
             key.stride(0),
             value,
             value.stride(0),
             cache,
-            lists["slots"],
+            slots,
             key.shape[1],
             next_power_of_2(key.shape[1]),
         )
-        padded, heads, out = max(16, next_power_of_2(width)), len(query) * attention.heads, query.new_empty(query.shape)
-        splits = min(16, next_power_of_2(cdiv(_PROGRAMS, shape.tiles * attention.num_kv_heads))) if shape.graphed else 1
+        padded, heads, out = (
+            max(16, next_power_of_2(width)),
+            len(query) * attention.num_heads,
+            query.new_empty(query.shape),
+        )
+        splits = min(16, next_power_of_2(cdiv(_PROGRAMS, shape.tiles * spec.num_kv_heads))) if shape.graphed else 1
         parts = out.new_empty(heads, splits, width, dtype=torch.float32) if splits > 1 else out
         totals = out.new_empty(heads, splits, dtype=torch.float32)
         span = max(16, min(64, 2**14 // (padded * cache.element_size())))  # of tokens, to fit in shared memory
-        kernels.attend[shape.tiles, attention.num_kv_heads, splits](
-            *(query, query.stride(0), cache, lists["tiles"], lists["blocks"], lists["positions"], parts, totals),
-            *(attention.scale, attention.window or 2**30),
-            *(attention.heads // attention.num_kv_heads, width, padded, shape.height, span, splits),
+        kernels.attend[shape.tiles, spec.num_kv_heads, splits](
+            *(
+                query,
+                query.stride(0),
+                cache,
+                lists["tiles"],
+                blocks,
+                lists["positions"],
+                lists["last_visible"],
+                parts,
+                totals,
+            ),
+            *(attention.scale, spec.window or 2**30),
+            *(attention.queries_per_kv_head, width, padded, shape.height, span, splits),
             num_stages=2,
         )
         if splits > 1:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roundhouse.runtime.ops import DECAY_7, HEAD_EPSILON, Function, Recurrence
+from roundhouse.runtime.ops import DECAY_7, HEAD_EPSILON, Activation, Recurrence
 
 Scan = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Tensor]]
 
-FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "squared_relu": lambda x: x.relu().square(),
@@ -39,14 +40,14 @@ def recur(
     """From float32 inputs [sequence][token][channel] and flat states, to the results and the next states."""
     if each.version == 4:
         return _average(settings, inputs, state)
-    r, k, v, w, *rate = (torch.unflatten(x, -1, (each.heads, each.head_dim)) for x in inputs)
-    first, weight, bias, *more = settings.view(-1, each.heads, each.head_dim)
+    r, k, v, w, *rate = (torch.unflatten(x, -1, (each.num_heads, each.head_dim)) for x in inputs)
+    first, weight, bias, *more = settings.view(-1, each.num_heads, each.head_dim)
     removal = []
     if rate:
         unit = functional.normalize(k * more[0], dim=-1)
         k, removal = k * (1 + (rate[0] - 1) * more[1]), [unit, -unit * rate[0]]
     bonus = (r * k * first).sum(-1, keepdim=True) * v
-    out, state = scan(state.view(-1, each.heads, each.head_dim, each.head_dim), [r, k, v, w, *removal])
+    out, state = scan(state.view(-1, each.num_heads, each.head_dim, each.head_dim), [r, k, v, w, *removal])
     out = functional.layer_norm(out if rate else out + bonus, [each.head_dim], eps=HEAD_EPSILON) * weight + bias
     return (out + bonus if rate else out).flatten(2), state.flatten(1)
 

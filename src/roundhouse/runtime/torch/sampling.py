@@ -1,24 +1,24 @@
-"""`sampling.py`'s draws, for many rows at once on the device that has their logits."""
+"""What the sampler does, for many rows at once on the device that has their logits."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from roundhouse.runtime.stage import Draw, Logits
+from roundhouse.runtime.stage import Logits, SamplingRow
 
 ROWS = 64  # that are sorted at a time
 
 
-def draw(logits: Tensor, draws: Sequence[Draw | None]) -> list[Logits | int]:
-    """A row that has no draw comes back whole, as does one that is not finite, for the sampler to say so."""
+def sample_on_device(logits: Tensor, sampling_rows: Sequence[SamplingRow | None]) -> list[Logits | int]:
+    """A row that has no `SamplingRow` comes back whole, as does one that is not finite, for the sampler to say so."""
     peaks, tokens = logits.max(1)
-    sampled = [(row, each) for row, each in enumerate(draws) if each and each.temperature]
+    sampled = [(row, each) for row, each in enumerate(sampling_rows) if each and each.temperature]
     for start in range(0, len(sampled), ROWS):
         rows, settings = map(list, zip(*sampled[start : start + ROWS], strict=True))
         tokens[rows] = _sampled(logits[rows].float(), torch.tensor(settings, dtype=torch.float64, device=logits.device))
     results = torch.where(peaks.isfinite(), tokens, -1).tolist()
-    if whole := [row for row, each in enumerate(draws) if each is None or results[row] < 0]:
+    if whole := [row for row, each in enumerate(sampling_rows) if each is None or results[row] < 0]:
         for row, values in zip(whole, logits[whole].float().cpu().numpy(), strict=True):
             results[row] = values
     return results

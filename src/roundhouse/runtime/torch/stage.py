@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundhouse.core.engine import Host
-from roundhouse.runtime.batch import BLOCK_SIZE, Adapter, Batch
+from roundhouse.runtime.architecture import States
+from roundhouse.runtime.batch import Adapter, Batch
+from roundhouse.runtime.cache import BLOCK_SIZE, first_block
 from roundhouse.runtime.devices import find_device
-from roundhouse.runtime.ops import Attention, Function, Recurrence
+from roundhouse.runtime.ops import Activation, Attention, Recurrence
 from roundhouse.runtime.rope import Rope, RopeTable
-from roundhouse.runtime.stage import Draw, Logits, StagePlan, States
-from roundhouse.runtime.torch.rwkv import FUNCTIONS, Scan, recur, scan
-from roundhouse.runtime.torch.sampling import draw
+from roundhouse.runtime.stage import Logits, SamplingRow, StagePlan
+from roundhouse.runtime.torch.rwkv import ACTIVATIONS, Scan, recur, scan
+from roundhouse.runtime.torch.sampling import sample_on_device
 from roundhouse.runtime.torch.weights import Weights
 from roundhouse.weights.lora import Lora
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
@@ -32,7 +34,7 @@ def _heads(x: Tensor, width: int) -> Tensor:
 
 
 class TorchStage:
-    """Both a `Stage` and the `Ops` that it runs its slots with."""
+    """Both a `Stage` and the `Ops` that it runs its layers with."""
 
     joined = False
 
@@ -42,18 +44,18 @@ class TorchStage:
         triton = plan.triton and bool(plan.states)
         self.backend = f"torch ({self._device}{', Triton' * triton}{', streamed' * plan.segment.streamed})"
         self._tensors = Weights(plan, self._device, self._dtype, host.report, joined=self.joined)
-        self._states = torch.zeros(plan.blocks, plan.state_size, device=self._device)
+        self._states = torch.zeros(plan.cache_sizes.states, plan.state_size, device=self._device)
         self._initial: WeakKeyDictionary[Adapter, Tensor] = WeakKeyDictionary()
         self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
         self._scan: Scan = import_module("roundhouse.runtime.cuda.rwkv").scan if triton else scan
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
-            each.layer: torch.empty(0, 2, each.num_kv_heads, each.head_dim, device=self._device, dtype=self._dtype)
-            for each in plan.attentions()
+            each: torch.empty(0, 2, each.num_kv_heads, each.head_dim, device=self._device, dtype=self._dtype)
+            for each in plan.kv_caches
         }
-        if plan.triton:  # a graph holds their addresses
-            self._grow_caches(plan.blocks * BLOCK_SIZE)
+        for windowed in plan.windows if plan.triton else ():  # a graph holds their addresses
+            self._grow_caches(windowed, max(plan.cache_sizes) * BLOCK_SIZE)
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
@@ -68,9 +70,9 @@ class TorchStage:
         return self.compute(batch, hidden).float().cpu().numpy()
 
     def sample(
-        self, batch: Batch, hidden: NDArray[np.float32] | None, draws: Sequence[Draw | None]
+        self, batch: Batch, hidden: NDArray[np.float32] | None, rows: Sequence[SamplingRow | None]
     ) -> list[Logits | int]:
-        return draw(self.compute(batch, hidden), draws)
+        return sample_on_device(self.compute(batch, hidden), rows)
 
     def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
         if torch.get_num_threads() != self._threads():
@@ -78,45 +80,63 @@ class TorchStage:
         self._batch, self._angles = batch, dict[Rope, Tensor]()
         self._adapted = [(self._adapters[adapter], slice(rows.start, rows.stop)) for adapter, rows in batch.adapted()]
         model = self._plan.model
-        self._prepare_states(batch) if model.states(0) else self._prepare_blocks(batch)
-        xs: Sequence[Tensor] = (
-            [self.embed(model.embedding)]
-            if hidden is None
-            else torch.from_numpy(hidden).to(self._device).chunk(model.carried, -1)
-        )
-        # RWKV's sums outgrow float16, so between its matrix products it stays in float32.
-        xs = [x.to(torch.float32 if model.states(0) else self._dtype) for x in xs]
-        for slot in self._plan.slots:
-            xs = model.forward(self, slot, xs)
-        return torch.cat(list(xs), -1)
+        self._prepare_states(batch)
+        self._prepare_blocks(batch)
+        if hidden is None:
+            xs: Sequence[Tensor] = [self._embeddings(batch)]
+        else:
+            xs = torch.from_numpy(hidden).to(self._device).chunk(model.carried, -1)
+        dtype = torch.float32 if model.stays_in_float32 else self._dtype
+        return self._run([x.to(dtype) for x in xs], batch.hidden_states)
 
-    def state(self, slot: int, name: str) -> NDArray[np.float32] | None:
-        return self._states[slot, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
+    def _run(self, xs: Sequence[Tensor], hidden_states: bool) -> Tensor:
+        xs, head = self._plan.run_layers(self, xs), self._plan.model.head
+        if not self._plan.last:
+            return xs[0] if len(xs) == 1 else torch.cat(list(xs), -1)
+        x = head.hidden_states(self, xs[0])
+        return x if hidden_states else head.logits(self, x)
+
+    def embed(self, table: Embedding, ids: Sequence[int]) -> NDArray[np.float32]:
+        return self._look_up(table, ids).float().cpu().numpy()
+
+    def state(self, entry: int, name: str) -> NDArray[np.float32] | None:
+        return self._states[entry, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
+
+    def _look_up(self, table: Embedding, ids: Sequence[int]) -> Tensor:
+        return self._tensors[f"{table.name}.weight"][self._indices(ids)] * table.scale
+
+    def _embeddings(self, batch: Batch) -> Tensor:
+        x = self._look_up(self._plan.model.embedding, batch.tokens)
+        for chunk, rows in batch.rows():
+            if chunk.embeddings is not None:
+                x[rows] = self._upload(chunk.embeddings)
+        return x
 
     def _prepare_blocks(self, batch: Batch) -> None:
-        self._slots = self._indices(batch.slots)
-        offsets = torch.arange(BLOCK_SIZE, device=self._device)
-        self._histories = [
-            (self._indices(c.blocks)[:, None] * BLOCK_SIZE + offsets).flatten()[: c.end] for c in batch.chunks
-        ]
-        self._grow_caches((max(batch.slots) // BLOCK_SIZE + 1) * BLOCK_SIZE)
+        """For each kind of cache: the rows' slots, and those of all tokens that each chunk may attend to."""
+        self._slots, self._histories = dict[bool, Tensor](), dict[bool, list[Tensor]]()
+        self._last_visible, offsets = self._indices(batch.last_visible), torch.arange(BLOCK_SIZE, device=self._device)
+        for windowed, window in self._plan.windows.items():
+            slots, self._histories[windowed] = batch.slots(windowed), []
+            self._slots[windowed] = self._indices(slots)
+            self._grow_caches(windowed, (max(slots) // BLOCK_SIZE + 1) * BLOCK_SIZE)
+            for chunk in batch.chunks:
+                first = first_block(chunk.start, window)
+                history = self._indices(chunk.table(windowed)[first:])[:, None] * BLOCK_SIZE + offsets
+                self._histories[windowed].append(history.flatten()[: chunk.end - first * BLOCK_SIZE])
 
     def _prepare_states(self, batch: Batch) -> None:
-        """Chunks of one length run together: their slots, and each one's rows."""
-        groups, row = defaultdict[int, list[tuple[int, int]]](list), 0
-        batch.copy_states(self._states, self._initial, self._usual)
-        for chunk in batch.chunks:
-            groups[len(chunk.tokens)].append((chunk.blocks[0], row))
-            row += len(chunk.tokens)
-        self._groups = []
+        """Chunks of one length run together: their entries in the state cache, and each one's rows."""
+        groups, self._groups = defaultdict[int, list[tuple[int, int]]](list), []
+        if self._plan.states:
+            batch.copy_states(self._states, self._initial, self._usual)
+            for chunk, rows in batch.rows():
+                groups[len(chunk.tokens)].append((chunk.state, rows.start))
         for length, members in groups.items():
-            slots, firsts = map(self._indices, zip(*members, strict=True))
-            self._groups.append((slots, firsts[:, None] + torch.arange(length, device=self._device)))
+            entries, firsts = map(self._indices, zip(*members, strict=True))
+            self._groups.append((entries, firsts[:, None] + torch.arange(length, device=self._device)))
 
-    def embed(self, table: Embedding) -> Tensor:
-        return self._tensors[f"{table.name}.weight"][self._indices(self._batch.tokens)] * table.scale
-
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         unit = functional.rms_norm(_heads(x.float(), norm.size), (norm.size,), eps=norm.epsilon)
         return (unit * self._tensors[f"{norm.name}.weight"]).to(self._dtype).flatten(1)
 
@@ -140,8 +160,8 @@ class TorchStage:
     def constant(self, vector: Vector) -> Tensor:
         return self._tensors[vector.name]
 
-    def apply(self, x: Tensor, function: Function) -> Tensor:
-        return FUNCTIONS[function](x)
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return ACTIVATIONS[function](x)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y
@@ -151,22 +171,18 @@ class TorchStage:
 
     def shift(self, x: Tensor, name: str) -> Tensor:
         before, part = x.roll(1, 0), self._plan.states[name]
-        for slots, rows in self._groups:
-            before[rows[:, 0]], self._states[slots, part] = self._states[slots, part], x[rows[:, -1]]
+        for entries, rows in self._groups:
+            before[rows[:, 0]] = self._states[entries, part].to(x.dtype)
+            self._states[entries, part] = x[rows[:, -1]].float()
         return before
 
     def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        out, part, settings = (
-            torch.empty_like(inputs[0]),
-            self._plan.states[recurrence.name],
-            self.constant(recurrence.settings),
-        )
-        for slots, rows in self._groups:
-            taken = [x.expand_as(out)[rows] for x in inputs]
-            out[rows], self._states[slots, part] = recur(
-                recurrence, settings, taken, self._states[slots, part], self._scan
-            )
-        return out
+        out, part = torch.empty_like(inputs[0], dtype=torch.float32), self._plan.states[recurrence.name]
+        settings = self.constant(recurrence.settings)
+        for entries, rows in self._groups:
+            taken, states = [x.expand_as(out)[rows].float() for x in inputs], self._states[entries, part]
+            out[rows], self._states[entries, part] = recur(recurrence, settings, taken, states, self._scan)
+        return out.to(inputs[0].dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -177,27 +193,25 @@ class TorchStage:
     def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.gelu(gate, approximate="tanh") * up
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        return torch.split(x, list(widths), -1)
+    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(sizes), -1)
 
     def rope(self, x: Tensor, rope: Rope) -> Tensor:
         if rope not in self._angles:
             table = self._ropes.setdefault(rope, RopeTable(rope))
             self._angles[rope] = self._upload(table.rows(self._batch))[:, None]
         cos, sin = self._angles[rope].chunk(2, -1)
-        low, high, rest = _heads(x, rope.head_dim).tensor_split([rope.width // 2, rope.width], -1)
+        low, high, rest = _heads(x, rope.head_dim).tensor_split([rope.rotary_dim // 2, rope.rotary_dim], -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        cache = self._caches[attention.layer]
-        cache[self._slots] = _heads(torch.stack([key, value], 1), attention.head_dim)
-        chunks, results = self._batch.chunks, []
-        queries = torch.split(_heads(query, attention.head_dim), [len(chunk.tokens) for chunk in chunks])
-        for chunk, rows, history in zip(chunks, queries, self._histories, strict=True):
-            keys, values = cache[history].permute(1, 2, 0, 3)
-            positions = torch.arange(chunk.end, device=self._device)
-            distance = positions[chunk.start :, None] - positions
-            visible = (distance >= 0) & (distance < (attention.window or chunk.end))
+        cache, head_dim, window = self._caches[attention.cache], attention.cache.head_dim, attention.cache.window
+        cache[self._slots[bool(window)]], results = _heads(torch.stack([key, value], 1), head_dim), []
+        for (chunk, own), history in zip(self._batch.rows(), self._histories[bool(window)], strict=True):
+            rows, (keys, values) = _heads(query[own], head_dim), cache[history].permute(1, 2, 0, 3)
+            positions = torch.arange(chunk.end - len(history), chunk.end, device=self._device)
+            distance = positions[-len(rows) :, None] - positions
+            visible = (positions <= self._last_visible[own, None]) & (distance < (window or chunk.end))
             heads = functional.scaled_dot_product_attention(
                 rows.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
             )
@@ -207,12 +221,12 @@ class TorchStage:
     def pick(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.picked)]
 
-    def _grow_caches(self, slots: int) -> None:
-        for layer, cache in self._caches.items():
-            if len(cache) < slots:
-                size = min(self._plan.blocks * BLOCK_SIZE, slots + max(_GROWTH, slots // 2))
-                self._caches[layer] = cache.new_empty(size, *cache.shape[1:])
-                self._caches[layer][: len(cache)] = cache
+    def _grow_caches(self, windowed: bool, slots: int) -> None:
+        for spec, cache in self._caches.items():
+            if bool(spec.window) == windowed and len(cache) < slots:
+                size = min(self._plan.cache_sizes.blocks_of(spec) * BLOCK_SIZE, slots + max(_GROWTH, slots // 2))
+                self._caches[spec] = cache.new_empty(size, *cache.shape[1:])
+                self._caches[spec][: len(cache)] = cache
 
     def _upload(self, array: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(array).to(self._device, self._dtype).contiguous()

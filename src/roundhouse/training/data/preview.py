@@ -36,7 +36,8 @@ def preview(order: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _count_tokens(dataset: Dataset, home: Path, files: Mapping[str, str], longest: int) -> int:
-    from roundhouse.generation.loader import load_architecture, load_input_processor
+    from roundhouse.generation.inputs.input_processor import load_input_processor
+    from roundhouse.models.registry import load_architecture
     from roundhouse.store.files import blobs
     from roundhouse.store.home import Home
     from roundhouse.training.data.tokenized import tokenize

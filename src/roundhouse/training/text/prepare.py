@@ -17,9 +17,11 @@ import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.system.files import replacing
-from roundhouse.generation.loader import load_architecture, load_input_processor
+from roundhouse.generation.inputs.input_processor import load_input_processor
+from roundhouse.models.registry import load_architecture
+from roundhouse.runtime.architecture import Architecture
+from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
-from roundhouse.runtime.ops import Architecture
 from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
 from roundhouse.training.data.examples import read_dataset
@@ -38,7 +40,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
     options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
     model, _ = load_architecture(paths, order["files"])
-    if model.states(0) and options.load_in_4bit:
+    if model.is_recurrent and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
     processor, notes, tokenized = load_input_processor(paths, model), [], {}
     for part, label in order["data"].items():
@@ -92,7 +94,7 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     gpus, capacity = choose_gpus(options.gpu_ids, options.processes)
     processes, pack = len(gpus) or options.processes or 1, options.pack_tokens or (2048 if gpus else 512)
     table = model.embedding
-    linears = [each for slot in range(model.slots - 1) for each in model.weights(slot) if isinstance(each, Linear)]
+    linears = [each for layer in model.layers for each in layer.weights() if isinstance(each, Linear)]
     tokens = max(lengths[-1], min(pack, sum(lengths[-options.batch_size :])))
     element = 2 if options.precision == "bf16" or (gpus and not options.precision) else 4
     kept = tokens * element * sum(2 * each.inputs + 2 * each.outputs for each in linears)
@@ -101,12 +103,16 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     )
     weights = sum(each.inputs * each.outputs for each in linears) * (0.6 if options.load_in_4bit else element)
     adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in linears)
-    states = 16 * tokens * sum(model.states(0).values())  # one layer's, for every token, as it is recomputed
-    activations = states + (kept * 3 / model.slots if recompute else kept) + 12 * tokens * table.tokens
-    each = int(weights + 2 * element * table.tokens * table.width + adapter + activations)
+    caches = (each.cache for each in model.layers if isinstance(each.cache, RecurrentState))
+    state = max((sum(each.sizes.values()) for each in caches), default=0)
+    states = 16 * tokens * state  # one layer's, for every token, as it is recomputed
+    activations = (
+        states + (kept * 3 / (len(model.layers) + 1) if recompute else kept) + 12 * tokens * table.num_embeddings
+    )
+    each = int(weights + 2 * element * table.num_embeddings * table.hidden_size + adapter + activations)
     memory = dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES)
     memory["ram"] = processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))
-    rate = options.learning_rate or (5e-4 if table.width <= 1024 else 2e-4)
+    rate = options.learning_rate or (5e-4 if table.hidden_size <= 1024 else 2e-4)
     settled = asdict(options) | {
         "epochs": options.epochs or min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)),
         "learning_rate": rate * options.learning_rate_multiplier,

@@ -8,6 +8,7 @@ adding a zero changes nothing, so its result does not depend on its neighbours.
 """
 
 import math
+from collections.abc import Callable
 
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile, paged_tile
 from roundhouse.runtime.cpu.kernels.rows import row_of
@@ -17,6 +18,8 @@ from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     at,
     exp,
+    floats,
+    halves,
     int64s,
     kernel,
     lane_max,
@@ -28,15 +31,15 @@ from roundhouse.runtime.cpu.kernels.simd import (
     store,
     within,
 )
-from roundhouse.weights.formats import LANES
+from roundhouse.weights.quantize import LANES
 
 _QUERIES = ISA.float_rows
 _BLOCKS = 4  # whose values are summed in registers
 
 
 @kernel
-def store_row(op: Record, step: Record, row: int, keys: Pointer, values: Pointer) -> None:
-    slot = int64s(step.slots)[row]
+def _store(op: Record, step: Record, row: int, keys: Pointer, values: Pointer) -> None:
+    slot = int64s(step.window_slots if op.windowed else step.slots)[row]
     key, value = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row)
     for head in range(op.num_kv_heads):
         block = head * op.head_stride + slot // LANES * LANES * op.span
@@ -66,17 +69,17 @@ def _softmax(scores: Pointer, low: int, high: int, first: int, stop: int) -> flo
 
 
 @kernel
-def attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer, values: Pointer) -> None:
+def _attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer, values: Pointer) -> None:
     """One tile of queries against one kv head. `scratch` holds [queries][results][totals][scores]."""
     kv_head, tile = task // step.tiles, at(int64s(step.tile), 3 * (task % step.tiles))
-    start, count, blocks = tile[0], tile[1], at(int64s(step.blocks), tile[2])
-    span, positions = op.span, int64s(step.positions)
+    start, count, blocks = tile[0], tile[1], at(int64s(step.window_blocks if op.windowed else step.blocks), tile[2])
+    span, positions, last_visible = op.span, int64s(step.positions), int64s(step.last_visible)
     group = op.width // span // op.num_kv_heads
     keys, values = at(keys, kv_head * op.head_stride), at(values, kv_head * op.head_stride)
     queries, results, totals = scratch, at(scratch, _QUERIES * span), at(scratch, 2 * _QUERIES * span)
     scores = at(totals, LANES)
 
-    high = positions[(start + count - 1) // group] + 1
+    high = last_visible[(start + count - 1) // group] + 1
     first_block, last_block = max(0, positions[start // group] + 1 - op.window) // LANES, (high - 1) // LANES
     stride = ((last_block + 1) | 1) * LANES  # an odd number of cache lines, so that rows do not evict each other
     block_elements = span * LANES
@@ -94,8 +97,9 @@ def attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer,
         float_tile(count, queries, span, panel, span, at(scores, block * LANES), stride, False, ahead)
 
     for q in range(count):
-        stop = positions[(start + q) // group] + 1
-        totals[q] = _softmax(at(scores, q * stride), first_block * LANES, high, max(0, stop - op.window), stop)
+        row = (start + q) // group
+        first, stop = max(0, positions[row] + 1 - op.window), last_visible[row] + 1
+        totals[q] = _softmax(at(scores, q * stride), first_block * LANES, high, first, stop)
 
     for block in range(first_block, last_block + 1, _BLOCKS):
         tokens = min(
@@ -113,3 +117,21 @@ def attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer,
         out = at(row_of(op.out, op.out_stride, (start + q) // group), (kv_head * group + (start + q) % group) * span)
         for i in range(0, span, LANES):
             store(out, i, load(results, q * span + i) / splat(totals[q]))
+
+
+def _kernels_for(pointer_to: Callable[[int], Pointer]) -> tuple[Callable[..., None], Callable[..., None]]:
+    """For one type of the cache's elements."""
+
+    @kernel
+    def storing(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+        _store(op, step, row, pointer_to(op.keys), pointer_to(op.values))
+
+    @kernel
+    def attending(op: Record, step: Record, task: int, scratch: Pointer) -> None:
+        _attend(op, step, task, scratch, pointer_to(op.keys), pointer_to(op.values))
+
+    return storing, attending
+
+
+store_float32, attend_float32 = _kernels_for(floats)
+store_float16, attend_float16 = _kernels_for(halves)

@@ -1,4 +1,4 @@
-"""Compile the kernels to an object file, in a process of its own. `library.py` starts it.
+"""Compile the kernels to an object file, in a process of its own. `kernel_cache.py` starts it.
 
 It writes one byte to stdout for each finished stage, then the object.
 """
@@ -14,7 +14,7 @@ from numba.core import event
 
 from roundhouse.runtime.cpu.isa import target_machine
 from roundhouse.runtime.cpu.kernel_cache import BUILD_STAGES, ENTRY
-from roundhouse.runtime.cpu.kernels.dispatch import replay
+from roundhouse.runtime.cpu.kernels.dispatch import run_graph
 from roundhouse.runtime.cpu.kernels.integer_tiles import ARM_DOT
 from roundhouse.runtime.cpu.kernels.simd import ISA, TRIPLE
 
@@ -33,8 +33,8 @@ _FROM_LIBC = ("memset", "memcpy", "memmove")
 
 
 def optimized_module() -> Any:
-    llvm.add_symbol(ARM_DOT, 1)  # never called: see `integers.py`
-    dispatcher: Any = replay
+    llvm.add_symbol(ARM_DOT, 1)  # never called: see `integer_tiles.py`
+    dispatcher: Any = run_graph
     signature = (types.int64,) * 3
     dispatcher.compile(signature)
     compiled = dispatcher.overloads[signature]

@@ -1,105 +1,58 @@
-"""The entry point: every thread of the team walks the graph, and they share each op's tasks.
+"""The entry point: every thread of the pool walks the graph, and they share each op's tasks.
 
 A thread first takes tasks from its own stretch, which keeps its reads sequential, and then from the others'. An op
 ends when its tasks are done, not when all threads arrive, so a thread that is late or descheduled holds nobody up.
 """
 
-from roundhouse.runtime.cpu import structs
-from roundhouse.runtime.cpu.kernels import rows, rwkv
-from roundhouse.runtime.cpu.kernels.attention import attend, store_row
-from roundhouse.runtime.cpu.kernels.linear import linear, task_columns
-from roundhouse.runtime.cpu.kernels.lora import lora
+from importlib import import_module
+
+from roundhouse.runtime.cpu import kernel_table, structs
+from roundhouse.runtime.cpu.kernels.linear import rows_of, task_columns
+from roundhouse.runtime.cpu.kernels.rows import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     at,
     fetch_add,
-    floats,
-    halves,
     int64s,
     kernel,
     observe,
     op_at,
     pause,
     step_at,
+    switch,
 )
-from roundhouse.weights import formats
 
 _OP_BYTES = structs.OP.itemsize
 _SPINS = 20_000  # up to a millisecond
 
+_run_task = switch(
+    [getattr(import_module(f"{__package__}.{each.module}"), name) for name, each in kernel_table.KERNELS.items()]
+)
+
 
 @kernel
-def _count_tasks(op: Record, step: Record, height: int) -> int:
-    tasks: int = height
-    if op.kind == structs.LINEAR and height:
-        tasks = op.span // task_columns(op, height)
-    elif op.kind == structs.ATTEND:
-        tasks = step.tiles * op.num_kv_heads
-    elif op.kind == structs.SHIFT:
-        tasks = step.tiles
-    elif op.kind == structs.RECUR:
-        tasks = step.tiles * (op.width // op.span)
-    elif op.kind == structs.LORA:
-        tasks = step.runs * op.parts
+def _count_tasks(op: Record, step: Record) -> int:
+    units = rows_of(op, step)
+    if units and (op.split == kernel_table.PANELS or op.split == kernel_table.INTEGER_PANELS):
+        units = op.span // task_columns(op, units)
+    elif op.split == kernel_table.ATTENTION_TILES:
+        units = step.tiles
+    elif op.split == kernel_table.CHUNKS:
+        units = step.chunks
+    elif op.split == kernel_table.ADAPTER_RUNS:
+        units = step.runs
+    tasks: int = units * op.repeat
     return tasks
 
 
 @kernel
-def _run_task(op: Record, step: Record, height: int, task: int, thread: int) -> None:
-    scratch = rows.row_of(step.scratch, step.scratch_stride, thread)
-    if op.kind == structs.LINEAR:
-        linear(op, height, task)
-    elif op.kind == structs.LORA:
-        lora(op, step, task, scratch)
-    elif op.kind == structs.ATTEND:
-        if op.storage == formats.FLOAT32:
-            attend(op, step, task, scratch, floats(op.keys), floats(op.values))
-        else:
-            attend(op, step, task, scratch, halves(op.keys), halves(op.values))
-    elif op.kind == structs.STORE:
-        if op.storage == formats.FLOAT32:
-            store_row(op, step, task, floats(op.keys), floats(op.values))
-        else:
-            store_row(op, step, task, halves(op.keys), halves(op.values))
-    elif op.kind == structs.QUANTIZE:
-        if op.storage == formats.INT8:
-            rows.quantize(op, task)
-        else:
-            rows.quantize_groups(op, task)
-    elif op.kind == structs.GEGLU:
-        rows.geglu(op, task)
-    elif op.kind == structs.NORM:
-        rows.norm(op, task)
-    elif op.kind == structs.LAYER_NORM:
-        rows.layer_norm(op, task)
-    elif op.kind == structs.GELU:
-        rows.gelu(op, task)
-    elif op.kind == structs.APPLY:
-        rwkv.apply(op, task)
-    elif op.kind == structs.BLEND:
-        rwkv.blend(op, task)
-    elif op.kind == structs.SHIFT:
-        rwkv.shift(op, step, task)
-    elif op.kind == structs.RECUR:
-        rwkv.recur(op, step, task, scratch)
-    elif op.kind == structs.ADD:
-        rows.add(op, task)
-    elif op.kind == structs.SWIGLU:
-        rows.swiglu(op, task)
-    elif op.kind == structs.ROPE:
-        rows.rope(op, task)
-    elif op.kind == structs.PICK:
-        rows.pick(op, step, task)
-
-
-@kernel
-def replay(address: int, thread: int, start: int) -> int:
+def run_graph(address: int, thread: int, start: int) -> int:
     """Work from op `start` on. Return the op at which waiting grew too long, or the graph's length."""
     step = step_at(address)
+    scratch = row_of(step.scratch, step.scratch_stride, thread)
     for index in range(start, step.ops):
         op = op_at(step.graph + index * _OP_BYTES)
-        height = step.picked_rows if op.picked else step.rows
-        tasks, done = _count_tasks(op, step, height) if op.chain else 0, at(int64s(step.done), index)
+        tasks, done = _count_tasks(op, step) if op.chain else 0, at(int64s(step.done), index)
         for turn in range(step.threads):
             if observe(done) == tasks:
                 break
@@ -110,7 +63,8 @@ def replay(address: int, thread: int, start: int) -> int:
                 task = first + fetch_add(claimed, 1)
                 if task < stop:
                     for link in range(index, index + op.chain):
-                        _run_task(op_at(step.graph + link * _OP_BYTES), step, height, task, thread)
+                        linked = op_at(step.graph + link * _OP_BYTES)
+                        _run_task(linked.kernel, linked, step, task, scratch)
                     finished += 1
             if finished:
                 fetch_add(done, finished)

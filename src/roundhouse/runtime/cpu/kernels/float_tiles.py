@@ -1,4 +1,4 @@
-"""The register tiles for floats, which all matrix work goes through but that of `integers.py`.
+"""The register tiles for floats, which all matrix work goes through but that of `integer_tiles.py`.
 
 A tile keeps a few rows of output in registers and walks the inner dimension once, in order. Each output is
 therefore the same chain of operations whichever rows share its tile, which makes logits independent of the batch.
@@ -24,7 +24,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     widen,
     write,
 )
-from roundhouse.weights.formats import LANES
+from roundhouse.weights.quantize import LANES
 
 
 def for_each_height(b: Any, rows: Value, most: int, emit: Callable[[int], None]) -> None:

@@ -1,4 +1,4 @@
-"""The register tiles for 8-bit and 4-bit weights. Like those of `tiles.py`, they give the same bits in any shape."""
+"""The register tiles for 8-bit and 4-bit weights. Like the float tiles, they give the same bits in any shape."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     widen,
     write,
 )
-from roundhouse.weights.formats import (
+from roundhouse.weights.quantize import (
     COLUMNS,
     INT4_GROUP,
     INT4_GROUP_BYTES,
@@ -57,7 +57,7 @@ def _add_pair_products(b: Any, total: Value, pair: Value, weights: Value) -> Val
 
 
 def _int8_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> None:
-    """out[r] = scales[r] * (x[r] @ panels), for int16 `x` and `across` neighbouring int8 panels.
+    """out[r] = scales[r] * (x[r] @ panels), for rows of a scale and int16 `x`, and `across` neighbouring int8 panels.
 
         panel = group, group, ...                                  16 columns of the matrix
         group = pair * 32, then 16 bfloat16 scales                 64 inputs
@@ -66,7 +66,8 @@ def _int8_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
     A group's sum is at most 64 * 127 * 32767, so it is exact in int32. Each turn of the inner loop prefetches
     at `ahead`, which then moves on by `pace` bytes.
     """
-    rows, x, x_stride, scales, scale_stride, panels, groups, out, out_stride, ahead, pace = arguments
+    rows, scales, scale_stride, panels, groups, out, out_stride, ahead, pace = arguments
+    x, x_stride = b.bitcast(b.gep(scales, [i64(LANES)]), i16.as_pointer()), b.mul(scale_stride, i64(2))
     panel_bytes = b.mul(groups, i64(INT8_GROUP_BYTES))
 
     def emit(height: int) -> None:

@@ -13,7 +13,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     kernel,
 )
 from roundhouse.runtime.cpu.structs import FACTORS
-from roundhouse.weights.formats import FLOAT32, LANES
+from roundhouse.weights.quantize import LANES
 
 _ENTRY_BYTES = FACTORS.itemsize
 _LOOKAHEAD = 1024  # elements
@@ -37,7 +37,7 @@ def lora(op: Record, step: Record, task: int, scratch: Pointer) -> None:
     factors = factors_at(run[2] + (op.part + task % op.parts) * _ENTRY_BYTES)
     if factors.rank == 0:
         return
-    if factors.storage == FLOAT32:
+    if not factors.bfloat16:
         _low_rank(op, factors, run, scratch, floats(factors.down), floats(factors.up))
     else:
         _low_rank(op, factors, run, scratch, brains(factors.down), brains(factors.up))

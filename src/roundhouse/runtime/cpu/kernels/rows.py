@@ -5,7 +5,6 @@ from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     absolute,
     at,
-    exp,
     floats,
     fma,
     int8s,
@@ -22,7 +21,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     sqrt,
     store,
 )
-from roundhouse.weights.formats import INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
+from roundhouse.weights.quantize import INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
 
 
 @kernel
@@ -31,7 +30,7 @@ def row_of(address: int, stride: int, row: int) -> Pointer:
 
 
 @kernel
-def norm(op: Record, row: int) -> None:
+def rms_norm(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     for head in range(op.width // op.span):
         x = at(row_of(op.x, op.x_stride, row), head * op.span)
         out = at(row_of(op.out, op.out_stride, row), head * op.span)
@@ -44,11 +43,10 @@ def norm(op: Record, row: int) -> None:
 
 
 @kernel
-def layer_norm(op: Record, row: int) -> None:
-    """Of `x`, or of `x + y`."""
+def layer_norm(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, out, total = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row), splat(0.0)
     for i in range(0, op.width, LANES):
-        value = load(x, i) + load(row_of(op.y, op.y_stride, row), i) if op.y else load(x, i)
+        value = load(x, i)
         store(out, i, value)
         total = total + value
     mean, squares = splat(lane_sum(total) / op.width), splat(0.0)
@@ -61,45 +59,28 @@ def layer_norm(op: Record, row: int) -> None:
 
 
 @kernel
-def gelu(op: Record, row: int) -> None:
-    """With the normal distribution's tail from Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8."""
-    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
-    for i in range(0, op.width, LANES):
-        value = load(x, i)
-        t = splat(1.0) / fma(absolute(value), splat(0.2316419), splat(1.0))
-        series = fma(fma(t, splat(1.330274429), splat(-1.821255978)), t, splat(1.781477937))
-        series = fma(fma(series, t, splat(-0.356563782)), t, splat(0.319381530)) * t
-        tail = series * splat(0.3989422804014327) * exp(value * value * splat(-0.5))
-        store(out, i, larger(value, splat(0.0)) - absolute(value) * tail)
-
-
-@kernel
-def add(op: Record, row: int) -> None:
+def add(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
         store(out, i, load(x, i) + load(y, i))
 
 
 @kernel
-def swiglu(op: Record, row: int) -> None:
+def multiply(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
-        gate = load(x, i)
-        store(out, i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load(y, i))
+        store(out, i, load(x, i) * load(y, i))
 
 
 @kernel
-def geglu(op: Record, row: int) -> None:
-    """GELU's tanh form is `x` times the sigmoid of a cubic."""
+def mix(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
-        gate = load(x, i)
-        cubic = gate * fma(gate * gate, splat(-0.0713548162726), splat(-1.5957691216057))
-        store(out, i, gate / (splat(1.0) + exp(cubic)) * load(y, i))
+        store(out, i, fma(load(y, i) - load(x, i), load(row_of(op.z, op.z_stride, row), i), load(x, i)))
 
 
 @kernel
-def rope(op: Record, row: int) -> None:
+def rope(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     """`y` holds the row's cosines, then its sines."""
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     half = op.part // 2
@@ -118,14 +99,14 @@ def rope(op: Record, row: int) -> None:
 
 
 @kernel
-def pick(op: Record, step: Record, row: int) -> None:
+def pick(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, out = row_of(op.x, op.x_stride, int64s(step.picked)[row]), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
         store(out, i, load(x, i))
 
 
 @kernel
-def quantize(op: Record, row: int) -> None:
+def quantize_int16(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     """Write the row as [scale, unused to 64 bytes][int16 values, zeros to a whole group].
 
     Sixteen bits keep the few huge activations of a language model from flattening all the others.
@@ -146,7 +127,7 @@ def quantize(op: Record, row: int) -> None:
 
 
 @kernel
-def quantize_groups(op: Record, row: int) -> None:
+def quantize_int8(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     """Write each group as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own group."""
     x = row_of(op.x, op.x_stride, row)
     for i in range(0, op.width, INT4_GROUP):

@@ -1,9 +1,8 @@
-"""RWKV's operations. `step.tile` lists each chunk's first row, its number of rows, and its slot of state.
+"""RWKV's operations. `step.chunk` lists each chunk's first row, its number of rows, and its entry in the state cache.
 
 A head's state is [key][value], so that a vector covers 16 values and no sum runs across its lanes.
 """
 
-from roundhouse.runtime.cpu import structs
 from roundhouse.runtime.cpu.kernels.rows import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Pointer,
@@ -21,42 +20,13 @@ from roundhouse.runtime.cpu.kernels.simd import (
     sqrt,
     store,
 )
-from roundhouse.runtime.ops import DECAY_7, HEAD_EPSILON
-from roundhouse.weights.formats import LANES
+from roundhouse.runtime.ops import HEAD_EPSILON
+from roundhouse.weights.quantize import LANES
 
 
 @kernel
-def apply(op: Record, row: int) -> None:
-    x, out, zero, one = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row), splat(0.0), splat(1.0)
-    for i in range(0, op.width, LANES):
-        value = load(x, i)
-        if op.part == structs.SQUARED_RELU:
-            value = larger(zero, value) * larger(zero, value)
-        elif op.part == structs.TANH:
-            value = splat(2.0) / (one + exp(value * splat(-2.0))) - one
-        elif op.part == structs.DECAY_6:
-            value = exp(zero - exp(value))
-        else:
-            value = one / (one + exp(zero - value))
-            if op.part == structs.DECAY_7:
-                value = exp(value * splat(DECAY_7))
-        store(out, i, value)
-
-
-@kernel
-def blend(op: Record, row: int) -> None:
-    """`x + (y - x) * z`, or with no `z`, `x * y`."""
-    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
-    for i in range(0, op.width, LANES):
-        if op.z:
-            store(out, i, fma(load(y, i) - load(x, i), load(row_of(op.z, op.z_stride, row), i), load(x, i)))
-        else:
-            store(out, i, load(x, i) * load(y, i))
-
-
-@kernel
-def shift(op: Record, step: Record, task: int) -> None:
-    chunk = at(int64s(step.tile), 3 * task)
+def shift(op: Record, step: Record, task: int, scratch: Pointer) -> None:
+    chunk = at(int64s(step.chunk), 3 * task)
     before = state = row_of(op.keys, op.head_stride, chunk[2])
     for row in range(chunk[0], chunk[0] + chunk[1]):
         for i in range(0, op.width, LANES):
@@ -137,7 +107,7 @@ def _head(op: Record, row: int, first: int, state: Pointer, scratch: Pointer) ->
 @kernel
 def recur(op: Record, step: Record, task: int, scratch: Pointer) -> None:
     """One head through one chunk. Tokens go one at a time, so no way of cutting up a prompt changes a bit."""
-    chunk, first = at(int64s(step.tile), 3 * (task % step.tiles)), task // step.tiles * op.span
+    chunk, first = at(int64s(step.chunk), 3 * (task % step.chunks)), task // step.chunks * op.span
     state = row_of(op.keys, op.head_stride, chunk[2])
     for row in range(chunk[0], chunk[0] + chunk[1]):
         if op.part == 4:

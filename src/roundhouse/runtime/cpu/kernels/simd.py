@@ -7,7 +7,7 @@ depends only on the order in which the source spells it out.
 import json
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
@@ -17,10 +17,11 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from roundhouse.runtime.cpu.isa import Isa
 from roundhouse.runtime.cpu.structs import FACTORS, OP, STEP
-from roundhouse.weights.formats import LANES
+from roundhouse.weights.quantize import LANES
 
 Pointer = Any
 Record = Any
+Vector = Any
 Value = Any  # of LLVM's IR
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,6 +53,29 @@ def primitive(result: Any) -> Callable[[Callable[..., Value]], Any]:
         return intrinsic(typer)
 
     return define
+
+
+def switch(functions: Sequence[Callable[..., None]]) -> Any:
+    """A function for kernels, which calls the one whose number it is given, with its other arguments."""
+
+    def typer(typing: Any, *arguments: Any) -> Any:
+        callees = [types.Dispatcher(each) for each in functions]
+        signatures = [each.get_call_type(typing, arguments[1:], {}) for each in callees]
+
+        def generate(context: Any, b: Any, _: Any, packed: Any) -> Value:
+            (number, *rest), end = cgutils.unpack_tuple(b, packed[0]), b.append_basic_block()
+            cases = b.switch(number, end)
+            for index, (callee, signature) in enumerate(zip(callees, signatures, strict=True)):
+                cases.add_case(i64(index), case := b.append_basic_block())
+                b.position_at_end(case)
+                context.get_function(callee, signature)(b, rest)
+                b.branch(end)
+            b.position_at_end(end)
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types(arguments)), generate
+
+    return intrinsic(typer)
 
 
 def lanes(element: Any, count: int = LANES) -> Any:

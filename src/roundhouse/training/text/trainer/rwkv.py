@@ -9,41 +9,35 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from roundhouse.generation.loader import load_architecture
-from roundhouse.models.rwkv import Rwkv
-from roundhouse.runtime.ops import Function, Recurrence
-from roundhouse.runtime.torch.rwkv import FUNCTIONS, recur
+from roundhouse.models.registry import load_architecture
+from roundhouse.runtime.architecture import Architecture
+from roundhouse.runtime.ops import Activation, Recurrence
+from roundhouse.runtime.torch.rwkv import ACTIVATIONS, recur
 from roundhouse.store.resolving.kinds import is_rwkv
 from roundhouse.training.text.trainer.packing import Pack
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.parameters import LayerNorm, Linear, Vector
 
 
-def open_rwkv(folder: Path) -> tuple[Rwkv, Checkpoint] | None:
+def open_rwkv(folder: Path) -> tuple[Architecture, Checkpoint] | None:
     paths = {path.name: path for path in folder.iterdir()}
-    if not is_rwkv(paths):
-        return None
-    model, weights = load_architecture(paths, dict.fromkeys(paths, ""))
-    assert isinstance(model, Rwkv)
-    return model, weights
+    return load_architecture(paths, dict.fromkeys(paths, "")) if is_rwkv(paths) else None
 
 
 class Trainable(torch.nn.Module):
     """Its matrices are [sequence][token][channel], padded at the end, which no earlier token can see."""
 
-    def __init__(self, model: Rwkv, weights: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Architecture, weights: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self._model, self._device, self._fixed = model, device, dict[str, Tensor]()
         self.targets: list[str] = []
-        self._initial = {name: torch.from_numpy(state).to(device) for name, state in model.initial.items()}
-        for slot in range(model.slots):
-            for weight in (*model.weights(slot), *[model.embedding] * (slot == 0)):
-                for name, _ in weight.tensors():
-                    self._fixed[name] = torch.from_numpy(weights.read(name)).to(
-                        device, dtype if isinstance(weight, Linear) else None
-                    )
-                if isinstance(weight, Linear) and not weight.exact and slot < model.slots - 1:
-                    self._add_projection(weight.parts[0][0])
+        self._initial = {name: torch.from_numpy(state).to(device) for name, state in model.initial_states.items()}
+        for weight in model.weights():
+            for name, _ in weight.tensors():
+                kind = dtype if isinstance(weight, Linear) else None
+                self._fixed[name] = torch.from_numpy(weights.read(name)).to(device, kind)
+            if isinstance(weight, Linear) and not weight.exact and weight is not model.head.projection:
+                self._add_projection(weight.parts[0][0])
 
     def _add_projection(self, name: str) -> None:
         *path, last = name.split(".")
@@ -66,16 +60,13 @@ class Trainable(torch.nn.Module):
         tokens = torch.tensor(
             [[*pack.tokens[:shared], *row, *[0] * (longest - len(row))] for row in rows], device=self._device
         )
-        self._picked = [max(0, pack.owners[row]) for row in pack.rows], [pack.positions[row] for row in pack.rows]
+        picked = [max(0, pack.owners[row]) for row in pack.rows], [pack.positions[row] for row in pack.rows]
+        ops: Any = _Ops(self, self._fixed, self._initial, picked)
         xs: Sequence[Tensor] = [self._fixed["emb.weight"][tokens]]
-        for slot in range(self._model.slots - 1):
-            xs = checkpoint(lambda *xs, slot=slot: self._forward(slot, xs), *xs, use_reentrant=False)
-        [logits] = self._forward(self._model.slots - 1, xs)
+        for layer in self._model.layers:
+            xs = checkpoint(lambda *xs, layer=layer: tuple(layer.forward(ops, xs)), *xs, use_reentrant=False)
+        logits = self._model.head.logits(ops, self._model.head.hidden_states(ops, xs[0]))
         return functional.cross_entropy(logits, torch.tensor(pack.targets, device=self._device), reduction="sum")
-
-    def _forward(self, slot: int, xs: Sequence[Tensor]) -> Sequence[Tensor]:
-        ops: Any = _Ops(self, self._fixed, self._initial, getattr(self, "_picked", None))
-        return tuple(self._model.forward(ops, slot, xs))
 
 
 class _Ops:
@@ -100,8 +91,8 @@ class _Ops:
     def constant(self, vector: Vector) -> Tensor:
         return self._fixed[vector.name]
 
-    def apply(self, x: Tensor, function: Function) -> Tensor:
-        return FUNCTIONS[function](x)
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return ACTIVATIONS[function](x)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up

@@ -1,0 +1,47 @@
+"""One sequence of tokens, and how far it has been computed."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+
+from roundhouse.runtime.batch import Adapter
+from roundhouse.runtime.cache import BLOCK_SIZE
+
+
+class Sequence:
+    def __init__(
+        self,
+        tokens: list[int],
+        *,
+        score_from: int | None = None,
+        bulk: bool = False,
+        adapter: Adapter | None = None,
+        salt: str = "",
+    ) -> None:
+        self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
+        self.unscored = len(tokens) - 1 if score_from is None else score_from  # the first position that needs logits
+        self.computed = 0  # tokens that the caches have seen
+        self.cached: int | None = None  # tokens that the prefix cache had when it first ran
+        self.state = 0  # its entry in the state cache, while it runs
+        self.long = False
+        self.root = hashlib.sha256(repr((adapter and adapter.digest, salt)).encode()).digest()  # of its hashes
+        self._hashes = [self.root]  # then one for each block
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed + 1 == len(self.tokens)
+
+    def lengthen(self) -> None:
+        """From now on it is rotated by the angles for long sequences, so it shares no cache with a short one."""
+        self.long, self.root = True, hashlib.sha256(self.root).digest()
+        self._hashes = [self.root]
+
+    def hash(self, block: int) -> bytes:
+        """Of all tokens up to that block's end."""
+        for index in range(len(self._hashes) - 1, block + 1):
+            tokens = array("I", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
+        return self._hashes[block + 1]
+
+    def reusable_hashes(self) -> Iterator[bytes]:
+        return map(self.hash, range(self.unscored // BLOCK_SIZE))

@@ -1,0 +1,100 @@
+"""The parts that layers are made of. A layer is a mixer, which looks across tokens, and an MLP, which does not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from roundhouse.runtime.cache import CacheSpec, KVCache
+from roundhouse.runtime.ops import Activation, Attention, Ops, T
+from roundhouse.runtime.rope import Rope
+from roundhouse.weights.parameters import Linear, Norm, Weight
+
+
+class Mlp(Protocol):
+    def weights(self) -> Sequence[Weight]: ...
+
+    def forward(self, ops: Ops[T], x: T) -> T: ...
+
+
+class Mixer(Mlp, Protocol):
+    @property
+    def cache(self) -> CacheSpec: ...
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    qkv: Linear
+    out: Linear
+    attention: Attention
+    rope: Rope | None = None
+    head_norms: tuple[Norm, Norm] | None = None  # of the queries and the keys
+
+    @property
+    def cache(self) -> KVCache:
+        return self.attention.cache
+
+    def weights(self) -> Sequence[Weight]:
+        return [*(self.head_norms or ()), self.qkv, self.out]
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        kv_size = self.cache.num_kv_heads * self.cache.head_dim
+        query, key, value = _project(ops, x, self.qkv, [self.out.inputs, kv_size, kv_size])
+        if self.head_norms:
+            query, key = ops.rms_norm(query, self.head_norms[0]), ops.rms_norm(key, self.head_norms[1])
+        if self.rope:
+            query, key = ops.rope(query, self.rope), ops.rope(key, self.rope)
+        return ops.linear(ops.attend(query, key, value, self.attention), self.out)[0]
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    gate_up: Linear
+    down: Linear
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+
+    def weights(self) -> Sequence[Weight]:
+        return [self.gate_up, self.down]
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        gate, up = _project(ops, x, self.gate_up, [self.down.inputs] * 2)
+        return ops.linear((ops.swiglu if self.activation == "silu" else ops.geglu)(gate, up), self.down)[0]
+
+
+@dataclass(frozen=True)
+class PlainMlp:
+    up: Linear
+    down: Linear
+    activation: Activation
+
+    def weights(self) -> Sequence[Weight]:
+        return [self.up, self.down]
+
+    def forward(self, ops: Ops[T], x: T) -> T:
+        return ops.linear(ops.activate(ops.linear(x, self.up)[0], self.activation), self.down)[0]
+
+
+@dataclass(frozen=True)
+class PreNormLayer:
+    """As Llama has it. A family that joins the two in another way overrides `forward`."""
+
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_norm: Norm
+    mlp: Mlp
+
+    @property
+    def cache(self) -> CacheSpec:
+        return self.mixer.cache
+
+    def weights(self) -> Sequence[Weight]:
+        return [self.mixer_norm, self.mlp_norm, *self.mixer.weights(), *self.mlp.weights()]
+
+    def forward(self, ops: Ops[T], xs: Sequence[T]) -> Sequence[T]:
+        x = ops.add(xs[0], self.mixer.forward(ops, ops.rms_norm(xs[0], self.mixer_norm)))
+        return [ops.add(x, self.mlp.forward(ops, ops.rms_norm(x, self.mlp_norm)))]
+
+
+def _project(ops: Ops[T], x: T, linear: Linear, sizes: Sequence[int]) -> Sequence[T]:
+    """A checkpoint stores such projections one by one, or as a single tensor."""
+    results = ops.linear(x, linear)
+    return results if len(results) > 1 else ops.split(results[0], sizes)

@@ -1,0 +1,39 @@
+"""The table of the `cpu` back end's kernels. Each is the function of its name in `kernels/MODULE.py`.
+
+A kernel takes `(op, step, task, scratch)`. Its `split` says what one task is; threads share an op's tasks.
+"""
+
+from typing import NamedTuple, get_args
+
+from roundhouse.runtime.ops import Activation
+from roundhouse.weights.formats import FORMATS
+
+ROWS = 0  # a row, which needs only the same row of its inputs: so neighbouring ops run as one task
+GATHERED_ROWS = 1  # a row, which needs other rows
+PANELS = 2  # a few panels of a matrix, for all rows
+INTEGER_PANELS = 3  # the same, but a lone row takes more at once
+ATTENTION_TILES = 4  # a few queries of one chunk
+CHUNKS = 5
+ADAPTER_RUNS = 6  # a few rows that have the same adapter
+
+
+class Kernel(NamedTuple):
+    module: str
+    split: int = ROWS
+    writes_cache: bool = False  # so it must run even if no logits are wanted
+
+
+KERNELS = {
+    **dict.fromkeys(["rms_norm", "layer_norm", "add", "multiply", "mix", "rope"], Kernel("rows")),
+    **dict.fromkeys(["quantize_int16", "quantize_int8"], Kernel("rows")),
+    **dict.fromkeys([*get_args(Activation), "swiglu", "geglu"], Kernel("activations")),
+    "pick": Kernel("rows", GATHERED_ROWS),
+    **{
+        f"linear_{name}": Kernel("linear", PANELS if each.activations == "float32" else INTEGER_PANELS)
+        for name, each in FORMATS.items()
+    },
+    "lora": Kernel("lora", ADAPTER_RUNS),
+    **dict.fromkeys(["store_float32", "store_float16"], Kernel("attention", writes_cache=True)),
+    **dict.fromkeys(["attend_float32", "attend_float16"], Kernel("attention", ATTENTION_TILES)),
+    **dict.fromkeys(["shift", "recur"], Kernel("rwkv", CHUNKS, writes_cache=True)),
+}
