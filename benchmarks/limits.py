@@ -63,7 +63,9 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
             runner = open_runner(source, f"cpu fp32{quantization}", 2**32)
             [plan] = runner.plan.stages
             weights = [each for each in plan.weights() if not isinstance(each, Embedding)]
-            size = PackedWeights(plan.checkpoint, weights, quantization).size + 128 * plan.block_bytes // BLOCK_SIZE
+            size = (
+                PackedWeights(plan.checkpoint, weights, quantization).size + 128 * plan.unit_bytes.blocks // BLOCK_SIZE
+            )
             step, reading = fastest(decoding(runner, 1, 128), read, tries=4 * _TRIES)
             bandwidth = memory.nbytes / reading
             print(
@@ -74,7 +76,7 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     for context, step in zip(
         contexts, steps := fastest(*(decoding(runner, 1, each) for each in contexts)), strict=True
     ):
-        least = steps[0] + (context - contexts[0]) * plan.block_bytes / BLOCK_SIZE / bandwidth
+        least = steps[0] + (context - contexts[0]) * plan.unit_bytes.blocks / BLOCK_SIZE / bandwidth
         print(f"context {context}: {1e3 * step:.1f} ms a token; {1e3 * least:.1f} if attention only had to read")
     crowds = (1, 4, 16, 64, 160)
     for count, step in zip(crowds, fastest(*(decoding(runner, each, 128) for each in crowds), tries=6), strict=True):

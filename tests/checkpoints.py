@@ -152,3 +152,15 @@ def logits_of(runner, tokens, step=128, adapter=None):
 
 def some_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, VOCABULARY, count).tolist()
+
+
+def picture_error(runner, model):
+    """Of the hidden states of a text with foreign rows in it, which see each other, beside a plain text."""
+    tokens, mask = some_tokens(30), torch.ones(30, 30, dtype=torch.bool).tril()
+    rows = runner.embed(tokens)
+    rows[5:22], mask[5:22, 5:22] = np.random.default_rng(0).normal(0, 0.15, rows[5:22].shape), True
+    with torch.no_grad():
+        mixed = model.model(inputs_embeds=torch.from_numpy(rows)[None], attention_mask=mask[None, None])
+        expected = np.vstack([model.model(torch.tensor([tokens[:3]]))[0][0, -1:], mixed[0][0]])
+    chunks = [Chunk(tokens[:3], 0, [0], 1), Chunk(tokens, 0, [1, 2], 30, embeddings=rows, bidirectional=[range(5, 22)])]
+    return np.linalg.norm(runner.forward(chunks, hidden_states=True) - expected) / np.linalg.norm(expected)

@@ -2,10 +2,9 @@
 
 import time
 
-from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.requests import Stops
 from roundhouse.generation.engine_core import EngineCore
-from roundhouse.generation.inputs.input_processor import InputProcessor
+from roundhouse.generation.inputs.input_processor import load_input_processor
 from roundhouse.generation.request_state import RequestState
 from tests.checkpoints import open_runner
 
@@ -15,9 +14,8 @@ ENDLESS = Stops(ignore_eos=True)
 class Bench:
     def __init__(self, folder, cache, proposer=None, strategy="cpu fp32i8", **options):
         self.runner = open_runner(folder, cache, strategy, **options)
-        self.core, paths = EngineCore(self.runner, proposer), self.runner.plan.paths
-        self.steps = 0
-        self._processor = InputProcessor(paths, Tokenizer(paths))
+        self.core, self.steps = EngineCore(self.runner, proposer), 0
+        self._processor = load_input_processor(self.runner.plan.paths, self.runner.plan.model)
 
     def add(self, request):
         events, plan = [], self.runner.plan
@@ -30,9 +28,8 @@ class Bench:
         while self.core.open:
             self.core.step()
             self.steps += 1
-            scheduler = self.core.scheduler
-            scheduler.blocks.check(block for sequence in scheduler.running for block in sequence.blocks)
-        assert self.core.scheduler.blocks.available == self.runner.plan.blocks
+            self.core.scheduler.caches.check()
+        assert self.core.scheduler.caches.available == self.runner.plan.cache_sizes
 
 
 def answer(events):

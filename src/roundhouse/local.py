@@ -18,6 +18,7 @@ from roundhouse.core.calls.translation import GENERATE_OPTIONS, generate_fields
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import Unavailable
 from roundhouse.core.events import Delta, Event, Finish, Progress, Usage
+from roundhouse.core.messages import Message, read_messages
 from roundhouse.core.requests import Attach, Generate, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
@@ -87,7 +88,7 @@ class Model:
 
     def chat(self, messages: str | Sequence[Mapping[str, str]], **options: Any) -> Generator[str, None, Completion]:
         """Yield the answer in pieces. A plain string is one user message. Closing or dropping it cancels the work."""
-        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        conversation = [Message("user", [messages])] if isinstance(messages, str) else read_messages(messages)
         return self._stream(Generate(messages=conversation, adapter=self._adapter, **_settings(options)))
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Generator[str, None, Completion]:

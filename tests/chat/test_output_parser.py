@@ -11,6 +11,7 @@ from roundhouse.chat.output_parser import OutputParser
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import HERMES, LLAMA, MISTRAL, TAUGHT, for_template, format_of
 from roundhouse.core.events import Delta, Finish, ToolCall
+from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.core.tools import Shape, Tool, Tools
 from roundhouse.generation.inputs.input_processor import InputProcessor
@@ -108,7 +109,7 @@ def test_random_logits_make_valid_calls_in_each_format(tmp_path, form, special):
     def answer(**fields):
         sampling = Sampling(1.0, seed=int(rng.integers(1 << 30)))
         request, events = (
-            Generate([{"role": "user", "content": "Hi"}], max_tokens=2000, sampling=sampling, **fields),
+            Generate([Message("user", ["Hi"])], max_tokens=2000, sampling=sampling, **fields),
             [],
         )
         [choice] = Generation(processor.prepare(request, size, 9999), processor.tokenizer, 0, events.append).choices

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import typer.main
 from huggingface_hub import hf_hub_download
 
+from roundhouse.cli.commands import app
+from roundhouse.cli.overview import SECTIONS
 from tests.checkpoints import SMALL
 from tests.samples import MINI
 from tests.servers import COMMAND, Server, command, environment, free_port, is_gone, wait_for
@@ -172,3 +175,14 @@ def test_a_second_server_takes_an_instance_of_its_own(home, tiny):
         assert f"takes '{second.port}'" in second.output()
         assert "holds the instance" in command(home, "serve", "--port", 0, "--instance", "default", check=False).stderr
     assert [each["name"] for each in answer(home, "list", "--port", second.port)["models"]] == ["n"]
+
+
+def test_the_help_shows_every_command_by_an_example_that_parses(home):
+    shown, root = command(home, "--help").stdout, typer.main.get_command(app)
+    examples = [example for rows in SECTIONS.values() for example, _ in rows]
+    assert sorted(each.split()[0] for each in examples) == sorted(root.commands)
+    for example in examples:
+        found, words = root, example.split()
+        while hasattr(found, "commands"):
+            found = found.commands[words.pop(0)]
+        assert found.make_context("roundhouse", words) and f"\n  {example} " in shown

@@ -6,13 +6,27 @@ import shutil
 import pytest
 
 from roundhouse.core.events import Delta, Finish, ToolCall, Usage
+from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.tools import Tool, Tools
-from tests.checkpoints import some_tokens
+from tests.checkpoints import GEMMA, make_model, some_tokens
+from tests.hybrid import make_hybrid
 from tests.steps import ENDLESS, Bench, answer
 
 
-def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(tiny, cache):
+@pytest.fixture(params=["transformer", "windows", "hybrid"])
+def model(request, tiny, tmp_path, monkeypatch):
+    """A folder, and a `kv_cache` that has room for one long sequence."""
+    if request.param == "hybrid":
+        return make_hybrid(tmp_path, monkeypatch), 90_000
+    return (
+        (tiny, 16 * 16 * 384)
+        if request.param == "transformer"
+        else (make_model(tmp_path, "gemma3_text", **GEMMA), 180_000)
+    )
+
+
+def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(model, cache):
     rng, stem = random.Random(0), some_tokens(150)
     requests = [
         Generate(
@@ -29,20 +43,22 @@ def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(tiny, cache):
     ]
     alone = []
     for request in requests:
-        bench = Bench(tiny, cache)
+        bench = Bench(model[0], cache)
         _, events = bench.add(request)
         bench.finish()
         alone.append(answer(events))
 
-    for kv_cache in (None, 16 * 16 * 384):  # ample, and 16 blocks: room for one long sequence
-        bench, streams = Bench(tiny, cache, kv_cache=kv_cache), []
+    for kv_cache in (None, model[1]):
+        bench, streams = Bench(model[0], cache, kv_cache=kv_cache), []
         for request in requests * 2:
             streams.append(bench.add(request)[1])
             for _ in range(rng.randrange(3)):
                 bench.core.step()
         bench.finish()
         assert [answer(events) for events in streams] == alone * 2
-        assert sum(events[-1].cached_tokens for events in streams) > 0
+        assert sum(events[-1].cached_tokens for events in streams) > 0 or (
+            kv_cache and bench.runner.plan.cache_sizes.states == 1
+        )
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5], ids=["queued", "in its prompt", "decoding"])
@@ -55,7 +71,7 @@ def test_a_cancelled_request_is_gone_within_a_step(steps, tiny, cache):
     bench.core.step()
     scheduler = bench.core.scheduler
     assert (scheduler.running, scheduler.waiting, len(events)) == ([], [], before)
-    assert scheduler.blocks.available == scheduler.blocks.total
+    assert scheduler.caches.available == bench.runner.plan.cache_sizes
 
 
 def test_a_deadline_ends_running_and_queued_requests(tiny, cache):
@@ -84,6 +100,56 @@ def test_a_failed_step_ends_its_requests_and_poisons_no_later_one(tiny, cache, m
     assert isinstance(failed[0], ZeroDivisionError) and later == expected
 
 
+@pytest.mark.parametrize("where", ["its prompt", "its 4th token", "its sampler", "its output"])
+def test_one_requests_exception_fails_only_that_request(where, model, cache, monkeypatch):
+    requests = [
+        Generate(prompts=[some_tokens(40) + [seed] * 9], max_tokens=12, stops=ENDLESS, top_logprobs=1)
+        for seed in range(3)
+    ]
+    healthy, bench = Bench(model[0], cache), Bench(model[0], cache)
+    expected = [healthy.add(request)[1] for request in requests]
+    healthy.finish()
+    (_, before), (victim, failed), (_, after) = map(bench.add, requests)
+    [choice], forward = victim.choices, bench.runner.forward
+
+    def poisoned(chunks):
+        logits, length = forward(chunks), 49 if where == "its prompt" else 52
+        if any(chunk.end == length and chunk.tokens == choice.tokens[chunk.start :] for chunk in chunks):
+            raise ZeroDivisionError
+        return logits
+
+    if where == "its sampler":
+        monkeypatch.setattr(choice._sampler, "pick", lambda *_: 1 / 0)
+    elif where == "its output":
+        monkeypatch.setattr(choice.output, "finish", lambda *_: 1 / 0)
+    else:
+        monkeypatch.setattr(bench.runner, "forward", poisoned)
+    bench.finish()
+    assert isinstance(failed[-1], ZeroDivisionError)
+    assert (answer(before), answer(after)) == (answer(expected[0]), answer(expected[2]))
+
+
+def test_a_step_that_is_too_much_only_together_fails_its_last_request(tiny, cache, monkeypatch):
+    bench = Bench(tiny, cache)
+    streams, forward = (
+        [bench.add(Generate(prompts=[[seed]], max_tokens=5))[1] for seed in range(3)],
+        bench.runner.forward,
+    )
+    monkeypatch.setattr(bench.runner, "forward", lambda chunks: forward(chunks) if len(chunks) < 3 else 1 / 0)
+    bench.finish()
+    assert [type(each[-1]) for each in streams] == [Usage, Usage, ZeroDivisionError]
+
+
+def test_layers_with_a_window_keep_only_that(tmp_path, cache):
+    """So a cache that would hold 160 tokens of every layer holds a prompt of 400."""
+    folder = make_model(tmp_path, "mistral", sliding_window=9)
+    request = Generate(prompts=[some_tokens(400)], max_tokens=20, stops=ENDLESS, top_logprobs=1)
+    ample, small = Bench(folder, cache), Bench(folder, cache, kv_cache=160 * 384)
+    streams = [bench.add(request)[1] for bench in (ample, small)]
+    ample.finish(), small.finish()
+    assert small.runner.plan.cache_sizes == (0, 10, 0) and streams[0] == streams[1]
+
+
 def test_an_answer_gets_room_after_a_cut_prompt_and_may_end_with_the_context(tiny, cache):
     bench = Bench(tiny, cache, kv_cache=4 * 16 * 384)  # a context of 64
     _, cut = bench.add(Generate(prompts=[some_tokens(99)], truncate_prompt_tokens=-1, stops=ENDLESS))
@@ -99,6 +165,6 @@ def test_tools_are_taught_to_a_template_with_no_system_role(tiny, cache, tmp_pat
     (shutil.copytree(tiny, tmp_path / "m") / "chat_template.jinja").write_text(template)
     tools = Tools([Tool("clock")], only="clock")
     bench = Bench(tmp_path / "m", cache)
-    _, events = bench.add(Generate(messages=[{"role": "user", "content": "Time?"}], tools=tools))
+    _, events = bench.add(Generate(messages=[Message("user", ["Time?"])], tools=tools))
     bench.finish()
     assert [(each.name, each.arguments) for each in events if isinstance(each, ToolCall)] == [("clock", "{}")]

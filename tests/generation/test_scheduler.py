@@ -2,10 +2,11 @@ import random
 
 import pytest
 
+from roundhouse.generation.scheduling.block_tables import DROPPED
 from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.generation.scheduling.sequence import Sequence
-from roundhouse.runtime.batch import Adapter
-from roundhouse.runtime.cache import BLOCK_SIZE
+from roundhouse.runtime.batch import INITIAL, Adapter, Batch
+from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, most_window_blocks
 
 
 def step(scheduler):
@@ -16,15 +17,30 @@ def step(scheduler):
     return work
 
 
+KINDS = {
+    "full": (True, False, False),
+    "window": (False, True, False),
+    "state": (False, False, True),
+    "full and window": (True, True, False),
+    "all three": (True, True, True),
+}
+
+
+@pytest.mark.parametrize("kinds", KINDS)
 @pytest.mark.parametrize("seed", range(40))
-def test_every_query_sees_exactly_its_own_history(seed):
-    """A pretend cache, in which a slot holds the whole prefix that wrote it, under pressure and cancellations."""
-    rng, slots = random.Random(seed), {}
-    scheduler = Scheduler(blocks=rng.randint(8, 30), prefill=rng.choice([5, 16, 64]), max_running=rng.randint(1, 8))
+def test_every_query_sees_exactly_its_own_history(seed, kinds):
+    """Pretend caches, in which a slot or a state is the whole prefix that wrote it, under pressure and failures."""
+    rng, slots, states = random.Random(seed), {}, {}
+    prefill, window = rng.choice([5, 16, 64]), rng.choice([1, 16, 21])
+    least = min(8, most_window_blocks(window, prefill))
+    sizes = (rng.randint(8, 30), least + rng.choice([0, 3, 20]), rng.choice([1, 3, 40]))
+    sizes = CacheSizes(*(size * has for size, has in zip(sizes, KINDS[kinds], strict=True)))
+    scheduler = Scheduler(sizes, prefill, rng.randint(1, 8), window)
+    tables = [(windowed, window if windowed else 999) for windowed in (False, True) if KINDS[kinds][windowed]]
     stems, adapters = [[rng.randrange(3) for _ in range(80)] for _ in range(2)], [None, Adapter(b"a")]
     coming = [
         Sequence(
-            rng.choice(stems)[: rng.randint(1, 80)],
+            rng.choice(stems)[: rng.choice([80, rng.randint(1, 80)])],
             score_from=0 if rng.random() < 0.2 else None,
             bulk=rng.random() < 0.3,
             adapter=rng.choice(adapters),
@@ -40,17 +56,28 @@ def test_every_query_sees_exactly_its_own_history(seed):
             scheduler.remove(rng.choice(live))
         work = scheduler.schedule()
         assert work or not scheduler.waiting
-        assert sum(len(chunk.tokens) for _, chunk in work) <= scheduler._prefill + len(work)
+        assert sum(len(chunk.tokens) for _, chunk in work) <= prefill + len(work)
+        if rng.random() < 0.005:
+            scheduler.undo(work)
+            work, slots, states = [], {}, {}
         for sequence, chunk in work:
-            for position in range(chunk.start, chunk.end):
-                slots[chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = (
-                    chunk.adapter,
-                    sequence.tokens[: position + 1],
+            for windowed, _ in tables:
+                for at, slot in enumerate(Batch([chunk]).slots(windowed), chunk.start):
+                    slots[windowed, slot] = chunk.adapter, sequence.tokens[: at + 1]
+            if chunk.state_source is not None:
+                states[chunk.state] = (
+                    [chunk.adapter] if chunk.state_source == INITIAL else [*states[chunk.state_source]]
                 )
         for sequence, chunk in work:
-            for position in range(chunk.end):
-                expected = sequence.adapter, sequence.tokens[: position + 1]
-                assert slots[chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] == expected
+            for windowed, reach in tables:
+                table = chunk.table(windowed)
+                for at in range(max(0, chunk.start + 1 - reach), chunk.end):
+                    slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+                    assert slots[windowed, slot] == (sequence.adapter, sequence.tokens[: at + 1])
+                assert not windowed or sum(block != DROPPED for block in table) <= most_window_blocks(window, prefill)
+            if sizes.states:
+                states[chunk.state] += chunk.tokens
+                assert states[chunk.state] == [sequence.adapter, *sequence.tokens[: chunk.end]]
             if chunk.logits:  # each position is scored once, in order, whatever was preempted
                 assert chunk.end - chunk.logits == scored[sequence]
                 scored[sequence] = chunk.end
@@ -59,14 +86,28 @@ def test_every_query_sees_exactly_its_own_history(seed):
                 sequence.tokens.append(rng.randrange(3))
                 if len(sequence.tokens) == ends[sequence]:
                     scheduler.remove(sequence)
-        scheduler.blocks.check(block for sequence in scheduler.running for block in sequence.blocks)
+        scheduler.caches.check()
         if not (coming or scheduler.running or scheduler.waiting):
             break
-    assert not scheduler.waiting and scheduler.blocks.available == scheduler.blocks.total
+    assert not scheduler.waiting and scheduler.caches.available == sizes
+
+
+@pytest.mark.parametrize(
+    ("kinds", "cached"), [("full", 64), ("window", 64), ("state", 75), ("full and window", 64), ("all three", 64)]
+)
+def test_a_next_turn_goes_on_from_what_every_kind_of_cache_has(kinds, cached):
+    scheduler = Scheduler(CacheSizes(*(20 * has for has in KINDS[kinds])), 32, 8, window=21)
+    scheduler.add(first := Sequence(list(range(70))))
+    while len(first.tokens) < 76:
+        step(scheduler)
+    scheduler.remove(first)
+    scheduler.add(second := Sequence([*first.tokens, 5, 6]))
+    step(scheduler)
+    assert second.cached == cached
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():
-    scheduler, talking = Scheduler(100, 32, 8), Sequence([1] * 5)
+    scheduler, talking = Scheduler(CacheSizes(100), 32, 8), Sequence([1] * 5)
     scheduler.add(talking)
     step(scheduler)
     scheduler.add(Sequence([2] * 100))
@@ -74,15 +115,15 @@ def test_a_long_prompt_does_not_hold_up_decoding():
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    scheduler = Scheduler(100, 128, 8)
+    scheduler = Scheduler(CacheSizes(100), 128, 8)
     for last in range(4):
         scheduler.add(Sequence([7] * 64 + [last]))
     assert [(len(chunk.tokens), sequence.cached) for sequence, chunk in step(scheduler)] == [(65, 0), *[(1, 64)] * 3]
 
 
-@pytest.mark.parametrize(("blocks", "slots"), [(100, 8), (100, 1), (20, 8)])
-def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, slots):
-    scheduler, chat = Scheduler(blocks, 1200 if blocks == 20 else 32, slots), Sequence([1] * 30)
+@pytest.mark.parametrize(("blocks", "running"), [(100, 8), (100, 1), (20, 8)])
+def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, running):
+    scheduler, chat = Scheduler(CacheSizes(blocks), 1200 if blocks == 20 else 32, running), Sequence([1] * 30)
     scheduler.add(Sequence([2] * 300, bulk=True))
     scheduler.add(Sequence([3] * 300, bulk=True))
     step(scheduler)
@@ -92,7 +133,7 @@ def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, slots):
 
 
 def test_bulk_work_barely_lengthens_a_chats_steps_but_still_advances():
-    scheduler = Scheduler(1000, 128, 64)
+    scheduler = Scheduler(CacheSizes(1000), 128, 64)
     for index in range(20):
         scheduler.add(Sequence([index] * 200, bulk=True))
     assert [sum(len(chunk.tokens) for _, chunk in step(scheduler)) for _ in range(2)] == [33, 33]

@@ -14,6 +14,7 @@ from roundhouse.generation.spec_decode.draft_model import DraftModel
 from roundhouse.generation.spec_decode.ngram import NgramProposer
 from roundhouse.generation.spec_decode.proposer import Proposer
 from tests.checkpoints import (
+    GEMMA,
     LONGROPE,
     VOCABULARY,
     host_for,
@@ -82,6 +83,16 @@ def test_answers_are_the_same_to_the_last_bit(source, blocks, tiny, other, cache
         sum(getattr(each[-1], f"{name}_tokens") for each in streams) for name in ("drafted", "accepted")
     )
     assert 50 < accepted < drafted
+
+
+def test_drafts_with_windows_and_a_draft_model_that_fails(tmp_path, cache, monkeypatch, caplog):
+    folder = make_model(tmp_path, "gemma3_text", **GEMMA)
+    request = Generate(prompts=[some_tokens(7) * 30], max_tokens=150, stops=ENDLESS, top_logprobs=1)
+    [expected], made = run(Bench(folder, cache), request), proposer(folder, cache)
+    [drafted] = run(bench := Bench(folder, cache, made, kv_cache=220_000), request)
+    assert answer(drafted) == answer(expected) and drafted[-1].accepted_tokens > 50
+    monkeypatch.setattr(made, "propose", lambda *_: 1 / 0)
+    assert answer(run(bench, request)[0]) == answer(expected) and "Speculative decoding failed" in caplog.text
 
 
 def test_a_good_draft_model_saves_most_steps(tiny, cache):

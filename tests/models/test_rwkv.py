@@ -17,11 +17,13 @@ from safetensors.torch import save_file
 
 from roundhouse.chat.rwkv_tokenizer import WorldTokenizer
 from roundhouse.core.errors import ModelError
+from roundhouse.core.messages import Message
 from roundhouse.generation.inputs.input_processor import load_input_processor
+from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.generation.scheduling.sequence import Sequence
-from roundhouse.generation.scheduling.state_cache import StateScheduler
 from roundhouse.models.registry import load_architecture
 from roundhouse.runtime.batch import INITIAL, Chunk
+from roundhouse.runtime.cache import CacheSizes
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import Segment, packs
 from tests.checkpoints import files_of, open_runner, some_tokens
@@ -38,7 +40,7 @@ def made(request, tmp_path_factory):
 
 
 def whole(runner, tokens=TOKENS, adapter=None):
-    return runner.forward([Chunk(tokens, 0, [0], len(tokens), adapter, INITIAL)]).copy()
+    return runner.forward([Chunk(tokens, 0, (), len(tokens), adapter, state=0, state_source=INITIAL)]).copy()
 
 
 @pytest.mark.parametrize(
@@ -55,18 +57,25 @@ def whole(runner, tokens=TOKENS, adapter=None):
 def test_logits_batched_chunked_and_resumed(made, cache, strategy, tolerance):
     runner, expected = open_runner(made[0].parent, cache, strategy), rwkv_logits(made[2], TOKENS)
     np.testing.assert_allclose(alone := whole(runner), expected, atol=tolerance)
-    start = [Chunk([1, 2], 0, [0], 0, None, INITIAL), Chunk(TOKENS[:17], 0, [1], 17, None, INITIAL)]
+    start = [
+        Chunk([1, 2], 0, (), 0, state=0, state_source=INITIAL),
+        Chunk(TOKENS[:17], 0, (), 17, state=1, state_source=INITIAL),
+    ]
     pieces = [runner.forward(start).copy()]
-    pieces.append(runner.forward([Chunk([9], 17, [3], 0, None, 1), Chunk(TOKENS[17:18], 17, [2], 1, None, 1)]).copy())
-    pieces.append(runner.forward([Chunk(TOKENS[18:], 18, [2], 22), Chunk([3], 2, [0], 0)]).copy())
+    pieces.append(
+        runner.forward(
+            [Chunk([9], 17, (), 0, state=3, state_source=1), Chunk(TOKENS[17:18], 17, (), 1, state=2, state_source=1)]
+        ).copy()
+    )
+    pieces.append(runner.forward([Chunk(TOKENS[18:], 18, (), 22, state=2), Chunk([3], 2, (), 0, state=0)]).copy())
     np.testing.assert_allclose(np.vstack(pieces), expected, atol=tolerance)
     if "torch" not in strategy:
         assert np.vstack(pieces).tobytes() == alone.tobytes()
 
 
-def test_the_summary_is_the_packages_state(made, cache):
+def test_the_state_vector_is_the_packages_state(made, cache):
     whole(runner := open_runner(made[0].parent, cache))
-    np.testing.assert_allclose(runner.summary(0), made[2].forward(TOKENS, None)[1][-11].flatten(), atol=1e-4)
+    np.testing.assert_allclose(runner.state_vector(0), made[2].forward(TOKENS, None)[1][-11].flatten(), atol=1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["cpu fp32", "torch-cpu fp32"])
@@ -156,7 +165,7 @@ def test_the_tokenizers_are_found_by_the_vocabularys_size(tmp_path):
         assert world.tokenizer.encode(text) == theirs.encode(text)
         assert b"".join(map(world.tokenizer.piece, theirs.encode(text))).decode() == text
     assert pile.tokenizer.encode("Hello world") == [12092, 1533]
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "A\n\nB <|endoftext|>"}]
+    chat = [Message("system", ["Be brief."]), Message("user", ["A\n\nB <|endoftext|>"])]
     assert 0 not in world.chat.encode(rendered := world.chat.render(chat, {}))
     assert world.chat.spelled(rendered) == "System: Be brief.\n\nUser: A\nB <\u200b|endoftext|>\n\nAssistant:"
     assert pile.chat.render(chat[:1], {}).endswith("\n\nAlice:")
@@ -193,10 +202,16 @@ def test_a_pth_file_cannot_run_code_and_damage_is_named(tmp_path, cache):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("slots", [1, 3, 40])
-def test_every_sequence_gets_the_state_of_its_own_tokens(slots):
+@pytest.mark.parametrize("entries", [1, 3, 40])
+def test_every_sequence_gets_the_state_of_its_own_tokens(entries):
     """The state here is simply the tokens that it has seen."""
-    rng, scheduler, states, live, cached = random.Random(slots), StateScheduler(slots, 24, 6), {}, {}, 0
+    rng, scheduler, states, live, cached = (
+        random.Random(entries),
+        Scheduler(CacheSizes(states=entries), 24, 6),
+        {},
+        {},
+        0,
+    )
     history = [[0] * 50, [1] * 3]
     for step in range(1500):
         if step < 1000 and rng.random() < 0.1:
@@ -208,15 +223,15 @@ def test_every_sequence_gets_the_state_of_its_own_tokens(slots):
             scheduler.add(sequence)
         work = scheduler.schedule()
         for _, chunk in work:
-            if chunk.source is not None:
-                states[chunk.blocks[0]] = [] if chunk.source == INITIAL else list(states[chunk.source])
+            if chunk.state_source is not None:
+                states[chunk.state] = [] if chunk.state_source == INITIAL else list(states[chunk.state_source])
         for sequence, chunk in work:
-            states[chunk.blocks[0]] += chunk.tokens
-            assert states[chunk.blocks[0]] == sequence.tokens[: chunk.end] and chunk.tokens
+            states[chunk.state] += chunk.tokens
+            assert states[chunk.state] == sequence.tokens[: chunk.end] and chunk.tokens
             sequence.tokens += [rng.choice([2, 3])] * chunk.logits
         for sequence in [each for each in live if len(each.tokens) >= live[each] or rng.random() < 0.003]:
             scheduler.remove(sequence)
             history, cached = [*history[-6:], sequence.tokens], cached + (sequence.cached or 0)
             del live[sequence]
-        scheduler.check(slots)
+        scheduler.caches.check()
     assert not live and cached > 0

@@ -12,6 +12,7 @@ import pytest
 
 from roundhouse.core.errors import InvalidRequest, ModelError, NoRoom, NotFound, Unavailable
 from roundhouse.core.events import Delta
+from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.pool import status
 from roundhouse.pool.names.changes import Change
@@ -340,7 +341,7 @@ async def test_adapters_are_names_on_one_worker(pools, tiny, other, adapters, tm
         await put(pool, "one", tmp_path / "dora")
     (shutil.copytree(adapters[0], tmp_path / "own") / "chat_template.jinja").write_text("Once upon a time " * 3)
     await put(pool, "one", tmp_path / "own")
-    chat = Generate(messages=[{"role": "user", "content": "x"}], max_tokens=20, stops=Stops(ignore_eos=True))
+    chat = Generate(messages=[Message("user", ["x"])], max_tokens=20, stops=Stops(ignore_eos=True))
     async with pool.run("one", chat) as (_, events):
         assert await text_of(events) == alone[1][1]
     await pool.remove("base")

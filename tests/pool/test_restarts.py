@@ -1,6 +1,7 @@
 """What users did to a name outlasts restarts, edits and prunes."""
 
 import shutil
+import sqlite3
 
 import pytest
 
@@ -64,3 +65,18 @@ def test_options_stay_with_their_model(server, tiny, other, adapters):
     assert server.put("m", tiny, adapter=str(adapters[0]))["spec"]["options"] == options
     assert server.put("m", other)["spec"]["options"] is None
     assert server.ok("POST", "/admin/rollback", {"name": "m"})["spec"]["options"] == options
+
+
+def test_a_version_records_the_strategy_that_was_chosen_for_it(home, tiny):
+    with Server(home, f"m={tiny}") as server:
+        first = server.model("m")
+        assert first["chosen_strategy"] == first["strategy"] and first["spec"]["strategy"] is None
+        asked = server.ok("PATCH", "/admin/models/m", {"strategy": "cpu fp32"})
+        assert (asked["chosen_strategy"], asked["history"][0]["chosen_strategy"]) == (None, first["strategy"])
+        server.ok("POST", "/admin/rollback", {"name": "m"})
+    with sqlite3.connect(home / "roundhouse.db") as connection:  # as if a GPU had since been taken out
+        connection.execute("UPDATE versions SET chosen_strategy = 'cuda:7 bf16'")
+    connection.close()
+    with Server(home, f"m={tiny}") as server:
+        wait_for(lambda: f"m first ran as cuda:7 bf16, and now runs as {first['strategy']}" in server.output())
+        assert (server.model("m")["version"], server.model("m")["chosen_strategy"]) == (first["version"], "cuda:7 bf16")

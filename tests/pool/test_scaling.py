@@ -1,3 +1,4 @@
+from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate
 from roundhouse.pool.replicas.prefixes import Seen, blocks_of
 from roundhouse.pool.replicas.scaling import Bounds, Scale
@@ -16,7 +17,7 @@ def test_a_burst_adds_none():
 
 def test_a_prefix_is_known_only_for_its_version_and_its_salt():
     def blocks(text, version="v", **more):
-        return blocks_of(Generate(messages=[{"role": "user", "content": text}], **more), version)
+        return blocks_of(Generate(messages=[Message("user", [text])], **more), version)
 
     seen = Seen()
     seen.add(blocks("a" * 800))

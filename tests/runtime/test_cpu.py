@@ -191,7 +191,7 @@ def test_kv_memory_is_taken_only_as_it_is_used(tiny, cache):
     before = psutil.Process().memory_info().rss
     runner = open_runner(tiny, cache, kv_cache=2**32)
     logits_of(runner, some_tokens(20 * BLOCK_SIZE))
-    assert runner.plan.blocks > 300_000
+    assert runner.plan.cache_sizes.blocks > 300_000
     assert psutil.Process().memory_info().rss - before < 2**32 / 20
 
 

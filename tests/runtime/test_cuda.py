@@ -20,6 +20,7 @@ from tests.checkpoints import (
     make_adapter,
     make_model,
     open_runner,
+    picture_error,
     reference,
     reference_logits,
     some_tokens,
@@ -72,6 +73,11 @@ def test_prompts_and_padded_steps_on_scattered_blocks(kind, settings, strategy, 
     rows = reference_logits(model, long)
     expected = np.vstack([rows[34:36], reference_logits(model, short)[-1:], rows[37:]])
     assert error(np.vstack([runner.forward(step).copy() for step in steps]), expected) < tolerance
+
+
+def test_embeddings_and_a_mask_go_in_and_hidden_states_come_out(tmp_path, cache):
+    folder = make_model(tmp_path, **SMALL | {"num_hidden_layers": 1})
+    assert picture_error(fast(folder, cache), reference(folder)) < 2e-5
 
 
 def test_a_lone_sequence_is_cut_into_stretches(tmp_path, cache):

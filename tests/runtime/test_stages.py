@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import Chunk
-from tests.checkpoints import logits_of, open_runner, reference, reference_logits, some_tokens
+from roundhouse.runtime.batch import INITIAL, Chunk
+from tests.checkpoints import logits_of, open_runner, picture_error, reference, reference_logits, some_tokens
+from tests.hybrid import hybrid_reference, make_hybrid
 
 STRATEGIES = {
     "cpu fp32": 2e-5,
@@ -41,3 +42,22 @@ def test_a_block_can_be_shared_in_the_step_that_fills_it(strategy, tiny, cache):
 def test_a_strategy_that_cannot_run_says_why(strategy, named, tiny, cache):
     with pytest.raises(ModelError, match=named):
         open_runner(tiny, cache, strategy)
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_sequence_holds_blocks_and_a_state_at_once(strategy, tmp_path, cache, monkeypatch):
+    """Its last layer is recurrent, so a chunk that wants no logits must still run to the end."""
+    model, tokens = hybrid_reference(tmp_path), some_tokens(70)
+    runner = open_runner(make_hybrid(tmp_path, monkeypatch, model), cache, strategy)
+    runner.forward([Chunk(tokens[:60], 0, [3, 1, 4, 5], 0, window_blocks=[9, 2, 6, 7], state=1, state_source=INITIAL)])
+    rest = Chunk(tokens[60:], 60, [3, 1, 4, 5, 0], 10, window_blocks=[-1, -1, 6, 7, 2], state=2, state_source=1)
+    assert error(runner.forward([rest]), reference_logits(model, tokens)[60:]) < STRATEGIES[strategy]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_embeddings_and_a_mask_go_in_and_hidden_states_come_out(strategy, tiny, cache):
+    assert picture_error(open_runner(tiny, cache, strategy), reference(tiny)) < STRATEGIES[strategy]

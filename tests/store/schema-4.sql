@@ -30,10 +30,10 @@ CREATE TABLE uploads (
             id TEXT PRIMARY KEY, filename TEXT NOT NULL, purpose TEXT NOT NULL, bytes INTEGER, created INTEGER);
 CREATE TABLE versions (
             instance TEXT NOT NULL, name TEXT NOT NULL, position INTEGER NOT NULL,
-            spec TEXT NOT NULL, source TEXT NOT NULL, adapter TEXT, created INTEGER NOT NULL, undone INTEGER NOT NULL DEFAULT 0,
+            spec TEXT NOT NULL, source TEXT NOT NULL, adapter TEXT, created INTEGER NOT NULL, undone INTEGER NOT NULL DEFAULT 0, chosen_strategy TEXT,
             PRIMARY KEY (instance, name, position), FOREIGN KEY (instance, name) REFERENCES names ON DELETE CASCADE);
-INSERT INTO "versions" VALUES('default','team/support:v2',0,'{"engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base',NULL,1798200000,0);
-INSERT INTO "versions" VALUES('default','team/support:v2',1,'{"adapter": {"adapter_model.safetensors": "cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc"}, "engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base','org/lora',1798200001,0);
+INSERT INTO "versions" VALUES('default','team/support:v2',0,'{"engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base',NULL,1798200000,0,NULL);
+INSERT INTO "versions" VALUES('default','team/support:v2',1,'{"adapter": {"adapter_model.safetensors": "cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc"}, "engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base','org/lora',1798200001,0,NULL);
 CREATE INDEX job_events_by_job ON job_events (job, id);
 CREATE INDEX responses_by_owner ON responses (owner, total);
 DELETE FROM "sqlite_sequence";

@@ -141,3 +141,14 @@ def test_a_modules_version_never_changes(database):
     with pytest.raises(InvalidRequest, match=r"differs from this folder in module\.py"):
         modules.install(database, "shout", "1.0", "", {"a/module.py": "22"})
     assert modules.read(database) == [first]
+
+
+def test_a_paddle_config_names_its_models_in_any_spelling_of_yaml(database, tmp_path):
+    (tmp_path / "service.py").write_text("config = 'config.yml'")
+    config = (
+        "# model_config: old.onnx\nbase: &name 'a, #1.onnx'\nop:\n  a: {model_config: *name}\n  b:\n    model_config:\n"
+    )
+    (tmp_path / "config.yml").write_text(f"{config}      b.onnx\n", "utf-16")
+    for name in ("old.onnx", "a, #1.onnx", "b.onnx"):
+        (tmp_path / name).touch()
+    assert set(resolve(database, tmp_path / "service.py").files) == {"service.py", "config.yml", "a, #1.onnx", "b.onnx"}

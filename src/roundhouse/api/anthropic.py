@@ -1,9 +1,8 @@
-"""Anthropic's `/v1/messages`. A request is put as OpenAI's, which checks it."""
+"""Anthropic's `/v1/messages`."""
 
 import json
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request, Response
@@ -12,12 +11,15 @@ from pydantic import Field
 from roundhouse.api.dispatch import Json, ask, named_event, reply
 from roundhouse.api.http.body import Body, only, read_json, validate
 from roundhouse.api.http.errors import anthropic_body
-from roundhouse.api.openai.schema import ChatBody
 from roundhouse.api.replies import Writer, converse
 from roundhouse.core import limits
+from roundhouse.core.calls.translation import generate_fields
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, ToolCall, Usage
+from roundhouse.core.formats.uris import read_base64
+from roundhouse.core.messages import FunctionCall, Image, Message, Part
 from roundhouse.core.requests import Generate
+from roundhouse.core.tools import Shape, Tool, Tools
 from roundhouse.pool.pool import Pool
 
 
@@ -95,27 +97,21 @@ class CountBody(Cacheable):
     def request(self, **fields: Any) -> Generate:
         turns = [*([Turn(role="system", content=self.system)] if self.system else []), *self.messages]
         choice, shape = self.tool_choice, self.output_config.format
-        named = {"type": "function", "function": {"name": choice.name}}
-        fields |= {
-            "model": self.model,
-            "messages": [message for turn in turns for message in _messages(turn)],
-            "tools": [
-                {
-                    "type": "function",
-                    "function": {
-                        "parameters": tool.input_schema,
-                        **tool.model_dump(include={"name", "description", "strict"}),
-                    },
-                }
-                for tool in self.tools
-            ],
-            "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "chat_template_kwargs": {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"},
-            "response_format": shape and {"type": "json_schema", "json_schema": {"schema": shape.shape}},
-            "continue_final_message": bool(turns) and turns[-1].role == "assistant",
-        }
-        return replace(validate(ChatBody, fields).request(), fits_answer=True)
+        offered = [Tool(each.name, each.description, json.dumps(each.input_schema), each.strict) for each in self.tools]
+        return Generate(
+            [message for turn in turns for message in _messages(turn)],
+            tools=Tools(
+                () if choice.type == "none" else offered,
+                required=choice.type == "any",
+                only=choice.name if choice.type == "tool" else None,
+                parallel=not choice.disable_parallel_tool_use,
+            ),
+            template_options={"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"},
+            shape=Shape("json", json.dumps(shape.shape), "output_config.format") if shape else None,
+            continue_final=bool(turns) and turns[-1].role == "assistant",
+            fits_answer=True,
+            **fields,
+        )
 
 
 class MessagesBody(CountBody):
@@ -134,50 +130,43 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     async def messages(request: Request) -> Response:
         body = validate(MessagesBody, await read_json(request))
         settings = body.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
-        generate = body.request(stop=body.stop_sequences, **settings)
+        generate = body.request(**generate_fields(settings | {"stop": body.stop_sequences}))
         return await converse(pool, request, body.model, generate, MessageWriter(body.model), body.stream)
 
     @app.post("/v1/messages/count_tokens")
     async def count(request: Request) -> Response:
         body = validate(CountBody, await read_json(request))
-        events, headers = await ask(pool, request, body.model, replace(body.request(max_tokens=1), only_count=True))
+        events, headers = await ask(pool, request, body.model, body.request(max_tokens=1, only_count=True))
         return reply({"input_tokens": events[-1].prompt_tokens}, headers)
 
 
-def _messages(turn: Turn) -> Iterator[Json]:
-    blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+def _messages(turn: Turn) -> Iterator[Message]:
+    """A tool's result is a message of its own."""
+    blocks = _blocks(turn.content)
     for block in (each for each in blocks if each.type == "tool_result"):
-        parts = _parts([Block(type="text", text=block.content)] if isinstance(block.content, str) else block.content)
-        yield {
-            "role": "tool",
-            "tool_call_id": block.tool_use_id,
-            "content": [{"type": "text", "text": "Error:"}] * block.is_error + parts,
-        }
+        parts = [*["Error:"] * block.is_error, *_parts(_blocks(block.content))]
+        yield Message("tool", parts, tool_call_id=block.tool_use_id)
     if rest := [each for each in blocks if each.type != "tool_result"]:
-        calls = [
-            {"id": each.id, "type": "function", "function": {"name": each.name, "arguments": json.dumps(each.input)}}
-            for each in rest
-            if each.type == "tool_use"
-        ]
-        reasoning = "".join(each.thinking for each in rest) or None
-        yield {"role": turn.role, "content": _parts(rest), "tool_calls": calls, "reasoning_content": reasoning}
+        calls = [FunctionCall(each.id, each.name, json.dumps(each.input)) for each in rest if each.type == "tool_use"]
+        yield Message(turn.role, list(_parts(rest)), calls, "".join(each.thinking for each in rest))
 
 
-def _parts(blocks: list[Block]) -> list[Json]:
-    parts: list[Json] = []
+def _blocks(content: str | list[Block]) -> list[Block]:
+    return [Block(type="text", text=content)] if isinstance(content, str) else content
+
+
+def _parts(blocks: list[Block]) -> Iterator[Part]:
     for block in blocks:
         if block.type == "text":
-            parts.append({"type": "text", "text": block.text})
+            yield block.text
         elif block.type == "image":
             if not block.source:
                 raise InvalidRequest("An image needs a source.", "messages")
-            parts.append({"type": "image_url", "image_url": {"url": f"data:image/*;base64,{block.source.data}"}})
-    return parts
+            yield Image(read_base64("An image's source.data", block.source.data))
 
 
 class MessageWriter(Writer):
     def __init__(self, model: str) -> None:
-        super().__init__()
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []
 
@@ -211,7 +200,7 @@ class MessageWriter(Writer):
         answer = self.answer
         stop = answer.finish.stop if isinstance(answer.finish.stop, str) and not answer.calls else None
         reason = "max_tokens" if answer.cut else "tool_use" if answer.calls else "stop_sequence" if stop else "end_turn"
-        usage = {"input_tokens": answer.usage.prompt_tokens, "output_tokens": answer.usage.completion_tokens}
+        usage = {"input_tokens": self.usage.prompt_tokens, "output_tokens": self.usage.completion_tokens}
         return {**self._head, "content": self._blocks, "stop_reason": reason, "stop_sequence": stop, "usage": usage}
 
     def failure(self, error: RoundhouseError) -> Json:

@@ -1,4 +1,4 @@
-"""What the dialects that are not OpenAI's own chat share: one choice's answer, as it grows."""
+"""The one path from a generation's events to a reply, streamed or not, for every dialect."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
@@ -18,24 +18,19 @@ from roundhouse.pool.pool import Pool
 
 @dataclass
 class Answer:
-    text: str = ""
-    reasoning: str = ""
+    """One choice, as it grows."""
+
+    deltas: list[Delta] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     finish: Finish = field(default_factory=lambda: Finish(0, "end"))
-    usage: Usage = field(default_factory=lambda: Usage(0, 0, 0, 0))
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, Delta):
-            self.text += event.text
-            self.reasoning += event.reasoning
-        elif isinstance(event, ToolCall):
-            self.calls.append(event)
-        elif isinstance(event, Finish):
-            self.finish = event
-        elif isinstance(event, Usage):
-            self.usage = event
-        elif isinstance(event, Accepted):
-            self.usage = Usage(event.prompt_tokens, 0, 0, 0)
+    @property
+    def text(self) -> str:
+        return "".join(each.text for each in self.deltas)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(each.reasoning for each in self.deltas)
 
     @property
     def cut(self) -> bool:
@@ -46,12 +41,31 @@ class Writer:
     """A dialect's reply. It sees every event whether or not it streams, so the two forms cannot differ."""
 
     media_type = "text/event-stream"
+    ending = b""  # of a stream
 
-    def __init__(self) -> None:
-        self.answer = Answer()
+    def begin(self, request: Generate, version: str, streamed: bool) -> None:
+        self.request, self.version, self.streamed = request, version, streamed
+        self.answers, self.usage = [Answer() for _ in range(request.choices)], Usage(0, 0, 0, 0)
+
+    @property
+    def answer(self) -> Answer:
+        """For a dialect that has only one."""
+        return self.answers[0]
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self.answers[event.choice].deltas.append(event)
+        elif isinstance(event, ToolCall):
+            self.answers[event.choice].calls.append(event)
+        elif isinstance(event, Finish):
+            self.answers[event.choice].finish = event
+        elif isinstance(event, Usage):
+            self.usage = event
+        elif isinstance(event, Accepted):
+            self.usage = Usage(event.prompt_tokens, 0, 0, 0)
 
     def pieces(self, event: Event) -> Iterable[Any]:
-        """For an event that `answer` has just taken. `Usage` is the last."""
+        """For an event that has just been added. `Usage` is the last."""
         raise NotImplementedError
 
     def whole(self) -> Any:
@@ -75,7 +89,7 @@ async def converse(
 ) -> Response:
     async def pieces(event: Event | None) -> AsyncGenerator[Any, None]:
         while event:
-            writer.answer.add(event)
+            writer.add(event)
             note(http, event)
             for piece in writer.pieces(event):
                 yield piece
@@ -87,10 +101,13 @@ async def converse(
                 yield writer.framed(piece)
         except Exception as error:
             yield writer.framed(writer.failure(noted(http, error)))
+        if writer.ending:
+            yield writer.ending
 
     async with AsyncExitStack() as resources:
         events, headers = await begin(pool, http, model, request, resources, streamed=stream)
         leased()
+        writer.begin(request, http.scope["facts"]["version"], stream)
         first = await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
         if stream:
             return Stream(frames(first), writer.media_type, headers, resources.pop_all())

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.chat.jinja_sandbox import Template
-from roundhouse.chat.system_messages import arrangements
+from roundhouse.chat.system_messages import Turn, arrangements
 from roundhouse.chat.template_files import read_named_tokens, read_templates
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import THINK, UNTHINK, for_template, format_of
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.messages import Message
 from roundhouse.core.tools import Tool
-
-Messages = Sequence[Mapping[str, Any]]
 
 # What a model with no template of its own is tuned with. The adapter then brings it along.
 _PLAIN = (
@@ -48,13 +47,23 @@ class ChatTemplate:
         self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
 
     def render(
-        self, messages: Messages, options: Mapping[str, object], tools: Sequence[Tool] = (), begun: str = ""
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, object],
+        tools: Sequence[Tool] = (),
+        begun: str = "",
+        *,
+        as_parts: bool = False,
     ) -> str:
-        """The prompt, in a form that only `encode` understands. The answer has `begun` with this text."""
+        """The prompt, in a form that only `encode` understands. The answer has `begun` with this text.
+
+        The templates of models that see want each content `as_parts`, even if it is only text.
+        """
         if "messages" in options:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         template = self._for_tools if tools else self._template
         turns, offered = for_template(self.calls if tools else format_of(template.source), messages, tools)
+        turns = list(map(_with_parts, turns)) if as_parts else turns
         variables = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
         variables |= self._masked({**options, "tools": offered})
         causes = []
@@ -68,7 +77,7 @@ class ChatTemplate:
                 causes.append(str(error).replace(self._mask, "")[:500])
         raise InvalidRequest(f"The model's chat template refused these messages: {causes[0]}", "messages")
 
-    def _dropped(self, template: Template, variables: Mapping[str, Any], turns: Messages) -> str | None:
+    def _dropped(self, template: Template, variables: Mapping[str, Any], turns: Sequence[Turn]) -> str | None:
         """The role of a message that the template leaves out. It may reword one, so numbers are put in their place."""
         marks = {
             index: f"{self._mask}{index}."
@@ -84,10 +93,7 @@ class ChatTemplate:
     @cached_property
     def turn_end(self) -> str:
         """What the template puts after an answer: a special token, a marker, or else the start of the next turn."""
-        turns = [
-            {"role": role, "content": text}
-            for role, text in (("user", "Hello"), ("assistant", "Alpha"), ("user", "Omega"))
-        ]
+        turns = [Message("user", ["Hello"]), Message("assistant", ["Alpha"]), Message("user", ["Omega"])]
         for count in (2, 3) if self.available else ():
             with suppress(InvalidRequest):
                 rendered = self.render(turns[:count], {"add_generation_prompt": False})
@@ -116,3 +122,8 @@ class ChatTemplate:
 
 def _saying(turn: Mapping[str, Any], text: str) -> Mapping[str, Any]:
     return {**turn, "content": text if isinstance(turn["content"], str) else [{"type": "text", "text": text}]}
+
+
+def _with_parts(turn: Turn) -> Turn:
+    parts = [{"type": "text", "text": turn["content"]}] if isinstance(turn["content"], str) else turn["content"]
+    return {**turn, "content": [{"type": "image"} if part["type"] == "image" else part for part in parts]}

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import roundhouse
+from roundhouse.cli.overview import Overview
 
 if TYPE_CHECKING:
     from roundhouse.store.database import Database
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=Overview, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 Source = Annotated[str, typer.Argument(help="A Hugging Face id, a folder, a file, an installed module or a URL.")]
 Name = Annotated[str, typer.Argument(help="A model's name.")]

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_list, check_number, check_text, check_tokens, check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.messages import Message, check_messages
 from roundhouse.core.tasks import Task
-from roundhouse.core.tools import Shape, Tools, check_calls
-
-ROLES = ("system", "user", "assistant", "tool")
+from roundhouse.core.tools import Shape, Tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +82,10 @@ class Stops:
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    """Answer one conversation, or continue each of several prompts, `n` times.
-
-    A message's content is text, or a list of texts and pictures: `{"type": "text", "text": ...}` and
-    `{"type": "image", "image": the file's bytes}`.
-    """
+    """Answer one conversation, or continue each of several prompts, `n` times."""
 
     task: ClassVar[str] = "generate"
-    messages: Sequence[Mapping[str, Any]] | None = None
+    messages: Sequence[Message] | None = None
     prompts: Sequence[str | Sequence[int]] = ()
     template_options: Mapping[str, str | int | float | bool | None] = field(default_factory=dict)
     max_tokens: int | None = None
@@ -113,7 +108,7 @@ class Generate:
 
     def __post_init__(self) -> None:
         if self.messages is not None:
-            _check_messages(self.messages)
+            check_messages(self.messages)
         else:
             check_list("prompt", self.prompts, 1, limits.CHOICES)
         for prompt in self.prompts:
@@ -122,8 +117,8 @@ class Generate:
             else:
                 check_tokens("prompt", prompt, 1, limits.TOKENS)
         check_text("cache_salt", self.cache_salt)
-        last = self.messages[-1] if self.messages else {}
-        if self.continue_final and not (last.get("role") == "assistant" and isinstance(last["content"], str)):
+        last = self.messages[-1] if self.messages else None
+        if self.continue_final and not (last and last.role == "assistant" and not last.images):
             raise InvalidRequest("Only an assistant's text, as the last message, can be continued.", "messages")
         _check_template_options(self.template_options)
         check_whole("max_tokens", self.max_tokens, 0 if self.echo else 1, limits.TOKENS)
@@ -138,44 +133,7 @@ class Generate:
 
     @property
     def pictures(self) -> list[bytes]:
-        return _pictures(self.messages or ())
-
-
-def _pictures(messages: Sequence[Mapping[str, Any]]) -> list[bytes]:
-    lists = (message["content"] for message in messages if not isinstance(message["content"], str))
-    return [part["image"] for parts in lists for part in parts if part["type"] == "image"]
-
-
-def _check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
-    check_list("messages", messages, 1, limits.MESSAGES)
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping):
-            raise InvalidRequest(f"{where} must have a role and a content.", where)
-        if message.get("role") not in ROLES:
-            raise InvalidRequest(f"{where}.role must be one of {', '.join(ROLES)}.", f"{where}.role")
-        for key in {"content", *message}:
-            if key == "content" and isinstance(message.get(key), list):
-                _check_parts(f"{where}.content", message[key])
-            elif key == "tool_calls":
-                check_calls(f"{where}.{key}", message[key])
-            else:
-                check_text(f"{where}.{key}", message.get(key))
-    if (count := len(_pictures(messages))) > limits.PICTURES:
-        raise InvalidRequest(f"A request may have {limits.PICTURES} pictures, not {count}.", "messages")
-
-
-def _check_parts(field: str, parts: Sequence[object]) -> None:
-    for part in parts:
-        match part:
-            case {"type": "text", "text": text}:
-                check_text(field, text)
-            case {"type": "image", "image": bytes()}:
-                pass
-            case _:
-                raise InvalidRequest(f"{field} must be text, or a list of texts and pictures.", field)
-    if not _pictures([{"content": parts}]):
-        raise InvalidRequest(f"{field} must be text, unless it has a picture.", field)
+        return [image.data for message in self.messages or () for image in message.images]
 
 
 def _check_template_options(options: Mapping[str, object]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -79,16 +79,10 @@ def _check_size(field: str, text: Any) -> None:
         raise InvalidRequest(f"{field} has a schema or pattern of over {limits.SCHEMA_CHARACTERS} characters.", field)
 
 
-def check_calls(where: str, calls: object) -> None:
-    """In a message: each has an `id`, a `name`, and `arguments`, a JSON object as text."""
-    check_list(where, calls, 0, limits.ITEMS)
-    assert isinstance(calls, Sequence)
-    for call in calls:
-        for key in ("id", "name", "arguments"):
-            check_text(f"{where}'s {key}", call.get(key) if isinstance(call, Mapping) else None)
-        if not is_json_object(call["arguments"]):
-            raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)
-        _check_escapes(where, call["arguments"])
+def check_arguments(where: str, arguments: str) -> None:
+    if not is_json_object(arguments):
+        raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)
+    _check_escapes(where, arguments)
 
 
 def is_json_object(text: str) -> bool:

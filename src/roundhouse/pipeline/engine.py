@@ -21,7 +21,6 @@ from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.execution.executor import Executor
 from roundhouse.pipeline.loading import Code, choose, load
 from roundhouse.pipeline.ops import ModelOp
-from roundhouse.pipeline.question import last_question
 from roundhouse.weights.json_config import read_options
 
 
@@ -140,5 +139,5 @@ def _chat_values(request: Generate) -> tuple[Values, Values]:
     settings = {name: value for name, value in settings.items() if value not in (None, {})}
     if request.messages is None:
         return {"input": request.prompts[0]}, settings
-    _, text = last_question(request.messages) or (0, "")
-    return {"messages": list(request.messages), "input": text}, settings
+    text = next((each.text for each in reversed(request.messages) if each.role == "user"), "")
+    return {"messages": [each.as_dict() for each in request.messages], "input": text}, settings

@@ -22,7 +22,7 @@ from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
 from roundhouse.pool.names.changes import Change, is_same_model, store_version
 from roundhouse.pool.names.declarations import Declaration
-from roundhouse.pool.names.history import rolled_back, trimmed, with_version
+from roundhouse.pool.names.history import rolled_back, trimmed, with_chosen_strategy, with_version
 from roundhouse.pool.names.name import Name
 from roundhouse.pool.names.rolling import rolling
 from roundhouse.pool.replicas.deployment import Demand, Deployment
@@ -40,6 +40,8 @@ from roundhouse.store.resolving import sources
 from roundhouse.workers.nodes import Cluster
 
 log = logging.getLogger(__name__)
+
+_OWN_DEVICES = ("module", "pipeline", "external")
 
 
 @dataclass(frozen=True)
@@ -189,7 +191,7 @@ class Pool:
     def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
         """Code and other servers choose their own devices, so no strategy is part of their versions."""
         spec = replace(spec, labels=settings.labels, gpus=settings.gpus)
-        if spec.engine in ("module", "pipeline", "external"):
+        if spec.engine in _OWN_DEVICES:
             return spec
         return replace(spec, strategy=settings.strategy or self._options.strategy, kv_cache=settings.kv_cache)
 
@@ -294,7 +296,9 @@ class Pool:
             return await self._load(name) if load else None
         if record.split is not None:
             raise InvalidRequest("End the split before changing options, strategy, kv_cache, labels or gpus.", "split")
-        return await self._swap(name, with_version(record, replace(last, spec=spec, created=int(time.time())), None))
+        return await self._swap(
+            name, with_version(record, replace(last, spec=spec, created=int(time.time()), chosen_strategy=None), None)
+        )
 
     async def _record(self, name: Name, record: NameRecord) -> None:
         adapter = record.versions[-1].spec.adapter or {}
@@ -317,7 +321,7 @@ class Pool:
                     await self._provide(name, spec, info := lease.deployment.info)
                     if info and info.details.get("ports"):  # only a loaded pipeline says which they are
                         record = replace(record, settings={**record.settings, "pinned": True})
-                    await self._record(name, record)
+                    await self._record(name, _note_strategy(name, record, spec, info))
         except Exception:
             self.metrics.swaps.labels(name.name, "failed").inc()
             for version in were_loaded:  # it may have been unloaded to make room
@@ -337,7 +341,8 @@ class Pool:
         if not name.record:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
         for version in name.serving:
-            await self._provide(name, version.spec, await self._touch(name, version.spec))
+            await self._provide(name, version.spec, info := await self._touch(name, version.spec))
+            self._commit(name, _note_strategy(name, name.record, version.spec, info))
         name.error, name.has_served = None, True
 
     async def _touch(self, name: Name, spec: ModelSpec) -> ModelInfo | None:
@@ -384,3 +389,13 @@ class Pool:
                 if settings.pinned:
                     demand.pinned_by.add(name.name)
         self.fleet.configure(demands)
+
+
+def _note_strategy(name: Name, record: NameRecord, spec: ModelSpec, info: ModelInfo | None) -> NameRecord:
+    """A version that names no strategy follows the machine, which may change its answers. So that is recorded."""
+    if not info or spec.strategy or spec.engine in _OWN_DEVICES:
+        return record
+    record = with_chosen_strategy(record, spec, info.strategy)
+    for first in {each.chosen_strategy for each in record.versions if each.spec == spec} - {info.strategy}:
+        log.warning("%s first ran as %s, and now runs as %s: %s", name.name, first, info.strategy, info.reason)
+    return record

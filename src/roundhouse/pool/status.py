@@ -178,10 +178,11 @@ def _state(name: Name, deployment: Deployment | None) -> State:
 
 def _version(version: Version | None) -> dict[str, Any]:
     if not version:
-        return dict.fromkeys(["version", "source", "adapter", "created"])
+        return dict.fromkeys(["version", "source", "adapter", "created", "chosen_strategy"])
     return {
         "version": version.spec.version,
         "source": version.source,
         "adapter": version.adapter,
         "created": version.created,
+        "chosen_strategy": version.chosen_strategy,
     }

@@ -2,10 +2,11 @@
 
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from filelock import FileLock
 
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.store.home import Home
@@ -58,14 +59,9 @@ class Database:
         return int(self.query("PRAGMA user_version")[0][0])
 
     def _migrate(self, migrations: Migrations) -> None:
-        for attempts_left in reversed(range(100)):  # SQLite does not wait for the lock that this change needs
-            try:
-                self.query("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
-                    raise
-                time.sleep(0.05)
+        # SQLite does not wait for the lock that this change needs.
+        with FileLock(self.home.path / "run" / "migration.lock"):
+            self.query("PRAGMA journal_mode = WAL")
         with self.transaction():
             if (version := self._version()) > len(migrations):
                 raise RoundhouseError(

@@ -23,6 +23,7 @@ class Version:
     source: str
     adapter: str | None
     created: int
+    chosen_strategy: str | None = None  # what its first load chose, if its spec names none; no part of its id
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,16 @@ class Instance:
                 query("INSERT INTO names VALUES (?, ?, ?, ?, ?)", self.name, name, settings, record.split, declared)
                 for position, each in enumerate(record.kept):
                     undone = position >= len(record.versions)
-                    row = (position, each.spec.to_json(), each.source, each.adapter, each.created, undone)
-                    query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
+                    row = (
+                        position,
+                        each.spec.to_json(),
+                        each.source,
+                        each.adapter,
+                        each.created,
+                        undone,
+                        each.chosen_strategy,
+                    )
+                    query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
 
     def others_claims(self) -> Claims:
         rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)
@@ -99,8 +108,8 @@ def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
             "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", instance
         ):
             rows = query(
-                "SELECT undone, spec, source, adapter, created FROM versions WHERE instance = ? AND name = ? "
-                "ORDER BY position",
+                "SELECT undone, spec, source, adapter, created, chosen_strategy FROM versions "
+                "WHERE instance = ? AND name = ? ORDER BY position",
                 *(instance, name),
             )
             versions, undone = (

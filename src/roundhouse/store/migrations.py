@@ -108,6 +108,7 @@ MIGRATIONS: Migrations = [
     [
         # Versions that were rolled back, or dropped from a split. They come after the others, the latest last.
         "ALTER TABLE versions ADD COLUMN undone INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE versions ADD COLUMN chosen_strategy TEXT",
         _structure_declarations,
         "DELETE FROM holds",
         "ALTER TABLE holds RENAME COLUMN instance TO holder",

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.safetensors_header import read_header
 from roundhouse.weights.bfloat16 import BFLOAT16, widen
 from roundhouse.weights.parameters import Weight
 from roundhouse.weights.pth import Stored, read_index
@@ -91,17 +92,11 @@ class Checkpoint:
 
 
 def _read_header(path: Path, shard: str) -> dict[str, Stored]:
-    try:  # the library checks the file, but cannot hand bfloat16 to NumPy, so the bytes are read here
-        with safe_open(path, "numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+    try:
+        with safe_open(path, "numpy"):  # which checks that the offsets, types and shapes agree
+            return {name: Stored(path, *each) for name, each in read_header(path, shard)[0].items()}
     except SafetensorError as error:
         raise ModelError(f"{shard} is damaged or incomplete: {error}.") from None
-    header.pop("__metadata__", None)
-    return {
-        name: Stored(path, each["dtype"], tuple(each["shape"]), start + each["data_offsets"][0])
-        for name, each in header.items()
-    }
 
 
 def _dtype(name: str, tensor: Stored | _Made) -> np.dtype[Any]:

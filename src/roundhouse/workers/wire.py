@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from roundhouse.core import events, requests, tasks, tools
+from roundhouse.core import events, messages, requests, tasks, tools
 from roundhouse.core.spec import ModelSpec
 
 
@@ -57,7 +57,7 @@ class Scoped:
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kinds in (
-        *(vars(each).values() for each in (events, requests, tasks, tools)),
+        *(vars(each).values() for each in (events, messages, requests, tasks, tools)),
         (ModelSpec, Plan, Load, Grant, Ping, Forward, Scoped),
     )
     for kind in kinds

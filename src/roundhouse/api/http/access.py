@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import math
-import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +55,7 @@ class Guard:
         given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
         self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
         self._read: list[tuple[list[Key], bool]] = []
-        self._allowances: dict[bytes, tuple[float, float]] = {}  # by key: requests left, and as of when
+        self._buckets: dict[tuple[bytes, int], Any] = {}  # of tokens, by key and rate
 
     def admit(
         self, headers: Mapping[str, str], scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
@@ -102,14 +101,14 @@ class Guard:
         rate = key.rate or (self.options.rate_limit if key.role == "inference" else None)
         if rate is None:
             return
-        now = time.monotonic()
-        left, then = self._allowances.get(key.hash, (rate, now))
-        left = min(rate, left + (now - then) * rate / 60)
-        if left < 1:
+        from pyrate_limiter import Duration, Rate, RateItem, StateBucket  # slow to import
+
+        if not (bucket := self._buckets.get((key.hash, rate))):
+            bucket = self._buckets[key.hash, rate] = StateBucket([Rate(rate, Duration.MINUTE)])
+        if not bucket.put(request := RateItem(key.name, bucket.now())):
             error = RateLimited(f"This key may make {rate} requests a minute.")
-            error.retry_after = math.ceil((1 - left) * 60 / rate)
+            error.retry_after = math.ceil(bucket.waiting(request) / 1000)
             raise error
-        self._allowances[key.hash] = left - 1, now
 
 
 def _presented(headers: Mapping[str, str], known: Sequence[Key]) -> Key | None:

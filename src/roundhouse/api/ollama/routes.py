@@ -240,7 +240,6 @@ class OllamaWriter(Writer):
     media_type = _LINES
 
     def __init__(self, model: str, key: str) -> None:
-        super().__init__()
         self._model, self._key = model, key
         self._began, self._accepted, self._first = time.monotonic_ns(), 0, 0
 
@@ -281,7 +280,7 @@ class OllamaWriter(Writer):
         return json.dumps(piece).encode() + b"\n"
 
     def _ending(self) -> Json:
-        now, usage = time.monotonic_ns(), self.answer.usage
+        now, usage = time.monotonic_ns(), self.usage
         return {
             "done": True,
             "done_reason": "length" if self.answer.cut else "stop",

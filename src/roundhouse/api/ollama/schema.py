@@ -1,20 +1,23 @@
-"""The bodies of Ollama's requests. A generation is put as OpenAI's, which checks it."""
+"""The bodies of Ollama's requests."""
 
 import json
 import math
 import re
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from roundhouse.api.dispatch import Json
-from roundhouse.api.http.body import Body, only, validate
-from roundhouse.api.openai.schema import ChatBody, CompletionBody
+from roundhouse.api.http.body import Body, only
+from roundhouse.api.openai.schema import ToolBody
 from roundhouse.core import limits
+from roundhouse.core.calls.translation import generate_fields
 from roundhouse.core.checks import check_keys
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.uris import read_base64
+from roundhouse.core.messages import FunctionCall, Image, Message, Part
 from roundhouse.core.requests import Generate
+from roundhouse.core.tools import Shape, Tools
 
 _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
     name: name
@@ -67,6 +70,7 @@ class Generating(Asking):
     logprobs: Annotated[bool, only(False)] = False
 
     def settings(self) -> Json:
+        """As the fields of a `Generate`."""
         options = {key: value for key, value in self.options.items() if value is not None}
         check_keys("options", options, [*_OPTIONS, *_RUNNER, *_OFF])
         for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
@@ -77,18 +81,12 @@ class Generating(Asking):
         fields = {
             key: value for key, value in fields.items() if not (key in ("max_tokens", "seed") and value in (-1, -2))
         }
-        shape = (
-            {"type": "json_schema", "json_schema": {"schema": self.format}}
-            if isinstance(self.format, dict)
-            else {"type": "json_object"}
-        )
-        return {"model": self.model, **fields, "response_format": shape if self.format else None}
+        schema = json.dumps(self.format if isinstance(self.format, dict) else {"type": "object"})
+        return generate_fields(fields) | {"shape": Shape("json", schema, "format") if self.format else None}
 
-    def chat(self, messages: list[Json], **more: Any) -> Generate:
-        thinking = None if self.think is None else {"enable_thinking": bool(self.think)}
-        return validate(
-            ChatBody, {**self.settings(), "messages": messages, "chat_template_kwargs": thinking, **more}
-        ).request()
+    def chat(self, messages: list[Message], **more: Any) -> Generate:
+        thinking = {} if self.think is None else {"enable_thinking": bool(self.think)}
+        return Generate(messages, template_options=thinking, **self.settings(), **more)
 
 
 class Function(Body):
@@ -104,7 +102,7 @@ class CallBody(Body):
     function: Function
 
 
-class Message(Body):
+class MessageBody(Body):
     role: str
     content: str = ""
     thinking: str | None = None
@@ -113,31 +111,28 @@ class Message(Body):
     tool_name: str | None = None
     tool_call_id: str = ""
 
-    def plain(self) -> Json:
-        pictures = [{"type": "image_url", "image_url": {"url": f"data:image/*;base64,{each}"}} for each in self.images]
+    def read(self, prefix: str) -> Message:
         calls = [
-            {"id": each.id, "function": {"name": each.function.name, "arguments": json.dumps(each.function.arguments)}}
-            for each in self.tool_calls
+            FunctionCall(each.id, each.function.name, json.dumps(each.function.arguments)) for each in self.tool_calls
         ]
-        fields = {"name": self.tool_name, "tool_call_id": self.tool_call_id} if self.role == "tool" else {}
-        content = [*pictures, {"type": "text", "text": self.content}]
-        return {
-            "role": self.role,
-            "content": content,
-            "tool_calls": calls,
-            "reasoning_content": self.thinking,
-            **fields,
-        }
+        name, answered = (self.tool_name, self.tool_call_id) if self.role == "tool" else (None, None)
+        role, parts = "system" if self.role == "developer" else self.role, _parts(prefix, self.images, self.content)
+        return Message(role, parts, calls, self.thinking or "", name, answered)
+
+
+def _parts(prefix: str, images: list[str], text: str) -> list[Part]:
+    return [*(Image(read_base64(f"{prefix}images[{index}]", each)) for index, each in enumerate(images)), text]
 
 
 class OllamaChat(Generating):
-    messages: list[Message] = Field(default_factory=list, fail_fast=True, max_length=limits.MESSAGES)
-    tools: list[Any] = Field(default_factory=list)
+    messages: list[MessageBody] = Field(default_factory=list, fail_fast=True, max_length=limits.MESSAGES)
+    tools: list[ToolBody] = Field(default_factory=list, fail_fast=True)  # Ollama has taken over their shape
 
     def request(self) -> Generate:
         last = self.messages[-1]
         begun = last.role == "assistant" and not last.tool_calls
-        return self.chat([each.plain() for each in self.messages], tools=self.tools, continue_final_message=begun)
+        messages = [each.read(f"messages[{index}].") for index, each in enumerate(self.messages)]
+        return self.chat(messages, tools=Tools([each.function.tool() for each in self.tools]), continue_final=begun)
 
 
 class OllamaGenerate(Generating):
@@ -151,14 +146,10 @@ class OllamaGenerate(Generating):
 
     def request(self, chats: bool) -> Generate:
         if self.images or (chats and not self.raw):
-            turns = [
-                *([Message(role="system", content=self.system)] if self.system else []),
-                Message(role="user", content=self.prompt, images=self.images),
-            ]
-            return self.chat([each.plain() for each in turns])
+            system = [Message("system", [self.system])] if self.system else []
+            return self.chat([*system, Message("user", _parts("", self.images, self.prompt))])
         prompt = f"{self.system}\n\n{self.prompt}" if self.system and not self.raw else self.prompt
-        body = validate(CompletionBody, {**self.settings(), "prompt": prompt})
-        return body.request() if "max_tokens" in body.model_fields_set else replace(body.request(), max_tokens=None)
+        return Generate(prompts=[prompt], **self.settings())
 
 
 class OllamaEmbed(Asking):

@@ -3,10 +3,16 @@
 import codecs
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from roundhouse.core.events import Delta, Event, Finish, Logprob, ToolCall, Usage
+from roundhouse.api.dispatch import server_event
+from roundhouse.api.http.errors import error_body
+from roundhouse.api.openai.schema import Common
+from roundhouse.api.replies import Writer
+from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.events import Accepted, Delta, Event, Finish, Logprob, ToolCall, Usage
+from roundhouse.core.requests import Generate
 
 Json = dict[str, Any]
 
@@ -14,62 +20,54 @@ _REASONS = {"end": "stop", "stop": "stop", "length": "length", "deadline": "leng
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-class Reply:
+class OpenAIWriter(Writer):
     prefix: str
     whole_object: str
     chunk_object: str
+    ending = b"data: [DONE]\n\n"
 
-    def __init__(self, model: str, version: str, choices: int, logprobs: bool) -> None:
-        self._choices, self._wants_logprobs = choices, logprobs
-        self._head = {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": version,
-        }
+    def __init__(self, body: Common) -> None:
+        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
+        self._with_usage = body.stream_options.include_usage
 
-    def opening(self) -> list[Json]:
-        return []
+    def pieces(self, event: Event) -> Iterable[Json]:
+        if not self.streamed:
+            return
+        blank = {"usage": None} if self._with_usage else {}
+        for choice in self._streamed_choices(event):
+            yield self._wrap(self.chunk_object, [choice], **blank)
+        # A cut prompt is reported whether or not usage was asked for.
+        if isinstance(event, Usage) and (self._with_usage or event.truncated_tokens):
+            yield self._wrap(self.chunk_object, [], usage=_usage(event))
 
-    def chunk(self, event: Delta | ToolCall | Finish | Usage) -> Json:
-        if isinstance(event, Usage):
-            return self._wrap(self.chunk_object, [], usage=_usage(event))
-        if isinstance(event, ToolCall):
-            delta = {"tool_calls": [{"index": event.index, **_call(event)}]}
-            return self._wrap(
-                self.chunk_object, [{"index": event.choice, "delta": delta, "logprobs": None, "finish_reason": None}]
-            )
+    def _streamed_choices(self, event: Event) -> Iterable[Json]:
         if isinstance(event, Delta):
-            return self._wrap(self.chunk_object, [self._choice(event, None, streamed=True)])
-        return self._wrap(self.chunk_object, [self._choice(Delta(event.choice, ""), event, streamed=True)])
+            yield self._choice(event, None, streamed=True)
+        elif isinstance(event, Finish):
+            yield self._choice(Delta(event.choice, ""), event, streamed=True)
 
-    def whole(self, events: Sequence[Event]) -> Json:
-        deltas: list[list[Delta]] = [[] for _ in range(self._choices)]
-        for event in events:
-            if isinstance(event, Delta):
-                deltas[event.choice].append(event)
+    def whole(self) -> Json:
         choices = []
-        for finish in sorted((event for event in events if isinstance(event, Finish)), key=lambda each: each.choice):
-            parts = deltas[finish.choice]
-            joined = Delta(
-                finish.choice,
-                "".join(p.text for p in parts),
-                [each for p in parts for each in p.logprobs],
-                "".join(p.reasoning for p in parts),
+        for index, answer in enumerate(self.answers):
+            logprobs = [each for delta in answer.deltas for each in delta.logprobs]
+            choices.append(
+                self._choice(Delta(index, answer.text, logprobs, answer.reasoning), answer.finish, streamed=False)
             )
-            choices.append(self._choice(joined, finish, streamed=False))
-            if calls := [
-                _call(event) for event in events if isinstance(event, ToolCall) and event.choice == finish.choice
-            ]:
-                choices[-1]["message"] |= {"content": joined.text or None, "tool_calls": calls}
-        [usage] = [event for event in events if isinstance(event, Usage)]
-        return self._wrap(self.whole_object, choices, usage=_usage(usage))
+            if answer.calls:
+                choices[-1]["message"] |= {"content": answer.text or None, "tool_calls": list(map(_call, answer.calls))}
+        return self._wrap(self.whole_object, choices, usage=_usage(self.usage))
+
+    def failure(self, error: RoundhouseError) -> Json:
+        return error_body(error)
+
+    def framed(self, piece: Json) -> bytes:
+        return server_event(piece)
 
     def _wrap(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        return {**self._head, "object": kind, "choices": choices, **more}
+        return {**self._head, "system_fingerprint": self.version, "object": kind, "choices": choices, **more}
 
     def _choice(self, delta: Delta, finish: Finish | None, *, streamed: bool) -> Json:
-        scored = self._wants_logprobs and (delta.logprobs or not streamed)
+        scored = self.request.top_logprobs is not None and (delta.logprobs or not streamed)
         choice = {"index": delta.choice, **self._text(delta, streamed), "finish_reason": None}
         choice["logprobs"] = self._logprobs(delta) if scored else None
         if finish:
@@ -84,12 +82,21 @@ class Reply:
         raise NotImplementedError
 
 
-class ChatReply(Reply):
+class ChatWriter(OpenAIWriter):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self) -> list[Json]:
-        first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._wrap(self.chunk_object, [{"index": index, **first}]) for index in range(self._choices)]
+    def _streamed_choices(self, event: Event) -> Iterable[Json]:
+        unfinished = {"logprobs": None, "finish_reason": None}
+        if isinstance(event, Accepted):
+            for index in range(len(self.answers)):
+                yield {"index": index, "delta": {"role": "assistant", "content": ""}, **unfinished}
+        elif isinstance(event, ToolCall):
+            yield {
+                "index": event.choice,
+                "delta": {"tool_calls": [{"index": event.index, **_call(event)}]},
+                **unfinished,
+            }
+        yield from super()._streamed_choices(event)
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         reasoning = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
@@ -105,13 +112,13 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
 
-class CompletionReply(Reply):
+class CompletionWriter(OpenAIWriter):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, version: str, choices: int, logprobs: bool) -> None:
-        super().__init__(model, version, choices, logprobs)
-        self._offsets = [0] * choices
-        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(choices)]
+    def begin(self, request: Generate, version: str, streamed: bool) -> None:
+        super().begin(request, version, streamed)
+        self._offsets = [0] * request.choices
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(request.choices)]
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         return {"text": delta.text}

@@ -1,10 +1,11 @@
-"""`/v1/responses`. A request is put as a chat, which checks it."""
+"""`/v1/responses`."""
 
 import itertools
 import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request, Response
@@ -12,17 +13,21 @@ from pydantic import Field
 
 from roundhouse.api.dispatch import Json, dump, named_event, reply
 from roundhouse.api.http.body import Body, only, read_json, validate
-from roundhouse.api.openai.schema import ChatBody, Function, Schema
+from roundhouse.api.openai.schema import Function, MessageBody, Schema, ServiceTier, thinking_options
 from roundhouse.api.replies import Writer, converse
 from roundhouse.core import limits
-from roundhouse.core.checks import check_text
-from roundhouse.core.errors import RoundhouseError, TooLarge
+from roundhouse.core.checks import check_text, check_whole
+from roundhouse.core.errors import InvalidRequest, RoundhouseError, TooLarge
 from roundhouse.core.events import Accepted, Delta, Event, ToolCall, Usage
+from roundhouse.core.formats.uris import read_data_uri
+from roundhouse.core.messages import FunctionCall, Image, Message, Part
+from roundhouse.core.requests import Generate, Sampling
+from roundhouse.core.tools import Shape, Tools
 from roundhouse.pool.pool import Pool
 from roundhouse.store import responses
 
 
-class Part(Body):
+class PartBody(Body):
     type: Literal["input_text", "output_text", "reasoning_text", "input_image"]
     text: str = ""
     image_url: str = ""
@@ -31,22 +36,18 @@ class Part(Body):
     logprobs: Any = None
     parsed: Any = None  # the SDK's own addition to what it is given back
 
-    def plain(self) -> Json:
-        return (
-            {"type": "image_url", "image_url": {"url": self.image_url}}
-            if self.type == "input_image"
-            else {"type": "text", "text": self.text}
-        )
+    def read(self) -> Part:
+        return Image(read_data_uri("input's image_url", self.image_url)) if self.type == "input_image" else self.text
 
 
-Content = str | Annotated[list[Part], Field(fail_fast=True)]
+Content = str | Annotated[list[PartBody], Field(fail_fast=True)]
 
 
 class Item(Body):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     id: str | None = None
     status: str | None = None
-    role: str = "user"
+    role: Literal["system", "developer", "user", "assistant", "tool"] = "user"
     content: Content = ""
     summary: Any = None
     phase: str | None = None
@@ -59,6 +60,11 @@ class Item(Body):
 
 class ToolBody(Function):
     type: Literal["function"]
+
+
+class ToolChoice(Body):
+    type: Literal["function"]
+    name: str
 
 
 class Format(Schema):
@@ -86,12 +92,12 @@ class ResponsesBody(Body):
     temperature: float | None = None
     top_p: float | None = None
     tools: list[ToolBody] = Field(default_factory=list, fail_fast=True)
-    tool_choice: str | dict[str, Any] = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = Field(default_factory=Text)
     reasoning: Reasoning | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
-    service_tier: str = "auto"
+    service_tier: ServiceTier = "auto"
     include: Annotated[Any, only([], ["reasoning.encrypted_content"])] = None
     background: Annotated[bool, only(False)] = False
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -102,23 +108,27 @@ class ResponsesBody(Body):
     client_metadata: dict[str, Any] | None = None
     stream_options: dict[str, Any] | None = None
 
-    def chat(self, messages: list[Json]) -> ChatBody:
-        choice, shape = self.tool_choice, self.text.format
-        schema = (
-            {"json_schema": shape.model_dump(by_alias=True, exclude={"type"})} if shape.type == "json_schema" else {}
+    def request(self, messages: list[Message]) -> Generate:
+        choice, form = self.tool_choice, self.text.format
+        schema = {"type": "object"} if form.type == "json_object" else form.shape
+        if form.type != "text" and schema is None:
+            raise InvalidRequest("text.format.schema is required.", "text.format")
+        check_whole("max_output_tokens", self.max_output_tokens, 1, limits.TOKENS)
+        return Generate(
+            [*([Message("system", [self.instructions])] if self.instructions else []), *messages],
+            template_options=thinking_options(self.reasoning.effort if self.reasoning else None),
+            max_tokens=self.max_output_tokens,
+            sampling=Sampling(temperature=self.temperature, top_p=self.top_p),
+            truncate_prompt_tokens=-1 if self.truncation == "auto" else None,
+            bulk=self.service_tier == "flex",
+            tools=Tools(
+                [] if choice == "none" else [each.tool() for each in self.tools],
+                required=choice == "required",
+                only=None if isinstance(choice, str) else choice.name,
+                parallel=self.parallel_tool_calls,
+            ),
+            shape=None if form.type == "text" else Shape("json", json.dumps(schema), "text.format"),
         )
-        fields = self.model_dump(include={"model", "temperature", "top_p", "parallel_tool_calls", "service_tier"}) | {
-            "messages": [*([{"role": "system", "content": self.instructions}] if self.instructions else []), *messages],
-            "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": choice.get("type"), "function": {"name": choice.get("name")}},
-            "response_format": {"type": shape.type, **schema},
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-            "truncate_prompt_tokens": -1 if self.truncation == "auto" else None,
-        }
-        return validate(ChatBody, fields)
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
@@ -129,19 +139,20 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.post("/v1/responses")
     async def create(request: Request) -> Response:
-        body, messages = validate(ResponsesBody, await read_json(request)), list[Json]()
+        body, messages = validate(ResponsesBody, await read_json(request)), list[Message]()
         check_text("The body", json.dumps(body.model_dump(exclude={"input"}), ensure_ascii=False))  # it is sent back
         if body.previous_response_id:
-            _, messages = responses.find(database, owner(request), body.previous_response_id, "previous_response_id")
+            _, stored = responses.find(database, owner(request), body.previous_response_id, "previous_response_id")
+            messages = [validate(MessageBody, each).read("previous_response_id") for each in stored]
         _extend(messages, [Item(content=body.input)] if isinstance(body.input, str) else body.input)
-        generate = body.chat(messages).request()
-        if body.previous_response_id and len(dump(messages)) > 4 * limits.BODY_BYTES:
+        generate = body.request(messages)
+        if body.previous_response_id and len(dump(_stored(messages))) > 4 * limits.BODY_BYTES:
             raise TooLarge(f"The conversation is over the limit of {4 * limits.BODY_BYTES} bytes.", "input")
 
         def keep(response: Json) -> None:
             if body.store:
                 _extend(messages, [validate(Item, each) for each in response["output"]])
-                responses.add(database, owner(request), response, messages)
+                responses.add(database, owner(request), response, _stored(messages))
 
         return await converse(pool, request, body.model, generate, ResponseWriter(body, keep), body.stream)
 
@@ -155,39 +166,39 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         return reply({"id": identity, "object": "response", "deleted": True})
 
 
-def _extend(messages: list[Json], items: Iterable[Item]) -> None:
-    """An assistant's reasoning, text and calls are items of their own, and one message of a chat."""
+def _stored(messages: list[Message]) -> list[Json]:
+    return [each.as_openai() for each in messages]
 
-    def parts(content: Content) -> Any:
-        return content if isinstance(content, str) else [part.plain() for part in content]
 
+def _extend(messages: list[Message], items: Iterable[Item]) -> None:
+    """An assistant's reasoning, text and calls are items of their own, and one message."""
     for item in items:
         if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts(item.output)})
+            messages.append(Message("tool", _parts(item.output), tool_call_id=item.call_id))
         elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": parts(item.content)})
+            messages.append(Message("system" if item.role == "developer" else item.role, _parts(item.content)))
         else:
-            if (
-                not messages
-                or messages[-1]["role"] != "assistant"
-                or (item.type != "function_call" and messages[-1]["content"])
-            ):
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
-            if item.type == "function_call":
-                messages[-1]["tool_calls"].append(
-                    {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                )
-            elif item.type == "message":
-                messages[-1]["content"] = parts(item.content)
-            else:
-                messages[-1]["reasoning_content"] = (
-                    item.content if isinstance(item.content, str) else "".join(each.text for each in item.content)
-                )
+            is_open = messages and messages[-1].role == "assistant"
+            if not is_open or (item.type != "function_call" and any(messages[-1].parts)):
+                messages.append(Message("assistant"))
+            messages[-1] = _with_item(messages[-1], item)
+
+
+def _with_item(answer: Message, item: Item) -> Message:
+    if item.type == "function_call":
+        call = FunctionCall(item.call_id, item.name, item.arguments or "{}")
+        return replace(answer, tool_calls=[*answer.tool_calls, call])
+    if item.type == "message":
+        return replace(answer, parts=_parts(item.content))
+    return replace(answer, reasoning="".join(each for each in _parts(item.content) if isinstance(each, str)))
+
+
+def _parts(content: Content) -> list[Part]:
+    return [content] if isinstance(content, str) else [part.read() for part in content]
 
 
 class ResponseWriter(Writer):
     def __init__(self, body: ResponsesBody, keep: Callable[[Json], None]) -> None:
-        super().__init__()
         hidden = {"input", "stream", "include", "client_metadata", "stream_options"}
         self._head = {"id": f"resp_{secrets.token_hex(24)}", "object": "response", "created_at": int(time.time())}
         self._head |= body.model_dump(exclude=hidden, by_alias=True) | {"error": None, "incomplete_details": None}
@@ -210,7 +221,7 @@ class ResponseWriter(Writer):
             yield {"type": f"response.{response['status']}", "response": response}
 
     def whole(self) -> Json:
-        usage, cut = self.answer.usage, self.answer.cut
+        usage, cut = self.usage, self.answer.cut
         counts = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
         counts["total_tokens"] = sum(counts.values())
         details = {

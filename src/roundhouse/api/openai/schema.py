@@ -10,10 +10,18 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_data_uri
+from roundhouse.core.messages import FunctionCall, Image, Message, Part
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.tools import Shape, Tool, Tools
 
 _KINDS = ("json", "regex", "choice")
+
+
+ServiceTier = Literal["auto", "default", "priority", "scale", "flex"]
+
+
+def thinking_options(effort: str | None) -> dict[str, Any]:
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
 
 
 class Picture(Body):
@@ -21,17 +29,15 @@ class Picture(Body):
     detail: Literal["auto", "low", "high"] = "auto"
 
 
-class Part(Body):
+class PartBody(Body):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: Picture | None = None
 
-    def plain(self, where: str) -> dict[str, Any]:
+    def read(self, where: str) -> Part:
         if self.model_fields_set != {"type", self.type}:
             raise InvalidRequest(f"{where} must have {self.type} and no other content.", f"{where}.{self.type}")
-        if self.image_url:
-            return {"type": "image", "image": read_data_uri(f"{where}.image_url.url", self.image_url.url)}
-        return {"type": "text", "text": self.text}
+        return Image(read_data_uri(f"{where}.image_url.url", self.image_url.url)) if self.image_url else self.text or ""
 
 
 class Called(Body):
@@ -52,6 +58,9 @@ class Function(Body):
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
     strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, json.dumps(self.parameters), self.strict)
 
 
 class ToolBody(Body):
@@ -88,9 +97,9 @@ class Structured(Body):
     choice: list[Any] | None = None
 
 
-class Message(Body):
+class MessageBody(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=limits.MESSAGES)] | None = None
+    content: str | Annotated[list[PartBody], Field(fail_fast=True, max_length=limits.MESSAGES)] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[CallBody] = Field(default_factory=list, fail_fast=True)
@@ -99,23 +108,16 @@ class Message(Body):
     parsed: Any = None
     annotations: Annotated[Any, only([])] = None
 
-    def plain(self, where: str) -> dict[str, Any]:
+    def read(self, where: str) -> Message:
         if self.content is None and not self.tool_calls:
             raise InvalidRequest(f"{where}.content is required.", f"{where}.content")
-        content: Any = self.content or ""
-        if not isinstance(content, str):
-            content = [part.plain(f"{where}.content[{index}]") for index, part in enumerate(content)]
-            if all(part["type"] == "text" for part in content):
-                content = "\n".join(part["text"] for part in content)
-        extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        if reasoning := self.reasoning_content or self.reasoning:
-            extras["reasoning_content"] = reasoning
-        if self.tool_calls:
-            calls = ((call.id, call.function) for call in self.tool_calls)
-            extras["tool_calls"] = [
-                {"id": id_, "name": each.name, "arguments": each.arguments or "{}"} for id_, each in calls
-            ]
-        return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
+        if isinstance(self.content, list):
+            parts = [part.read(f"{where}.content[{index}]") for index, part in enumerate(self.content)]
+        else:
+            parts = [self.content or ""]
+        calls = [FunctionCall(each.id, each.function.name, each.function.arguments or "{}") for each in self.tool_calls]
+        role, reasoning = "system" if self.role == "developer" else self.role, self.reasoning_content or self.reasoning
+        return Message(role, parts, calls, reasoning or "", self.name, self.tool_call_id)
 
 
 class StreamOptions(Body):
@@ -136,7 +138,7 @@ class Common(Body):
     logit_bias: dict[str, Any] = Field(default_factory=dict)
     seed: int | None = None
     stop: Any = ()
-    service_tier: Literal["auto", "default", "priority", "scale", "flex"] = "auto"
+    service_tier: ServiceTier = "auto"
     response_format: Format | None = None
     # Beyond OpenAI's own
     structured_outputs: Structured = Field(default_factory=Structured)
@@ -221,7 +223,7 @@ class Common(Body):
 
 
 class ChatBody(Common):
-    messages: list[Message] = Field(fail_fast=True, max_length=limits.MESSAGES)
+    messages: list[MessageBody] = Field(fail_fast=True, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -247,9 +249,7 @@ class ChatBody(Common):
                 "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
             )
         choice, effort = self.tool_choice, self.reasoning_effort
-        functions = [] if choice == "none" else [tool.function for tool in self.tools]
-        offered = [Tool(each.name, each.description, json.dumps(each.parameters), each.strict) for each in functions]
-        thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+        offered = [] if choice == "none" else [tool.function.tool() for tool in self.tools]
         return self._generate(
             tools=Tools(
                 offered,
@@ -258,8 +258,8 @@ class ChatBody(Common):
                 self.parallel_tool_calls,
             ),
             continue_final=self.continue_final_message,
-            messages=[message.plain(f"messages[{index}]") for index, message in enumerate(self.messages)],
-            template_options=thinking | self.chat_template_kwargs,
+            messages=[message.read(f"messages[{index}]") for index, message in enumerate(self.messages)],
+            template_options=thinking_options(effort) | self.chat_template_kwargs,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )

@@ -14,9 +14,9 @@ from roundhouse.api.dispatch import Json, ask, reply
 from roundhouse.api.http.body import B, read_json, validate
 from roundhouse.api.http.errors import error_body, status_of
 from roundhouse.api.openai.embeddings import embeddings_reply
-from roundhouse.api.openai.replies import ChatReply, CompletionReply, Reply
-from roundhouse.api.openai.routes import answer
+from roundhouse.api.openai.replies import ChatWriter, CompletionWriter, OpenAIWriter
 from roundhouse.api.openai.schema import CompletionBody
+from roundhouse.api.replies import converse
 from roundhouse.api.rwkv_runner.schema import DEFAULTS, RunnerChat, RunnerEmbeddings, Settings, Switch
 from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.requests import Generate
@@ -219,8 +219,8 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
             for name in (runner.label(), "gpt-3.5-turbo", "text-davinci-003")
         ]
 
-    async def generate(http: Request, model: str, body: Any, request: Generate, kind: type[Reply]) -> Response:
-        return await answer(pool, http, model, body, runner.tuned(request), kind)
+    async def generate(http: Request, model: str, body: Any, request: Generate, kind: type[OpenAIWriter]) -> Response:
+        return await converse(pool, http, model, runner.tuned(request), kind(body), body.stream)
 
     @app.get(f"{prefix}/models")
     async def listing() -> Response:
@@ -241,7 +241,7 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
         details, asked = (await pool.info(model, caller=request.scope["caller"])).details, body.request()
         if "rwkv" in details and not (asked.tools.offered or any(each.tool_calls for each in body.messages)):
             asked = body.as_completion(details).request()
-        return await generate(request, model, body, asked, ChatReply)
+        return await generate(request, model, body, asked, ChatWriter)
 
     @app.post(f"{prefix}/completions")
     async def complete(request: Request) -> Response:
@@ -249,7 +249,7 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
         prompt = fields.get("prompt")
         prompt = prompt[0] if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else prompt
         body = _valid(CompletionBody, fields | {"prompt": prompt or "\n"})
-        return await generate(request, runner.model(), body, body.request(), CompletionReply)
+        return await generate(request, runner.model(), body, body.request(), CompletionWriter)
 
     @app.post(f"{prefix}/embeddings")
     @app.post(f"{prefix}/engines/text-embedding-ada-002/embeddings")

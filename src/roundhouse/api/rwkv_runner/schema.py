@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from roundhouse.api.http.body import Body
-from roundhouse.api.openai.schema import ChatBody, CompletionBody, Message
+from roundhouse.api.openai.schema import ChatBody, CompletionBody, MessageBody
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 
@@ -45,7 +45,7 @@ class Switch(Body):
     deploy: bool = False
 
 
-class RunnerMessage(Message):
+class RunnerMessage(MessageBody):
     raw: bool = False
     prefix: bool = False
 
@@ -66,15 +66,13 @@ class RunnerChat(ChatBody):
             for role, text in zip(("user", "assistant"), _GREETING, strict=True)
             if self.presystem
         ]
-        for index, message in enumerate(self.messages):
-            plain = message.plain(f"messages[{index}]")
-            if not isinstance(text := plain["content"], str):
+        for index, body in enumerate(self.messages):
+            if (message := body.read(f"messages[{index}]")).images:
                 raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
-            if model["rwkv"] == 4 and not message.raw:
-                text = re.sub(r"(\r?\n)+", "\n", text).strip()
-            turns.append(
-                text if model["rwkv"] == 4 and plain["role"] == "system" else f"{names[plain['role']]}: {text}"
+            text = (
+                re.sub(r"(\r?\n)+", "\n", message.text).strip() if model["rwkv"] == 4 and not body.raw else message.text
             )
+            turns.append(text if model["rwkv"] == 4 and message.role == "system" else f"{names[message.role]}: {text}")
         prompt = "\n\n".join(turns if self.continue_final_message else [*turns, f"{names['assistant']}:"])
         stops = [f"\n\n{name}" for name in _STOPS] if "stop" not in self.model_fields_set else self.stop
         if isinstance(stops := [stops] if isinstance(stops, str) else stops, list):

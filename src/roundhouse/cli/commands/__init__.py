@@ -1,1 +1,6 @@
-"""A file for each group of commands."""
+"""A file for each group of commands. Importing one registers its commands with `app`."""
+
+from roundhouse.cli.app import app
+from roundhouse.cli.commands import data, doctor, keys, models, modules, paddlehub, pipelines, run, serve, train
+
+__all__ = ["app", "data", "doctor", "keys", "models", "modules", "paddlehub", "pipelines", "run", "serve", "train"]

@@ -26,6 +26,7 @@ from roundhouse.core.events import (
 )
 from roundhouse.core.formats.arrays import Array
 from roundhouse.core.formats.uris import read_base64
+from roundhouse.core.messages import Message, read_messages
 from roundhouse.core.requests import Generate, Question, Sampling, Stops
 from roundhouse.core.tasks import Call, Classify, Draw, Embed, Pair, Rerank, Speak, Transcribe, classified, read_size
 
@@ -99,10 +100,9 @@ class Translation:
                 check_text("system", values["system"])
                 prompt = f"{values['system']}\n\n{prompt}"
             return Generate(prompts=[prompt], **options)
-        messages = values[main] if main == "messages" else [{"role": "user", "content": values[main]}]
-        if "system" in values and isinstance(messages, list):
-            messages = [{"role": "system", "content": values["system"]}, *messages]
-        return Generate(messages=messages, **options)
+        messages = read_messages(values[main] if main == "messages" else [{"role": "user", "content": values[main]}])
+        system = [Message("system", [values["system"]])] if "system" in values else []
+        return Generate(messages=[*system, *messages], **options)
 
     def _task(self, task: str, given: Any) -> Question:
         get, bulk = self._values.get, self._bulk

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.safetensors_header import read_header
 
 INDEX = "model_index.json"
 CHECKPOINT = "checkpoint.safetensors"  # the stored name of a model that came as one file
@@ -35,7 +36,6 @@ _ENCODER_OF = {  # a tensor of the text encoder that only this family has
     "sdxl": "conditioner.embedders.1.model.positional_embedding",
 }
 _ZERO_SNR = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def usual_name(tensor: str) -> str:
@@ -50,18 +50,8 @@ class Header:
 
     @classmethod
     def read(cls, path: Path, label: str) -> "Header":
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            try:
-                tensors = json.loads(file.read(length) if length <= _HEADER_BYTES else b"")
-                metadata = dict(tensors.pop("__metadata__", None) or {})
-                shapes = {usual_name(name): tuple(map(int, each["shape"])) for name, each in tensors.items()}
-                size = 8 + length + max((each["data_offsets"][1] for each in tensors.values()), default=0)
-            except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-                raise ModelError(f"{label} is not a safetensors file. Was its download finished?") from None
-        if path.stat().st_size != size:
-            raise ModelError(f"{label} has {path.stat().st_size} bytes instead of {size}. Download it again.")
-        return cls(shapes, metadata)
+        tensors, metadata = read_header(path, label)
+        return cls({usual_name(name): each.shape for name, each in tensors.items()}, metadata)
 
     @property
     def family(self) -> str | None:

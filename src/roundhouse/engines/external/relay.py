@@ -1,14 +1,13 @@
 """Requests as OpenAI's, and that server's answers as events."""
 
 import asyncio
-import base64
 import hashlib
 import json
 import math
 import secrets
 import struct
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import asdict
 from typing import Any
@@ -213,7 +212,7 @@ class Relay:
                 "logprobs": 1 if self._llama and top == 0 else top,
             }
         else:
-            fields["messages"] = list(map(_message, request.messages))
+            fields["messages"] = [each.as_openai() for each in request.messages]
             if request.top_logprobs is not None:
                 fields |= {"logprobs": True, "top_logprobs": request.top_logprobs or (1 if self._llama else None)}
         return self._body(max_tokens=request.max_tokens, stream=True, stream_options={"include_usage": True}, **fields)
@@ -250,27 +249,6 @@ class Relay:
 def _salt(request: Generate) -> str:
     both = repr((request.cache_owner, request.cache_salt)).encode()
     return hashlib.sha256(both).hexdigest() if request.cache_owner else request.cache_salt
-
-
-def _message(message: Mapping[str, Any]) -> Json:
-    calls = [
-        {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
-        for call in message.get("tool_calls", ())
-    ]
-    return {**message, "content": _content(message["content"]), **({"tool_calls": calls} if calls else {})}
-
-
-def _content(content: str | Sequence[Json]) -> Any:
-    def picture(data: bytes) -> Json:
-        kind = {b"\xff\xd8": "jpeg", b"GI": "gif", b"RI": "webp"}.get(data[:2], "png")
-        return {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"},
-        }
-
-    if isinstance(content, str):
-        return content
-    return [picture(part["image"]) if part["type"] == "image" else part for part in content]
 
 
 def _finish(index: int, choice: Json) -> Finish:

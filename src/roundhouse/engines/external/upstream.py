@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx2 as httpx
 
+from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest, ModelError, Overloaded, RoundhouseError, Unavailable
 
 _TIMEOUT = httpx.Timeout(3600, connect=10)  # a request may wait in that server's queue
@@ -40,14 +41,12 @@ class Upstream:
             async with self._client.stream("POST", route, json=body) as response:
                 if response.status_code != 200:
                     raise _refusal(response.status_code, await response.aread())
-                rest = b""
-                async for data in response.aiter_bytes():  # its own lines also end at characters that JSON may hold
-                    *lines, rest = (rest + data).split(b"\n")
-                    for text in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                        if text == b"[DONE]":
-                            return
-                        if (chunk := json.loads(text)).get("error"):
-                            raise _refusal(500, text)
+                async for event in httpx.EventSource(response, limits.RESULT_BYTES):
+                    if event.data == "[DONE]":
+                        return
+                    if event.data:
+                        if (chunk := json.loads(event.data)).get("error"):
+                            raise _refusal(500, event.data.encode())
                         yield chunk
 
 

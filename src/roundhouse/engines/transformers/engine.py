@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from roundhouse.chat.tokenizer import Tokenizer
-from roundhouse.chat.tool_formats import for_template
 from roundhouse.core.calls.callbacks import iterate
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
@@ -91,20 +90,14 @@ class TransformersEngine:
         if request.messages and not (
             chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final
         ):
-            request = replace(request, messages=None, prompts=["\n\n".join(m["content"] for m in request.messages)])
+            request = replace(request, messages=None, prompts=["\n\n".join(each.text for each in request.messages)])
         return self._inputs.prepare(request, self._vocabulary, self._context), {}
 
     def _look(self, request: Generate) -> tuple[str, dict[str, Any]]:
         assert request.messages and self._processor
         if request.pictures and request.truncate_prompt_tokens:
             raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
-        chat, given = self._inputs.chat, request.messages[: -1 if request.continue_final else None]
-        turns = given if chat.calls.native else for_template(chat.calls, given, request.tools.offered)[0]
-        messages = [{**message, "content": _parts(message["content"])} for message in turns]
-        begun = request.messages[-1]["content"] if request.continue_final else ""
-        text = chat.spelled(
-            chat.render(messages, request.template_options, request.tools.offered if chat.calls.native else (), begun)
-        )
+        text = self._inputs.chat.spelled(self._inputs.render(request, as_parts=True))
         if len(text) > self._context * self._inputs.tokenizer.longest_piece:
             raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
         pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
@@ -167,11 +160,6 @@ class TransformersEngine:
 
 def _accepted(processed: ProcessedRequest) -> Accepted:
     return Accepted(sum(len(prompt.tokens) for prompt in processed.prompts))
-
-
-def _parts(content: Any) -> list[dict[str, str]]:
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return [{"type": "image"} if part["type"] == "image" else part for part in parts]
 
 
 def _tokenizer(theirs: Any) -> Tokenizer:

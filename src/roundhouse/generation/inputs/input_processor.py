@@ -121,18 +121,16 @@ class InputProcessor:
         )
         return self.formed(processed, chat, vocab_size)
 
-    def render(self, request: Generate) -> str:
+    def render(self, request: Generate, *, as_parts: bool = False) -> str:
         assert request.messages
         messages, begun = (
-            (request.messages[:-1], request.messages[-1]["content"])
-            if request.continue_final
-            else (request.messages, "")
+            (request.messages[:-1], request.messages[-1].text) if request.continue_final else (request.messages, "")
         )
         if not messages:
             raise InvalidRequest("The message that is continued needs one before it.", "messages")
         if begun and not self.tokenizer.strips_space and self.turn_starts:  # whose prompt ends with a colon
             begun = f" {begun.lstrip()}"
-        return self.chat.render(messages, request.template_options, request.tools.offered, begun)
+        return self.chat.render(messages, request.template_options, request.tools.offered, begun, as_parts=as_parts)
 
     def formed(self, processed: ProcessedRequest, chat: str | None, vocab_size: int) -> ProcessedRequest:
         """With what reads the answer to a rendered `chat`, and what holds it to its shape."""

@@ -1,11 +1,11 @@
 """Which tokens of an example are learned. Training and scoring both come here, and prompts are the serving ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from roundhouse.chat.template import Messages
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.messages import Message, conversation_of
 from roundhouse.generation.inputs.input_processor import InputProcessor
 
 
@@ -22,10 +22,7 @@ def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: 
         windows = [tokens[start : start + longest] for start in range(0, len(tokens) - 1, longest - 1)]
         return [Segment(window, list(range(1, len(window)))) for window in windows]
 
-    messages, segments = (
-        [{"role": each["role"], "content": each["content"]} for each in example["messages"]],
-        list[Segment](),
-    )
+    messages, segments = conversation_of(example["messages"]), list[Segment]()
     for index, message in enumerate(example["messages"]):
         if message["role"] == "assistant" and message.get("weight") != 0:
             prompt, answer = _turn(messages[: index + 1], processor)
@@ -39,7 +36,7 @@ def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: 
     return segments
 
 
-def _turn(messages: Messages, processor: InputProcessor) -> tuple[list[int], list[int]]:
+def _turn(messages: Sequence[Message], processor: InputProcessor) -> tuple[list[int], list[int]]:
     """The tokens that a server would be given for the last turn, and those it should answer with, through the end."""
     chat, ends = processor.chat, processor.answer_ends
     before, whole = chat.render(messages[:-1], {}), chat.render(messages, {"add_generation_prompt": False})
@@ -49,7 +46,7 @@ def _turn(messages: Messages, processor: InputProcessor) -> tuple[list[int], lis
     elif whole.startswith(before):  # a token would span the prompt's end, which generation cannot produce
         answer = chat.encode(whole[len(before) :])
     else:
-        answer = processor.tokenizer.encode_literally(messages[-1]["content"])
+        answer = processor.tokenizer.encode_literally(messages[-1].text)
     end = next((index for index, token in enumerate(answer) if token in ends), None)
     if not prompt or not answer[:end]:
         raise InvalidRequest("the model's chat template leaves its prompt or its answer empty")

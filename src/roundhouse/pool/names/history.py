@@ -32,6 +32,15 @@ def rolled_back(record: NameRecord, target: Version) -> NameRecord:
     )
 
 
+def with_chosen_strategy(record: NameRecord, spec: ModelSpec, strategy: str) -> NameRecord:
+    """For a version that names none, unless it has one recorded."""
+    versions = (
+        replace(each, chosen_strategy=strategy) if each.spec == spec and not each.chosen_strategy else each
+        for each in record.versions
+    )
+    return replace(record, versions=tuple(versions))
+
+
 def trimmed(record: NameRecord, keep: int) -> NameRecord:
     return replace(
         record, versions=record.versions[-len(record.serving) - keep :], undone=record.undone[-keep:] if keep else ()

@@ -17,9 +17,7 @@ def blocks_of(request: Request, version: str) -> list[int]:
     for message in request.messages or ():
         if len(text) >= _BLOCK * _BLOCKS:
             break
-        content = message.get("content") or ""
-        parts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
-        text = f"{text}{message['role']}{''.join(parts)[: _BLOCK * _BLOCKS]}"
+        text = f"{text}{message.role}{message.text[: _BLOCK * _BLOCKS]}"
     chain, blocks = hash((version, request.cache_owner, request.cache_salt)), []
     for end in range(_BLOCK, min(len(text), _BLOCK * _BLOCKS) + 1, _BLOCK):
         block = text[end - _BLOCK : end]

@@ -6,12 +6,13 @@ The code is only parsed here. The rest of its folder, which may be anyone's whol
 import ast
 import json
 import os
-import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+import yaml
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
@@ -90,15 +91,31 @@ def _listed(node: ast.expr, folder: Path) -> Iterator[Path]:
 
 def _models_of(path: Path, folder: Path) -> Iterator[Path]:
     """The ONNX files that a config of Paddle Serving's names, so that a new one makes a new version."""
-    text = path.read_bytes()[: limits.CONFIG_BYTES].decode(errors="replace") if path.suffix in (".yml", ".yaml") else ""
-    for name in re.findall(r"""model_config["']?\s*:\s*["']?([^"'#,}\r\n]+)""", text):
-        if named := _inside(folder, name.strip()):
+    for name in _values_of("model_config", path) if path.suffix in (".yml", ".yaml") else ():
+        if named := _inside(folder, name):
             yield from (
                 (each for pattern in ("*.onnx", "*.onnx?data") for each in named.glob(pattern))
                 if os.path.isdir(named)
                 else ()
             )
             yield from (Path(f"{named}{end}") for end in ("", "_data", ".data") if named.suffix == ".onnx")
+
+
+def _values_of(key: str, path: Path) -> Iterator[str]:
+    """At any depth. Each node is visited once, however many aliases it has."""
+    try:
+        with path.open("rb") as file:
+            nodes = [yaml.compose(file.read(limits.CONFIG_BYTES), yaml.SafeLoader)]
+    except (yaml.YAMLError, RecursionError):
+        return  # loading it says where
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children = [value for _, value in node.value]
+            yield from (value.value for name, value in node.value if name.value == key and isinstance(value.value, str))
+        nodes += [child for child in dict.fromkeys(children) if child not in seen]
+        seen.update(children)
 
 
 def _modules(base: Path, dotted: str) -> Iterator[Path]:

@@ -6,7 +6,7 @@ An assistant's turn with `"weight": 0` is only context for later ones.
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -95,11 +95,6 @@ def read_dataset(path: Path, options: Options, label: str | None = None) -> Data
     if unused:
         dataset.notes.append(f"Not used: the columns {', '.join(map(repr, list(unused)[:30]))}.")
     return dataset
-
-
-def unweighted(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """As a request has them."""
-    return [{"role": each["role"], "content": each["content"]} for each in messages]
 
 
 def _without(ignored: set[str], fields: dict[str, Any]) -> dict[str, Any]:

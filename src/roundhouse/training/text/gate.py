@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.events import Delta, Event, Scored
+from roundhouse.core.messages import conversation_of
 from roundhouse.core.requests import Generate, Request, Sampling, Score
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.replicas.fleet import Fleet
 from roundhouse.pool.replicas.tickets import Lease, Ticket
-from roundhouse.training.data.examples import Example, unweighted
+from roundhouse.training.data.examples import Example
 from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ def _sampling(messages: Sequence[Any]) -> Callable[[Lease], Awaitable[Any]]:
     async def sample(lease: Lease) -> str:
         greedy = Sampling(temperature=0)
         request = Generate(
-            unweighted(messages[:-1]), max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter
+            conversation_of(messages[:-1]), max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter
         )
         return "".join(event.text for event in await _events(lease, request) if isinstance(event, Delta))
 

@@ -1,0 +1,165 @@
+"""The contract of each operation and each weight format, on each back end, against NumPy."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from roundhouse.core.strategy import parse
+from roundhouse.runtime.architecture import Architecture, Head
+from roundhouse.runtime.batch import INITIAL, Batch, Chunk
+from roundhouse.runtime.cache import CacheSizes, KVCache, RecurrentState
+from roundhouse.runtime.cpu.stage import CpuStage
+from roundhouse.runtime.ops import DECAY_7, Activation, Attention, Ops, Recurrence
+from roundhouse.runtime.rope import Rope
+from roundhouse.runtime.stage import StagePlan
+from roundhouse.runtime.torch.stage import TorchStage
+from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.formats import FORMATS
+from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
+from tests.checkpoints import host_for
+
+ROWS, SIZE = 21, 64
+NORM, LAYER_NORM, VECTOR = Norm("norm", 32, 1e-5), LayerNorm("layer_norm", SIZE, 1e-5), Vector("vector", SIZE)
+PARTS = Linear(SIZE, tuple((name, 48) for name in FORMATS), bias=True)
+ROPE, KV = Rope((1, 0.5, 0.25, 0.1), 1, 99, 16, 99), KVCache(0, 2, 16, 5)
+AVERAGE = Recurrence("average", 4, 2, 16, VECTOR)
+rng = np.random.default_rng(0)
+X = rng.normal(size=(ROWS, SIZE)).astype(np.float32)
+WORDS, WEIGHTS = Embedding("words", 1, SIZE), [NORM, LAYER_NORM, VECTOR, PARTS]
+W = {name: rng.normal(size=shape) for each in (WORDS, *WEIGHTS) for name, shape in each.tensors()}
+for name in FORMATS:  # whole sixteenths from -8 to 7, which every format holds to within its scale's rounding
+    W[f"{name}.weight"] = rng.integers(-7, 8, (48, SIZE)) / 16
+    W[f"{name}.weight"][:, ::32] = -0.5
+A, B = np.hsplit(X.astype(float), 2)
+AGE = np.arange(ROWS)[:, None] - np.arange(ROWS)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def rotated():
+    heads, turns = X.reshape(ROWS, -1, 16), np.exp(1j * np.outer(range(ROWS), ROPE.frequencies))[:, None]
+    pairs = (heads[..., :4] + 1j * heads[..., 4:8]) * turns
+    return np.concatenate([pairs.real, pairs.imag, heads[..., 8:]], -1).reshape(ROWS, -1)
+
+
+def attended():
+    keys, values = (each.reshape(ROWS, 2, 16).repeat(2, 1) for each in (A, B))
+    scores = np.where((AGE >= 0) & (AGE < 5), np.einsum("qhd,khd->hqk", X.reshape(ROWS, 4, 16), keys) / 4, -np.inf)
+    return np.einsum("hqk,khd->qhd", softmax(scores, 2), values).reshape(ROWS, -1)
+
+
+def averaged():
+    (decay, bonus), age = np.split(W["vector"], 2), AGE[..., None]
+    return (softmax(np.where(age < 0, -np.inf, A + np.where(age == 0, bonus, (age - 1) * decay)), 1) * B).sum(1)
+
+
+def halves(ops, x):
+    return ops.split(x, [32, 32])
+
+
+ACTIVATIONS = {
+    "gelu": X * (1 + np.vectorize(math.erf)(X / 2**0.5)) / 2,
+    "sigmoid": sigmoid(X),
+    "tanh": np.tanh(X),
+    "squared_relu": np.maximum(X, 0) ** 2,
+    "decay6": np.exp(-np.exp(X)),
+    "decay7": np.exp(DECAY_7 * sigmoid(X)),
+}
+HEADS = X.reshape(ROWS, 2, 32)
+CASES = {
+    "rms_norm": (
+        lambda ops, x: ops.rms_norm(x, NORM),
+        (HEADS / np.sqrt((HEADS**2).mean(-1, keepdims=True) + 1e-5) * W["norm.weight"]).reshape(ROWS, -1),
+    ),
+    "layer_norm": (
+        lambda ops, x: ops.layer_norm(x, LAYER_NORM),
+        ((X.T - X.mean(1)) / np.sqrt(X.var(1) + 1e-5)).T * W["layer_norm.weight"] + W["layer_norm.bias"],
+    ),
+    "linear": (lambda ops, x: ops.linear(x, PARTS)[1], X @ W["float16.weight"].T + W["float16.bias"]),
+    "split": (lambda ops, x: halves(ops, x)[1], B),
+    "add": (lambda ops, x: ops.add(*halves(ops, x)), A + B),
+    "multiply": (lambda ops, x: ops.multiply(*halves(ops, x)), A * B),
+    "mix": (lambda ops, x: ops.mix(*halves(ops, x), halves(ops, x)[0]), A + (B - A) * A),
+    "constant": (lambda ops, x: ops.add(x, ops.constant(VECTOR)), X + W["vector"]),
+    "swiglu": (lambda ops, x: ops.swiglu(*halves(ops, x)), A * sigmoid(A) * B),
+    "geglu": (
+        lambda ops, x: ops.geglu(*halves(ops, x)),
+        A / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (A + 0.044715 * A**3))) * B,
+    ),
+    **{
+        f"activate {name}": (lambda ops, x, name=name: ops.activate(x, name), each)
+        for name, each in ACTIVATIONS.items()
+    },
+    "rope": (lambda ops, x: ops.rope(x, ROPE), rotated()),
+    "attend": (lambda ops, x: ops.attend(x, *halves(ops, x), Attention(4, KV)), attended()),
+    "shift": (lambda ops, x: ops.shift(x, "last"), np.vstack([np.zeros(SIZE), X[:-1]])),
+    "recur": (lambda ops, x: ops.recur(AVERAGE, *halves(ops, x)), averaged()),
+    "pick": (lambda ops, x: x, X),  # which ends every case
+}
+
+
+@dataclass
+class OneOp:
+    run: Any
+    cache: Any
+
+    def weights(self):
+        return WEIGHTS
+
+    def forward(self, ops, xs):
+        return [self.run(ops, xs[0])]
+
+
+@pytest.fixture(scope="module")
+def compute(tmp_path_factory, cache):
+    folder = tmp_path_factory.mktemp("ops")
+    save_file({name: torch.tensor(each).float() for name, each in W.items()}, folder / "model.safetensors")
+    host, digests = host_for(folder, cache)
+
+    def compute(strategy, run, kind=None):
+        """In two steps, of which the last is a lone row."""
+        model, [segment] = Architecture(WORDS, [OneOp(run, kind)], Head(), ROWS), parse(strategy)
+        model.initial_states = {"average": np.repeat(np.float32([0, 0, -1e30]), 32)}
+        plan = StagePlan(
+            model, Checkpoint(host.locate({}), digests), segment, range(2), ROWS, 1, ROWS, CacheSizes(2, 2, 1)
+        )
+        stage = (CpuStage if segment.native else TorchStage)(plan, host)
+        first = Chunk([0] * (ROWS - 1), 0, [1, 0], ROWS - 3, state_source=INITIAL, embeddings=X[:-1])
+        last = Chunk([0], ROWS - 1, [1, 0], 1, embeddings=X[-1:])
+        return np.vstack([stage.forward(Batch([chunk]), None).copy() for chunk in (first, last)])
+
+    return compute
+
+
+def test_every_operation_has_a_case():
+    assert {name.split()[0] for name in CASES} == {name for name in vars(Ops) if not name.startswith("_")}
+    assert set(ACTIVATIONS) == set(get_args(Activation))
+
+
+@pytest.mark.parametrize("strategy", ["cpu fp32", "torch-cpu fp32"])
+@pytest.mark.parametrize("name", CASES)
+def test_an_operation(name, strategy, compute):
+    run, expected = CASES[name]
+    state = RecurrentState({"last": SIZE, "average": AVERAGE.size})
+    found = compute(strategy, run, {"attend": KV, "shift": state, "recur": state}.get(name))
+    np.testing.assert_allclose(found, expected[2:], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_part_of_a_fused_matrix_has_its_own_format(name, compute, monkeypatch):
+    monkeypatch.setattr("roundhouse.weights.packed_file.choose_format", lambda *arguments: FORMATS[arguments[-1]])
+    found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[list(FORMATS).index(name)])
+    expected = (X @ W[f"{name}.weight"].T + W[f"{name}.bias"])[2:]
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    assert error < 1e-6 if FORMATS[name].activations == "float32" else 1e-6 < error < 0.01
