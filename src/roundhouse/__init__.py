@@ -33,7 +33,7 @@ _MODULES = {
     "Model": "local",
     "ModelError": "core.errors",
     "RoundhouseError": "core.errors",
-    "iterate": "core.callbacks",
+    "iterate": "core.calls.callbacks",
     **dict.fromkeys(["Module", "base64_to_cv2", "cv2_to_base64", "moduleinfo", "runnable", "serving"], "module"),
     "load": "local",
 }

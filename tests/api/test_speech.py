@@ -3,6 +3,9 @@
 import io
 import re
 import wave
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
 
 import av
 import numpy as np
@@ -10,13 +13,18 @@ import openai
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
 from roundhouse.api.openai.audio import subtitles
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Segment
+from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Transcribe
 from roundhouse.engines.speech.audio import decode
-from roundhouse.engines.speech.whisper import cut
+from roundhouse.engines.speech.blueprint import Transcriber
+from roundhouse.engines.speech.whisper import Whisper, cut
+from tests.checkpoints import host_for
 from tests.samples import VOICE, WHISPER
 from tests.servers import Server, wait_for
 
@@ -147,7 +155,7 @@ def test_bad_audio_and_fields_are_named(server, spoken, tmp_path, monkeypatch):
         (b"not audio" * 99, {}, "cannot be read as wav"),
         (recording(spoken, "ipod", "aac")[:3000], {}, "cannot be read as wav"),
         (f"ffconcat version 1.0\nfile {tmp_path}/a.wav\n".encode(), {}, "cannot be read as wav"),
-        (good[:78], {}, "file"),
+        (good[:78], {}, "has no sound"),
         (b"", {}, "must be a file of 1 to"),
         (good, {"language": "klingon"}, "does not know the language"),
         (good, {"temperature": 3}, "temperature must be"),
@@ -165,7 +173,7 @@ def test_bad_audio_and_fields_are_named(server, spoken, tmp_path, monkeypatch):
         samples_of(good)
 
 
-def test_hanging_up_stops_a_transcription(server, spoken):
+def test_hanging_up_cancels_a_transcription(server, spoken):
     with hear(server, recording(np.tile(np.pad(spoken, (0, 400_000)), 60)), stream=True) as stream:
         next(stream)
     wait_for(lambda: server.metric("requests_total", model="ears", outcome="cancelled") == 1)
@@ -192,3 +200,15 @@ def test_opposite_phases_and_second_tracks_are_heard(server):
     assert "station" in text and "school" in text
     with pytest.raises(openai.BadRequestError, match="2 sound tracks, in the languages eng, fra"):
         hear(server, tracks([first], [second], languages=["eng", "fra"]))
+
+
+@pytest.mark.anyio
+async def test_a_transcription_that_is_closed_listens_no_further(spoken, cache, monkeypatch):
+    folder, windows = Path(hf_hub_download(WHISPER, "model.safetensors")).parent, []
+    host, files = host_for(folder, cache)
+    engine, listen = Transcriber(ModelSpec("whisper", files), replace(host, folder=lambda _: folder)), Whisper._listen
+    monkeypatch.setattr(Whisper, "_listen", lambda *arguments: windows.append(arguments[-1]) or listen(*arguments))
+    async with aclosing(engine.load().run(Transcribe(recording(np.tile(np.pad(spoken, (0, 400_000)), 9))))) as events:
+        await anext(events)
+    await engine._thread.run(lambda: None)  # whose turn comes after all that the transcription has left to do
+    assert windows == [0]

@@ -15,7 +15,7 @@ from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.core.tools import Shape, Tool, Tools
 from roundhouse.generation.inputs.input_processor import InputProcessor
-from roundhouse.generation.request_state import Generation
+from roundhouse.generation.request_state import RequestState
 from tests.checkpoints import byte_tokenizer
 
 F, G = '{"name": "f", "arguments": {"a": "</tool_call> é"}}', '{"name":"g","parameters":{}}'
@@ -112,7 +112,7 @@ def test_random_logits_make_valid_calls_in_each_format(tmp_path, form, special):
             Generate([Message("user", ["Hi"])], max_tokens=2000, sampling=sampling, **fields),
             [],
         )
-        [choice] = Generation(processor.prepare(request, size, 9999), processor.tokenizer, 0, events.append).choices
+        [choice] = RequestState(processor.prepare(request, size, 9999), processor.tokenizer, 0, events.append).choices
         while not choice.finished:
             logits = rng.normal(size=size).astype(np.float32)
             logits[[1, *range(size - 5, size)]] += 2

@@ -18,7 +18,7 @@ from tests.steps import ENDLESS, Bench, answer
 def model(request, tiny, tmp_path, monkeypatch):
     """A folder, and a `kv_cache` that has room for one long sequence."""
     if request.param == "hybrid":
-        return make_hybrid(tmp_path, monkeypatch), 90_000
+        return make_hybrid(tmp_path, monkeypatch), 95_000
     return (
         (tiny, 16 * 16 * 384)
         if request.param == "transformer"
@@ -56,9 +56,7 @@ def test_no_cache_batch_or_preemption_changes_an_answer_or_a_count(model, cache)
                 bench.core.step()
         bench.finish()
         assert [answer(events) for events in streams] == alone * 2
-        assert sum(events[-1].cached_tokens for events in streams) > 0 or (
-            kv_cache and bench.runner.plan.cache_sizes.states == 1
-        )
+        assert sum(events[-1].cached_tokens for events in streams) > 0
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5], ids=["queued", "in its prompt", "decoding"])

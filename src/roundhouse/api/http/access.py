@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -107,7 +107,7 @@ class Guard:
             bucket = self._buckets[key.hash, rate] = StateBucket([Rate(rate, Duration.MINUTE)])
         if not bucket.put(request := RateItem(key.name, bucket.now())):
             error = RateLimited(f"This key may make {rate} requests a minute.")
-            error.retry_after = math.ceil(bucket.waiting(request) / 1000)
+            error.retry_after = math.ceil(cast(int, bucket.waiting(request)) / 1000)
             raise error
 
 

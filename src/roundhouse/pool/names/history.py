@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from roundhouse.core import limits
+from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.settings import Settings
 from roundhouse.store.instance import NameRecord, Version
 
