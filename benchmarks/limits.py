@@ -16,7 +16,7 @@ from roundhouse.core.system import machine
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.runtime.batch import Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
-from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Embedding
 
 _TRIES = 15

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from roundhouse.models.decoder import Decoder, DecoderConfig
 from roundhouse.models.registry import ARCHITECTURES
-from roundhouse.models.rope import read_rope
+from roundhouse.models.rope_config import read_rope
 from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.ops import Recurrence
 from roundhouse.weights.parameters import Linear, Vector

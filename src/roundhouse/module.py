@@ -11,7 +11,7 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_number, check_text, check_whole
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.uris import read_base64
-from roundhouse.engines.module.loading import INFO, SERVING, Serving, find_class, make
+from roundhouse.engines.user_module.loading import INFO, SERVING, Serving, find_class, make
 
 C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])

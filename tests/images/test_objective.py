@@ -13,8 +13,8 @@ from diffusers.training_utils import compute_snr
 from PIL import Image
 
 from roundhouse.core.formats.diffusion import Diffusion
+from roundhouse.engines.image.layer_names import layers_of
 from roundhouse.engines.image.loading import load_parts
-from roundhouse.engines.image.names import layers_of
 from roundhouse.training.image.folders import Item
 from roundhouse.training.image.plan import Batch, Plan
 from roundhouse.training.image.recipe import Recipe

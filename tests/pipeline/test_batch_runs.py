@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from roundhouse.engines.values import to_wire
+from roundhouse.engines.user_values import to_wire
 from tests.pipeline.files import noted, write
 from tests.servers import COMMAND, Server, command, environment, wait_for
 

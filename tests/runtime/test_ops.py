@@ -158,7 +158,7 @@ def test_an_operation(name, strategy, compute):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_part_of_a_fused_matrix_has_its_own_format(name, compute, monkeypatch):
-    monkeypatch.setattr("roundhouse.weights.packed_file.choose_format", lambda *arguments: FORMATS[arguments[-1]])
+    monkeypatch.setattr("roundhouse.weights.packed_weights.choose_format", lambda *arguments: FORMATS[arguments[-1]])
     found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[list(FORMATS).index(name)])
     expected = (X @ W[f"{name}.weight"].T + W[f"{name}.bias"])[2:]
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)

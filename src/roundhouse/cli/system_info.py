@@ -13,7 +13,7 @@ import roundhouse
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system import extras, machine
-from roundhouse.engines.external.llama import find_program
+from roundhouse.engines.external.llama_server import find_program
 from roundhouse.runtime.cpu import isa
 from roundhouse.store.home import Home
 

@@ -22,7 +22,7 @@ from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, blocks_for, most_wi
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES, default_strategy, gpu_capacity
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.json_config import read_options
-from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Linear
 
 MAX_RUNNING = 256  # sequences in one step

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from roundhouse.models.decoder import Decoder, DecoderConfig
 from roundhouse.models.layers import PreNormLayer
-from roundhouse.models.rope import read_rope
+from roundhouse.models.rope_config import read_rope
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
 from roundhouse.weights.parameters import Linear

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from roundhouse.core.errors import ModelError
-from roundhouse.models import rwkv_names
+from roundhouse.models import rwkv_tensor_names
 from roundhouse.runtime.architecture import Architecture, ChatDefaults, Floats, Head, States
 from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.ops import Activation, Ops, Recurrence, T
@@ -33,7 +33,7 @@ class Rwkv(Architecture):
     stays_in_float32 = True  # its sums outgrow float16
 
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
-        checkpoint.rename(rwkv_names.official)
+        checkpoint.rename(rwkv_tensor_names.official)
         if (
             "emb.weight" not in checkpoint
             or "blocks.0.att.key.weight" not in checkpoint
@@ -56,7 +56,7 @@ class Rwkv(Architecture):
             self.initial_states = {
                 each.recurrence.name: np.repeat(start, each.recurrence.width) for each in self._layers
             }
-        names = rwkv_names.speakers(vocab_size)
+        names = rwkv_tensor_names.speakers(vocab_size)
         template, turn_starts = f"{{% set NAMES = {names} %}}{_TEMPLATE}", [f"\n\n{name}:" for name in names.values()]
         self.chat_defaults = ChatDefaults("rwkv", template, [0], turn_starts)
         self.details = {"rwkv": version, "speakers": names}
@@ -64,7 +64,7 @@ class Rwkv(Architecture):
         checkpoint.forget({f"blocks.0.att.v{each}{ending}" for each in "012" for ending in ("", ".weight")})
 
     def tensor_name(self, name: str) -> str:
-        return rwkv_names.official(name)
+        return rwkv_tensor_names.official(name)
 
     def tuned_states(self, tensors: Checkpoint) -> States:
         """Initial states, by name. A file holds each head's as values by keys, and a back end the other way round."""

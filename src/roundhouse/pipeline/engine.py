@@ -14,7 +14,7 @@ from roundhouse.core.requests import Generate, Inspect, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
-from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.stops import compile_stops
 from roundhouse.pipeline.context import Values

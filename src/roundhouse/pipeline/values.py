@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.engines.values import is_masked
+from roundhouse.engines.user_values import is_masked
 from roundhouse.pipeline.context import Values
 
 _ATOMS = frozenset((str, int, float, bool, bytes, type(None)))

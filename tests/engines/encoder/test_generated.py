@@ -16,9 +16,9 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Classify, Embed, Pair, Rerank
 from roundhouse.engines.encoder.blueprint import EncoderBlueprint
-from roundhouse.engines.encoder.padded import by_length
-from roundhouse.engines.encoder.recipe import Recipe
-from roundhouse.engines.encoder.texts import Texts, read_tokenizer
+from roundhouse.engines.encoder.pooling import Recipe
+from roundhouse.engines.encoder.text_inputs import Texts, read_tokenizer
+from roundhouse.engines.encoder.transformers_backend import by_length
 from tests.checkpoints import edit, host_for
 from tests.samples import MINI, sentences
 

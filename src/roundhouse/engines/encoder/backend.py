@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from roundhouse.core.events import ModelInfo
-from roundhouse.engines.encoder.recipe import Floats
-from roundhouse.engines.encoder.texts import Texts
+from roundhouse.engines.encoder.pooling import Floats
+from roundhouse.engines.encoder.text_inputs import Texts
 
 
 class Backend(Protocol):

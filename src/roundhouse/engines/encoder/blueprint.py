@@ -4,9 +4,9 @@ from roundhouse.core import limits
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.encoder.engine import EncoderEngine
-from roundhouse.engines.encoder.native import NativeEncoder
-from roundhouse.engines.encoder.padded import PaddedEncoder
-from roundhouse.engines.encoder.recipe import POOLINGS, Recipe
+from roundhouse.engines.encoder.native_backend import NativeEncoder
+from roundhouse.engines.encoder.pooling import POOLINGS, Recipe
+from roundhouse.engines.encoder.transformers_backend import PaddedEncoder
 from roundhouse.engines.options import chosen_segment
 from roundhouse.models import bert
 from roundhouse.weights.json_config import Config, read_options

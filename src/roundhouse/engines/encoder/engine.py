@@ -15,8 +15,8 @@ from roundhouse.core.tasks import Classify, Embed, Pair, Rerank, Tokens
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.encoder.backend import Backend
 from roundhouse.engines.encoder.labels import Labeller
-from roundhouse.engines.encoder.recipe import Floats, Recipe, sigmoid
-from roundhouse.engines.encoder.texts import Text
+from roundhouse.engines.encoder.pooling import Floats, Recipe, sigmoid
+from roundhouse.engines.encoder.text_inputs import Text
 from roundhouse.engines.pictures import read_picture
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config

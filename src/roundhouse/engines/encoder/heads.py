@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from roundhouse.engines.encoder.recipe import Floats, dense
+from roundhouse.engines.encoder.pooling import Floats, dense
 from roundhouse.weights.checkpoint import Checkpoint
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from roundhouse.engines.encoder.recipe import Floats, sigmoid
+from roundhouse.engines.encoder.pooling import Floats, sigmoid
 from roundhouse.weights.json_config import Config
 
 

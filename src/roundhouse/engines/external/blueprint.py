@@ -9,8 +9,8 @@ from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError, Unavailable
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.external.managed import Managed
 from roundhouse.engines.external.relay import Relay
+from roundhouse.engines.external.server_process import Managed
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.weights.json_config import read_options

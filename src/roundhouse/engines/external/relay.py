@@ -30,7 +30,7 @@ from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Generate, Request
 from roundhouse.core.tasks import Embed, Rerank, Tokens
 from roundhouse.core.tools import is_json_object
-from roundhouse.engines.external.slots import Slots
+from roundhouse.engines.external.llama_slots import Slots
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.stops import compile_stops

@@ -17,10 +17,10 @@ from roundhouse.core.events import Footprint, Picture, Progress
 from roundhouse.core.formats.diffusion import LORA, TITLES, Diffusion
 from roundhouse.core.requests import Attach, Detach, Request
 from roundhouse.core.tasks import Draw
-from roundhouse.engines.image.drawing import draw
+from roundhouse.engines.image.denoising import draw
+from roundhouse.engines.image.layer_names import layers_of
 from roundhouse.engines.image.loading import load_parts
 from roundhouse.engines.image.lora import Change, applied, read_lora
-from roundhouse.engines.image.names import layers_of
 from roundhouse.engines.pretrained import Placement
 from roundhouse.engines.worker_thread import WorkerThread
 

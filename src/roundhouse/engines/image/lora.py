@@ -18,7 +18,7 @@ from torch.nn import functional
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import Header
-from roundhouse.engines.image.names import Layer
+from roundhouse.engines.image.layer_names import Layer
 
 # kohya's, PEFT's, and three that diffusers has written over the years.
 _KEY = re.compile(r"(.+?)(?:[._]lora(?:_linear_layer)?[._](down|up|A|B)\.weight|\.(alpha))")

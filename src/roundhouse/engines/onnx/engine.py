@@ -12,7 +12,7 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.engines.onnx.session import Session
-from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import read_options
 

@@ -17,7 +17,7 @@ from roundhouse.core.errors import ModelError, NotFound, OpFailed, Overloaded, R
 from roundhouse.core.events import Finish, Piece, Result, Trace, Usage
 from roundhouse.core.tasks import Call
 from roundhouse.engines.user_code import loading
-from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.execution.op_queue import Job, OpQueue
 from roundhouse.pipeline.execution.op_workers import ProcessWorker, TaskWorker, ThreadWorker

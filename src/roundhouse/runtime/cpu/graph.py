@@ -17,14 +17,14 @@ from roundhouse.runtime.ops import Activation, Attention, Recurrence
 from roundhouse.runtime.rope import Rope
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.memory_map import address, reserve, round_up
-from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import LayerNorm, Linear, Norm, Vector
 from roundhouse.weights.quantize import COLUMNS, INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
 
 assert BLOCK_SIZE == LANES, "the attention kernel holds a block's tokens in one vector"
 
 _NUMBERS = {name: number for number, name in enumerate(KERNELS)}
-_QUANTIZED_WORDS = {  # that a row of so many values takes, as `kernels/rows.py` writes it
+_QUANTIZED_WORDS = {  # that a row of so many values takes, as `kernels/rowwise.py` writes it
     "int16": lambda values: LANES + round_up(values, INT8_GROUP) // 2,
     "int8": lambda values: round_up(values, INT4_GROUP) // INT4_GROUP * INT4_GROUP_WORDS,
 }

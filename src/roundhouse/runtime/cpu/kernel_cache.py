@@ -47,7 +47,7 @@ class KernelLibrary:
         release_code("libllvmlite")  # loading the kernels touched tens of megabytes of it
 
     def run_graph(self, step: int, thread: int, start: int) -> int:
-        """See `kernels/dispatch.py`. The GIL is released meanwhile."""
+        """See `kernels/run_graph.py`. The GIL is released meanwhile."""
         return int(self._run_graph(step, thread, start))
 
 

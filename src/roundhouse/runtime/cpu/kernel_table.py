@@ -24,10 +24,10 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    **dict.fromkeys(["rms_norm", "layer_norm", "add", "multiply", "mix", "rope"], Kernel("rows")),
-    **dict.fromkeys(["quantize_int16", "quantize_int8"], Kernel("rows")),
+    **dict.fromkeys(["rms_norm", "layer_norm", "add", "multiply", "mix", "rope"], Kernel("rowwise")),
+    **dict.fromkeys(["quantize_int16", "quantize_int8"], Kernel("rowwise")),
     **dict.fromkeys([*get_args(Activation), "swiglu", "geglu"], Kernel("activations")),
-    "pick": Kernel("rows", GATHERED_ROWS),
+    "pick": Kernel("rowwise", GATHERED_ROWS),
     **{
         f"linear_{name}": Kernel("linear", PANELS if each.activations == "float32" else INTEGER_PANELS)
         for name, each in FORMATS.items()

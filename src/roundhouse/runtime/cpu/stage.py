@@ -18,7 +18,7 @@ from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.lora import Lora
 from roundhouse.weights.memory_map import address, reserve
-from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Embedding
 
 

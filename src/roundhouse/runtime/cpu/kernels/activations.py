@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Pointer,
     Record,

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile, paged_tile
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
     Pointer,

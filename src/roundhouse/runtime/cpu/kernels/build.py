@@ -14,8 +14,8 @@ from numba.core import event
 
 from roundhouse.runtime.cpu.isa import target_machine
 from roundhouse.runtime.cpu.kernel_cache import BUILD_STAGES, ENTRY
-from roundhouse.runtime.cpu.kernels.dispatch import run_graph
 from roundhouse.runtime.cpu.kernels.integer_tiles import ARM_DOT
+from roundhouse.runtime.cpu.kernels.run_graph import run_graph
 from roundhouse.runtime.cpu.kernels.simd import ISA, TRIPLE
 
 # Numba's calling convention returns a status, and takes places for the result and an exception first.

@@ -6,7 +6,7 @@ from typing import Any
 from roundhouse.runtime.cpu.kernel_table import INTEGER_PANELS
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile
 from roundhouse.runtime.cpu.kernels.integer_tiles import int4_row, int4_tile, int8_row, int8_tile
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
     Pointer,

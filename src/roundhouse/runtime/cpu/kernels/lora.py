@@ -1,7 +1,7 @@
 """Adds adapters' low-rank products to a matrix product. A task is a few rows of one adapter, for one projection."""
 
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Pointer,
     Record,

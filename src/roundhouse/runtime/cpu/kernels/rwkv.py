@@ -3,7 +3,7 @@
 A head's state is [key][value], so that a vector covers 16 values and no sum runs across its lanes.
 """
 
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Pointer,
     Record,

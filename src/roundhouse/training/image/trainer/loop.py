@@ -9,7 +9,7 @@ import torch
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.diffusion import Diffusion
-from roundhouse.engines.image.drawing import check_drawable
+from roundhouse.engines.image.denoising import check_drawable
 from roundhouse.engines.image.loading import Parts, load_parts
 from roundhouse.engines.image.prompts import count_tokens
 from roundhouse.store.files import blobs, trees

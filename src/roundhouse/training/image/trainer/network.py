@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.engines.image.layer_names import Layer, layers_of
 from roundhouse.engines.image.loading import Parts
 from roundhouse.engines.image.lora import read_lora
-from roundhouse.engines.image.names import Layer, layers_of
 from roundhouse.training.image.recipe import Recipe
 
 

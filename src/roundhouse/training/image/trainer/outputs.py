@@ -10,7 +10,7 @@ import torch
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.system.files import replacing
 from roundhouse.core.tasks import Draw
-from roundhouse.engines.image.drawing import draw
+from roundhouse.engines.image.denoising import draw
 from roundhouse.engines.image.loading import Parts
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.recipe import Recipe

@@ -9,8 +9,8 @@ from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.encoder.recipe import Floats, Recipe
-from roundhouse.engines.encoder.texts import Text, Texts
+from roundhouse.engines.encoder.pooling import Floats, Recipe
+from roundhouse.engines.encoder.text_inputs import Text, Texts
 from roundhouse.engines.pretrained import Pretrained
 
 _CLASSES = {

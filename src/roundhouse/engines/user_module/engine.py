@@ -16,10 +16,10 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.engines.batching import Batcher
-from roundhouse.engines.module.loading import INFO, Serving, find_class, make, serving_method
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.user_code import loading, message_of
-from roundhouse.engines.values import from_wire, to_wire
+from roundhouse.engines.user_module.loading import INFO, Serving, find_class, make, serving_method
+from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config, read_options
 

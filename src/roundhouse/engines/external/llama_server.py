@@ -8,9 +8,9 @@ from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.spec import ModelSpec
-from roundhouse.engines.external.managed import Managed
+from roundhouse.engines.external.llama_slots import Slots
 from roundhouse.engines.external.relay import Relay
-from roundhouse.engines.external.slots import Slots
+from roundhouse.engines.external.server_process import Managed
 from roundhouse.engines.options import WORKER_BYTES, only_segment
 from roundhouse.weights.gguf import read_metadata
 from roundhouse.weights.json_config import read_options

@@ -10,7 +10,7 @@ import tokenizers
 
 from roundhouse.core.errors import ContextOverflow, InvalidRequest, ModelError
 from roundhouse.core.tasks import Pair, Tokens
-from roundhouse.engines.encoder.recipe import Recipe
+from roundhouse.engines.encoder.pooling import Recipe
 from roundhouse.weights.json_config import Config
 
 

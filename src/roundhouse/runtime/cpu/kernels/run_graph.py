@@ -8,7 +8,7 @@ from importlib import import_module
 
 from roundhouse.runtime.cpu import kernel_table, structs
 from roundhouse.runtime.cpu.kernels.linear import rows_of, task_columns
-from roundhouse.runtime.cpu.kernels.rows import row_of
+from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     at,

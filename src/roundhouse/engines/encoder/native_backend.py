@@ -8,8 +8,8 @@ from roundhouse.core.engine import Host
 from roundhouse.core.events import Footprint, ModelInfo
 from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.encoder.heads import bert_head
-from roundhouse.engines.encoder.recipe import Floats, Recipe
-from roundhouse.engines.encoder.texts import Text, Texts, read_tokenizer
+from roundhouse.engines.encoder.pooling import Floats, Recipe
+from roundhouse.engines.encoder.text_inputs import Text, Texts, read_tokenizer
 from roundhouse.engines.options import WORKER_BYTES
 from roundhouse.models.bert import Bert
 from roundhouse.runtime.batch import Batch, Chunk
@@ -18,7 +18,7 @@ from roundhouse.runtime.cpu.stage import CpuStage
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
-from roundhouse.weights.packed_file import PackedWeights
+from roundhouse.weights.packed_weights import PackedWeights
 
 
 class NativeEncoder:
