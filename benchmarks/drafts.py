@@ -1,4 +1,4 @@
-"""What guessing ahead gives one client: python -m benchmarks.drafts [SOURCE DRAFT]"""
+"""What speculative decoding gives one client: python -m benchmarks.drafts [SOURCE DRAFT]"""
 
 import sys
 
@@ -19,9 +19,9 @@ def main(
             for seed in range(3)
         ]
         for name in ("text", "draft"):
-            right, guessed = (server.metric(f"{each}_tokens_total", model=name) for each in ("accepted", "drafted"))
+            right, drafted = (server.metric(f"{each}_tokens_total", model=name) for each in ("accepted", "drafted"))
             ratios = load.spread(each[name] / each["none"] for each in rounds)
-            print(f"{name}: {ratios}, {right:.0f} of {guessed:.0f} right")
+            print(f"{name}: {ratios}, {right:.0f} of {drafted:.0f} right")
 
 
 if __name__ == "__main__":

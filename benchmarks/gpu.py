@@ -3,7 +3,7 @@
 python -m benchmarks.gpu [--strategy "cuda bf16"]
 
 One sequence is compared with `generate`, and 64 with `generate_batch`, its continuous batching. Roundhouse answers over
-HTTP. The weights are random, so guessing ahead is switched off: their loops would flatter it.
+HTTP. The weights are random, so speculative decoding is switched off: their loops would flatter it.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+_SHARES = 12
 _LONGEST = (
     "test_cluster.py",
     "test_jobs.py",
@@ -29,8 +31,22 @@ _LONGEST = (
 )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--long-share", metavar="TEXT", help="also run the share of the long tests that this text picks")
+
+
+def pytest_configure(config):
+    if config.option.long_share is not None:
+        config.option.markexpr = ""
+
+
+def pytest_collection_modifyitems(config, items):
     """The long files start first, so that no core is left alone with one at the end."""
+    if (text := config.option.long_share) is not None:
+        long = [item for item in items if item.get_closest_marker("long")]
+        left_out = set(long) - set(long[zlib.crc32(text.encode()) % _SHARES :: _SHARES])
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     items.sort(key=lambda item: item.path.name not in _LONGEST)
 
 

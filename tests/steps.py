@@ -33,6 +33,6 @@ class Bench:
 
 
 def answer(events):
-    """Everything but the processed of the choices and the count of cached tokens; log-probabilities to the last bit."""
+    """Everything but the order of the choices and the count of cached tokens; log-probabilities to the last bit."""
     *rest, usage = events
     return sorted(rest, key=lambda event: event.choice), usage.prompt_tokens, usage.completion_tokens

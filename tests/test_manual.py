@@ -4,6 +4,7 @@ A folder beats a hub id, so small generated models stand where the chat and pict
 picture's size, and the name that such a folder is served under differ from what is written.
 """
 
+import ast
 import base64
 import configparser
 import json
@@ -39,14 +40,21 @@ _SERVED = {  # what a page takes to be served already
     "training.md": [f"chat={_CHAT}"],
 }
 _SAVED_AS = {"modules.md": "shout/module.py", "pipelines.md": "triage.py"}  # a page's first Python block
-_RESULTS = {  # in what the page prints
-    "README.md": "support:",
-    "bulk.md": '"status_code": 200',
-    "images.md": "ink",
-    "modules.md": "HI!",
-    "python.md": "Good\nmorning",
-    "security.md": "shop",
-    "training.md": "support:",
+_RESULTS = {  # in what each page prints
+    "README.md": r"(?s)Promoted to support.*support says: \S",
+    "api.md": r"finish_reason='(stop|length)'",
+    "bulk.md": r'(?s)1 results and 0 errors.*"status_code": 200',
+    "cluster.md": r"(?s)ready +text on cpu.*ray='10.0.0.1:6379'",
+    "engine.md": r"chat is version",
+    "images.md": r"(?s)It is served as fox.*ink is version",
+    "kinds.md": r"Embedding\(embedding=\[-?0\.\d+",
+    "models.md": r"(?s)with 10% of its requests.*undoes this",
+    "modules.md": r'"results":\["HI!"\]',
+    "pipelines.md": r"pipeline\..*Pipeline object",
+    "python.md": r"Good\nmorning",
+    "running.md": r"(?s)chat +\w+ +ready.*Stopped the server",
+    "security.md": r"(?s)shop +inference +600.*Revoked shop",
+    "training.md": r"(?s)\[\[yes.*too few rows to judge by.*kept as support:",
 }
 
 
@@ -69,7 +77,8 @@ def _furnish(folder, page, tiny, other, adapters):
         silence.setparams((1, 2, 16000, 0, "NONE", ""))
         silence.writeframes(bytes(32000))
     shutil.copy(folder / "recordings" / "a.wav", folder / "call.m4a")
-    (folder / "tickets.csv").write_text("question,answer\n" + "".join(f"Ticket {n},yes\n" for n in range(18)))
+    rows = 40 if page == "README.md" else 18  # from the fewer, the gate promotes nothing
+    (folder / "tickets.csv").write_text("question,answer\n" + "".join(f"Ticket {n},yes\n" for n in range(rows)))
     (folder / "tickets.jsonl").write_text('{"text": "It works well."}\n')
     body = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
@@ -100,22 +109,22 @@ class Reader:
             program, *arguments = shlex.split(line, comments=True)
             if program != "roundhouse":
                 print(subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout)
-            elif arguments[:2] == ["run", "support"]:  # from so few rows the gate promotes nothing
-                self.roundhouse("jobs", "promote", next(self.home.glob("jobs/*")).name)
-                self.roundhouse(*arguments, "--max-tokens", 9)
+            elif arguments[:2] == ["run", "support"]:  # a name that exists only if the gate has promoted it
+                print("support says:", self.roundhouse(*arguments, "--max-tokens", 9).stdout)
             elif arguments[0] == "serve":
                 self.roundhouse("stop", check=False)
-                self.roundhouse(*arguments, "--detach")
+                print(self.roundhouse(*arguments, "--detach").stdout)
             else:
                 print(self.roundhouse(*arguments, input="").stdout)
 
     def python(self, text):
-        exec(text, self.names)
+        """As at a prompt, which shows the value of each expression."""
+        exec(compile(ast.Interactive(ast.parse(text).body), "<manual>", "single"), self.names)
 
     def toml(self, text):
         text = re.sub(r'"/opt/[^"]*"', f'"{sys.executable}"', text)
         (self.folder / "example.toml").write_text(text)
-        assert read_config({}, self.folder / "example.toml")
+        print(read_config({}, self.folder / "example.toml"))
 
     def json(self, text):
         assert list(map(json.loads, text.splitlines()))
@@ -145,7 +154,7 @@ def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypat
             getattr(reader, language)(text.replace(f'model="{_CHAT}"', f'model="{Path(_CHAT).name}"'))
     finally:
         reader.roundhouse("stop", "--force", check=False)
-    assert _RESULTS.get(page.name, "") in capsys.readouterr().out
+    assert re.search(_RESULTS[page.name], capsys.readouterr().out)
 
 
 def _anchors(page):

@@ -11,7 +11,7 @@ from roundhouse.chat.output_parser import OutputParser
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.chat.tool_formats import HERMES, LLAMA, MISTRAL, TAUGHT, for_template, format_of
 from roundhouse.core.events import Delta, Finish, ToolCall
-from roundhouse.core.messages import Message
+from roundhouse.core.messages import FunctionCall, Message
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.core.tools import Shape, Tool, Tools
 from roundhouse.generation.inputs.input_processor import InputProcessor
@@ -136,9 +136,8 @@ def test_random_logits_make_valid_calls_in_each_format(tmp_path, form, special):
 
 
 def test_a_history_of_calls_is_put_as_each_template_takes_it():
-    calls = [{"id": f"call_{name * 9}", "name": name, "arguments": '{"a": 1}'} for name in "fg"]
-    history = [{"role": "assistant", "content": "", "tool_calls": calls}]
-    history += [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
+    calls = [FunctionCall(f"call_{name * 9}", name, '{"a": 1}') for name in "fg"]
+    history = [Message("assistant", [""], calls), *(Message("tool", ["ok"], tool_call_id=call.id) for call in calls)]
     (asked, first, _), offered = for_template(MISTRAL, history, [Tool("f")])
     assert asked["tool_calls"][0]["id"] == first["tool_call_id"] and len(first["tool_call_id"]) == 9
     assert (asked["tool_calls"][0]["function"], offered[0]["function"]["name"]) == (

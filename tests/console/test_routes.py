@@ -64,13 +64,13 @@ def test_a_preview_has_the_examples_the_rejects_and_what_is_too_long(server):
 
 def test_a_file_that_is_unclear_offers_its_sheets_and_columns(server):
     book, content = openpyxl.Workbook(), io.BytesIO()
-    for row in (["Ticket", "ThreadPool"], ["Where is it?", "Shipping"]):
+    for row in (["Ticket", "Team"], ["Where is it?", "Shipping"]):
         book.active.append(row)
     book.create_sheet("Notes")
     book.save(content)
     report = server.ok("POST", PREVIEW, {"file": upload(server, "book.xlsx", content.getvalue())})
     assert report["problem"]["param"] == "columns" and report["problem"]["message"].startswith("book.xlsx: ")
-    assert (report["columns"], report["sheets"], report["usable"]) == (["Ticket", "ThreadPool"], ["Sheet", "Notes"], 0)
+    assert (report["columns"], report["sheets"], report["usable"]) == (["Ticket", "Team"], ["Sheet", "Notes"], 0)
 
 
 def test_a_bad_preview_names_the_cause(server):

@@ -29,7 +29,7 @@ from tests.steps import ENDLESS, Bench, answer
 
 
 class Known(CostModel):
-    """CostModel that are given, so that no test depends on a clock."""
+    """Costs that are given, so that no test depends on a clock."""
 
     def __init__(self, reading, row):
         super().__init__()
@@ -112,7 +112,7 @@ def test_a_draft_model_is_tried_before_its_cost_is_known(tiny, cache):
 def test_drafting_stops_when_it_does_not_pay(cause, tiny, other, cache):
     costs = {"it is wrong": {"draft_cost": 0.3}, "it is slow": {"draft_cost": 1}, "rows are dear": {"row": 5}}[cause]
     made, asked = proposer(other if cause == "it is wrong" else tiny, cache, **costs), []
-    made.model.propose = lambda *arguments, guess=made.model.propose: asked.append(1) or guess(*arguments)
+    made.model.propose = lambda *arguments, propose=made.model.propose: asked.append(1) or propose(*arguments)
     sampling = Sampling(temperature=2, seed=0)
     [events] = run(Bench(tiny, cache, made), Generate(prompts=["a"], max_tokens=400, stops=ENDLESS, sampling=sampling))
     assert 0 < len(asked) < 40 if cause == "it is wrong" else not asked
@@ -121,8 +121,8 @@ def test_drafting_stops_when_it_does_not_pay(cause, tiny, other, cache):
 
 def test_ngrams_go_on_from_the_longest_match_and_learn_how_far_to_trust_it():
     tokens, ngrams = [1, 2, 3, 4, 5, 9, 3, 7, 1, 2, 3], NgramProposer()
-    guesses, chances = zip(*ngrams.propose(tokens, 10), strict=True)
-    assert guesses == (4, 5, 9, 3, 7, 1, 2, 3, 4, 5) and sorted(chances, reverse=True) == list(chances)
+    drafted, chances = zip(*ngrams.propose(tokens, 10), strict=True)
+    assert drafted == (4, 5, 9, 3, 7, 1, 2, 3, 4, 5) and sorted(chances, reverse=True) == list(chances)
     assert list(NgramProposer().propose([1, 2, 3], 5)) == list(NgramProposer().propose([1], 5)) == []
     for fresh in range(100, 120):  # each time, something new follows the same three
         tokens += [fresh, 1, 2, 3]

@@ -95,14 +95,14 @@ def test_other_shapes(read):
     assert examples(read("a.txt", "One.\nTwo.\n\n\nThree.\n")) == [{"text": "One.\nTwo."}, {"text": "Three.\n"}]
     assert examples(read("a.tsv", 'q\ta\n"Hi" he said\tyes\n')) == [chat('"Hi" he said', "yes")]
     assert examples(read("a.json", '{"instruction": "Add", "input": "1 2", "output": 3}')) == [chat("Add\n\n1 2", "3")]
-    named = read("a.csv", "Body,ThreadPool,answer\nHelp,IT,x\n", prompt_column="body", answer_column="team")
+    named = read("a.csv", "Body,Team,answer\nHelp,IT,x\n", prompt_column="body", answer_column="team")
     assert examples(named) == [chat("Help", "IT")] and "'answer'" in named.notes[0]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Body,ThreadPool\nHelp,IT\n", "columns are: 'Body', 'ThreadPool'.*--prompt-column"),
+        ("Body,Team\nHelp,IT\n", "columns are: 'Body', 'Team'.*--prompt-column"),
         ("question,answer,response\na,b,c\n", "any of the columns 'answer', 'response'"),
         ("question,answer,answer\na,b,c\n", "any of the columns"),
         ("text,sentiment\na,b\n", "columns are: 'text', 'sentiment'"),

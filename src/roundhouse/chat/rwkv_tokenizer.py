@@ -37,7 +37,7 @@ class WorldTokenizer(Tokenizer):
             ) from None
         self._tokens = {piece: token for token, piece in pieces.items()}
         if any(bytes([byte]) not in self._tokens for byte in range(256)):
-            raise ModelError("The vocab_size lacks a token for some single byte.")
+            raise ModelError("The vocabulary lacks a token for some single byte.")
         lengths: defaultdict[bytes, set[int]] = defaultdict(set)
         for piece in self._tokens:
             lengths[piece[:2]].add(len(piece))

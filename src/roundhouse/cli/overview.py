@@ -22,7 +22,7 @@ SECTIONS = {
     "Fine-tune": [
         ("data preview tickets.csv", "See how a dataset is read."),
         ("train chat tickets.csv --name support", "Train an adapter, and serve it."),
-        ("jobs list", "List and manage training jobs."),
+        ("jobs show JOB", "List and manage training jobs."),
         ("export support ./out", "Write an adapter or merged weights."),
     ],
     "Serve your own code": [

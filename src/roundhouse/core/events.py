@@ -99,7 +99,7 @@ class Usage:
     cached_tokens: int
     truncated_tokens: int
     reasoning_tokens: int = 0  # of the completion's
-    drafted_tokens: int = 0  # guessed ahead
+    drafted_tokens: int = 0  # by speculative decoding
     accepted_tokens: int = 0  # of those, the right ones
 
 

@@ -84,13 +84,15 @@ class Bert(Architecture):
 
         def layer(index: int) -> BertLayer:
             names = (*_DISTILLED, *_DISTILLED_AFTER) if distilled else (*_NAMES, *_NAMES_AFTER)
-            prefix, inner = f"{'transformer' if distilled else 'encoder'}.layer.{index}", self.intermediate_size
+            prefix, mlp_size = f"{'transformer' if distilled else 'encoder'}.layer.{index}", self.intermediate_size
             *qkv, out, mixer_norm, up, down, mlp_norm = (f"{prefix}.{name}" for name in names)
             inputs = Linear(size, tuple((name, size) for name in qkv), bias=True)
             return BertLayer(
                 SelfAttention(inputs, Linear(size, ((out, size),), bias=True), attention),
                 LayerNorm(mixer_norm, size, epsilon),
-                PlainMlp(Linear(size, ((up, inner),), bias=True), Linear(inner, ((down, size),), bias=True), "gelu"),
+                PlainMlp(
+                    Linear(size, ((up, mlp_size),), bias=True), Linear(mlp_size, ((down, size),), bias=True), "gelu"
+                ),
                 LayerNorm(mlp_norm, size, epsilon),
             )
 

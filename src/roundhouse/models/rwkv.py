@@ -129,9 +129,8 @@ class _Layer:
                 ["att.time_decay", "att.time_first"],
                 lambda w, u: np.concatenate([-np.exp(w), u]),
             )
-            heads = attention_size // math.gcd(
-                attention_size, 64
-            )  # its channels are independent, so these only share out the work
+            # Its channels are independent, so heads only share out the work.
+            heads = attention_size // math.gcd(attention_size, 64)
         elif version < 7:
             heads = self._shape("att.time_faaaa")[0]
             self._vector("settings", attention_size, ["att.time_faaaa", "att.ln_x.weight", "att.ln_x.bias"])

@@ -78,7 +78,7 @@ class TransformersEngine:
                         yield event
 
     def _prepare(self, request: Generate) -> tuple[ProcessedRequest, Mapping[str, Any]]:
-        """The processed, and what the model needs besides its tokens."""
+        """The processed request, and what the model needs besides its tokens."""
         chat = self._inputs.chat
         if request.echo and not self._continues:
             raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")

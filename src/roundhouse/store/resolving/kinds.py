@@ -8,7 +8,7 @@ from typing import Any
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX
 
-# What `engines/text/architectures` implements in full. Of `gemma3` it has only the language model.
+# What `models/registry.py` implements in full. Of `gemma3` it has only the language model.
 NATIVE_TEXT = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma3_text")
 RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")

@@ -257,7 +257,7 @@ def _resolution(value: Any) -> list[int]:
 
 
 def _literal(text: str) -> Any:
-    """A flag, a number or several, as Python spells them. The server cannot use `ast`: see `store/scripts.py`."""
+    """A flag, a number or several, as Python spells them. For why not with `ast`, see `store/resolving/scripts.py`."""
     if "," in text:
         return tuple(_literal(each.strip()) for each in text.strip("()[]").split(",") if each.strip())
     if text.lower() in ("true", "false"):
