@@ -1,6 +1,6 @@
 """Output tokens a second on a generated RWKV-7 of 0.45B parameters, against the rwkv package: python -m benchmarks.rwkv
 
-The package runs as RWKV-ModelRunner runs it, one request after another, but is spared HTTP and sampling.
+The package runs as RWKV-Runner runs it, one request after another, but is spared HTTP and sampling.
 """
 
 import argparse

@@ -81,7 +81,7 @@ class Rwkv(Architecture):
         return states
 
     def _state_vector(self) -> tuple[str, Callable[[Floats], Floats]]:
-        """The part of the state that RWKV-ModelRunner gives as a text's vector: the rwkv package's `state[-11]`."""
+        """The part of the state that RWKV-Runner gives as a text's vector: the rwkv package's `state[-11]`."""
         if self._version == 4:
             return f"{self._layers[max(-3, -len(self._layers))].prefix}.ffn", lambda state: state
         each = self._layers[max(-4, -len(self._layers))].recurrence

@@ -46,7 +46,7 @@ class OpWorker(Protocol):
 
 
 class OpQueue:
-    """While its queue is full, the op_queues before it take no new work: so pressure goes back to the entrance."""
+    """While its queue is full, the ops before it take no new work: so pressure goes back to the entrance."""
 
     def __init__(self, op: Op) -> None:
         self.op, self.loop = op, asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""What runs on a node: a agent for its files, and a relay for each process."""
+"""What runs on a node: an agent for its files, and a relay for each process."""
 
 import asyncio
 import contextlib
