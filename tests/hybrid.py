@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
-from roundhouse.models.decoder import Decoder, DecoderConfig
+from roundhouse.models.common.decoder import Decoder, DecoderConfig
+from roundhouse.models.common.rope_config import read_rope
 from roundhouse.models.registry import ARCHITECTURES
-from roundhouse.models.rope_config import read_rope
 from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.ops import Recurrence
 from roundhouse.weights.parameters import Linear, Vector

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundhouse.models.layers import PlainMlp, SelfAttention
+from roundhouse.models.common.layers import PlainMlp, SelfAttention
 from roundhouse.runtime.architecture import Architecture, Floats, Head
 from roundhouse.runtime.cache import KVCache
 from roundhouse.runtime.ops import Attention, Ops, T

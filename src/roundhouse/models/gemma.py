@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from roundhouse.models.decoder import Decoder, DecoderConfig, sliding_layers
-from roundhouse.models.layers import PreNormLayer
-from roundhouse.models.rope_config import read_rope
+from roundhouse.models.common.decoder import Decoder, DecoderConfig, sliding_layers
+from roundhouse.models.common.layers import PreNormLayer
+from roundhouse.models.common.rope_config import read_rope
 from roundhouse.runtime.ops import Ops, T
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights.checkpoint import Checkpoint

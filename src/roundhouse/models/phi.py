@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from roundhouse.models.decoder import Decoder, DecoderConfig
-from roundhouse.models.layers import PreNormLayer
-from roundhouse.models.rope_config import read_rope
+from roundhouse.models.common.decoder import Decoder, DecoderConfig
+from roundhouse.models.common.layers import PreNormLayer
+from roundhouse.models.common.rope_config import read_rope
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
 from roundhouse.weights.parameters import Linear

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from roundhouse.core.errors import ModelError
-from roundhouse.models.layers import GatedMlp, Mixer, Mlp, PreNormLayer, SelfAttention
+from roundhouse.models.common.layers import GatedMlp, Mixer, Mlp, PreNormLayer, SelfAttention
 from roundhouse.runtime.architecture import Architecture, Head
 from roundhouse.runtime.cache import KVCache
 from roundhouse.runtime.ops import Attention
