@@ -62,10 +62,11 @@ def on_int8_grid(matrix, step):
     return steps * step
 
 
-def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", grid=None, **settings):
+def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", grid=None, original=True, **settings):
     """Every parameter is random, norms and biases too, so that leaving one out shows.
 
     Matrices lie on a grid that int8 holds exactly, so the int8 kernels can be held to a tight tolerance too.
+    Unless it is `original`, tensors have the names and stacks that `transformers` gives them in memory.
     """
     sizes = {
         "vocab_size": VOCABULARY,
@@ -81,13 +82,14 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
-        if parameter.ndim == 2:
-            parameter.data = (
-                grid(parameter.data) if grid and FOUR_BITS.search(name) else on_int8_grid(parameter.data, 1 / 256)
-            )
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("scalar", "expert_bias"))]
+    for name, parameter in [*model.named_parameters(), *buffers]:
+        parameter.data.normal_(1.0 if re.search("norm|scalar$|scale$", name) else 0.0, 0.15)
+        if parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name):
+            rows = parameter.data.mT if parameter.ndim == 3 and kind == "gpt_oss" else parameter.data
+            matrix = rows.flatten(0, -2)
+            rows[:] = (grid(matrix) if grid and FOUR_BITS.search(name) else on_int8_grid(matrix, 1 / 256)).view_as(rows)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=original)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
     return folder
@@ -113,7 +115,7 @@ def edit(path, **changes):
 
 
 def reference(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
 
 
 def reference_logits(model, tokens):

@@ -47,7 +47,7 @@ def read(config, checkpoint):
         return Averaging(kv, Recurrence(name, 4, 3, SIZE // 3, Vector(f"{name}.settings", 2 * SIZE)))
 
     layers = [sizes.layer(index, mixer(index), sizes.mlp(index)) for index in range(sizes.num_layers)]
-    return Decoder(sizes, layers, [rope], checkpoint, tied=False)
+    return Decoder(sizes, layers, [rope], checkpoint)
 
 
 class Reference(torch.nn.Module):

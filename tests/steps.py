@@ -29,7 +29,7 @@ class Bench:
             self.core.step()
             self.steps += 1
             self.core.scheduler.caches.check()
-        assert self.core.scheduler.caches.available == self.runner.plan.cache_sizes
+        assert self.core.scheduler.caches.available == self.runner.allowance.sizes
 
 
 def answer(events):

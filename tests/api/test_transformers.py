@@ -29,7 +29,7 @@ def complete(server, model="gpt2", prompt=PROMPT, **options):
 
 
 def test_the_store_knows_which_types_the_text_engine_has():
-    assert {*NATIVE_TEXT, "gemma3", "rwkv"} == set(ARCHITECTURES)  # Gemma also sees, so it is native only on request
+    assert set(NATIVE_TEXT) == set(ARCHITECTURES)
 
 
 def test_a_causal_model_equals_transformers(server):

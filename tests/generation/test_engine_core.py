@@ -69,7 +69,7 @@ def test_a_cancelled_request_is_gone_within_a_step(steps, tiny, cache):
     bench.core.step()
     scheduler = bench.core.scheduler
     assert (scheduler.running, scheduler.waiting, len(events)) == ([], [], before)
-    assert scheduler.caches.available == bench.runner.plan.cache_sizes
+    assert scheduler.caches.available == bench.runner.allowance.sizes
 
 
 def test_a_deadline_ends_running_and_queued_requests(tiny, cache):

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.block_tables import DROPPED
 from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.generation.scheduling.sequence import Sequence
@@ -35,7 +36,7 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds):
     least = min(8, most_window_blocks(window, prefill))
     sizes = (rng.randint(8, 30), least + rng.choice([0, 3, 20]), rng.choice([1, 3, 40]))
     sizes = CacheSizes(*(size * has for size, has in zip(sizes, KINDS[kinds], strict=True)))
-    scheduler = Scheduler(sizes, prefill, rng.randint(1, 8), window)
+    scheduler = Scheduler(Allowance(sizes), prefill, rng.randint(1, 8), window)
     tables = [(windowed, window if windowed else 999) for windowed in (False, True) if KINDS[kinds][windowed]]
     stems, adapters = [[rng.randrange(3) for _ in range(80)] for _ in range(2)], [None, Adapter(b"a")]
     coming = [
@@ -93,10 +94,10 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "cached"), [("full", 64), ("window", 64), ("state", 75), ("full and window", 64), ("all three", 64)]
+    ("kinds", "cached"), [("full", 64), ("window", 64), ("state", 75), ("full and window", 64), ("all three", 75)]
 )
 def test_a_next_turn_goes_on_from_what_every_kind_of_cache_has(kinds, cached):
-    scheduler = Scheduler(CacheSizes(*(20 * has for has in KINDS[kinds])), 32, 8, window=21)
+    scheduler = Scheduler(Allowance(CacheSizes(*(20 * has for has in KINDS[kinds]))), 32, 8, window=21)
     scheduler.add(first := Sequence(list(range(70))))
     while len(first.tokens) < 76:
         step(scheduler)
@@ -107,7 +108,7 @@ def test_a_next_turn_goes_on_from_what_every_kind_of_cache_has(kinds, cached):
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():
-    scheduler, talking = Scheduler(CacheSizes(100), 32, 8), Sequence([1] * 5)
+    scheduler, talking = Scheduler(Allowance(CacheSizes(100)), 32, 8), Sequence([1] * 5)
     scheduler.add(talking)
     step(scheduler)
     scheduler.add(Sequence([2] * 100))
@@ -115,7 +116,7 @@ def test_a_long_prompt_does_not_hold_up_decoding():
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    scheduler = Scheduler(CacheSizes(100), 128, 8)
+    scheduler = Scheduler(Allowance(CacheSizes(100)), 128, 8)
     for last in range(4):
         scheduler.add(Sequence([7] * 64 + [last]))
     assert [(len(chunk.tokens), sequence.cached) for sequence, chunk in step(scheduler)] == [(65, 0), *[(1, 64)] * 3]
@@ -123,7 +124,10 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 @pytest.mark.parametrize(("blocks", "running"), [(100, 8), (100, 1), (20, 8)])
 def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, running):
-    scheduler, chat = Scheduler(CacheSizes(blocks), 1200 if blocks == 20 else 32, running), Sequence([1] * 30)
+    scheduler, chat = (
+        Scheduler(Allowance(CacheSizes(blocks)), 1200 if blocks == 20 else 32, running),
+        Sequence([1] * 30),
+    )
     scheduler.add(Sequence([2] * 300, bulk=True))
     scheduler.add(Sequence([3] * 300, bulk=True))
     step(scheduler)
@@ -133,7 +137,7 @@ def test_chat_goes_before_bulk_work_that_has_already_begun(blocks, running):
 
 
 def test_bulk_work_barely_lengthens_a_chats_steps_but_still_advances():
-    scheduler = Scheduler(CacheSizes(1000), 128, 64)
+    scheduler = Scheduler(Allowance(CacheSizes(1000)), 128, 64)
     for index in range(20):
         scheduler.add(Sequence([index] * 200, bulk=True))
     assert [sum(len(chunk.tokens) for _, chunk in step(scheduler)) for _ in range(2)] == [33, 33]

@@ -25,6 +25,7 @@ from tests.checkpoints import (
     reference_logits,
     some_tokens,
 )
+from tests.families import FAMILIES
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -51,6 +52,7 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 37, "num_key_value_heads": 6}),
     "phi4-mini-long": ("phi3", LONGROPE | {"tie_word_embeddings": True}),
     "phi4-mini-short": ("phi3", LONGROPE | {"original_max_position_embeddings": 150}),
+    **FAMILIES,
 }
 TOKENS = some_tokens(150)
 

@@ -19,6 +19,7 @@ from roundhouse.chat.rwkv_tokenizer import WorldTokenizer
 from roundhouse.core.errors import ModelError
 from roundhouse.core.messages import Message
 from roundhouse.generation.inputs.input_processor import load_input_processor
+from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.models.registry import load_architecture
@@ -207,7 +208,7 @@ def test_every_sequence_gets_the_state_of_its_own_tokens(entries):
     """The state here is simply the tokens that it has seen."""
     rng, scheduler, states, live, cached = (
         random.Random(entries),
-        Scheduler(CacheSizes(states=entries), 24, 6),
+        Scheduler(Allowance(CacheSizes(states=entries)), 24, 6),
         {},
         {},
         0,

@@ -47,6 +47,9 @@ class Host:
     loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.get_running_loop  # on which `run` is called
     # As `locate`, but it also finds damage that the file system has not noted, by hashing the files anew.
     reread: Callable[[Mapping[str, str]], object] = lambda _: None
+    # Asks the budget for so many more bytes of RAM, from any thread but the loop's. If they are also needed, other
+    # models make room, so that asking again succeeds; where none can, it raises `NoRoom`.
+    grow: Callable[[int, bool], bool] = lambda *_: True
 
 
 class Blueprint(Protocol):

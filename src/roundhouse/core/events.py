@@ -23,7 +23,7 @@ class Footprint:
     """Bytes that a model or an adapter needs, by resource: "ram", "cuda:0", ..."""
 
     private: Mapping[str, int]  # once loaded
-    growth: Mapping[str, int] = field(default_factory=dict)  # the most that it takes on top: KV cache and buffers
+    growth: Mapping[str, int] = field(default_factory=dict)  # what it may take on top unasked: caches and buffers
     shared: Mapping[str, int] = field(default_factory=dict)  # mapped files, by a name for their content
     capacity: Mapping[str, int] = field(default_factory=dict)  # of the GPUs that it uses
 

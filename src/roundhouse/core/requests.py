@@ -164,6 +164,13 @@ class Detach:
 
 
 @dataclass(frozen=True, slots=True)
+class DropCaches:
+    """For an engine whose caches have grown: empty them, unless it is busy. Yields the `Footprint` that is freed."""
+
+    task: ClassVar[str] = "adapt"
+
+
+@dataclass(frozen=True, slots=True)
 class Score:
     """Measure an example, `{"messages": [...]}` or `{"text": ...}`, on the tokens that training would learn."""
 
@@ -182,4 +189,4 @@ class Inspect:
 Question = Generate | Task
 """What clients may ask."""
 
-Request = Question | Score | Attach | Detach | Inspect
+Request = Question | Score | Attach | Detach | DropCaches | Inspect

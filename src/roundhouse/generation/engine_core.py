@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
+from roundhouse.core.errors import NoRoom
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, RequestState
 from roundhouse.generation.scheduling.scheduler import Scheduler, Work
@@ -13,11 +14,13 @@ from roundhouse.runtime.stage import Logits
 
 log = logging.getLogger(__name__)
 
+_ROOM_SECONDS = 0.05  # between two calls for memory that other models are still freeing
+
 
 class EngineCore:
     def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
         self._runner, self._proposer, self._draft_model = runner, proposer, proposer.model if proposer else None
-        self.scheduler: Scheduler[Choice] = runner.plan.new_scheduler()
+        self.scheduler: Scheduler[Choice] = runner.new_scheduler()
         self.open: dict[RequestState, None] = {}
 
     def add(self, generation: RequestState) -> None:
@@ -30,12 +33,28 @@ class EngineCore:
             self._sweep()
             if work := self.scheduler.schedule():
                 self._run(work)
+            elif self.scheduler.waiting:
+                self._wait_for_room()
         except Exception as error:  # in the books that all requests share, so none of them can go on
             for generation in self.open:
                 generation.emit(error)
-            self.open, self.scheduler = {}, self._runner.plan.new_scheduler()
+            self.open, self.scheduler = {}, self._runner.new_scheduler()
             if self._draft_model:
                 self._draft_model.reset()
+
+    def drop_caches(self) -> int:
+        """Unless a request is open. Returns the bytes that the budget gets back."""
+        if self.open:
+            return 0
+        freed, self.scheduler = self._runner.drop_caches(), self._runner.new_scheduler()
+        return freed + (self._draft_model.drop_caches() if self._draft_model else 0)
+
+    def _wait_for_room(self) -> None:
+        try:
+            if not self.scheduler.make_room():
+                time.sleep(_ROOM_SECONDS)
+        except NoRoom as error:
+            self._close(self.scheduler.waiting[0].generation).emit(error)
 
     def _run(self, work: Work[Choice]) -> None:
         drafted, began = self._add_drafts(work), time.perf_counter()
@@ -77,7 +96,7 @@ class EngineCore:
 
     def _add_drafts(self, work: Work[Choice]) -> dict[Choice, int]:
         """Only to steps without a prompt in them, and never for bulk work, which must keep its steps short."""
-        if not self._proposer or any(len(chunk.tokens) > 1 for _, chunk in work):
+        if not self._proposer or any(len(chunk.tokens) > 1 or chunk.state_source is not None for _, chunk in work):
             return {}
         ready = {
             each: chunk for each, chunk in work if chunk.end == len(each.tokens) and each.left > 1 and not each.bulk
@@ -90,9 +109,13 @@ class EngineCore:
             return {}
         counts = {}
         for choice, draft in drafts.items():
-            counts[choice] = self.scheduler.reserve(choice, len(draft))
-            ready[choice].tokens = [*ready[choice].tokens, *draft[: counts[choice]]]
-            ready[choice].logits += counts[choice]
+            chunk = ready[choice]
+            if (count := self.scheduler.reserve(choice, len(draft))) and self.scheduler.caches.fork(choice, chunk):
+                chunk.tokens, chunk.logits, counts[choice] = (
+                    [*chunk.tokens, *draft[:count]],
+                    chunk.logits + count,
+                    count,
+                )
         return counts
 
     def _consume(self, choice: Choice, chunk: Chunk, rows: list[Logits | int], drafted: int) -> None:
@@ -104,7 +127,7 @@ class EngineCore:
                 break
             accepted += bool(drafted)
         if drafted and self._proposer:
-            self.scheduler.confirm(choice, accepted)
+            self.scheduler.confirm(choice, drafted, accepted)
             self._proposer.score(drafted, accepted)
             choice.drafted, choice.accepted = choice.drafted + drafted, choice.accepted + accepted
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 from roundhouse.core import strategy
 from roundhouse.core.engine import Host
@@ -16,20 +15,22 @@ from roundhouse.core.events import Footprint
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.core.system.extras import require
-from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.models.registry import load_architecture
 from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, blocks_for, most_window_blocks
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES, default_strategy, gpu_capacity
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.json_config import read_options
 from roundhouse.weights.packed_weights import PackedWeights
-from roundhouse.weights.parameters import Linear
+from roundhouse.weights.parameters import Linear, Weight
 
 MAX_RUNNING = 256  # sequences in one step
 _DEFAULT_BLOCKS = blocks_for(32_768)  # in a KV cache, unless the model's context is longer
 _BLOCKS_PER_STATE, _DEFAULT_STATES = 32, 64  # so a default KV cache comes with the default number of states
 _WINDOW_SHARE = 4  # layers with a window cache a quarter as many tokens as the others, since they drop old ones
+_FIRST_SIZES = CacheSizes(blocks_for(1024), blocks_for(1024), 2)  # of caches that are charged as they grow
+_ROWS_PER_EXPERT = 16  # in a step, at which reading its weights no longer takes most of the time
 _BUDGET_SHARE = 4  # by default, the caches of one model take at most a quarter of the budget
+_LEAST_CACHE = 2**27  # or what its weights leave; but rather than have less than this, it does not fit
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
 _WORKER_BYTES, _TORCH_BYTES = 60 * 2**20, 200 * 2**20
@@ -51,21 +52,26 @@ class MemoryPlan:
         self.stages = [_checked(StagePlan(model, checkpoint, segment, span)) for segment, span in placed]
         self.gpus = {each.resource: gpu_capacity(each.resource) for each in self.stages if each.resource != "ram"}
         # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
-        self.prefill = 128 if any(each.segment.device.endswith("cpu") for each in self.stages) else 1024
+        # But each expert gets only a share of the rows.
+        on_cpu, (experts, chosen) = any(each.segment.device.endswith("cpu") for each in self.stages), model.experts
+        self.prefill = min(512, max(128, _ROWS_PER_EXPERT * experts // chosen)) if on_cpu else 1024
         self.window = max(each.windows.get(True) or 0 for each in self.stages) or None
-        self._unit_bytes = CacheSizes(*map(sum, zip(*(each.unit_bytes for each in self.stages), strict=True)))
+        self.unit_bytes = CacheSizes(*map(sum, zip(*(each.unit_bytes for each in self.stages), strict=True)))
         self._one_window = most_window_blocks(self.window or 0, self.prefill)
 
         self.cache_sizes = self._scaled(blocks) if blocks else self._size_caches(spec, host)
+        self.first_sizes = self.cache_sizes  # which the budget is charged for from the start
+        if not spec.kv_cache and all(each.segment.native for each in self.stages):
+            self.first_sizes = CacheSizes(*map(min, self.cache_sizes, _FIRST_SIZES))
         self.context = min(model.context, self._longest_sequence())
         sizes = {"rows": self.prefill + MAX_RUNNING, "sequences": MAX_RUNNING, "context": self.context}
         self.stages = [replace(each, cache_sizes=self.cache_sizes, **sizes) for each in self.stages]  # type: ignore[arg-type]
-        self.speculates = options.flag("speculate", True) and not model.is_recurrent  # a state cannot be wound back
+        self.speculates = options.flag("speculate", True)
         self._choose_triton(options.flag("custom_cuda") if options.get("custom_cuda") is not None else None)
 
     def _scaled(self, count: int) -> CacheSizes:
         """`count` is the blocks of the largest KV cache, or without any, the states."""
-        has = self._unit_bytes
+        has = self.unit_bytes
         if not (has.blocks or has.window_blocks):
             return CacheSizes(states=count)
         window_blocks = min(count, max(count // _WINDOW_SHARE, self._one_window)) if has.blocks else count
@@ -76,20 +82,24 @@ class MemoryPlan:
 
     def _size_caches(self, spec: ModelSpec, host: Host) -> CacheSizes:
         if size := spec.kv_cache:
-            if not (count := self._most(size, lambda sizes: sizes.dot(self._unit_bytes) <= size)):
-                unit = f"block of {BLOCK_SIZE} tokens" if any(self._unit_bytes[:2]) else "sequence's state"
-                least = self._scaled(1).dot(self._unit_bytes)
+            if not (count := self._most(size, lambda sizes: sizes.dot(self.unit_bytes) <= size)):
+                unit = f"block of {BLOCK_SIZE} tokens" if any(self.unit_bytes[:2]) else "sequence's state"
+                least = self._scaled(1).dot(self.unit_bytes)
                 raise ModelError(f"The KV cache needs at least {least} bytes, for one {unit}.")
             return self._scaled(count)
         budget = {gpu: machine.default_budget(size) for gpu, size in self.gpus.items()} | dict(host.budget)
+        others = self._without_caches(alone=True)
+        rest = Counter(others.private) + Counter(others.growth) + Counter(ram=sum(others.shared.values()))
+        room = {name: size // _BUDGET_SHARE for name, size in budget.items()}
+        room |= {name: min(room[name], max(budget[name] - size, _LEAST_CACHE)) for name, size in rest.items()}
 
         def is_affordable(sizes: CacheSizes) -> bool:
             needed = Counter[str]()
             for each in self.stages:
                 needed[each.resource] += sizes.dot(each.unit_bytes)
-            return all(size <= budget[resource] // _BUDGET_SHARE for resource, size in (+needed).items())
+            return all(size <= room[resource] for resource, size in (+needed).items())
 
-        if self._unit_bytes.blocks:
+        if self.unit_bytes.blocks:
             count = max(_DEFAULT_BLOCKS, blocks_for(self.model.context))
         else:
             count = max(_DEFAULT_BLOCKS, _WINDOW_SHARE * self._one_window) if self.window else _DEFAULT_STATES
@@ -117,11 +127,15 @@ class MemoryPlan:
         elif asked and not find_spec("triton"):
             raise ModelError("customCuda needs Triton, which comes with PyTorch's CUDA builds for Linux.")
 
-    def new_scheduler(self) -> Scheduler[Any]:
-        return Scheduler(self.cache_sizes, self.prefill, MAX_RUNNING, self.window, self.model.short_context)
-
     def footprint(self, *, alone: bool = True) -> Footprint:
         """A model that is not `alone` in its worker shares the libraries and the tokenizer."""
+        rest = self._without_caches(alone=alone)
+        private, growth = Counter(rest.private), Counter(rest.growth)
+        for plan in self.stages:  # Triton's caches are taken as it loads
+            (private if plan.triton else growth)[plan.resource] += self.first_sizes.dot(plan.unit_bytes)
+        return replace(rest, private=dict(private), growth=dict(growth))
+
+    def _without_caches(self, *, alone: bool) -> Footprint:
         private, growth, shared = Counter[str](), Counter[str](), {}
         if alone:
             tokenizer = self.paths["tokenizer.json"].stat().st_size if "tokenizer.json" in self.paths else 0
@@ -131,23 +145,28 @@ class MemoryPlan:
         for plan in self.stages:
             if plan.segment.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
-                shared[packed.key] = packed.size
+                shared[packed.key] = packed.resident
             else:
                 sizes = [
-                    (math.prod(shape), 17 / 16 if plan.is_quantized(weight, name) else plan.segment.element)
-                    for name, (weight, shape) in plan.tensors().items()
+                    (math.prod(shape), _element(plan, weight, name)) for name, (weight, shape) in plan.tensors().items()
                 ]
                 private["ram" if plan.segment.streamed else plan.resource] += int(sum(map(math.prod, sizes)))
                 if plan.segment.streamed or plan.segment.quantization:  # one matrix at a time, as it is used
                     growth[plan.resource] += 6 * max(count for count, _ in sizes)
-            widths = {(each.inputs, each.outputs) for each in plan.weights() if isinstance(each, Linear)}
-            (private if plan.triton else growth)[plan.resource] += plan.cache_sizes.dot(
-                plan.unit_bytes
-            )  # taken as it loads
-            growth[plan.resource] += 4 * plan.rows * sum(map(sum, widths))
+            linears = (each for each in plan.weights() if isinstance(each, Linear))
+            widths = {(each.inputs, each.outputs, self.model.experts[1] if each.experts else 1) for each in linears}
+            floats = sum((inputs + outputs) * rows for inputs, outputs, rows in widths)
+            growth[plan.resource] += 4 * (self.prefill + MAX_RUNNING) * floats
         if (head := self.stages[-1].resource) != "ram":
             growth[head] += _SAMPLING_BYTES * self.vocab_size
         return Footprint(dict(private), dict(growth), shared, self.gpus)
+
+
+def _element(plan: StagePlan, weight: Weight, name: str) -> float:
+    """Bytes for each of a tensor's values, on the `torch` back end."""
+    if plan.checkpoint.mxfp4(name):
+        return 17 / 32
+    return 17 / 16 if plan.is_quantized(weight, name) else plan.segment.element
 
 
 def _checked(plan: StagePlan) -> StagePlan:

@@ -4,12 +4,14 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.generation.memory_plan import MemoryPlan
+from roundhouse.generation.memory_plan import MAX_RUNNING, MemoryPlan
+from roundhouse.generation.scheduling.allowance import Allowance
+from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.runtime.architecture import Floats
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
 from roundhouse.runtime.devices import gpu_memory_used
@@ -22,8 +24,19 @@ class ModelRunner:
     def __init__(self, plan: MemoryPlan, host: Host) -> None:
         self.plan = plan
         self._stages = [_build(each, host) for each in plan.stages]
+        self.allowance = Allowance(plan.cache_sizes, plan.first_sizes, plan.unit_bytes, host.grow)
         self.backend = " -> ".join(stage.backend for stage in self._stages)
         self.samples = plan.stages[-1].triton or plan.stages[-1].resource != "ram"  # logits are slow to fetch
+
+    def new_scheduler(self) -> Scheduler[Any]:
+        plan = self.plan
+        return Scheduler(self.allowance, plan.prefill, MAX_RUNNING, plan.window, plan.model.short_context)
+
+    def drop_caches(self) -> int:
+        """Its scheduler is of no use afterwards. Returns the bytes that the budget gets back."""
+        for stage in self._stages:
+            stage.drop_caches()
+        return self.allowance.give_back()
 
     def forward(self, chunks: Sequence[Chunk], *, hidden_states: bool = False) -> Floats:
         """The wanted logits of each chunk in turn, or their `hidden_states`. Valid until the next call."""

@@ -56,6 +56,7 @@ class Choice(Sequence):
             bulk=request.bulk,
             adapter=processed.adapter,
             salt=repr((request.cache_owner, request.cache_salt)),
+            turn_ends=processed.turn_ends,
         )
         self.generation, self.finished = generation, False
         self._prompt, self._top = prompt, request.top_logprobs

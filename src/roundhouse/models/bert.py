@@ -108,5 +108,5 @@ class Bert(Architecture):
         rows = stage.embed(self.embedding, ids) + stage.embed(self._positions, positions)
         return rows + stage.embed(self._types, types) if self._types else rows
 
-    def before_layers(self, ops: Ops[T], embeddings: T) -> T:
-        return ops.layer_norm(embeddings, self._norm)
+    def before_layers(self, ops: Ops[T], embeddings: T) -> Sequence[T]:
+        return [ops.layer_norm(embeddings, self._norm)]

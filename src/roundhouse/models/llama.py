@@ -1,41 +1,31 @@
-"""Llama and the families that differ from it only in settings: SmolLM, Mistral and Qwen."""
+"""Llama and the families that differ from it only in settings: SmolLM, Mistral, Ministral and Qwen."""
 
-from dataclasses import dataclass
+from typing import Any
 
-from roundhouse.models.common.decoder import Decoder, DecoderConfig, sliding_layers
+from roundhouse.models.common.decoder import Decoder, DecoderConfig
 from roundhouse.models.common.layers import PreNormLayer
 from roundhouse.models.common.rope_config import read_rope
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
 
-
-@dataclass(frozen=True)
-class Family:
-    """A family's class name, and what it assumes where its config is silent."""
-
-    class_name: str
-    context: int
-    theta: float = 10_000
-    tied: bool = False
-    head_dim: int | None = None
-
-
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", 2048),
-    "mistral": Family("MistralForCausalLM", 131_072),
-    "qwen2": Family("Qwen2ForCausalLM", 32_768),
-    "qwen3": Family("Qwen3ForCausalLM", 32_768, head_dim=128),
-    "smollm3": Family("SmolLM3ForCausalLM", 32_768, theta=2_000_000, tied=True),
+_MISTRAL = {"max_position_embeddings": 131_072, "sliding_window": 4096}
+_QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+FAMILIES: dict[str, dict[str, Any]] = {  # what each assumes where its config is silent
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "ministral3": {"max_position_embeddings": 262_144, "head_dim": 128, "rms_norm_eps": 1e-5},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "smollm3": {"max_position_embeddings": 32_768, "rope_theta": 2_000_000, "tie_word_embeddings": True},
 }
 
 
 def read(config: Config, checkpoint: Checkpoint) -> Decoder:
-    kind = config.get("model_type")
-    family = FAMILIES[kind]
-    config.only("architectures", [family.class_name], ["LLaMAForCausalLM"])
+    config = config.with_defaults(**FAMILIES[kind := config.get("model_type")])
     config.only("auto_map", {})
-    sizes, bias = DecoderConfig(config, family.head_dim), config.flag("attention_bias")
-    rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings", family.context), family.theta)
+    sizes, bias = DecoderConfig(config), config.flag("attention_bias")
+    rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings"), 10_000)
     rotated = _rotated_layers(config, sizes.num_layers)
 
     def layer(index: int, window: int | None) -> PreNormLayer:
@@ -49,8 +39,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
         )
         return sizes.layer(index, attention, sizes.mlp(index, bias=config.flag("mlp_bias")))
 
-    layers = [layer(*each) for each in enumerate(_windows(config, rotated))]
-    return Decoder(sizes, layers, [rope], checkpoint, tied=config.flag("tie_word_embeddings", family.tied))
+    return Decoder(sizes, [layer(*each) for each in enumerate(_windows(sizes, rotated))], [rope], checkpoint)
 
 
 def _rotated_layers(config: Config, count: int) -> list[bool]:
@@ -64,18 +53,14 @@ def _rotated_layers(config: Config, count: int) -> list[bool]:
     return [bool(flag) for flag in flags[:count]]  # despite the key's name, 1 means that the layer rotates
 
 
-def _windows(config: Config, rotated: list[bool]) -> list[int | None]:
+def _windows(sizes: DecoderConfig, rotated: list[bool]) -> list[int | None]:
     """Each layer's sliding window. Every family says in its own way which layers have one."""
-    kind, count = config.get("model_type"), len(rotated)
+    config, kind = sizes.config, sizes.config.get("model_type")
     if kind == "llama":
         config.only("sliding_window")
-    enabled = kind in ("mistral", "smollm3") or config.flag("use_sliding_window")
-    unset = config.values.get("sliding_window", None if kind in ("llama", "smollm3") else 4096) is None
-    window = config.count("sliding_window", 4096) if enabled and not unset else None
-    if kind == "mistral":
-        sliding = [True] * count
-    elif kind == "smollm3":
-        sliding = [config.flag("use_sliding_window") and not rotates for rotates in rotated]
-    else:
-        sliding = [index >= config.count("max_window_layers", 28, least=0) for index in range(count)]
-    return sliding_layers(config, sliding, window)
+    enabled = config.get("sliding_window") and (not kind.startswith("qwen") or config.flag("use_sliding_window"))
+    window = config.count("sliding_window") if enabled else None
+    if kind == "smollm3":
+        return sizes.windows(lambda index: config.flag("use_sliding_window") and not rotated[index], window)
+    first = config.count("max_window_layers", 28, least=0) if kind.startswith("qwen") else 0
+    return sizes.windows(lambda index: index >= first, window)

@@ -12,10 +12,12 @@ from roundhouse.weights.parameters import Linear
 
 def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     """The official configs also name code of their own, in `auto_map`, which computes the same and is never run."""
-    config.only("architectures", ["Phi3ForCausalLM"])
     config.only("layer_types")
-    sizes, context = DecoderConfig(config, rms_norm_eps=1e-5), config.count("max_position_embeddings", 4096)
-    rope = read_rope(config, sizes.head_dim, context, 10_000, phi=True)
+    sizes, context = (
+        DecoderConfig(config.with_defaults(rms_norm_eps=1e-5)),
+        config.count("max_position_embeddings", 4096),
+    )
+    rope = read_rope(config, sizes.head_dim, context, 10_000, partial=True)
     window = config.count("sliding_window") if config.get("sliding_window") else None
 
     def layer(index: int) -> PreNormLayer:
@@ -27,4 +29,4 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
         return sizes.layer(index, attention, replace(mlp, gate_up=joined("mlp.gate_up", mlp.gate_up)))
 
     layers = list(map(layer, range(sizes.num_layers)))
-    return Decoder(sizes, layers, [rope], checkpoint, tied=config.flag("tie_word_embeddings"))
+    return Decoder(sizes, layers, [rope], checkpoint)

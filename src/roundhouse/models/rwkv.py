@@ -49,7 +49,7 @@ class Rwkv(Architecture):
         self._layers = [_Layer(checkpoint, version, index, size, epsilon) for index in range(count)]
         head = Head(LayerNorm("ln_out", size, epsilon), Linear(size, (("head", vocab_size),), keeps_8_bits=True))
         super().__init__(embedding, self._layers, head, _CONTEXT)
-        self.carried, self.has_triton_kernels = 2 if version == 7 else 1, version != 4
+        self.has_triton_kernels = version != 4
         self.initial_states, self.state_vector = self.tuned_states(checkpoint), self._state_vector()
         if version == 4:  # the running maximum of the keys
             start = np.array([0, 0, -1e30], np.float32)
@@ -62,6 +62,9 @@ class Rwkv(Architecture):
         self.details = {"rwkv": version, "speakers": names}
         # The first layer has no earlier value to mix in.
         checkpoint.forget({f"blocks.0.att.v{each}{ending}" for each in "012" for ending in ("", ".weight")})
+
+    def carried(self, layer: int) -> list[int]:
+        return [self.embedding.hidden_size] * (2 if self._version == 7 else 1)
 
     def tensor_name(self, name: str) -> str:
         return rwkv_tensor_names.official(name)

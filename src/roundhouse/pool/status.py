@@ -45,7 +45,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "context": info.context if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "replicas": _replicas(deployment) if deployment and state != "unloaded" else [],
-        "memory": dict(budget.by_kind(budget.usage(deployment.claims()))) if deployment else {},
+        "memory": dict(budget.by_kind(budget.usage(deployment.claims(grown=True)))) if deployment else {},
         "requests": name.open_requests,
         "spec": asdict(current.spec) if current else None,
         "settings": asdict(name.settings),

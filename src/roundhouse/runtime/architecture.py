@@ -32,6 +32,8 @@ class Layer(Protocol):
 class Head:
     norm: Norm | None = None
     projection: Linear | None = None  # without it, a model gives only hidden states
+    scale: float = 1  # of the logits
+    soft_cap: float | None = None
 
     def weights(self) -> list[Weight]:
         return [each for each in (self.norm, self.projection) if each]
@@ -43,7 +45,10 @@ class Head:
         return ops.rms_norm(x, self.norm) if self.norm else x
 
     def logits(self, ops: Ops[T], hidden_states: T) -> T:
-        return ops.linear(hidden_states, self.projection)[0] if self.projection else hidden_states
+        if not self.projection:
+            return hidden_states
+        [logits] = ops.linear(ops.scale(hidden_states, self.scale), self.projection)
+        return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Architecture:
     short_context = 2**62  # a sequence of more tokens than this is rotated by other angles, from its start
     ropes: Collection[Rope] = ()
     queries_per_kv_head = 1  # the most in any layer
-    carried = 1  # how many matrices, each of `hidden_size` columns, one layer hands to the next
+    experts = (1, 1)  # that a layer has, and how many of them a token goes through
     initial_states: States = MappingProxyType({})  # those that do not begin as zeros
     outgrows_half = False  # its activations are known to exceed float16
     stays_in_float32 = False  # between its matrix products, whatever their type
@@ -86,8 +91,12 @@ class Architecture:
         layers = (weight for layer in self.layers for weight in layer.weights())
         return [*self.input_weights(), *layers, *self.head.weights()]
 
-    def before_layers(self, ops: Ops[T], embeddings: T) -> T:
-        return embeddings
+    def before_layers(self, ops: Ops[T], embeddings: T) -> Sequence[T]:
+        return [embeddings]
+
+    def carried(self, layer: int) -> list[int]:
+        """The widths of the matrices that this layer, which is not the first, is handed."""
+        return [self.embedding.hidden_size]
 
     def tensor_name(self, name: str) -> str:
         """Its own name for a tensor of the model or of an adapter, however a file spells it."""

@@ -1,18 +1,20 @@
 """The table of operations: `Ops`. Models are written against it, and each back end provides all of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
 from roundhouse.runtime.cache import KVCache
 from roundhouse.runtime.rope import Rope
-from roundhouse.weights.parameters import LayerNorm, Linear, Norm, Vector
+from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
 
 T = TypeVar("T")
-Activation = Literal["gelu", "sigmoid", "tanh", "squared_relu", "decay6", "decay7"]
+Activation = Literal["gelu", "silu", "sigmoid", "tanh", "squared_relu", "decay6", "decay7"]
 
 DECAY_7, HEAD_EPSILON = -0.606531, 64e-5  # RWKV's constants
+SIGMOID_EPSILON = 1e-6  # added to the sum of a router's chosen sigmoids
+LENGTH_EPSILON = 1e-6  # and to the squared lengths of the delta rule's queries and keys
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Attention:
     num_heads: int
     cache: KVCache
     divisor: float | None = None  # whose root divides the scores, if not `head_dim`
+    soft_cap: float | None = None  # of the scores
+    sinks: Vector | None = None  # for each head, one more score, which has no value
 
     @property
     def scale(self) -> float:
@@ -54,6 +58,51 @@ class Attention:
     @property
     def queries_per_kv_head(self) -> int:
         return self.num_heads // self.cache.num_kv_heads
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Of each channel by itself, over its latest tokens. The `kernel` is a row for each of those, then the bias."""
+
+    kernel: Vector
+    width: int
+
+    @property
+    def taps(self) -> int:
+        return self.kernel.size // self.width - 1
+
+    @property
+    def state(self) -> dict[str, int]:
+        return {self.kernel.name: (self.taps - 1) * self.width}
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, which `torch/recurrent.py` spells out. Neighbouring value heads share a key head.
+
+    Its `settings` are each value head's rate of decay, then each one's bias for the time step.
+    """
+
+    settings: Vector
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+
+    @property
+    def state(self) -> dict[str, int]:
+        return {self.settings.name: self.value_heads * self.key_dim * self.value_dim}
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose and weigh a token's experts. Of equal scores, the first wins."""
+
+    top_k: int
+    normalized: bool = True  # the chosen ones' weights add up to 1
+    sigmoid: bool = False  # in place of softmax
+    bias: Vector | None = None  # added to the sigmoids for choosing, but not for weighing
+    scales: Vector | None = None  # of each expert's final weight
 
 
 class Ops(Protocol[T]):
@@ -66,6 +115,20 @@ class Ops(Protocol[T]):
 
     def split(self, x: T, sizes: Sequence[int]) -> Sequence[T]: ...
 
+    def split_heads(self, x: T, sizes: Sequence[int]) -> Sequence[T]:
+        """A row repeats these sizes, once for each head. Each result is one of them, from all heads."""
+
+    def lookup(self, table: Embedding) -> T:
+        """The rows of the step's tokens."""
+
+    def experts(self, x: T, logits: T, routing: Routing, mlp: Callable[[T], T]) -> T:
+        """The weighted sum of `mlp` over each row's chosen experts. Within it, a `linear` is that expert's."""
+
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def soft_cap(self, x: T, cap: float) -> T:
+        """`cap * tanh(x / cap)`."""
+
     def add(self, x: T, y: T) -> T: ...
 
     def swiglu(self, gate: T, up: T) -> T: ...
@@ -73,10 +136,13 @@ class Ops(Protocol[T]):
     def geglu(self, gate: T, up: T) -> T:
         """With GELU's tanh form."""
 
+    def clamped_swiglu(self, gate: T, up: T, alpha: float, limit: float) -> T:
+        """`gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` cut off at the limit, and `up` on both sides."""
+
     def rope(self, x: T, rope: Rope) -> T: ...
 
     def attend(self, query: T, key: T, value: T, attention: Attention) -> T:
-        """Store the step's keys and values in their blocks, then attend."""
+        """Store the step's keys and values in their blocks, then attend. Layers that share a cache give the same."""
 
     def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
 
@@ -85,7 +151,8 @@ class Ops(Protocol[T]):
 
     def activate(self, x: T, function: Activation) -> T: ...
 
-    def multiply(self, x: T, y: T) -> T: ...
+    def multiply(self, x: T, y: T) -> T:
+        """If `y` is narrower, each of its values is for one head of `x`."""
 
     def mix(self, x: T, y: T, amount: T) -> T:
         """`x + (y - x) * amount`."""
@@ -94,6 +161,11 @@ class Ops(Protocol[T]):
         """Each token gets the row of the one before it, which for a chunk's first is in the state of this name."""
 
     def recur(self, recurrence: Recurrence, *inputs: T) -> T: ...
+
+    def convolve(self, x: T, convolution: Convolution) -> T: ...
+
+    def delta_rule(self, rule: DeltaRule, query: T, key: T, value: T, rate: T, time_step: T) -> T:
+        """The last two have one value for each head, before its sigmoid or softplus."""
 
     def pick(self, x: T) -> T:
         """Keep the rows whose logits are wanted."""

@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the table of their angles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +21,15 @@ class Rope:
     head_dim: int
     short: int  # the longest sequence that has these frequencies
     long_frequencies: tuple[float, ...] = ()
+    growth: tuple[float, int] = (0, 1)  # the magnitude gains this share of log(1 + how many such spans have passed)
 
     @property
     def rotary_dim(self) -> int:
         return 2 * len(self.frequencies)
+
+    @cached_property
+    def without_growth(self) -> "Rope":
+        return replace(self, growth=(0, 1))
 
 
 class RopeTable:
@@ -43,6 +49,8 @@ class RopeTable:
             for first in range(len(table), length, _GROWTH):
                 # Models are trained with angles rounded to 32 bits, so exact ones would be slightly wrong.
                 angles = np.outer(np.arange(first, first + _GROWTH, dtype=np.float32), frequencies).astype(np.float64)
-                pieces.append((np.hstack([np.cos(angles), np.sin(angles)]) * self._rope.magnitude).astype(np.float32))
+                (share, span), positions = self._rope.growth, np.arange(first, first + _GROWTH)[:, None]
+                magnitudes = self._rope.magnitude * (1 + share * np.log1p(positions // span))
+                pieces.append((np.hstack([np.cos(angles), np.sin(angles)]) * magnitudes).astype(np.float32))
             self._tables[long] = np.vstack(pieces)
         return self._tables[long]

@@ -57,10 +57,14 @@ class StagePlan:
         return self.model.layers[self.span.start : self.span.stop]
 
     def run_layers(self, ops: Ops[T], xs: Sequence[T]) -> Sequence[T]:
-        xs = [self.model.before_layers(ops, xs[0])] if self.first else xs
+        xs = self.model.before_layers(ops, xs[0]) if self.first else xs
         for layer in self.layers:
             xs = layer.forward(ops, xs)
         return xs
+
+    @property
+    def input_widths(self) -> list[int]:
+        return [self.model.embedding.hidden_size] if self.first else self.model.carried(self.span.start)
 
     @property
     def resource(self) -> str:
@@ -130,9 +134,8 @@ class StagePlan:
         ]
 
     def adaptable(self) -> list[Linear]:
-        """The projections that an adapter may change: those of the layers, not the head."""
-        weights = (weight for layer in self.layers for weight in layer.weights())
-        return [weight for weight in weights if isinstance(weight, Linear) and not weight.exact]
+        """The projections that an adapter may change: all but the head."""
+        return [each for each in self.weights() if isinstance(each, Linear) and each is not self.model.head.projection]
 
 
 class Stage(Protocol):
@@ -146,6 +149,9 @@ class Stage(Protocol):
 
     def state(self, entry: int, name: str) -> Floats | None:
         """A copy of that part of an entry in the state cache, if this stage has it."""
+
+    def drop_caches(self) -> None:
+        """Their contents are no longer needed."""
 
     def forward(self, batch: Batch, hidden: Floats | None) -> Floats:
         """From the result of the stage before. A last stage gives only the picked rows. Valid until the next call."""

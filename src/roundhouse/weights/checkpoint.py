@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,17 +14,21 @@ from safetensors import SafetensorError, safe_open
 
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.safetensors_header import read_header
-from roundhouse.weights.bfloat16 import BFLOAT16, widen
-from roundhouse.weights.parameters import Weight
-from roundhouse.weights.pth import Stored, read_index
-
-_DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": BFLOAT16}
+from roundhouse.weights.bfloat16 import widen
+from roundhouse.weights.json_config import Config
+from roundhouse.weights.low_bit_floats import MXFP4_GROUP, Fp8, Mxfp4
+from roundhouse.weights.parameters import Linear, Weight
+from roundhouse.weights.pth import read_index
+from roundhouse.weights.stored import FLOATS, Stored
 
 
 class _Made(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     make: Callable[[], NDArray[np.float32]]
+
+
+_Tensor = Stored | Mxfp4 | Fp8 | _Made
 
 
 class Checkpoint:
@@ -35,12 +40,63 @@ class Checkpoint:
         self.files = {name: digests[name] for name in shards}
         self.digest = hashlib.sha256(json.dumps([digests[name] for name in shards]).encode()).hexdigest()
         self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
-        self._tensors: dict[str, Stored | _Made] = {}
+        self._tensors: dict[str, _Tensor] = {}
+        self._spellings: dict[str, str] = {}
         for shard in shards:
             self._tensors |= (_read_header if shard.endswith(".safetensors") else read_index)(paths[shard], shard)
 
     def rename(self, new_name: Callable[[str], str]) -> None:
+        self._spellings = {new_name(name): self.spelling(name) for name in self._tensors}
         self._tensors = {new_name(name): tensor for name, tensor in self._tensors.items()}
+
+    def spelling(self, name: str) -> str:
+        """As its file has it."""
+        return self._spellings.get(name, name)
+
+    def join_scales(self, quantization: Config) -> None:
+        """Make one tensor of each FP8 matrix and its scales. Activations keep their own precision."""
+        self.forget([name for name in self if name.endswith(".activation_scale")])
+        for name in [name for name, each in self._tensors.items() if each.dtype == "F8_E4M3"]:
+            codes, scales = self._stored(name), self._stored(f"{name}_scale_inv")
+            tile = codes.shape if math.prod(scales.shape) == 1 else quantization.counts("weight_block_size", 2)
+            needed = [-(-size // each) for size, each in zip(codes.shape, tile, strict=False)]
+            if len(codes.shape) != 2 or scales.dtype not in FLOATS or math.prod(scales.shape) != math.prod(needed):
+                raise ModelError(f"The scales of the tensor {name} do not fit it.")
+            self._tensors[name] = Fp8(codes, scales._replace(shape=tuple(needed)), tuple(tile))
+
+    def unstack(self, linear: Linear) -> None:
+        """Give each expert its own tensors, if the files have one for them all."""
+        stack, (height, width) = linear.stack, (linear.outputs, linear.inputs)
+        if f"{stack}_blocks" in self:
+            shape = (linear.experts, height, width // MXFP4_GROUP)
+            codes = self._stored(f"{stack}_blocks", (*shape, MXFP4_GROUP // 2), "U8")
+            exponents = self._stored(f"{stack}_scales", shape, "U8")
+            for name, expert, rows in linear.stacked_parts():
+                self._tensors[f"{name}.weight"] = Mxfp4(codes.part(expert, rows), exponents.part(expert, rows))
+        elif stack in self:
+            whole = self._stored(stack, (linear.experts, *((width, height) if linear.by_columns else (height, width))))
+            for name, expert, rows in linear.stacked_parts():
+                self._tensors[f"{name}.weight"] = whole.part(expert, rows, transposed=linear.by_columns)
+        if f"{stack}_bias" in self:
+            whole = self._stored(f"{stack}_bias", (linear.experts, height))
+            self._tensors |= {f"{name}.bias": whole.part(expert, rows) for name, expert, rows in linear.stacked_parts()}
+
+    def _stored(self, name: str, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> Stored:
+        """It is removed."""
+        self._expect(name, shape)
+        if not isinstance(tensor := self._tensors.pop(name), Stored) or dtype not in (None, tensor.dtype):
+            raise ModelError(f"The tensor {name} is {tensor.dtype}, but its architecture calls for {dtype}.")
+        return tensor
+
+    def _expect(self, name: str, shape: tuple[int, ...] | None) -> None:
+        if name not in self._tensors:
+            raise ModelError(f"The weights lack the tensor {name}, which its architecture calls for.")
+        if shape not in (None, found := self.shape(name)):
+            raise ModelError(f"The tensor {name} has the shape {found}, but its architecture calls for {shape}.")
+
+    def mxfp4(self, name: str) -> Mxfp4 | None:
+        """The tensor, if it is stored so."""
+        return tensor if isinstance(tensor := self._tensors[name], Mxfp4) else None
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -55,12 +111,21 @@ class Checkpoint:
         return _dtype(name, self._tensors[name])
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        """Some rows, or all. Nothing is mapped, so loading holds only these in memory."""
+        """Some rows, or all."""
         return _read(name, self._tensors[name], start, stop)
 
     def take(self, name: str) -> Callable[[], NDArray[np.float32]]:
         """Remove a tensor from which another is to be made, and give the way to read it."""
         return partial(_read, name, self._tensors.pop(name), 0, None)
+
+    def derive(
+        self, name: str, shape: tuple[int, ...], sources: Mapping[str, tuple[int, ...]], make: Callable[..., Any]
+    ) -> None:
+        """Replace tensors of the given shapes by one that is made from them."""
+        for source in sources.items():
+            self._expect(*source)
+        parts = [self.take(source) for source in sources]
+        self.define(name, shape, lambda: make(*(part() for part in parts)))
 
     def define(
         self,
@@ -70,7 +135,7 @@ class Checkpoint:
         dtype: np.dtype[Any] | None = None,
     ) -> None:
         self._tensors[name] = _Made(
-            next((key for key, each in _DTYPES.items() if dtype is not None and each == dtype), "F32"), shape, make
+            next((key for key, each in FLOATS.items() if dtype is not None and each == dtype), "F32"), shape, make
         )
 
     def forget(self, names: Iterable[str]) -> None:
@@ -81,10 +146,7 @@ class Checkpoint:
         """Hold the files to the tensors that the architecture uses, and unless it allows `others`, to just those."""
         expected = dict(tensor for weight in weights for tensor in weight.tensors())
         for name, shape in expected.items():
-            if name not in self._tensors:
-                raise ModelError(f"The weights lack the tensor {name}, which its architecture calls for.")
-            if (found := self.shape(name)) != shape:
-                raise ModelError(f"The tensor {name} has the shape {found}, but its architecture calls for {shape}.")
+            self._expect(name, shape)
             self.dtype(name)
         for name in () if others else sorted(self._tensors.keys() - expected.keys()):
             if not name.endswith("rotary_emb.inv_freq"):  # early Llama files store this, though it follows from config
@@ -99,29 +161,19 @@ def _read_header(path: Path, shard: str) -> dict[str, Stored]:
         raise ModelError(f"{shard} is damaged or incomplete: {error}.") from None
 
 
-def _dtype(name: str, tensor: Stored | _Made) -> np.dtype[Any]:
-    if tensor.dtype not in _DTYPES:
-        raise ModelError(f"The tensor {name} is {tensor.dtype}; Roundhouse reads {', '.join(_DTYPES)}.")
-    return _DTYPES[tensor.dtype]
+def _dtype(name: str, tensor: _Tensor) -> np.dtype[Any]:
+    if tensor.dtype not in FLOATS:
+        raise ModelError(f"The tensor {name} is {tensor.dtype}; Roundhouse reads {', '.join(FLOATS)}.")
+    return FLOATS[tensor.dtype]
 
 
-def _read(name: str, tensor: Stored | _Made, start: int, stop: int | None) -> NDArray[np.float32]:
+def _read(name: str, tensor: _Tensor, start: int, stop: int | None) -> NDArray[np.float32]:
     if isinstance(tensor, _Made):
         if (made := tensor.make()).shape != tensor.shape:
             raise ModelError(f"The tensors from which {name} is made have the wrong shapes.")
         return np.ascontiguousarray(made[start:stop], np.float32)
-    (height, *row), dtype, unread = tensor.shape, _dtype(name, tensor), memoryview(b"")
-    if tensor.strides:  # a view, as of a transposed matrix
-        strides, data = [dtype.itemsize * each for each in tensor.strides], np.memmap(tensor.path, mode="r")
-        stored = np.ndarray(tensor.shape, dtype, data, tensor.offset, strides)[start:stop].copy()
-    else:
-        stored = np.empty((min(height, stop or height) - start, *row), dtype)
-        with open(tensor.path, "rb", buffering=0) as file:
-            file.seek(tensor.offset + start * stored.strides[0])
-            unread = stored.data.cast("B")
-            while unread and (count := file.readinto(unread)):
-                unread = unread[count:]
-    rows = widen(stored)
-    if unread or not np.isfinite(rows).all():
-        raise ModelError(f"The tensor {name} holds NaN or infinity, or is cut short.")
+    _dtype(name, tensor)
+    rows = widen(tensor.read(start, stop))
+    if not np.isfinite(rows).all():
+        raise ModelError(f"The tensor {name} holds NaN or infinity.")
     return rows

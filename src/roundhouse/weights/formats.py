@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
+from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.quantize import (
     COLUMNS,
     INT4_GROUP,
@@ -18,6 +19,7 @@ from roundhouse.weights.quantize import (
     INT8_GROUP,
     INT8_GROUP_BYTES,
     LANES,
+    from_mxfp4,
     to_int4,
     to_int8,
 )
@@ -28,8 +30,9 @@ class Format:
     name: str
     group: int  # inputs that are stored together
     group_bytes: int  # that those take in one panel
-    pack: Callable[[NDArray[np.float32]], NDArray[Any]]  # from [panel][16 columns][input]
+    pack: Callable[[NDArray[Any]], NDArray[Any]]  # from [panel][16 columns][what `read` gives for one output]
     activations: str = "float32"  # what the other side of a product is rounded to
+    read: Callable[[Checkpoint, str, int, int], NDArray[Any]] = Checkpoint.read
 
     def size(self, inputs: int, outputs: int) -> int:
         return -(-outputs // COLUMNS) * (COLUMNS // LANES) * -(-inputs // self.group) * self.group_bytes
@@ -37,6 +40,12 @@ class Format:
 
 def _float(name: str, dtype: np.dtype[Any]) -> Format:
     return Format(name, 1, LANES * dtype.itemsize, lambda panels: narrow(panels, dtype).transpose(0, 2, 1))
+
+
+def _mxfp4_groups(checkpoint: Checkpoint, name: str, start: int, stop: int) -> NDArray[np.uint8]:
+    stored = checkpoint.mxfp4(name)
+    assert stored
+    return stored.groups(start, stop)
 
 
 FORMATS = {
@@ -47,5 +56,6 @@ FORMATS = {
         _float("bfloat16", BFLOAT16),
         Format("int8", INT8_GROUP, INT8_GROUP_BYTES, to_int8, activations="int16"),
         Format("int4", INT4_GROUP, INT4_GROUP_BYTES, to_int4, activations="int8"),
+        Format("mxfp4", INT4_GROUP, INT4_GROUP_BYTES, from_mxfp4, activations="int8", read=_mxfp4_groups),
     )
 }

@@ -33,6 +33,15 @@ class Config:
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{name} is not valid JSON: {error}.") from None
 
+    def changed(self, **changes: Any) -> "Config":
+        return Config(self.name, {**self.values, **changes})
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return Config(self.name, {**defaults, **self.values})
+
+    def section(self, key: str) -> "Config":
+        return Config(f"{self.name}: {key}", self.get(key, {}))
+
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         value = self.values.get(key)
@@ -44,11 +53,21 @@ class Config:
             raise self.wrong(key, f"a whole number from {least} to {most}")
         return value
 
+    def counts(self, key: str, length: int | None = None, *, least: int = 1) -> list[int]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or length not in (None, len(values)):
+            raise self.wrong(key, f"a list of {length or 'whole'} numbers")
+        return [Config(self.name, {key: value}).count(key, least=least) for value in values]
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.wrong(key, "a positive number")
         return float(value)
+
+    def optional_number(self, key: str, default: float | None = None) -> float | None:
+        """Here null means none, and not the default."""
+        return None if self.values.get(key, default) is None else self.number(key, default)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)

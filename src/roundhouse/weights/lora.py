@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,28 +20,20 @@ from roundhouse.weights.parameters import Linear
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying", "unsloth_fixed"),
+    *("megatron_core", "target_parameters", "qalora_group_size", "eva_config", "ensure_weight_tying", "unsloth_fixed"),
 )
-_FACTOR = re.compile(r"base_model\.model\.(?P<projection>.+)\.lora_[AB]\.weight")
+_PREFIX = "base_model.model."
+
+_Reader = Callable[..., NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
 class Factors:
     """A projection gains `x @ down.T @ up.T`. Each is read when it is packed, while it still fits the cache."""
 
-    tensors: Checkpoint
-    name: str
     rank: int
-    scale: float
-
-    def key(self, letter: str) -> str:
-        return f"base_model.model.{self.name}.lora_{letter}.weight"
-
-    def down(self) -> NDArray[np.float32]:
-        return self.tensors.read(self.key("A"))
-
-    def up(self) -> NDArray[np.float32]:
-        return self.tensors.read(self.key("B")) * np.float32(self.scale)
+    down: Callable[[], NDArray[np.float32]]
+    up: Callable[[], NDArray[np.float32]]
 
 
 Lora = Mapping[str, Factors]
@@ -56,25 +49,76 @@ def read_lora(paths: Mapping[str, Path], tensors: Checkpoint, linears: Iterable[
     stabilized = config.flag("use_rslora")
     config.refuse_unread([*_HARMLESS, *(key for key, value in config.values.items() if not value)])
 
-    shapes = {name: (outputs, linear.inputs) for linear in linears for name, outputs in linear.parts}
-    lora: dict[str, Factors] = {}
-    for key in sorted(tensors):
-        match = _FACTOR.fullmatch(key)
-        if not match or (name := match["projection"]) not in shapes:
-            raise ModelError(
-                f"The adapter has the tensor {key}. Either it is for another base, or it changes more than the "
-                "projections inside the layers, which is all that Roundhouse implements."
-            )
-        if name not in lora:
-            rank, (outputs, inputs) = int(rank_of(name)), shapes[name]
-            if not 1 <= rank <= limits.ADAPTER_RANK:
-                raise ModelError(f"The adapter's rank is {rank}; the limit is {limits.ADAPTER_RANK}.")
-            lora[name] = Factors(tensors, name, rank, alpha_of(name) / (math.sqrt(rank) if stabilized else rank))
-            _check(tensors, lora[name].key("A"), (rank, inputs))
-            _check(tensors, lora[name].key("B"), (outputs, rank))
+    def sizes(name: str, target: str) -> tuple[int, float]:
+        """The rank and the scale. Patterns are for the `target` as the adapter's file spells it."""
+        spelled = tensors.spelling(_key(name, "A")).removeprefix(_PREFIX).removesuffix(".lora_A.weight")
+        spelled = spelled.removesuffix(".base_layer") + target
+        if not 1 <= (rank := int(rank_of(spelled))) <= limits.ADAPTER_RANK:
+            raise ModelError(f"The adapter's rank is {rank}; the limit is {limits.ADAPTER_RANK}.")
+        return rank, alpha_of(spelled) / (math.sqrt(rank) if stabilized else rank)
+
+    lora, unused = dict[str, Factors](), set(tensors)
+    for linear in linears:
+        for name, outputs in linear.all_parts():
+            if unused & {_key(name, "A"), _key(name, "B")}:
+                rank, scale = sizes(name, "")
+                down, up = _pair(tensors, unused, name, rank, linear.inputs, outputs)
+                lora[name] = Factors(rank, down, partial(_scaled, up, scale))
+        if linear.experts and (stacked := _stacked_name(tensors, unused, linear)):
+            rank, scale = sizes(stacked, f".{linear.stack.rpartition('.')[2]}")
+            pair = _pair(tensors, unused, stacked, rank * linear.experts, linear.inputs, linear.outputs)
+            lora |= _unstacked(linear, rank, scale, *pair)
+    if unused:
+        raise ModelError(
+            f"The adapter has the tensor {min(unused)}. Either it is for another base, or it changes more than the "
+            "projections inside the layers, which is all that Roundhouse implements."
+        )
     if not lora:
         raise ModelError("The adapter holds no tensors.")
     return lora
+
+
+def _key(name: str, letter: str) -> str:
+    return f"{_PREFIX}{name}.lora_{letter}.weight"
+
+
+def _pair(tensors: Checkpoint, unused: set[str], name: str, rank: int, inputs: int, outputs: int) -> list[_Reader]:
+    _check(tensors, _key(name, "A"), (rank, inputs))
+    _check(tensors, _key(name, "B"), (outputs, rank))
+    unused -= {_key(name, letter) for letter in "AB"}
+    return [partial(tensors.read, _key(name, letter)) for letter in "AB"]
+
+
+def _scaled(read: _Reader, scale: float) -> NDArray[np.float32]:
+    return read() * np.float32(scale)
+
+
+def _stacked_name(tensors: Checkpoint, unused: set[str], linear: Linear) -> str | None:
+    """PEFT wraps the module of the experts once for each stack that it adapts, so only sizes tell which is which."""
+    module = linear.stack.rpartition(".")[0]
+    for name in (f"{module}.base_layer", module):
+        down, up = (tensors.shape(key) if (key := _key(name, letter)) in unused else () for letter in "AB")
+        if (down[1:], up[:1]) == ((linear.inputs,), (linear.outputs,)):
+            return name
+    return None
+
+
+def _unstacked(linear: Linear, rank: int, scale: float, down: _Reader, up: _Reader) -> Lora:
+    """In `down` each expert's ranks are together; in `up` the experts alternate."""
+
+    def ups(expert: int, rows: slice) -> NDArray[np.float32]:
+        return _whole(up)[rows, expert :: linear.experts] * np.float32(scale)
+
+    return {
+        name: Factors(rank, partial(down, expert * rank, (expert + 1) * rank), partial(ups, expert, rows))
+        for name, expert, rows in linear.stacked_parts()
+    }
+
+
+@lru_cache(1)
+def _whole(read: _Reader) -> NDArray[np.float32]:
+    """A stack's experts are packed one after another."""
+    return read()
 
 
 def _check(tensors: Checkpoint, key: str, shape: tuple[int, int]) -> None:

@@ -21,6 +21,20 @@ def reserve(count: int, dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(space, dtype, count)
 
 
+def discard(array: NDArray[Any]) -> None:
+    """Give back the real memory of what `reserve` gave. It stays usable, with any contents."""
+    if sys.platform == "win32":
+        mem_reset, read_write = 0x80000, 0x04
+        where = ctypes.c_void_p(address(array)), ctypes.c_size_t(array.nbytes)
+        ctypes.windll.kernel32.VirtualAlloc(*where, mem_reset, read_write)
+    else:
+        _give_up(address(array), array.nbytes)
+
+
+def _give_up(start: int, size: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 def map_file(file: BinaryIO, streamed: int) -> NDArray[np.uint8]:
     """What lies from `streamed` on is read whole at every step, which is faster from huge pages."""
     space = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -45,7 +59,7 @@ def release_code(library: str) -> None:
             for span, rights, *_, path in map(bytes.split, maps.readlines()):
                 if rights == b"r-xp" and library.encode() in path:
                     start, stop = (int(each, 16) for each in span.split(b"-"))
-                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+                    _give_up(start, stop - start)
 
 
 def address(array: NDArray[Any]) -> int:

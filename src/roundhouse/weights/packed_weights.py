@@ -3,10 +3,11 @@
 import hashlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,20 +29,25 @@ from roundhouse.weights.quantize import (
 )
 
 _FORMAT = 2  # of the packed file; raise it with any change to what is written
-_SLAB = 512  # rows that are converted at a time
+_SLAB = 2**18  # weights that a thread converts at a time, which stay in its cache
 _ALIGNMENT = 64
 _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
+
+_Slab = tuple[int | None, Callable[[], NDArray[Any]]]  # where it goes, unless right after the last; how to make it
 
 
 @dataclass(frozen=True)
 class _Entry:
     offset: int
     size: int  # a linear's float32 bias follows its matrix
+    stride: int  # from there to the next expert's, or the next weight
     format: Format | None  # of a matrix
 
 
 def choose_format(checkpoint: Checkpoint, quantization: str | None, linear: Linear, part: str) -> Format:
     """Without `quantization`, a part keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
+    if quantization and checkpoint.mxfp4(f"{part}.weight"):
+        return FORMATS["mxfp4"]
     if quantization and not linear.exact:
         return FORMATS["int4" if quantization == "i4" and not linear.keeps_8_bits else "int8"]
     dtype = checkpoint.dtype(f"{part}.weight")
@@ -65,16 +71,27 @@ class PackedWeights:
         ]
         self.key = hashlib.sha256(repr((_FORMAT, checkpoint.digest, layout)).encode()).hexdigest()[:32]
 
-    def _add_linear(self, linear: Linear, format_of: Callable[[str], Format]) -> None:
-        self._matrices[linear] = []
-        for chosen, parts in groupby(linear.parts, lambda part: format_of(part[0])):
-            self._matrices[linear].append(matrix := replace(linear, parts=tuple(parts)))
-            self._add(matrix, chosen.size(matrix.inputs, matrix.outputs), chosen)
+    @property
+    def resident(self) -> int:
+        """The bytes that decoding keeps in memory. An embedding's `rows` are read from the file."""
+        return self.size - sum(entry.size for each, entry in self._entries.items() if isinstance(each, Embedding))
 
-    def _add(self, weight: Weight, size: int, chosen: Format | None) -> None:
-        self._entries[weight] = _Entry(self.size, size, chosen)
-        bias = 4 * round_up(weight.outputs, COLUMNS) if isinstance(weight, Linear) and weight.bias else 0
-        self.size = round_up(self.size + size + bias, _ALIGNMENT)
+    def _add_linear(self, linear: Linear, format_of: Callable[[str], Format]) -> None:
+        """A part that ends within a panel ends its matrix, so that each begins with a panel of its own."""
+        runs: list[tuple[Format, list[tuple[str, int]]]] = []
+        for name, outputs in linear.parts:
+            chosen = format_of(name.format(0))
+            if not runs or runs[-1][0] != chosen or runs[-1][1][-1][1] % LANES:
+                runs.append((chosen, []))
+            runs[-1][1].append((name, outputs))
+        self._matrices[linear] = [replace(linear, parts=tuple(parts)) for _, parts in runs]
+        for matrix, (chosen, _) in zip(self._matrices[linear], runs, strict=True):
+            bias = 4 * round_up(matrix.outputs, COLUMNS) * matrix.bias
+            self._add(matrix, chosen.size(matrix.inputs, matrix.outputs), chosen, bias, matrix.experts or 1)
+
+    def _add(self, weight: Weight, size: int, chosen: Format | None, bias: int = 0, count: int = 1) -> None:
+        self._entries[weight] = entry = _Entry(self.size, size, round_up(size + bias, _ALIGNMENT), chosen)
+        self.size += count * entry.stride
 
     def open(self, host: Host) -> None:
         checkpoint, total, report = self._checkpoint, self.size, host.report
@@ -88,11 +105,11 @@ class PackedWeights:
                 checksum.update(data)
                 file.write(data)
 
-            for weight, entry in self._entries.items():
-                append(bytes(entry.offset - file.tell()))
-                for piece in _pack(weight, checkpoint, entry.format):
-                    report(Progress("Packing weights", file.tell(), total))
-                    append(piece.tobytes())
+            slabs = (slab for each in self._entries.items() for slab in _slabs(*each, checkpoint))
+            for offset, data in _in_parallel(slabs, max(host.threads(), host.cores)):
+                report(Progress("Packing weights", file.tell(), total))
+                append(bytes(offset - file.tell()) if offset else b"")
+                append(data)
             append(bytes(total - file.tell()))
             file.write(checksum.digest())
             uncache(file)
@@ -117,6 +134,9 @@ class PackedWeights:
     def bias(self, linear: Linear) -> int:
         return self.address(linear) + self._entries[linear].size if linear.bias else 0
 
+    def expert_stride(self, linear: Linear) -> int:
+        return self._entries[linear].stride
+
     def matrices(self, linear: Linear) -> list[tuple[Linear, Format]]:
         """Each part has a format of its own. Neighbours that have the same are one matrix, and so one product."""
         return [(each, chosen) for each in self._matrices[linear] if (chosen := self._entries[each].format)]
@@ -140,28 +160,47 @@ def _dtype_of(weight: Weight, checkpoint: Checkpoint) -> np.dtype[Any]:
     return checkpoint.dtype(f"{weight.name}.weight") if isinstance(weight, Embedding) else np.dtype(np.float32)
 
 
-def _pack(weight: Weight, checkpoint: Checkpoint, chosen: Format | None) -> Iterator[NDArray[Any]]:
+def _slabs(weight: Weight, entry: _Entry, checkpoint: Checkpoint) -> Iterator[_Slab]:
     if isinstance(weight, Linear):
-        assert chosen
-        yield from (chosen.pack(slab.reshape(-1, LANES, weight.inputs)) for slab in _slabs(weight, checkpoint))
-        if weight.bias:
-            bias = np.concatenate([checkpoint.read(f"{name}.bias") for name, _ in weight.parts])
-            yield np.pad(bias, (0, -len(bias) % COLUMNS))
-    elif isinstance(weight, Embedding):
-        for start in range(0, weight.num_embeddings, _SLAB):
-            yield narrow(checkpoint.read(f"{weight.name}.weight", start, start + _SLAB), _dtype_of(weight, checkpoint))
-    else:
-        yield from (checkpoint.read(name) for name, _ in weight.tensors())
+        for number in range(weight.experts or 1):
+            matrix, offset = weight.expert(number) if weight.experts else weight, entry.offset + number * entry.stride
+            yield offset, partial(np.zeros, 0)
+            for name, outputs in matrix.parts:
+                for start, stop in _ranges(outputs, weight.inputs):
+                    yield None, partial(_panels, checkpoint, f"{name}.weight", start, stop, entry.format)
+            for index, (name, _) in enumerate(matrix.parts if weight.bias else ()):
+                yield None if index else offset + entry.size, partial(checkpoint.read, f"{name}.bias")
+        return
+    yield entry.offset, partial(np.zeros, 0)
+    for name, shape in weight.tensors():
+        for start, stop in _ranges(shape[0], math.prod(shape[1:])):
+            yield None, partial(_rows, checkpoint, name, start, stop, _dtype_of(weight, checkpoint))
 
 
-def _slabs(linear: Linear, checkpoint: Checkpoint) -> Iterator[NDArray[np.float32]]:
-    """The rows of all parts in turn, as whole panels, and zero rows at the end."""
-    rest = np.empty((0, linear.inputs), np.float32)
-    for name, outputs in linear.parts:
-        for start in range(0, outputs, _SLAB):
-            rows = np.vstack([rest, checkpoint.read(f"{name}.weight", start, start + _SLAB)])
-            slab, rest = np.split(rows, [len(rows) - len(rows) % COLUMNS])
-            if len(slab):
-                yield slab
-    if len(rest):
-        yield np.pad(rest, ((0, COLUMNS - len(rest)), (0, 0)))
+def _ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
+    height = round_up(_SLAB // width + 1, LANES)
+    return ((start, start + height) for start in range(0, rows, height))
+
+
+def _rows(checkpoint: Checkpoint, name: str, start: int, stop: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return narrow(checkpoint.read(name, start, stop), dtype)
+
+
+def _panels(checkpoint: Checkpoint, name: str, start: int, stop: int, chosen: Format | None) -> NDArray[Any]:
+    assert chosen
+    rows = chosen.read(checkpoint, name, start, stop)
+    if padding := -len(rows) % LANES:
+        rows = np.concatenate([rows, np.zeros((padding, *rows.shape[1:]), rows.dtype)])
+    return chosen.pack(rows.reshape(-1, LANES, *rows.shape[1:]))
+
+
+def _in_parallel(slabs: Iterable[_Slab], threads: int) -> Iterator[tuple[int | None, bytes]]:
+    """In their order. NumPy releases the GIL, and only a few slabs for each thread are in memory at once."""
+    with ThreadPoolExecutor(threads) as pool:
+        running = deque[tuple[int | None, Future[bytes]]]()
+        for offset, make in slabs:
+            running.append((offset, pool.submit(lambda make: make().tobytes(), make)))
+            if len(running) > 4 * threads:
+                offset, oldest = running.popleft()
+                yield offset, oldest.result()
+        yield from ((offset, each.result()) for offset, each in running)

@@ -10,20 +10,13 @@ import pickle
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
+from roundhouse.weights.stored import Stored
 
 _STORAGES = {"Float": ("F32", 4), "Half": ("F16", 2), "BFloat16": ("BF16", 2), "Byte": ("U8", 1), "Long": ("I64", 8)}
-
-
-class Stored(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    strides: tuple[int, ...] | None = None  # in elements, unless the rows simply follow each other
 
 
 class _Table(dict[str, Any]):

@@ -3,7 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from roundhouse.core.errors import ModelError
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow, widen
+from roundhouse.weights.low_bit_floats import unpack_codes
 
 LANES = 16  # floats in a vector, whatever the registers hold; also the columns in a panel
 COLUMNS = 64  # a packed matrix is padded to a multiple of the widest tile
@@ -47,8 +49,20 @@ def _int4_panel(panel: NDArray[np.float32]) -> NDArray[np.uint8]:
         scale = agreement / np.maximum(np.einsum("ibc,ibc->bc", steps, steps), 1)  # by least squares
         fitted, best = np.where(scale * agreement > best, scale, fitted), np.maximum(scale * agreement, best)
     scales = narrow(fitted * -extreme, BFLOAT16)
-    stored = (
-        (np.rint(weights / widen(scales)).clip(-8, 7) + 8).astype(np.uint8).reshape(INT4_GROUP // 8, 2, 4, -1, LANES)
-    )
+    return _in_lines((np.rint(weights / widen(scales)).clip(-8, 7) + 8).astype(np.uint8), scales)
+
+
+def from_mxfp4(panels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """From [panel][16 columns][group][17 bytes], with no rounding. The kernels double each value, so scales halve."""
+    exponents = panels[..., -1].transpose(0, 2, 1).astype(np.uint16)
+    if exponents.max() == 255:
+        raise ModelError("A tensor in MXFP4 holds NaN.")
+    scales = np.where(exponents > 1, (exponents - 1) << 7, 32 << exponents).astype(BFLOAT16)
+    return np.stack([_in_lines(codes.T, each) for codes, each in zip(unpack_codes(panels), scales, strict=True)])
+
+
+def _in_lines(codes: NDArray[np.uint8], scales: NDArray[np.uint16]) -> NDArray[np.uint8]:
+    """From [input][group][column]."""
+    stored = codes.reshape(INT4_GROUP // 8, 2, 4, -1, LANES)
     lines = (stored[:, 0] | stored[:, 1] << 4).transpose(2, 0, 3, 1).reshape(len(scales), -1)
-    return np.hstack([lines, scales.view(np.uint8)])
+    return np.hstack([lines, np.ascontiguousarray(scales).view(np.uint8)])

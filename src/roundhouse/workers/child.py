@@ -21,7 +21,7 @@ from roundhouse.core.system import lifetime, logs
 from roundhouse.store.files import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
-from roundhouse.workers.wire import Forward, Grant, Load, Ping, Plan, Scoped
+from roundhouse.workers.wire import Forward, Grant, Grow, Load, Ping, Plan, Scoped
 
 _scope: ContextVar[int | None] = ContextVar("scope", default=None)
 
@@ -71,6 +71,7 @@ class Child:
             replica=message.replica,
             cores=message.cores,
             loop=lambda: self._loop,
+            grow=lambda *asked: asyncio.run_coroutine_threadsafe(self._grow(Grow(*asked)), self._loop).result(),
         )
         with self._working():
             self._blueprint = _find_planner(message.spec.engine)(message.spec, host)
@@ -95,6 +96,9 @@ class Child:
 
     def _call(self, model: str, request: Request) -> Events:
         return self.link.call(Forward(model, request, _scope.get()))
+
+    async def _grow(self, asked: Grow) -> bool:
+        return all([granted async for granted in self.link.call(asked)])
 
     def _write(self, data: bytes) -> None:
         try:

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.engine import Events, Report
@@ -18,7 +19,7 @@ from roundhouse.store.home import Home
 from roundhouse.workers.channel import Channel
 from roundhouse.workers.link import Link
 from roundhouse.workers.nodes import Here, Reservation
-from roundhouse.workers.wire import Grant, Load, Ping, Plan, Scoped
+from roundhouse.workers.wire import Forward, Grant, Grow, Load, Ping, Plan, Scoped
 
 Forwarder = Callable[[str, Request, int | None], Events]
 
@@ -42,7 +43,8 @@ class Worker:
         self._channel, self._reservation, self._home = channel, reservation, home
         self._hang_timeout, self._threads = hang_timeout, 0
         self._cause: Unavailable | None = None
-        self._link = Link(channel.write, lambda forward: call(forward.model, forward.request, forward.scope))
+        self.grow: Callable[[int, bool], bool] = lambda *_: True  # answers its `Host.grow`
+        self._call, self._link = call, Link(channel.write, self._answer)
         self.exited = asyncio.create_task(self._listen())
         """Done once the process is gone, with the error that its calls got."""
 
@@ -123,6 +125,14 @@ class Worker:
         """Returns once the process is gone. A worker has nothing to save, so it is simply killed."""
         self._kill("The model was unloaded.")
         await asyncio.shield(self.exited)
+
+    def _answer(self, message: Forward | Grow) -> AsyncGenerator[Any, None]:
+        async def grow(size: int, needed: bool) -> AsyncGenerator[bool, None]:
+            yield self.grow(size, needed)
+
+        if isinstance(message, Grow):
+            return grow(message.size, message.needed)
+        return self._call(message.model, message.request, message.scope)
 
     def _kill(self, cause: str) -> None:
         self._cause = self._cause or Unavailable(cause)

@@ -47,6 +47,14 @@ class Forward:
 
 
 @dataclass(frozen=True, slots=True)
+class Grow:
+    """A worker's call for more memory, as `Host.grow` describes it. Yields whether it is granted."""
+
+    size: int
+    needed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Scoped:
     """A request, and a number that comes back with each `Forward` that answering it takes."""
 
@@ -58,7 +66,7 @@ _TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kinds in (
         *(vars(each).values() for each in (events, messages, requests, tasks, tools)),
-        (ModelSpec, Plan, Load, Grant, Ping, Forward, Scoped),
+        (ModelSpec, Plan, Load, Grant, Ping, Forward, Grow, Scoped),
     )
     for kind in kinds
     if isinstance(kind, type) and is_dataclass(kind)

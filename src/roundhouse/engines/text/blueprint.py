@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
@@ -35,7 +34,8 @@ class TextBlueprint:
         runner, draft = self._warm(self._plan), None
         if self._draft:
             draft = DraftModel(self._warm(self._draft), self._plan.vocab_size)
-        return TextEngine(self._processor, runner, self._host, Proposer(draft) if self._plan.speculates else None)
+        proposer = Proposer(draft, replays=self._plan.model.is_recurrent) if self._plan.speculates else None
+        return TextEngine(self._processor, runner, self._host, proposer)
 
     def _warm(self, plan: MemoryPlan) -> ModelRunner:
         runner = ModelRunner(plan, self._host)
@@ -48,13 +48,13 @@ class TextBlueprint:
         if not files:
             return None
         if not self._plan.speculates:
-            raise ModelError("A draft model is of no use to RWKV, or with the option speculate set to false.")
+            raise ModelError("A draft model is of no use with the option speculate set to false.")
         strategy, probed = self._plan.stages[0].segment.name, self._processor.tokenizer.encode(_PROBE)
         try:
             draft = MemoryPlan(replace(spec, files=files, strategy=strategy), self._host, max(self._plan.cache_sizes))
-            alike = not draft.model.is_recurrent and Tokenizer(draft.paths).encode(_PROBE) == probed
+            alike = load_input_processor(draft.paths, draft.model).tokenizer.encode(_PROBE) == probed
         except ModelError as error:
             raise ModelError(f"The draft model: {error.message}") from None
         if not alike:
-            raise ModelError("The draft model must be a transformer with the model's own tokenizer.")
+            raise ModelError("The draft model must have the model's own tokenizer.")
         return draft

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import aclosing
 from queue import SimpleQueue
 from typing import Any
@@ -15,7 +16,7 @@ from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, Overloaded
 from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
 from roundhouse.core.formats.arrays import Array
-from roundhouse.core.requests import Attach, Detach, Generate, Request, Score
+from roundhouse.core.requests import Attach, Detach, DropCaches, Generate, Request, Score
 from roundhouse.core.tasks import Embed
 from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import InputProcessor
@@ -47,7 +48,7 @@ class TextEngine:
             None: processor
         }  # by adapter, which may bring its own template
         self._sequences = 0
-        self._inbox: SimpleQueue[RequestState] = SimpleQueue()
+        self._inbox: SimpleQueue[RequestState | Future[int]] = SimpleQueue()
         self._outbox: list[tuple[Mailbox, Event | Exception]] = []
         self._thread: threading.Thread | None = None
 
@@ -58,6 +59,8 @@ class TextEngine:
             return self._generate(request)
         if isinstance(request, Embed):
             return self._embed(request)
+        if isinstance(request, DropCaches):
+            return self._drop_caches()
         assert isinstance(request, Attach | Detach)
         return self._adapt(request)
 
@@ -116,6 +119,10 @@ class TextEngine:
         else:
             self._processors.pop(request.key, None)
 
+    async def _drop_caches(self) -> Events:
+        self._inbox.put(freed := Future[int]())
+        yield Footprint({"ram": await asyncio.wrap_future(freed)})
+
     def _attach(self, request: Attach) -> tuple[InputProcessor, Footprint]:
         paths = self._host.locate(request.files)
         adapter, footprint = self._runner.attach(paths, request.files)
@@ -155,7 +162,10 @@ class TextEngine:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:
             while not (self._core.open and self._inbox.empty()):
-                self._core.add(self._inbox.get())
+                if isinstance(item := self._inbox.get(), RequestState):
+                    self._core.add(item)
+                elif item.set_running_or_notify_cancel():
+                    item.set_result(self._core.drop_caches())
             with self._host.working():
                 self._core.step()
             if self._outbox:  # the loop is woken once for a whole step

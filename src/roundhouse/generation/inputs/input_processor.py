@@ -49,6 +49,7 @@ class ProcessedRequest:
     parser: Callable[[], OutputParser] | None = None
     grammar: "Grammar | None" = None
     shown: frozenset[int] = frozenset()  # special tokens that the parser must see
+    turn_ends: Sequence[int] = ()  # the tokens that end a message
 
 
 class InputProcessor:
@@ -151,7 +152,7 @@ class InputProcessor:
             grammar = compile_grammar(self.tokenizer, vocab_size, end_tokens, request.shape, tools, form, think)
         shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
         ends = frozenset(end_tokens if grammar or not request.stops.ignore_eos else ())
-        return replace(processed, end_tokens=ends, parser=parser, grammar=grammar, shown=shown)
+        return replace(processed, end_tokens=ends, parser=parser, grammar=grammar, shown=shown, turn_ends=end_tokens)
 
     def _prompt(self, request: Generate, given: str | Sequence[int], vocab_size: int, context: int) -> Prompt:
         field = "prompt" if request.messages is None else "messages"

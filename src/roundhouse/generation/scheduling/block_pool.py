@@ -1,31 +1,33 @@
 """Who holds which KV block, and the prefix cache: full blocks found again by a hash of all tokens up to their end."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockPool:
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, limit: Callable[[int], int]) -> None:
+        """`limit` is told how many blocks are wanted in all, and says how many there may be."""
+        self._limit = limit
         self._holders: list[int] = []  # by block; a block past its end has never been touched and takes no memory
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, oldest first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
-    @property
-    def available(self) -> int:
-        return self.total - len(self._holders) + len(self._free) + len(self._idle)
+    def available(self, wanted: int = 0) -> int:
+        """It first tries to grow, so that so many can be taken with nothing evicted."""
+        used = len(self._holders) - len(self._free)
+        return self._limit(used + wanted) - used + len(self._idle)
 
     def take(self) -> int:
         if self._free:
             block = self._free.pop()
-        elif len(self._holders) < self.total:
+        elif len(self._holders) < self._limit(0):
             block = len(self._holders)
             self._holders.append(0)
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
+            self.withdraw(block)
         self._holders[block] = 1
         return block
 
@@ -40,8 +42,12 @@ class BlockPool:
         return block
 
     def publish(self, block: int, key: bytes) -> None:
-        if key not in self._by_hash:
+        if key not in self._by_hash and block not in self._hash_of:
             self._by_hash[key], self._hash_of[block] = block, key
+
+    def withdraw(self, block: int) -> None:
+        """Take it out of the prefix cache."""
+        del self._by_hash[self._hash_of.pop(block)]
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end, and its start stays usable

@@ -1,5 +1,6 @@
 """Each running sequence's blocks in one kind of KV cache: that of the layers with a window, or of those without."""
 
+from collections.abc import Callable
 from itertools import takewhile
 
 from roundhouse.generation.scheduling.block_pool import BlockPool
@@ -10,30 +11,35 @@ DROPPED = -1  # in a table, for a block that its window has left behind
 
 
 class BlockTables:
-    def __init__(self, blocks: int, window: int | None, rows: int) -> None:
+    def __init__(self, limit: Callable[[int], int], window: int | None, rows: int) -> None:
         """`rows` is the most tokens that one step computes of a sequence."""
-        self.pool, self._window = BlockPool(blocks), window
-        self._most = most_window_blocks(window, rows) if window else blocks
+        self.pool, self._window, self._rows = BlockPool(limit), window, rows
         self.tables: dict[Sequence, list[int]] = {}
 
+    def most_held(self, tokens: int) -> int:
+        """The blocks that a sequence holds at once while so many of its tokens are computed."""
+        return min(blocks_for(tokens), most_window_blocks(self._window, self._rows) if self._window else tokens)
+
     def reach(self, sequence: Sequence) -> int:
-        """No more of its tokens than these can be in the prefix cache."""
+        """No more of its tokens than these can be in whole blocks of the prefix cache."""
         if self._window:
             return sequence.unscored // BLOCK_SIZE * BLOCK_SIZE
         return BLOCK_SIZE * sum(1 for _ in takewhile(self.pool.__contains__, sequence.reusable_hashes()))
 
     def can_resume(self, sequence: Sequence, length: int) -> bool:
-        """For a length within its `reach`: whether all that the next token attends to is cached."""
+        """For a length in the block after its `reach`, or before: whether all that the next token sees is cached."""
         needed = range(first_block(length, self._window), length // BLOCK_SIZE) if self._window else range(0)
-        return all(sequence.hash(index) in self.pool for index in reversed(needed))
+        has_end = length % BLOCK_SIZE == 0 or sequence.hash_of_first(length) in self.pool
+        return has_end and all(sequence.hash(index) in self.pool for index in reversed(needed))
 
     def admit(self, sequence: Sequence, length: int) -> bool:
         """Hold what is cached of its start, and say whether the rest of its tokens would fit."""
         first = first_block(length, self._window)
-        shared = [self.pool.share(sequence.hash(index)) for index in range(first, length // BLOCK_SIZE)]
+        ends = (min(length, (index + 1) * BLOCK_SIZE) for index in range(first, blocks_for(length)))
+        shared = [self.pool.share(sequence.hash_of_first(end)) for end in ends]
         self.tables[sequence] = [DROPPED] * first + shared
-        needed = blocks_for(len(sequence.tokens)) - first
-        return (min(needed, self._most) if self._window else needed) - len(shared) <= self.pool.available
+        needed = self.most_held(len(sequence.tokens) - first * BLOCK_SIZE) - len(shared)
+        return needed <= self.pool.available(needed)
 
     def slide(self, sequence: Sequence) -> None:
         """Let go of what lies before its window. That stays in the prefix cache until the blocks are needed."""
@@ -44,9 +50,10 @@ class BlockTables:
         self.pool.release(table[start:stop])
         table[start:stop] = [DROPPED] * (stop - start)
 
-    def capacity(self, sequence: Sequence) -> int:
-        """The length to which it can grow if nobody gives way."""
-        return BLOCK_SIZE * (len(self.tables[sequence]) + self.pool.available)
+    def fit(self, sequence: Sequence, end: int) -> int:
+        """How far towards `end` it can grow if nobody gives way."""
+        held = len(self.tables[sequence])
+        return min(end, BLOCK_SIZE * (held + self.pool.available(blocks_for(end) - held)))
 
     def grow(self, sequence: Sequence, end: int) -> None:
         table = self.tables[sequence]
@@ -56,6 +63,14 @@ class BlockTables:
         """Put the blocks that its tokens up to `end` fill in the prefix cache."""
         for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
             self.pool.publish(self.tables[sequence][index], sequence.hash(index))
+
+    def publish_end(self, sequence: Sequence) -> None:
+        """Its last block, which is not full, for the one sequence that goes on from just there."""
+        if (block := self.tables[sequence][sequence.computed // BLOCK_SIZE]) != DROPPED:
+            self.pool.publish(block, sequence.hash_of_first(sequence.computed))
+
+    def claim_end(self, sequence: Sequence) -> None:
+        self.pool.withdraw(self.tables[sequence][-1])
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release([block for block in self.tables.pop(sequence) if block != DROPPED])

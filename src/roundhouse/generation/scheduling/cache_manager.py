@@ -1,7 +1,9 @@
 """All of a model's caches as one. A sequence holds a part of each kind that the model's layers declare."""
 
 from collections.abc import Iterable
+from functools import partial
 
+from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.block_tables import BlockTables
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.generation.scheduling.state_cache import StateCache
@@ -10,29 +12,38 @@ from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes
 
 
 class CacheManager:
-    def __init__(self, sizes: CacheSizes, window: int | None, rows: int) -> None:
-        self._full = BlockTables(sizes.blocks, None, rows) if sizes.blocks else None
-        self._windowed = BlockTables(sizes.window_blocks, window, rows) if sizes.window_blocks else None
+    def __init__(self, allowance: Allowance, window: int | None, rows: int) -> None:
+        has, (blocks, window_blocks, states) = allowance.most, (partial(allowance.limit, kind) for kind in range(3))
+        self._full = BlockTables(blocks, None, rows) if has.blocks else None
+        self._windowed = BlockTables(window_blocks, window, rows) if has.window_blocks else None
         self._kv = [each for each in (self._full, self._windowed) if each]
-        self._states = StateCache(sizes.states, BLOCK_SIZE if self._kv else 1) if sizes.states else None
+        self._states = StateCache(states, BLOCK_SIZE if self._kv else 1) if has.states else None
 
     @property
     def available(self) -> CacheSizes:
         """What no running sequence holds."""
-        blocks, window_blocks = (each.pool.available if each else 0 for each in (self._full, self._windowed))
-        return CacheSizes(blocks, window_blocks, self._states.available if self._states else 0)
+        blocks, window_blocks = (each.pool.available() if each else 0 for each in (self._full, self._windowed))
+        return CacheSizes(blocks, window_blocks, self._states.available() if self._states else 0)
+
+    def needed_for(self, tokens: int) -> CacheSizes:
+        """By one sequence of that length."""
+        blocks, window_blocks = (each.most_held(tokens) if each else 0 for each in (self._full, self._windowed))
+        return CacheSizes(blocks, window_blocks, bool(self._states))
 
     def admit(self, sequence: Sequence) -> bool:
         """Give it whatever of its start is cached, if there is room for all of it."""
-        if self._states and not self._states.available:
-            return False
         length = self._longest_hit(sequence)
+        takes_over = bool(self._kv and length % BLOCK_SIZE)  # another sequence's last block and state
+        if self._states and not takes_over and not self._states.available(1):
+            return False
         fits = [each.admit(sequence, length) for each in self._kv]
         if not all(fits):
             for each in self._kv:
                 each.release(sequence)
             return False
         sequence.computed = length
+        for each in self._kv if takes_over else ():
+            each.claim_end(sequence)
         if self._states:
             self._states.admit(sequence)
         return True
@@ -42,7 +53,7 @@ class CacheManager:
         most = min((each.reach(sequence) for each in self._kv), default=sequence.unscored)
         lengths: Iterable[int] = range(most, 0, -BLOCK_SIZE)
         if self._states:
-            lengths = self._states.cached_lengths(sequence, most)
+            lengths = self._states.cached_lengths(sequence, min(most + BLOCK_SIZE - 1, sequence.unscored))
         return next((length for length in lengths if all(each.can_resume(sequence, length) for each in self._kv)), 0)
 
     def slide(self, sequence: Sequence) -> None:
@@ -53,7 +64,7 @@ class CacheManager:
     def fit(self, sequence: Sequence, end: int) -> int:
         """How far towards `end` it can grow if nobody gives way."""
         for each in self._kv:
-            end = min(end, each.capacity(sequence))
+            end = each.fit(sequence, end)
         return end
 
     def grow(self, sequence: Sequence, end: int) -> None:
@@ -87,11 +98,24 @@ class CacheManager:
             state_source=source,
         )
 
-    def release(self, sequence: Sequence) -> None:
-        for each in self._kv:
-            each.release(sequence)
+    def fork(self, sequence: Sequence, chunk: Chunk) -> bool:
+        """Have a chunk that may prove wrong run on a copy of the state, until `join`. False if there is no room."""
         if self._states:
-            self._states.release(sequence)
+            if (fork := self._states.fork(sequence)) is None:
+                return False
+            chunk.state, chunk.state_source = fork, sequence.state
+        return True
+
+    def join(self, sequence: Sequence, *, keep: bool) -> None:
+        if self._states:
+            self._states.join(sequence, keep=keep)
+
+    def release(self, sequence: Sequence) -> None:
+        has_snapshot = self._states and self._states.release(sequence)
+        for each in self._kv:
+            if has_snapshot and sequence.computed % BLOCK_SIZE:
+                each.publish_end(sequence)
+            each.release(sequence)
         sequence.computed = 0
 
     def check(self) -> None:

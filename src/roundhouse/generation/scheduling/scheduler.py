@@ -4,10 +4,10 @@ from bisect import bisect_right, insort_left, insort_right
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.cache_manager import CacheManager
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.runtime.batch import Chunk
-from roundhouse.runtime.cache import CacheSizes
 
 S = TypeVar("S", bound=Sequence)
 Work = list[tuple[S, Chunk]]
@@ -16,6 +16,7 @@ Work = list[tuple[S, Chunk]]
 _WHILE_DECODING = 2  # someone waits for this step's token, so it is kept shorter
 _BULK_ALONE = 4  # a chat that arrives must wait for the step under way
 _BULK_BESIDE_CHATS = 40  # only the few rows that a step carries for free while it waits for the weights
+_ROOM = 256  # tokens of its answer, beside a prompt that other models must make room for
 _RANK = attrgetter("bulk")
 
 
@@ -26,11 +27,16 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(
-        self, sizes: CacheSizes, prefill: int, max_running: int, window: int | None = None, short_context: int = 2**62
+        self,
+        allowance: Allowance,
+        prefill: int,
+        max_running: int,
+        window: int | None = None,
+        short_context: int = 2**62,
     ) -> None:
-        self._sizes, self._window, self._short_context = sizes, window, short_context
+        self._allowance, self._window, self._short_context = allowance, window, short_context
         self._budget, self._max_running = prefill, max_running
-        self.caches = CacheManager(sizes, window, prefill)
+        self.caches = CacheManager(allowance, window, prefill)
         self.waiting: list[S] = []
         self.running: list[S] = []
 
@@ -61,7 +67,7 @@ class Scheduler(Generic[S]):
             extra = min(budget, len(sequence.tokens) - sequence.computed - 1)
             if chunk := self._decode(sequence) if sequence.is_decoding else self._prefill(sequence, extra):
                 work.append((sequence, chunk))
-                budget -= extra
+                budget -= len(chunk.tokens) - 1
             else:
                 self._preempt(self.running[-1])
                 budget = 0
@@ -74,10 +80,21 @@ class Scheduler(Generic[S]):
         self.caches.grow(sequence, end)
         return end - sequence.computed
 
-    def confirm(self, sequence: S, accepted: int) -> None:
-        """So many drafted tokens were right, and are among its tokens now. What the others left is written over."""
-        self.caches.book(sequence, sequence.computed + accepted)
+    def confirm(self, sequence: S, drafted: int, accepted: int) -> None:
+        """So many drafted tokens were right, and are among its tokens now. What the others left is written over.
+
+        A state has seen the wrong ones too. So the one from before the step is kept, and sees the right ones again.
+        """
+        self.caches.join(sequence, keep=accepted == drafted)
+        if accepted < drafted and self._allowance.most.states:
+            sequence.computed -= 1
+        else:
+            self.caches.book(sequence, sequence.computed + accepted)
         sequence.unscored += accepted
+
+    def make_room(self) -> bool:
+        """After a step with no work: have the caches grow for the first that waits. See `Allowance.insist`."""
+        return self._allowance.insist(self.caches.needed_for(len(self.waiting[0].tokens) + _ROOM))
 
     def undo(self, work: Work[S]) -> None:
         """After a step that failed. It may have left anything in the caches, so all that runs is computed again."""
@@ -86,7 +103,7 @@ class Scheduler(Generic[S]):
                 sequence.unscored = chunk.end - chunk.logits
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
-        self.caches = CacheManager(self._sizes, self._window, self._budget)
+        self.caches = CacheManager(self._allowance, self._window, self._budget)
 
     def _bulk_budget(self, budget: int, work: Work[S]) -> int:
         """What is left for one more bulk sequence. Beside chats, even its first token counts."""

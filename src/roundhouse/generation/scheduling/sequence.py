@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from roundhouse.runtime.batch import Adapter
 from roundhouse.runtime.cache import BLOCK_SIZE
@@ -17,8 +17,10 @@ class Sequence:
         bulk: bool = False,
         adapter: Adapter | None = None,
         salt: str = "",
+        turn_ends: Collection[int] = (),
     ) -> None:
         self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
+        self.turn_ends = turn_ends  # the tokens that end a message
         self.unscored = len(tokens) - 1 if score_from is None else score_from  # the first position that needs logits
         self.computed = 0  # tokens that the caches have seen
         self.cached: int | None = None  # tokens that the prefix cache had when it first ran
@@ -42,6 +44,15 @@ class Sequence:
             tokens = array("I", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
             self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
         return self._hashes[block + 1]
+
+    def hash_of_first(self, length: int) -> bytes:
+        whole, rest = divmod(length, BLOCK_SIZE)
+        before = self.hash(whole - 1)
+        return (
+            hashlib.sha256(before + array("I", self.tokens[length - rest : length]).tobytes()).digest()
+            if rest
+            else before
+        )
 
     def reusable_hashes(self) -> Iterator[bytes]:
         return map(self.hash, range(self.unscored // BLOCK_SIZE))

@@ -21,8 +21,12 @@ class DraftModel:
         self.reset()
 
     def reset(self) -> None:
-        self._scheduler: Scheduler[Sequence] = self._runner.plan.new_scheduler()
+        self._scheduler: Scheduler[Sequence] = self._runner.new_scheduler()
         self._shadows: dict[Sequence, Sequence] = {}
+
+    def drop_caches(self) -> int:
+        self.reset()
+        return self._runner.drop_caches()
 
     @property
     def chance(self) -> float:
@@ -48,6 +52,7 @@ class DraftModel:
         """Nothing for a sequence that it has not caught up with: a long prompt is read over several steps."""
         self._follow([each for each in sequences if len(each.tokens) + depth <= self._runner.plan.context])
         work, proposals = self._scheduler.schedule(), dict[Sequence, list[int]]()
+        caches = self._scheduler.caches
         for _ in range(depth):
             if not work:
                 break
@@ -57,8 +62,14 @@ class DraftModel:
             ready, work = [each for each in work if each[1].logits], list[tuple[Sequence, Chunk]]()
             for (shadow, chunk), token in zip(ready, tokens, strict=True):
                 proposals.setdefault(shadow, []).append(token)
-                if self._scheduler.reserve(shadow, len(proposals[shadow])) == len(proposals[shadow]):
-                    work.append((shadow, replace(chunk, tokens=[token], start=chunk.end)))
+                count, following = (
+                    len(proposals[shadow]),
+                    replace(chunk, tokens=[token], start=chunk.end, state_source=None),
+                )
+                if self._scheduler.reserve(shadow, count) == count and (count > 1 or caches.fork(shadow, following)):
+                    work.append((shadow, following))
+        for shadow in proposals:
+            caches.join(shadow, keep=False)
         return {sequence: proposals[shadow] for sequence, shadow in self._shadows.items() if shadow in proposals}
 
     def _follow(self, sequences: list[Sequence]) -> None:

@@ -20,8 +20,9 @@ Drafts = dict[Choice, list[int]]
 
 
 class Proposer:
-    def __init__(self, model: DraftModel | None = None) -> None:
-        self.costs, self.model = CostModel(), model
+    def __init__(self, model: DraftModel | None = None, *, replays: bool = False) -> None:
+        """A model that is recurrent `replays` the right tokens of a draft that was not all right."""
+        self.costs, self.model, self._replays = CostModel(), model, replays
         self._ngrams: WeakKeyDictionary[Choice, NgramProposer] = WeakKeyDictionary()
         self._from_model = False
 
@@ -45,6 +46,12 @@ class Proposer:
         if self.model and self._from_model:
             self.model.score(drafted, accepted)
 
+    def _seconds(self, rows: int, drafted: int, expected: float, all_right: float) -> float:
+        """Of a step with drafts, and of what it may add to the next."""
+        seconds = self.costs.seconds
+        replay = seconds(rows + round(expected)) - seconds(rows) if self._replays else 0
+        return seconds(rows + drafted) + (1 - all_right) * replay
+
     def _from_ngrams(self, choices: list[Choice], rows: int, room: int, plain: float) -> tuple[Drafts, float]:
         seconds, drafts = self.costs.seconds, defaultdict[Choice, list[int]](list)
         least = max(0.05, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
@@ -60,7 +67,8 @@ class Proposer:
         proposals.sort(key=lambda each: -each[0])
         expected, best, count = float(rows), plain, 0
         for index, (chance, _, _) in enumerate(proposals[:room], 1):
-            if (rate := (expected := expected + chance) / seconds(rows + index)) > max(best, _MARGIN * plain):
+            expected += chance
+            if (rate := expected / self._seconds(rows, index, expected, chance)) > max(best, _MARGIN * plain):
                 best, count = rate, index
         for _, choice, token in proposals[:count]:
             drafts[choice].append(token)
@@ -72,6 +80,8 @@ class Proposer:
         share = max(0.0, reading) / min(_HORIZON, max(each.left for each in choices))  # for each token of an answer
         for depth in range(1, min(_LONGEST_FROM_MODEL, room // count) + 1):
             expected += count * model.chance**depth
-            seconds = self.costs.seconds(rows + count * depth) + depth * model.costs.seconds(count)
+            seconds = self._seconds(rows, count * depth, expected, model.chance**depth) + depth * model.costs.seconds(
+                count
+            )
             options.append((expected / (seconds + share * expected / rows), depth))
         return max(options)

@@ -1,6 +1,9 @@
 """The rotary position embedding that a config asks for."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +12,22 @@ from roundhouse.core.errors import ModelError
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights.json_config import Config
 
+# What `transformers` passes over in a rope's settings: other types' keys, other engines', and those for pictures.
+_WITHOUT_EFFECT = (
+    *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("finetuned", "attn_factor", "extrapolation_factor", "max_position_embeddings"),
+)
 
-def read_rope(config: Config, head_dim: int, context: int, default_theta: float, *, phi: bool = False) -> Rope:
-    """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only Phi has longrope, or turns a part."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    settings = Config(f"{config.name}: {key}", config.get(key, {}))
+
+def read_rope(config: Config, head_dim: int, context: int, default_theta: float, *, partial: bool = False) -> Rope:
+    """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Some families turn a `partial` head."""
+    settings, model = rope_settings(config), config.get("model_type", "")
+    kind = settings.get("rope_type", settings.get("type", "default"))
     theta = settings.number("rope_theta", config.number("rope_theta", default_theta))
-    for each in () if phi else (config, settings):
+    for each in () if partial or kind == "proportional" else (config, settings):
         each.only("partial_rotary_factor", 1)
-    rotary_dim = int(head_dim * settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
+    share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    rotary_dim = head_dim if kind == "proportional" else int(head_dim * share)
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ModelError(f"{config.name}: partial_rotary_factor must leave an even number of a head's values.")
     trained = config.count(
@@ -26,18 +36,21 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
     frequencies = theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     turns = trained * frequencies / (2 * math.pi)  # full rotations within the context it was first trained on
     magnitude, short, long = 1.0, None, np.zeros(0)
-    match kind := settings.get("rope_type", settings.get("type", "default")):
+    match kind:
         case "default":
             pass
         case "dynamic":
             settings.number("factor")  # takes effect only past max_position_embeddings, where the context ends
         case "linear":
             frequencies /= settings.number("factor")
+        case "proportional":
+            frequencies[int(share * head_dim // 2) :] = 0
+            frequencies /= settings.number("factor", 1)
         case "llama3":
             low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             frequencies *= kept + (1 - kept) / settings.number("factor")
-        case "longrope" | "su" | "yarn" if phi:
+        case "longrope" | "su" | "yarn" if model == "phi3":
             factor = max(1, settings.number("factor", context / trained))
             magnitude = settings.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
             short, long = trained, frequencies / _factors(settings, "long_factor", rotary_dim // 2)
@@ -49,10 +62,23 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
             magnitude = settings.number("attention_factor", _yarn_magnitude(settings, factor))
             context = max(context, int(trained * factor))
         case _:
-            known = "linear, dynamic, llama3, yarn and Phi's longrope"
+            known = "linear, dynamic, proportional, llama3, yarn and Phi's longrope"
             raise ModelError(f"{settings.name} has the type {kind!r}; Roundhouse implements {known}.")
-    settings.refuse_unread(["finetuned"])
-    return Rope(tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()))
+    scales_queries = model == "ministral3" and settings.get("llama_4_scaling_beta")
+    settings.refuse_unread([*_WITHOUT_EFFECT, *["mrope_section", "mrope_interleaved"] * partial])
+    rope = Rope(tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()))
+    return replace(rope, growth=(settings.number("llama_4_scaling_beta"), trained)) if scales_queries else rope
+
+
+def rope_settings(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope_of(config: Config, layer_type: str, head_dim: int, usual: Mapping[str, Any]) -> Rope:
+    """In a family whose `rope_parameters` are listed by the type of layer."""
+    settings = {"rope_parameters": config.section("rope_parameters").get(layer_type, usual)}
+    context = config.count("max_position_embeddings")
+    return read_rope(Config(f"{config.name}: {layer_type}", settings), head_dim, context, usual["rope_theta"])
 
 
 def _factors(settings: Config, key: str, count: int) -> list[float]:

@@ -13,7 +13,7 @@ from typing import Literal
 from roundhouse.core import limits, strategy
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Footprint, ModelInfo, Progress
-from roundhouse.core.requests import Attach, Detach
+from roundhouse.core.requests import Attach, Detach, DropCaches
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.replicas import budget
 from roundhouse.pool.replicas.prefixes import Seen
@@ -55,6 +55,8 @@ class Replica:
         self.leases = Counter[str]()  # by version
         self.bulk = 0  # of the leases
         self.adapters: dict[str, asyncio.Task[Footprint]] = {}  # least recently used first
+        self.grown = 0  # bytes that its caches have been granted beyond its footprint
+        self.dropping: asyncio.Task[None] | None = None  # while it gives those back
 
     @property
     def serving(self) -> bool:
@@ -64,9 +66,10 @@ class Replica:
     def only_bulk(self) -> bool:
         return 0 < self.bulk == self.leases.total()
 
-    def claims(self) -> Claims:
+    def claims(self, *, grown: bool = True) -> Claims:
         attached = [budget.claims_of(self.adapters[key].result(), f"{self.id} {key}") for key in self.attached()]
         claims = budget.merge([budget.claims_of(self.footprint, self.id), *attached])
+        claims = {**claims, f"{self.id} caches": ("ram", self.grown)} if grown and self.grown else claims
         return budget.Need(claims, gpus=self._gpus).on(self.node.id) if self.node else {}
 
     def state(self) -> State:
@@ -90,6 +93,13 @@ class Replica:
                 assert self.worker
                 if _succeeded(self.adapters.pop(key)):
                     self.worker.notify(Detach(key))
+
+    async def drop_caches(self) -> None:
+        assert self.worker
+        with contextlib.suppress(RoundhouseError):  # it is gone, and its memory with it
+            async for freed in self.worker.run(DropCaches()):
+                assert isinstance(freed, Footprint)
+                self.grown -= freed.private["ram"]
 
     async def _attach(self, spec: ModelSpec) -> Footprint:
         assert self.worker and spec.adapter
@@ -123,6 +133,7 @@ class Deployment:
         self.keep_alive: float | None = None  # a client's idle timeout, in place of the names', until it is unloaded
         self.resident = False  # whether its workers are kept up, and restarted if they die
         self.yielding = False  # takes no new lease, since another model waits for its memory
+        self.evicted_for: str | None = None  # that model, for the log
         self.last_used = time.monotonic()
         self.failure: RoundhouseError | None = None
         self.failures = 0  # in a row
@@ -173,9 +184,9 @@ class Deployment:
     def loading(self) -> bool:
         return bool(self.sizing) or any(not each.ready_at and not each.retiring for each in self.replicas)
 
-    def claims(self) -> Claims:
-        """Of the replicas that are not already on their way out."""
-        return budget.merge(replica.claims() for replica in self.replicas if not replica.stopping)
+    def claims(self, *, grown: bool = False) -> Claims:
+        """Of the replicas that are not already on their way out. What has `grown` can be had back without evicting."""
+        return budget.merge(replica.claims(grown=grown) for replica in self.replicas if not replica.stopping)
 
     def pick(self, arrived: float, blocks: Sequence[int] = ()) -> Replica | None:
         """The least busy replica, or one nearly so that has seen more of the prompt's `blocks`.

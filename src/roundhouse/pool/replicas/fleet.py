@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Mapping
 from roundhouse.core.errors import NoRoom, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.replicas import budget, prefixes
+from roundhouse.pool.replicas.cache_growth import CacheGrowth
 from roundhouse.pool.replicas.deployment import Demand, Deployment, Replica
 from roundhouse.pool.replicas.placement import Placement
 from roundhouse.pool.replicas.supervisor import Supervisor
@@ -31,7 +32,8 @@ class Fleet:
         self.placement = Placement(instance, supervisor, self.deployments)
         self.limits, self.cluster = supervisor.limits, supervisor.cluster
         self._instance, self._supervisor = instance, supervisor
-        self._closed = False
+        self._growth = CacheGrowth(instance, self.placement, self.deployments)
+        self._closed, supervisor.grow = False, self._growth.grow
         supervisor.changed, supervisor.failed = self.reconcile, self._fail
         if self.cluster:
             self.cluster.changed = self.placement.count_nodes
@@ -123,8 +125,9 @@ class Fleet:
         now = time.monotonic()
         for deployment in self.deployments.values():
             deployment.yielding = False
+            deployment.evicted_for = None if deployment.serving else deployment.evicted_for
         awaited: set[Deployment] = set()
-        room_is_promised = False  # memory that is being freed belongs to the first who needs it
+        room_is_promised = self._growth.make_room(now)  # memory that is being freed belongs to the first who needs it
         for ticket in sorted(self.tickets, key=lambda ticket: ticket.gives_way(now)):
             if (waits_for := self._serve(ticket, now)) and waits_for not in awaited and not waits_for.yielding:
                 awaited.add(waits_for)
@@ -135,6 +138,7 @@ class Fleet:
                 room_is_promised |= self._bring_in(
                     each, Ticket(each.label, lambda: None), awaited, room_is_promised, now
                 )
+        self._growth.room_is_promised = room_is_promised
         if (loan := self.placement.loan) and not loan.granted.done() and not self.tickets:
             self.placement.make_room_for(loan, now)
         for deployment in list(self.deployments.values()):

@@ -3,7 +3,7 @@
 import contextlib
 import sqlite3
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from roundhouse.core.errors import NoRoom
 from roundhouse.pool.replicas import budget
@@ -13,6 +13,8 @@ from roundhouse.pool.replicas.supervisor import Supervisor
 from roundhouse.pool.replicas.tickets import Loan, Ticket
 from roundhouse.store.instance import Claims, Instance
 from roundhouse.workers.nodes import Node
+
+Pair = tuple[Deployment, Replica]
 
 
 class Placement:
@@ -57,8 +59,8 @@ class Placement:
     def check(self, deployment: Deployment, fixed: Claims) -> list[Node]:
         """The nodes on which a replica fits beside what is `fixed`; there is at least one."""
         nodes = self.suited(need := deployment.need())
-        if fitting := self._fitting(need, nodes, fixed):
-            return fitting
+        if found := self.fitting(need, nodes, fixed):
+            return found
         raise NoRoom(budget.explain(self.limits, need.on(nodes[0].id), deployment.sized_as.growth, fixed))
 
     def free_for(self, need: Need) -> list[Node]:
@@ -67,7 +69,7 @@ class Placement:
             nodes = [each for each in self.suited(need) if each.answering]
         except NoRoom:
             return []
-        return self._fitting(need, nodes, self.claims(), self._instance.others_claims())
+        return self.fitting(need, nodes, self.claims(), self._instance.others_claims())
 
     def start_if_it_fits(self, deployment: Deployment) -> bool:
         need = deployment.need()
@@ -116,31 +118,71 @@ class Placement:
                 or (ticket.gives_way(now) and each.leases > 0)
             )
 
-        def last_to_go(pair: tuple[Deployment, Replica]) -> tuple[float, ...]:
-            each, replica = pair
-            replaced = bool(each.demand and each.demand.names == own)
-            return not replica.retiring, each.resident, each.leases > 0, not replaced, each.last_used, -replica.number
-
         # A busy pipeline goes only if it must, and then first: until it has drained, its models may come and go.
         callers = [each for each in loaded if each.calling and each not in pinned]
-        if not self._fitting(need, nodes, fixed, *(each.claims() for each in callers)):
+        if not self.fitting(need, nodes, fixed, *(each.claims() for each in callers)):
             for each in callers:
                 each.yielding |= each not in ticket.callers and not ticket.gives_way(now)
             awaited.discard(deployment)
             return False
-        fixed = budget.merge([fixed, self._lent(), *(each.claims() for each in loaded if spared(each))])
-        pairs = [(each, replica) for each in loaded if not spared(each) for replica in each.replicas]
+        self.clear(need, nodes, list(filter(spared, loaded)), deployment, own, patient=ticket.gives_way(now))
+        return True
+
+    def clear(
+        self,
+        need: Need,
+        nodes: Sequence[Node],
+        spared: Sequence[Deployment],
+        asking: Deployment,
+        names: Collection[str] = (),
+        *,
+        patient: bool = False,
+    ) -> None:
+        """Have caches dropped, and if that is not enough, replicas leave. Those of just these `names` go first."""
+
+        def last_to_go(pair: Pair) -> tuple[float, ...]:
+            each, replica = pair
+            replaced = bool(each.demand and each.demand.names == names)
+            return not replica.retiring, each.resident, each.leases > 0, not replaced, each.last_used, -replica.number
+
+        fixed = budget.merge([self._instance.others_claims(), self._lent(), *(each.claims() for each in spared)])
+        pairs = [(each, replica) for each, replica in self._pairs() if each not in spared]
         choices = self._victims(need, nodes, fixed, sorted(pairs, key=last_to_go))
         victims = min(choices, key=lambda each: sorted(map(last_to_go, each), reverse=True), default=None)
         if self.loan and self._lent() and (victims is None or any(each.leases for each, _ in victims)):
             self.loan.recalled.set()
-            return True
+            return
         for victim, replica in victims or ():
             if any(each.serving and (victim, each) not in (victims or ()) for each in victim.replicas):
                 replica.retiring = True
             elif not replica.retiring:
-                victim.yielding = victim is not deployment
-        return True
+                victim.yielding = victim is not asking
+                victim.evicted_for = asking.label if victim.demand and victim.demand.names != names else None
+        if victims is not None:
+            self.drop_caches(need, nodes, lambda each: each is not asking or not each.leases, victims, patient=patient)
+
+    def drop_caches(
+        self,
+        need: Need,
+        nodes: Sequence[Node],
+        may: Callable[[Deployment], bool] = lambda _: True,
+        leaving: Sequence[Pair] = (),
+        *,
+        patient: bool = True,
+    ) -> None:
+        """As few as let `need` fit, the least recently used first. Unless it is `patient`, busy ones drain for that."""
+        staying = [pair for pair in self._pairs() if pair not in leaving]
+        grown = [(each, one) for each, one in staying if one.grown and may(each) and not (patient and one.leases)]
+        if not grown:
+            return
+        grown.sort(key=lambda pair: (bool(pair[1].leases), pair[0].last_used))
+        kept = (replica.claims(grown=(each, replica) not in grown) for each, replica in staying)
+        fixed = budget.merge([self._instance.others_claims(), self._lent(), *kept])
+        for deployment, replica in min(self._victims(need, nodes, fixed, grown, grown=True), key=len, default=[]):
+            if replica.leases:
+                deployment.yielding = True
+            else:
+                self._supervisor.drop_caches(replica)
 
     def make_room_for(self, loan: Loan, now: float) -> None:
         if self._placing():
@@ -157,13 +199,19 @@ class Placement:
         with contextlib.suppress(NoRoom):  # a job waits for its nodes
             nodes = [each for each in self.suited(loan.need) if each.answering]
             choices = sorted(self._victims(loan.need, nodes, fixed, pairs), key=len)[: loan.count]
-            for victim, replica in (pair for each in choices if len(choices) == loan.count for pair in each):
+            leaving = [pair for each in choices if len(choices) == loan.count for pair in each]
+            for node in nodes:
+                self.drop_caches(loan.need, [node], leaving=leaving)
+            for victim, replica in leaving:
                 replica.retiring = True
                 if not victim.staying:
                     victim.retire()
 
     def shed_excess(self) -> None:
         """Adapters and measurements can take the total past the budget after the fact. Then idle things go."""
+        for node in {replica.node for _, replica in self._pairs() if replica.node and replica.grown}:
+            if not self.fitting(nothing := Need({"nothing": ("ram", 0)}), [node], self.claims()):
+                self.drop_caches(nothing, [node])
         staying = {each: each.claims() for each in self._deployments.values() if each.resident}
         used = budget.usage(*staying.values())
         for resource in (each for each in used if used[each] > self.limits.get(each, used[each])):
@@ -182,16 +230,21 @@ class Placement:
                     self._instance.reserve(claims)
                 self._reserved = claims
 
-    def _fitting(self, need: Need, nodes: Sequence[Node], *held: Claims) -> list[Node]:
+    def fitting(self, need: Need, nodes: Sequence[Node], *held: Claims) -> list[Node]:
         return [each for each in nodes if not budget.short_of(self.limits, need.on(each.id), *held)]
 
     def _victims(
-        self, need: Need, nodes: Sequence[Node], fixed: Claims, pairs: Sequence[tuple[Deployment, Replica]]
-    ) -> list[list[tuple[Deployment, Replica]]]:
+        self, need: Need, nodes: Sequence[Node], fixed: Claims, pairs: Sequence[Pair], *, grown: bool = False
+    ) -> list[list[Pair]]:
         """For each node on which it can be made to fit, the replicas that would have to go."""
-        candidates = [(pair, pair[1].claims()) for pair in pairs if not pair[1].stopping]
+        candidates = [(pair, pair[1].claims(grown=grown)) for pair in pairs if not pair[1].stopping]
         choices = (budget.victims(self.limits, need.on(each.id), fixed, candidates) for each in nodes)
         return [each for each in choices if each is not None]
+
+    def _pairs(self) -> list[Pair]:
+        return [
+            (each, replica) for each in self._deployments.values() for replica in each.replicas if not replica.stopping
+        ]
 
     def _placing(self) -> bool:
         """While Ray chooses a node, which takes milliseconds, nobody knows what is free."""

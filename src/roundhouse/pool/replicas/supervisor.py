@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from roundhouse.core.errors import NodeLost, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.core.events import Footprint
@@ -38,6 +39,7 @@ class Supervisor:
         self._sizing = asyncio.Semaphore(2)  # these processes are small, but no budget covers them yet
         self.changed: Callable[[], None]
         self.failed: Callable[[Deployment, RoundhouseError], None]
+        self.grow: Callable[[Deployment, Replica, int, bool], bool]
 
     def size(self, deployment: Deployment, nodes: Sequence[Node]) -> bool:
         """Find its footprint here, where its files are. False if only one of its `nodes` can, as a replica would."""
@@ -62,6 +64,15 @@ class Supervisor:
             replica.retiring = replica.stopping = True
             # Later, because a task that is cancelled before its first turn never runs its clean-up.
             asyncio.get_running_loop().call_soon(replica.life.cancel)
+
+    def drop_caches(self, replica: Replica) -> None:
+        def ended(_: object) -> None:
+            replica.dropping = None
+            self.changed()
+
+        if not replica.dropping:
+            replica.dropping = asyncio.create_task(replica.drop_caches())
+            replica.dropping.add_done_callback(ended)
 
     async def _plan(self, deployment: Deployment, node: Node, reservation: Reservation, replica: int = 0) -> Worker:
         assert deployment.budget
@@ -105,6 +116,7 @@ class Supervisor:
             if only_sizes:
                 deployment.footprint = worker.footprint
                 return
+            worker.grow = partial(self.grow, deployment, replica)
             self.changed()
             await worker.load(lambda progress: setattr(deployment, "progress", progress))
             replica.footprint = _measured(worker, at_least_estimate=replica.node is not self.here)
@@ -133,6 +145,10 @@ class Supervisor:
                     log.error("%s", error.message, extra=_about(deployment, replica))
                 elif error and not asked:
                     self._note_failure(deployment, error)
+                elif other := deployment.evicted_for:
+                    deployment.evicted_for = None
+                    message = "Unloaded to make room for %s: the memory budget does not hold both"
+                    log.warning(message, other, extra=_about(deployment, replica))
                 elif not only_sizes:
                     log.info("Unloaded", extra=_about(deployment, replica))
                 self.changed()

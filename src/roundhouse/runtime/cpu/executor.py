@@ -18,7 +18,7 @@ class Executor:
         """`longest` is the most tokens in one sequence."""
         self._pool, self._graph, self._threads = ThreadPool(library), graph, threads
         scores = max(round_up(longest, LANES) + LANES, limits.ADAPTER_RANK)
-        self._scratch_stride = library.isa.float_rows * (2 * graph.head_dim + scores) + LANES
+        self._scratch_stride = library.isa.float_rows * (2 * graph.scratch_width + scores) + LANES
         self._scratch = reserve(0, np.float32)
 
     def run(self, ops: int, lists: Mapping[str, Sequence[int]]) -> None:
@@ -36,7 +36,7 @@ class Executor:
             "scratch_stride": self._scratch_stride,
             "rows": len(lists["positions"]),
             "picked_rows": len(lists["picked"]),
-            **{f"{name}s": len(lists.get(name, ())) // 3 for name in ("tile", "chunk", "run")},
+            **{f"{name}s": len(lists.get(name, ())) // 3 for name in ("tile", "window_tile", "chunk", "run")},
         }
         step = np.array([fields.get(name, 0) for name in structs.STEP.names or ()], np.int64)
         self._pool.run(Job(address(step), ops, (step, arrays, self._graph)), threads)

@@ -21,7 +21,7 @@ from roundhouse.core.events import Progress
 from roundhouse.core.system.files import build_once
 from roundhouse.runtime import ops
 from roundhouse.runtime.cpu.isa import Isa, runnable, target_machine
-from roundhouse.weights import formats, quantize
+from roundhouse.weights import formats, low_bit_floats, quantize
 from roundhouse.weights.memory_map import release_code
 
 ENTRY = "roundhouse_run_graph"
@@ -54,7 +54,7 @@ class KernelLibrary:
 def cache_key(isa: Isa, triple: str, sources: Path = Path(__file__).parent) -> str:
     digest = hashlib.sha256(repr((isa, triple, version("numba"), llvmlite.__version__)).encode())
     shared = [sources / name for name in ("isa.py", "structs.py", "kernel_table.py")]
-    shared += [Path(str(module.__file__)) for module in (ops, formats, quantize)]
+    shared += [Path(str(module.__file__)) for module in (ops, formats, low_bit_floats, quantize)]
     for path in (*shared, *sorted(sources.glob("kernels/*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]

@@ -15,6 +15,8 @@ INTEGER_PANELS = 3  # the same, but a lone row takes more at once
 ATTENTION_TILES = 4  # a few queries of one chunk
 CHUNKS = 5
 ADAPTER_RUNS = 6  # a few rows that have the same adapter
+EXPERT_PANELS = 7  # a few panels of one expert, for the rows that chose it
+WHOLE = 8
 
 
 class Kernel(NamedTuple):
@@ -24,16 +26,21 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    **dict.fromkeys(["rms_norm", "layer_norm", "add", "multiply", "mix", "rope"], Kernel("rowwise")),
+    **dict.fromkeys(
+        ["rms_norm", "layer_norm", "add", "multiply", "scale", "mix", "rope", "copy_heads"], Kernel("rowwise")
+    ),
     **dict.fromkeys(["quantize_int16", "quantize_int8"], Kernel("rowwise")),
-    **dict.fromkeys([*get_args(Activation), "swiglu", "geglu"], Kernel("activations")),
+    **dict.fromkeys([*get_args(Activation), "swiglu", "geglu", "clamped_swiglu", "soft_cap"], Kernel("activations")),
     "pick": Kernel("rowwise", GATHERED_ROWS),
     **{
         f"linear_{name}": Kernel("linear", PANELS if each.activations == "float32" else INTEGER_PANELS)
         for name, each in FORMATS.items()
     },
+    **dict.fromkeys(["route", "gather", "combine"], Kernel("experts")),
+    "sort_routes": Kernel("experts", WHOLE),
     "lora": Kernel("lora", ADAPTER_RUNS),
     **dict.fromkeys(["store_float32", "store_float16"], Kernel("attention", writes_cache=True)),
     **dict.fromkeys(["attend_float32", "attend_float16"], Kernel("attention", ATTENTION_TILES)),
     **dict.fromkeys(["shift", "recur"], Kernel("rwkv", CHUNKS, writes_cache=True)),
+    **dict.fromkeys(["convolve", "delta_rule"], Kernel("recurrent", CHUNKS, writes_cache=True)),
 }

@@ -20,9 +20,9 @@ class PackedAdapter:
         dtype = bfloat16.BFLOAT16 if narrow else np.dtype(np.float32)
         self._values = reserve(
             sum(
-                round_up(lora[name].rank, LANES) * linear.inputs + outputs * lora[name].rank
+                round_up(lora[name].rank, LANES) * linear.inputs + round_up(outputs, LANES) * lora[name].rank
                 for linear in linears
-                for name, outputs in linear.parts
+                for name, outputs in linear.all_parts()
                 if name in lora
             ),
             dtype,
@@ -31,13 +31,13 @@ class PackedAdapter:
         entries = []
         for linear in linears:
             column = 0
-            for name, outputs in linear.parts:
+            for name, outputs in linear.all_parts():
                 if name in lora:
                     down, up = lora[name].down(), lora[name].up()
                     entries.append((len(down), self._pack(down), self._pack(up), column, outputs, narrow))
                 else:
                     entries.append((0, 0, 0, 0, 0, False))
-                column += outputs
+                column = (column + outputs) % linear.outputs
         self.table = np.array(entries, structs.FACTORS)
 
     def _pack(self, matrix: NDArray[np.float32]) -> int:

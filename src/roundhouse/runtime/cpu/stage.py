@@ -1,6 +1,7 @@
 """A range of a model's layers on the `cpu` back end."""
 
 from collections.abc import Sequence
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,15 +10,15 @@ from roundhouse.core.engine import Host
 from roundhouse.runtime.architecture import Floats, States
 from roundhouse.runtime.batch import Adapter, Batch
 from roundhouse.runtime.cpu.executor import Executor
-from roundhouse.runtime.cpu.graph import Graph
 from roundhouse.runtime.cpu.isa import choose
 from roundhouse.runtime.cpu.kernel_cache import KernelLibrary
 from roundhouse.runtime.cpu.lora import PackedAdapter
+from roundhouse.runtime.cpu.recorder import Recorder
 from roundhouse.runtime.rope import RopeTable
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.lora import Lora
-from roundhouse.weights.memory_map import address, reserve
+from roundhouse.weights.memory_map import address, discard, reserve
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Embedding
 
@@ -34,24 +35,26 @@ class CpuStage:
         self._states = reserve(entries * plan.state_size, np.float32).reshape(entries, plan.state_size)
         self._initial: WeakKeyDictionary[Adapter, Floats] = WeakKeyDictionary()
         self._usual = plan.initial_state({})
-        self._graph = Graph(plan, self._weights, {name: self._states[:, part] for name, part in plan.states.items()})
+        self._recorder = Recorder(plan, self._weights, {name: self._states[:, at] for name, at in plan.states.items()})
+        self._graph = self._recorder.graph
         self._record()
         self._executor = Executor(library, self._graph, host.threads, plan.context)
 
     def _record(self) -> None:
-        plan, model, graph = self._plan, self._plan.model, self._graph
-        inputs = [graph.input(model.embedding.hidden_size) for _ in range(1 if plan.first else model.carried)]
-        results = plan.run_layers(graph, inputs)
+        plan, head, ops, graph = self._plan, self._plan.model.head, self._recorder, self._graph
+        inputs = list(map(graph.input, plan.input_widths))
+        results = plan.run_layers(ops, inputs)
         if plan.last:
-            hidden_states, self._hidden_ops = model.head.hidden_states(graph, results[0]), len(graph)
-            results = [hidden_states, model.head.logits(graph, hidden_states)]
+            hidden_states, self._hidden_ops = head.hidden_states(ops, results[0]), len(graph)
+            results = [hidden_states, head.logits(ops, hidden_states)]
         graph.finish(*results)
         self._inputs, self._outputs = list(map(graph.view, inputs)), list(map(graph.view, results))
-        self._angles = [(RopeTable(rope), graph.view(matrix)) for rope, matrix in graph.angles.items()]
+        self._angles = [(RopeTable(rope), graph.view(matrix)) for rope, matrix in ops.angles.items()]
+        self._lookups = [(table, graph.view(matrix)) for table, matrix in ops.lookups.items()]
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         narrow = bool(self._plan.segment.quantization)
-        self._adapters[adapter] = packed = PackedAdapter(lora, self._graph.adaptable, narrow=narrow)
+        self._adapters[adapter] = packed = PackedAdapter(lora, self._recorder.adaptable, narrow=narrow)
         self._initial[adapter] = self._plan.initial_state(tuned) if tuned else self._usual
         return packed.size + (self._usual.nbytes if tuned else 0)
 
@@ -60,6 +63,10 @@ class CpuStage:
 
     def state(self, entry: int, name: str) -> Floats | None:
         return self._states[entry, self._plan.states[name]].copy() if name in self._plan.states else None
+
+    def drop_caches(self) -> None:
+        for array in (self._states, *chain.from_iterable(self._recorder.caches.values())):
+            discard(array)
 
     def forward(self, batch: Batch, hidden: Floats | None) -> Floats:
         rows = len(batch.tokens)
@@ -79,7 +86,9 @@ class CpuStage:
     def _load_inputs(self, batch: Batch, hidden: Floats | None) -> None:
         words = self._plan.model.embedding
         if hidden is not None:
-            for view, part in zip(self._inputs, np.hsplit(hidden, len(self._inputs)), strict=True):
+            for view, part in zip(
+                self._inputs, np.hsplit(hidden, np.cumsum(self._plan.input_widths[:-1])), strict=True
+            ):
                 view[: len(hidden)] = part
         else:
             if any(chunk.embeddings is None for chunk in batch.chunks):
@@ -87,6 +96,8 @@ class CpuStage:
             for chunk, rows in batch.rows():
                 if chunk.embeddings is not None:
                     self._inputs[0][rows] = chunk.embeddings
+        for words, view in self._lookups:
+            view[: len(batch.tokens)] = widen(self._weights.rows(words, batch.tokens)) * words.scale
         for table, view in self._angles:
             view[: len(batch.tokens)] = table.rows(batch)
 
@@ -95,10 +106,9 @@ class CpuStage:
         height = self._isa.float_rows
         lists = {"positions": batch.positions, "last_visible": batch.last_visible, "picked": batch.picked}
         lists["run"] = batch.adapter_runs(height, lambda adapter: address(self._adapters[adapter].table))
-        if self._plan.windows:
-            lists["tile"] = batch.attention_tiles(self._graph.queries_per_kv_head, height)
-        for windowed in self._plan.windows:
+        for windowed, group in self._recorder.queries_per_kv_head.items():
             prefix = "window_" if windowed else ""
+            lists[f"{prefix}tile"] = batch.attention_tiles(group, height)
             lists |= {f"{prefix}slots": batch.slots(windowed), f"{prefix}blocks": batch.tables(windowed)}
         if self._plan.states:
             triples = ((rows.start, len(chunk.tokens), chunk.state) for chunk, rows in batch.rows())

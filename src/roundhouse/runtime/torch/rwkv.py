@@ -12,6 +12,7 @@ Scan = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Tensor]]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
+    "silu": functional.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "squared_relu": lambda x: x.relu().square(),

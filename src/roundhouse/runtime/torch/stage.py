@@ -1,7 +1,8 @@
 """The `torch` back end in its plain form: each operation is a few PyTorch calls."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from weakref import WeakKeyDictionary
 
@@ -16,9 +17,10 @@ from roundhouse.runtime.architecture import States
 from roundhouse.runtime.batch import Adapter, Batch
 from roundhouse.runtime.cache import BLOCK_SIZE, first_block
 from roundhouse.runtime.devices import find_device
-from roundhouse.runtime.ops import Activation, Attention, Recurrence
+from roundhouse.runtime.ops import SIGMOID_EPSILON, Activation, Attention, Convolution, DeltaRule, Recurrence, Routing
 from roundhouse.runtime.rope import Rope, RopeTable
 from roundhouse.runtime.stage import Logits, SamplingRow, StagePlan
+from roundhouse.runtime.torch.recurrent import convolve, delta_rule
 from roundhouse.runtime.torch.rwkv import ACTIVATIONS, Scan, recur, scan
 from roundhouse.runtime.torch.sampling import sample_on_device
 from roundhouse.runtime.torch.weights import Weights
@@ -49,6 +51,7 @@ class TorchStage:
         self._usual = torch.from_numpy(plan.initial_state({})).to(self._device)
         self._scan: Scan = import_module("roundhouse.runtime.cuda.rwkv").scan if triton else scan
         self._adapters: WeakKeyDictionary[Adapter, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+        self._expert = 0  # whose matrices `linear` takes
         self._ropes: dict[Rope, RopeTable] = {}
         self._caches = {  # [slot][key or value][kv head][dimension]
             each: torch.empty(0, 2, each.num_kv_heads, each.head_dim, device=self._device, dtype=self._dtype)
@@ -58,7 +61,7 @@ class TorchStage:
             self._grow_caches(windowed, max(plan.cache_sizes) * BLOCK_SIZE)
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
-        names = [name for linear in self._plan.adaptable() for name, _ in linear.parts if name in lora]
+        names = [name for linear in self._plan.adaptable() for name, _ in linear.all_parts() if name in lora]
         factors = {name: (self._upload(lora[name].down()), self._upload(lora[name].up())) for name in names}
         self._adapters[adapter] = factors
         self._initial[adapter] = (
@@ -85,7 +88,7 @@ class TorchStage:
         if hidden is None:
             xs: Sequence[Tensor] = [self._embeddings(batch)]
         else:
-            xs = torch.from_numpy(hidden).to(self._device).chunk(model.carried, -1)
+            xs = self.split(torch.from_numpy(hidden).to(self._device), self._plan.input_widths)
         dtype = torch.float32 if model.stays_in_float32 else self._dtype
         return self._run([x.to(dtype) for x in xs], batch.hidden_states)
 
@@ -101,6 +104,9 @@ class TorchStage:
 
     def state(self, entry: int, name: str) -> NDArray[np.float32] | None:
         return self._states[entry, self._plan.states[name]].cpu().numpy().copy() if name in self._plan.states else None
+
+    def drop_caches(self) -> None:
+        """Here the budget is charged for all of them, so they stay."""
 
     def _look_up(self, table: Embedding, ids: Sequence[int]) -> Tensor:
         return self._tensors[f"{table.name}.weight"][self._indices(ids)] * table.scale
@@ -144,7 +150,7 @@ class TorchStage:
         results, given = [], x.dtype
         headroom = 64 if linear.outgrows_half and self._dtype == torch.float16 else 1
         x = (x / headroom if headroom > 1 else x).to(self._dtype)
-        for name, _ in linear.parts:
+        for name, _ in (linear.expert(self._expert) if linear.experts else linear).parts:
             result = functional.linear(x, self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias"))
             for factors, rows in self._adapted:
                 if name in factors:
@@ -164,7 +170,35 @@ class TorchStage:
         return ACTIVATIONS[function](x)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
+        return (_heads(x, x.shape[-1] // y.shape[-1]) * y[..., None]).flatten(1).to(x.dtype)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else x * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x / cap) * cap
+
+    def lookup(self, table: Embedding) -> Tensor:
+        return self._look_up(table, self._batch.tokens)
+
+    def experts(self, x: Tensor, logits: Tensor, routing: Routing, mlp: Callable[[Tensor], Tensor]) -> Tensor:
+        logits, everyone = logits.float(), self._adapted
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        ranked = scores + self.constant(routing.bias) if routing.bias else logits
+        chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+        weights = scores.gather(1, chosen)
+        if routing.normalized:
+            weights /= weights.sum(1, keepdim=True) + SIGMOID_EPSILON * routing.sigmoid
+        if routing.scales:
+            weights *= self.constant(routing.scales)[chosen]
+        out, listed = torch.zeros_like(x, dtype=torch.float32), chosen.cpu().numpy()
+        for self._expert in np.unique(listed).tolist():
+            rows, ranks = np.nonzero(listed == self._expert)
+            self._adapted = [(each, slice(*rows.searchsorted([own.start, own.stop]))) for each, own in everyone]
+            taken = self._indices(rows.tolist())
+            out.index_add_(0, taken, mlp(x[taken]) * weights[taken, self._indices(ranks.tolist()), None])
+        self._adapted = everyone
+        return out.to(x.dtype)
 
     def mix(self, x: Tensor, y: Tensor, amount: Tensor) -> Tensor:
         return torch.lerp(x, y, amount)
@@ -177,12 +211,28 @@ class TorchStage:
         return before
 
     def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        out, part = torch.empty_like(inputs[0], dtype=torch.float32), self._plan.states[recurrence.name]
-        settings = self.constant(recurrence.settings)
+        def run(states: Tensor, *taken: Tensor) -> tuple[Tensor, Tensor]:
+            return recur(recurrence, self.constant(recurrence.settings), taken, states, self._scan)
+
+        return self._scanned(recurrence.name, run, inputs[0], *inputs)
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        kernel = self.constant(convolution.kernel).view(-1, convolution.width)
+        return self._scanned(convolution.kernel.name, partial(convolve, kernel), x, x)
+
+    def delta_rule(
+        self, rule: DeltaRule, query: Tensor, key: Tensor, value: Tensor, rate: Tensor, time_step: Tensor
+    ) -> Tensor:
+        run = partial(delta_rule, rule, self.constant(rule.settings))
+        return self._scanned(rule.settings.name, run, value, query, key, value, rate, time_step)
+
+    def _scanned(self, name: str, run: Callable[..., tuple[Tensor, Tensor]], like: Tensor, *inputs: Tensor) -> Tensor:
+        """`run` takes states and inputs as [chunk][token], and gives the results and the new states."""
+        out, part = torch.empty_like(like, dtype=torch.float32), self._plan.states[name]
         for entries, rows in self._groups:
-            taken, states = [x.expand_as(out)[rows].float() for x in inputs], self._states[entries, part]
-            out[rows], self._states[entries, part] = recur(recurrence, settings, taken, states, self._scan)
-        return out.to(inputs[0].dtype)
+            taken = (x.expand(len(out), -1)[rows].float() for x in inputs)
+            out[rows], self._states[entries, part] = run(self._states[entries, part], *taken)
+        return out.to(like.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -192,6 +242,13 @@ class TorchStage:
 
     def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.gelu(gate, approximate="tanh") * up
+
+    def clamped_swiglu(self, gate: Tensor, up: Tensor, alpha: float, limit: float) -> Tensor:
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+    def split_heads(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        return [each.flatten(1) for each in self.split(_heads(x, sum(sizes)), sizes)]
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(sizes), -1)
@@ -212,11 +269,22 @@ class TorchStage:
             positions = torch.arange(chunk.end - len(history), chunk.end, device=self._device)
             distance = positions[-len(rows) :, None] - positions
             visible = (positions <= self._last_visible[own, None]) & (distance < (window or chunk.end))
-            heads = functional.scaled_dot_product_attention(
-                rows.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
-            )
-            results.append(heads[0].transpose(0, 1).flatten(1))
-        return torch.cat(results)
+            results.append(self._attended(rows.transpose(0, 1), keys, values, visible, attention).transpose(0, 1))
+        return torch.cat(results).flatten(1)
+
+    def _attended(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention) -> Tensor:
+        """All are [head][token][dimension]."""
+        if not (attention.soft_cap or attention.sinks):
+            return functional.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
+            )[0]
+        grouped = queries.reshape(len(keys), -1, keys.shape[-1])
+        scores = (grouped * attention.scale @ keys.mT).float().view(*queries.shape[:2], -1)
+        scores = self.soft_cap(scores, attention.soft_cap) if attention.soft_cap else scores
+        scores = scores.masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total.logaddexp(self.constant(attention.sinks)[:, None, None]) if attention.sinks else total
+        return ((scores - total).exp().to(values.dtype).view(*grouped.shape[:2], -1) @ values).view(queries.shape)
 
     def pick(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.picked)]

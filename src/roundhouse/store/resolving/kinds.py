@@ -8,8 +8,13 @@ from typing import Any
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX
 
-# What `models/registry.py` implements in full. Of `gemma3` it has only the language model.
-NATIVE_TEXT = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma3_text")
+# The `ARCHITECTURES` of `models/registry.py`, which the server cannot import.
+NATIVE_TEXT = (
+    *("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "smollm3", "phi3", "gpt_oss"),
+    *("granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "granite_swa", "granitemoe_swa"),
+    *("mixtral", "qwen3_moe", "olmoe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "lfm3"),
+    *("gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
+)
 RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -32,7 +37,7 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if "modules.json" in present or name.endswith((*_CLASSIFIERS, "ForImageClassificationWithTeacher")):
         return "encoder"
-    if kind in (*NATIVE_TEXT, *RWKV) and not name.endswith("Model"):
+    if kind in (*NATIVE_TEXT, *RWKV) and not name.endswith("Model") and not _needs_transformers(config):
         return "text"
     if kind == "whisper":
         return "whisper"
@@ -43,6 +48,13 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     raise ModelError(
         f"{source} is a {name:.100}, for which Roundhouse has no engine. It can be served from a module or as ONNX."
     )
+
+
+def _needs_transformers(config: Mapping[str, Any]) -> bool:
+    """For Granite's Mamba layers, or for weights that were quantised in another way."""
+    method = quantized.get("quant_method") if isinstance(quantized := config.get("quantization_config"), dict) else None
+    layers = str(config.get("layer_types") or "mamba") if config.get("model_type") == "granitemoehybrid" else ""
+    return method not in (None, "mxfp4", "fp8") or "mamba" in layers or "linear_attention" in layers
 
 
 def is_rwkv(paths: Mapping[str, Path]) -> bool:

@@ -13,6 +13,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     kernel,
     larger,
     load,
+    smaller,
     splat,
     store,
 )
@@ -40,6 +41,11 @@ def gelu(x: Vector) -> Vector:
     series = fma(fma(series, t, splat(-0.356563782)), t, splat(0.319381530)) * t
     tail = series * splat(0.3989422804014327) * exp(x * x * splat(-0.5))
     return larger(x, splat(0.0)) - absolute(x) * tail
+
+
+@_elementwise
+def silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
 
 
 @_elementwise
@@ -83,3 +89,23 @@ def geglu(op: Record, step: Record, row: int, scratch: Pointer) -> None:
         gate = load(x, i)
         cubic = gate * fma(gate * gate, splat(-0.0713548162726), splat(-1.5957691216057))
         store(out, i, gate / (splat(1.0) + exp(cubic)) * load(y, i))
+
+
+@kernel
+def clamped_swiglu(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+    x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        gate = smaller(splat(op.limit), load(x, i))
+        up = larger(splat(-op.limit), smaller(splat(op.limit), load(y, i)))
+        store(out, i, gate / (splat(1.0) + exp(gate * splat(-op.scalar))) * (up + splat(1.0)))
+
+
+@kernel
+def cap_values(x: Pointer, out: Pointer, first: int, stop: int, cap: float) -> None:
+    for i in range(first, stop, LANES):
+        store(out, i, splat(2.0 * cap) / (splat(1.0) + exp(load(x, i) * splat(-2.0 / cap))) - splat(cap))
+
+
+@kernel
+def soft_cap(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+    cap_values(row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row), 0, op.width, op.limit)

@@ -10,6 +10,7 @@ adding a zero changes nothing, so its result does not depend on its neighbours.
 import math
 from collections.abc import Callable
 
+from roundhouse.runtime.cpu.kernels.activations import cap_values
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile, paged_tile
 from roundhouse.runtime.cpu.kernels.rowwise import row_of
 from roundhouse.runtime.cpu.kernels.simd import (
@@ -18,6 +19,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     at,
     exp,
+    first_lane,
     floats,
     halves,
     int64s,
@@ -49,14 +51,17 @@ def _store(op: Record, step: Record, row: int, keys: Pointer, values: Pointer) -
 
 
 @kernel
-def _softmax(scores: Pointer, low: int, high: int, first: int, stop: int) -> float:
-    """Replace scores `first` to `stop` by exponentials, the rest of `low` to `high` by zeros; return their sum."""
+def _softmax(scores: Pointer, low: int, high: int, first: int, stop: int, sink: float) -> float:
+    """Replace scores `first` to `stop` by exponentials, the rest of `low` to `high` by zeros; return their sum.
+
+    The `sink` is one more score, which counts only in that sum.
+    """
     hidden = splat(-math.inf)
     for i in range(low, first, LANES):
         store(scores, i, within(load(scores, i), first - i, stop - i, hidden))
     for i in range(stop - stop % LANES, high, LANES):
         store(scores, i, within(load(scores, i), first - i, stop - i, hidden))
-    peaks = hidden
+    peaks = splat(sink)
     for i in range(low, high, LANES):
         peaks = larger(load(scores, i), peaks)
     peak, total = splat(lane_max(peaks)), splat(0.0)
@@ -64,14 +69,15 @@ def _softmax(scores: Pointer, low: int, high: int, first: int, stop: int) -> flo
         weights = exp(load(scores, i) - peak)
         store(scores, i, weights)
         total = total + weights
-    result: float = lane_sum(total)
+    result: float = lane_sum(total) + first_lane(exp(splat(sink) - peak))
     return result
 
 
 @kernel
 def _attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer, values: Pointer) -> None:
     """One tile of queries against one kv head. `scratch` holds [queries][results][totals][scores]."""
-    kv_head, tile = task // step.tiles, at(int64s(step.tile), 3 * (task % step.tiles))
+    tiles, listed = (step.window_tiles, int64s(step.window_tile)) if op.windowed else (step.tiles, int64s(step.tile))
+    kv_head, tile = task // tiles, at(listed, 3 * (task % tiles))
     start, count, blocks = tile[0], tile[1], at(int64s(step.window_blocks if op.windowed else step.blocks), tile[2])
     span, positions, last_visible = op.span, int64s(step.positions), int64s(step.last_visible)
     group = op.width // span // op.num_kv_heads
@@ -99,12 +105,15 @@ def _attend(op: Record, step: Record, task: int, scratch: Pointer, keys: Pointer
     for q in range(count):
         row = (start + q) // group
         first, stop = max(0, positions[row] + 1 - op.window), last_visible[row] + 1
-        totals[q] = _softmax(at(scores, q * stride), first_block * LANES, high, first, stop)
+        own, head = at(scores, q * stride), kv_head * group + (start + q) % group
+        sink = floats(op.bias)[head] if op.bias else -math.inf
+        if op.limit:
+            cap_values(own, own, first_block * LANES, high, op.limit)
+        totals[q] = _softmax(own, first_block * LANES, high, first, stop, sink)
 
     for block in range(first_block, last_block + 1, _BLOCKS):
-        tokens = min(
-            _BLOCKS * LANES, high - block * LANES
-        )  # the last block's rest may hold another sequence's leftovers
+        # The last block's rest may hold another sequence's leftovers.
+        tokens = min(_BLOCKS * LANES, high - block * LANES)
         weights, listed = at(scores, block * LANES), at(blocks, block)
         ahead = min(_BLOCKS, max(0, last_block + 1 - block - _BLOCKS))
         for i in range(0, span, LANES):

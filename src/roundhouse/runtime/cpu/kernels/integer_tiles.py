@@ -1,6 +1,6 @@
 """The register tiles for 8-bit and 4-bit weights. Like the float tiles, they give the same bits in any shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     widen,
     write,
 )
+from roundhouse.weights.low_bit_floats import FP4
 from roundhouse.weights.quantize import (
     COLUMNS,
     INT4_GROUP,
@@ -123,9 +124,9 @@ def _by_register(b: Any, count: int, emit: Callable[..., Value], *vectors: Value
 
 
 def _add_four_products(b: Any, total: Value, four: Value, weights: Value) -> Value:
-    """Add the products of four int8 in an int32 with each column's four weights, which are from 0 to 15.
+    """Add the products of four int8 in an int32 with each column's four weights, which are unsigned.
 
-    Without an instruction for that, a column keeps two int16 sums, which a group's products cannot overflow.
+    Without an instruction for that, a column keeps two int16 sums, which the caller must widen in time.
     """
     x = b.bitcast(broadcast(b, four), lanes(i8, 4 * LANES))
     if "dotprod" in ISA.features:
@@ -140,7 +141,23 @@ def _add_four_products(b: Any, total: Value, four: Value, weights: Value) -> Val
     return b.add(total, b.add(*(shuffle(b, products, range(first, 4 * LANES, 2)) for first in (0, 1))))
 
 
-def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> None:
+def _look_up(b: Any, table: Sequence[int], codes: Value) -> Value:
+    """Each of 64 codes in a table of 16 bytes."""
+    if "avx2" in ISA.features:
+        count, name = (1, "avx512.pshuf.b.512") if "avx512bw" in ISA.features else (2, "avx2.pshuf.b")
+        kind = lanes(i8, 4 * LANES // count)
+        return _by_register(b, count, partial(call, b, f"llvm.x86.{name}", kind, kind([*table] * (4 // count))), codes)
+
+    def one_by_one(piece: Value) -> Value:  # which LLVM knows as Arm's table lookup
+        found = lanes(i8)(None)
+        for lane in map(i32, range(LANES)):
+            found = b.insert_element(found, b.extract_element(lanes(i8)(table), b.extract_element(piece, lane)), lane)
+        return found
+
+    return _by_register(b, 4, one_by_one, codes)
+
+
+def _int4_tile(table: Sequence[int] | None, most: int, across: int, b: Any, _: Any, *arguments: Value) -> None:
     """out[r] = x[r] @ panels, for `x` in groups of int8 and `across` neighbouring int4 panels.
 
         panel = group, group, ...                    16 columns of the matrix
@@ -148,9 +165,11 @@ def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
         line  = 4 bytes for each column              8 inputs: the first four in the low halves
 
     A weight is stored with 8 added, which a group of `x` takes off again: it ends with -8 times its sum.
+    With a `table`, what is stored is a place in that, and its values have 12 added.
     """
     rows, x, x_stride, panels, groups, out, out_stride, ahead, pace = arguments
     panel_bytes, low = b.mul(groups, i64(INT4_GROUP_BYTES)), lanes(i8, 4 * LANES)([15] * 4 * LANES)
+    lines = 2 if table and not _DOTS else 4  # whose products an int16 sum can hold
 
     def emit(height: int) -> None:
         cells = [(row, panel) for row in range(height) for panel in range(across)]
@@ -159,22 +178,28 @@ def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
         with cgutils.for_range(b, groups) as group:
             starts = [offset(b, panels, (panel_bytes, p), (group.index, INT4_GROUP_BYTES)) for p in range(across)]
             inputs = [offset(b, x, (x_stride, row), (group.index, INT4_GROUP_WORDS)) for row in range(height)]
-            for cell in cells:
-                b.store(_PARTIAL(None), sums[cell])
-            with cgutils.for_range(b, i64(INT4_GROUP // 8)) as line:
-                elapsed = b.add(b.mul(group.index, i64(INT4_GROUP // 8)), line.index)
-                for panel, start in enumerate(starts):
-                    fetch(b, offset(b, ahead, (panel_bytes, panel), (elapsed, pace)))
-                    packed = read(b, offset(b, start, (line.index, 4 * LANES)), lanes(i16, 2 * LANES))
-                    for half, bits in enumerate((packed, b.lshr(packed, packed.type([4] * 2 * LANES)))):
-                        weights = b.and_(b.bitcast(bits, low.type), low)
-                        for row in range(height):
-                            four = read(b, offset(b, inputs[row], (line.index, 2), (i64(half), 1)), i32)
-                            b.store(_add_four_products(b, b.load(sums[row, panel]), four, weights), sums[row, panel])
-            for row, panel in cells:
-                taken = broadcast(b, read(b, b.gep(inputs[row], [i64(INT4_GROUP_WORDS - 1)]), i32))
-                exact = b.load(sums[row, panel])
-                exact = b.add(taken, exact) if _DOTS else _add_pair_products(b, taken, i32(0x10001), exact)
+            taken = [read(b, b.gep(each, [i64(INT4_GROUP_WORDS - 1)]), i32) for each in inputs]
+            taken = [b.add(each, b.ashr(each, i32(1))) for each in taken] if table else taken
+            exacts = {cell: broadcast(b, taken[cell[0]]) for cell in cells}
+            for first in range(0, INT4_GROUP // 8, lines):
+                for cell in cells:
+                    b.store(_PARTIAL(None), sums[cell])
+                with cgutils.for_range(b, i64(first + lines), start=i64(first)) as line:
+                    elapsed = b.add(b.mul(group.index, i64(INT4_GROUP // 8)), line.index)
+                    for panel, start in enumerate(starts):
+                        fetch(b, offset(b, ahead, (panel_bytes, panel), (elapsed, pace)))
+                        packed = read(b, offset(b, start, (line.index, 4 * LANES)), lanes(i16, 2 * LANES))
+                        for half, bits in enumerate((packed, b.lshr(packed, packed.type([4] * 2 * LANES)))):
+                            weights = b.and_(b.bitcast(bits, low.type), low)
+                            weights = _look_up(b, table, weights) if table else weights
+                            for row in range(height):
+                                four = read(b, offset(b, inputs[row], (line.index, 2), (i64(half), 1)), i32)
+                                total = sums[row, panel]
+                                b.store(_add_four_products(b, b.load(total), four, weights), total)
+                for cell, exact in exacts.items():
+                    part = b.load(sums[cell])
+                    exacts[cell] = b.add(exact, part) if _DOTS else _add_pair_products(b, exact, i32(0x10001), part)
+            for (row, panel), exact in exacts.items():
                 scale = b.fmul(
                     widen(b, BRAIN, b.gep(starts[panel], [i64(INT4_GROUP * LANES // 2)])),
                     broadcast(b, b.load(b.gep(inputs[row], [i64(INT4_GROUP_WORDS - 2)]))),
@@ -187,8 +212,9 @@ def _int4_tile(most: int, across: int, b: Any, _: Any, *arguments: Value) -> Non
     for_each_height(b, rows, most, emit)
 
 
-int8_tile, int4_tile = (
-    primitive(types.void)(partial(each, ISA.int_rows, ISA.int_panels)) for each in (_int8_tile, _int4_tile)
+_TILES = (_int8_tile, partial(_int4_tile, None), partial(_int4_tile, [int(2 * each) + 12 for each in FP4]))
+int8_tile, int4_tile, mxfp4_tile = (
+    primitive(types.void)(partial(each, ISA.int_rows, ISA.int_panels)) for each in _TILES
 )
 # A lone row waits on memory, which gives a core more if it reads several streams at once.
-int8_row, int4_row = (primitive(types.void)(partial(each, 1, COLUMNS // LANES)) for each in (_int8_tile, _int4_tile))
+int8_row, int4_row, mxfp4_row = (primitive(types.void)(partial(each, 1, COLUMNS // LANES)) for each in _TILES)

@@ -5,8 +5,8 @@ from typing import Any
 
 from roundhouse.runtime.cpu.kernel_table import INTEGER_PANELS
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile
-from roundhouse.runtime.cpu.kernels.integer_tiles import int4_row, int4_tile, int8_row, int8_tile
-from roundhouse.runtime.cpu.kernels.rowwise import row_of
+from roundhouse.runtime.cpu.kernels.integer_tiles import int4_row, int4_tile, int8_row, int8_tile, mxfp4_row, mxfp4_tile
+from roundhouse.runtime.cpu.kernels.rowwise import integers_of, row_of
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
     Pointer,
@@ -30,7 +30,7 @@ _LOOKAHEAD, _STREAMS_LOOKAHEAD = 2048, 512  # bytes
 
 @kernel
 def rows_of(op: Record, step: Record) -> int:
-    rows: int = step.picked_rows if op.picked else step.rows
+    rows: int = step.picked_rows if op.picked else step.rows * max(1, op.top_k)
     return rows
 
 
@@ -40,11 +40,21 @@ def task_columns(op: Record, rows: int) -> int:
 
 
 @kernel
-def _add_bias(op: Record, rows: int, task: int) -> None:
-    for row in range(rows if op.bias else 0):
+def _locate(op: Record, step: Record, task: int) -> tuple[int, int, int, int, int]:
+    """The task's first row and how many, its first column and its end, and how many bytes on its expert lies."""
+    if op.experts:
+        group, index = integers_of(op.y, op.y_stride, task // (op.span // COLUMNS)), task % (op.span // COLUMNS)
+        return group[1], group[2], index * COLUMNS, (index + 1) * COLUMNS, group[0] * op.expert_stride
+    rows = rows_of(op, step)
+    return 0, rows, task * task_columns(op, rows), (task + 1) * task_columns(op, rows), 0
+
+
+@kernel
+def _add_bias(op: Record, top: int, rows: int, left: int, right: int, expert: int) -> None:
+    for row in range(top, top + rows if op.bias else top):
         out = row_of(op.out, op.out_stride, row)
-        for i in range(task * task_columns(op, rows), (task + 1) * task_columns(op, rows), LANES):
-            store(out, i, load(out, i) + load(floats(op.bias), i))
+        for i in range(left, right, LANES):
+            store(out, i, load(out, i) + load(floats(op.bias + expert), i))
 
 
 def _float_product(pointer_to: Callable[[int], Pointer]) -> Callable[..., None]:
@@ -52,14 +62,14 @@ def _float_product(pointer_to: Callable[[int], Pointer]) -> Callable[..., None]:
 
     @kernel
     def product(op: Record, step: Record, task: int, scratch: Pointer) -> None:
-        rows = rows_of(op, step)
-        for index in range(task * _PANELS, (task + 1) * _PANELS):
-            panel = at(pointer_to(op.weight), index * op.width * LANES)
-            for row in range(0, rows, _FLOAT_ROWS):
-                x, out = row_of(op.x, op.x_stride, row), at(row_of(op.out, op.out_stride, row), index * LANES)
-                height, ahead = min(_FLOAT_ROWS, rows - row), at(panel, _LOOKAHEAD // 2)
+        top, rows, left, right, expert = _locate(op, step, task)
+        for column in range(left, right, LANES):
+            panel = at(pointer_to(op.weight + expert), column * op.width)
+            for row in range(top, top + rows, _FLOAT_ROWS):
+                x, out = row_of(op.x, op.x_stride, row), at(row_of(op.out, op.out_stride, row), column)
+                height, ahead = min(_FLOAT_ROWS, top + rows - row), at(panel, _LOOKAHEAD // 2)
                 float_tile(height, x, op.x_stride, panel, op.width, out, op.out_stride, False, ahead)
-        _add_bias(op, rows, task)
+        _add_bias(op, top, rows, left, right, expert)
 
     return product
 
@@ -70,24 +80,26 @@ def _integer_product(stored: Format, turns: int, row_tile: Any, tile: Any) -> Ca
 
     @kernel
     def product(op: Record, step: Record, task: int, scratch: Pointer) -> None:
-        rows, groups = rows_of(op, step), (op.width + group - 1) // group
-        size, first = groups * group_bytes, task * task_columns(op, rows)
-        panels = at(int8s(op.weight), first // LANES * size)
+        top, rows, left, right, expert = _locate(op, step, task)
+        groups = (op.width + group - 1) // group
+        size, passes = groups * group_bytes, (rows + _INT_ROWS - 1) // _INT_ROWS
         if rows == 1:
-            out, near = at(floats(op.out), first), at(panels, _STREAMS_LOOKAHEAD)
-            row_tile(rows, floats(op.x), op.x_stride, panels, groups, out, op.out_stride, near, turn_bytes)
-        else:
-            passes = (rows + _INT_ROWS - 1) // _INT_ROWS
+            panels, x = int8s(op.weight + expert + left // LANES * size), row_of(op.x, op.x_stride, top)
+            out, near = at(row_of(op.out, op.out_stride, top), left), at(panels, _STREAMS_LOOKAHEAD)
+            row_tile(rows, x, op.x_stride, panels, groups, out, op.out_stride, near, turn_bytes)
+        elif rows:
             pace = (turn_bytes + passes - 1) // passes
-            for index in range(passes):
-                # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
-                # and each fetches its share of the next task meanwhile.
-                far = at(panels, _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes)
-                row = index * rows // passes
-                height, x = (index + 1) * rows // passes - row, row_of(op.x, op.x_stride, row)
-                out = at(row_of(op.out, op.out_stride, row), first)
-                tile(height, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
-        _add_bias(op, rows, task)
+            for column in range(left, right, _TASK_COLUMNS):
+                panels = int8s(op.weight + expert + column // LANES * size)
+                for index in range(passes):
+                    # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
+                    # and each fetches its share of the next panels meanwhile.
+                    far = at(panels, _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes)
+                    row = index * rows // passes
+                    height, x = (index + 1) * rows // passes - row, row_of(op.x, op.x_stride, top + row)
+                    out = at(row_of(op.out, op.out_stride, top + row), column)
+                    tile(height, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
+        _add_bias(op, top, rows, left, right, expert)
 
     return product
 
@@ -95,3 +107,4 @@ def _integer_product(stored: Format, turns: int, row_tile: Any, tile: Any) -> Ca
 linear_float32, linear_float16, linear_bfloat16 = map(_float_product, (floats, halves, brains))
 linear_int8 = _integer_product(FORMATS["int8"], 16, int8_row, int8_tile)
 linear_int4 = _integer_product(FORMATS["int4"], 4, int4_row, int4_tile)
+linear_mxfp4 = _integer_product(FORMATS["mxfp4"], 4, mxfp4_row, mxfp4_tile)

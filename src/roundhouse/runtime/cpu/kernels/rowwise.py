@@ -30,6 +30,11 @@ def row_of(address: int, stride: int, row: int) -> Pointer:
 
 
 @kernel
+def integers_of(address: int, stride: int, row: int) -> Pointer:
+    return at(int32s(address), stride * row)
+
+
+@kernel
 def rms_norm(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     for head in range(op.width // op.span):
         x = at(row_of(op.x, op.x_stride, row), head * op.span)
@@ -37,9 +42,9 @@ def rms_norm(op: Record, step: Record, row: int, scratch: Pointer) -> None:
         squares = splat(0.0)
         for i in range(0, op.span, LANES):
             squares = fma(load(x, i), load(x, i), squares)
-        scale = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
+        factor = splat(1.0 / sqrt(lane_sum(squares) / op.span + op.scalar))
         for i in range(0, op.span, LANES):
-            store(out, i, load(x, i) * scale * load(floats(op.weight), i))
+            store(out, i, load(x, i) * factor * load(floats(op.weight), i))
 
 
 @kernel
@@ -52,10 +57,10 @@ def layer_norm(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     mean, squares = splat(lane_sum(total) / op.width), splat(0.0)
     for i in range(0, op.width, LANES):
         squares = fma(load(out, i) - mean, load(out, i) - mean, squares)
-    scale = splat(1.0 / sqrt(lane_sum(squares) / op.width + op.scalar))
+    factor = splat(1.0 / sqrt(lane_sum(squares) / op.width + op.scalar))
     for i in range(0, op.width, LANES):
         weight, bias = load(floats(op.weight), i), load(floats(op.weight), op.width + i)
-        store(out, i, fma((load(out, i) - mean) * scale, weight, bias))
+        store(out, i, fma((load(out, i) - mean) * factor, weight, bias))
 
 
 @kernel
@@ -70,6 +75,28 @@ def multiply(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, y, out = row_of(op.x, op.x_stride, row), row_of(op.y, op.y_stride, row), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
         store(out, i, load(x, i) * load(y, i))
+
+
+@kernel
+def scale(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+    """Each `span` by its value of `y`, or without that by `scalar`."""
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for head in range(op.width // op.span):
+        factor = splat(row_of(op.y, op.y_stride, row)[head] if op.y else op.scalar)
+        for i in range(head * op.span, (head + 1) * op.span, LANES):
+            store(out, i, load(x, i) * factor)
+
+
+@kernel
+def copy_heads(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+    """A `span` from every `part` values."""
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for head in range(op.width // op.span):
+        whole = op.span - op.span % LANES
+        for i in range(0, whole, LANES):
+            store(out, head * op.span + i, load(x, head * op.part + i))
+        for i in range(whole, op.span):
+            out[head * op.span + i] = x[head * op.part + i]
 
 
 @kernel

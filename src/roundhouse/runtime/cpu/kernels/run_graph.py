@@ -21,6 +21,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
     step_at,
     switch,
 )
+from roundhouse.weights.quantize import COLUMNS
 
 _OP_BYTES = structs.OP.itemsize
 _SPINS = 20_000  # up to a millisecond
@@ -35,8 +36,12 @@ def _count_tasks(op: Record, step: Record) -> int:
     units = rows_of(op, step)
     if units and (op.split == kernel_table.PANELS or op.split == kernel_table.INTEGER_PANELS):
         units = op.span // task_columns(op, units)
+    elif op.split == kernel_table.EXPERT_PANELS:
+        units = min(units, op.experts) * (op.span // COLUMNS)
+    elif op.split == kernel_table.WHOLE:
+        units = 1
     elif op.split == kernel_table.ATTENTION_TILES:
-        units = step.tiles
+        units = step.window_tiles if op.windowed else step.tiles
     elif op.split == kernel_table.CHUNKS:
         units = step.chunks
     elif op.split == kernel_table.ADAPTER_RUNS:

@@ -136,6 +136,7 @@ int8s, int16s, int64s = _pointer_to(types.int8, i8), _pointer_to(types.int16, i1
 int32s = _pointer_to(types.int32, i32)
 op_at, step_at, factors_at = _record_of(OP), _record_of(STEP), _record_of(FACTORS)
 at = primitive(lambda pointer, _: pointer)(lambda b, _, pointer, offset: b.gep(pointer, [offset]))
+as_integers = primitive(types.CPointer(types.int32))(lambda b, _, pointer: b.bitcast(pointer, i32.as_pointer()))
 prefetch = primitive(types.void)(lambda b, _, pointer: fetch(b, pointer))
 
 
@@ -225,10 +226,12 @@ for _python, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"),
 splat = primitive(VECTOR)(lambda b, _, x: broadcast(b, x if x.type == f32 else b.fptrunc(x, f32)))
 fma = primitive(VECTOR)(lambda b, _, x, y, z: multiply_add(b, x, y, z))
 larger = primitive(VECTOR)(lambda b, _, x, y: _larger(b, x, y))
+smaller = primitive(VECTOR)(lambda b, _, x, y: _smaller(b, x, y))
 absolute = primitive(VECTOR)(lambda b, _, x: call(b, f"llvm.fabs.v{LANES}f32", lanes(f32), x))
 sqrt = primitive(types.float64)(lambda b, _, x: call(b, "llvm.sqrt.f64", x.type, x))
 rounded = primitive(VECTOR)(lambda b, _, x: b.sitofp(_nearest(b, x), lanes(f32)))
 lane_sum = _fold(lambda b, x, y: b.fadd(x, y))
+first_lane = primitive(types.float32)(lambda b, _, x: b.extract_element(x, i32(0)))
 lane_max = _fold(_larger)
 
 

@@ -70,7 +70,7 @@ class Trainable(torch.nn.Module):
 
 
 class _Ops:
-    add, multiply, mix = torch.add, torch.mul, torch.lerp
+    add, multiply, scale, mix = torch.add, torch.mul, torch.mul, torch.lerp
 
     def __init__(
         self, projections: torch.nn.Module, fixed: dict[str, Tensor], initial: dict[str, Tensor], picked: Any
