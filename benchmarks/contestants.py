@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 
 from benchmarks import load, peers
 from roundhouse.core.system import machine
@@ -42,11 +43,11 @@ class Contestant:
         ]
 
 
-def roundhouse(source: str, strategy: str | None) -> Contestant:
-    flags = ["--strategy", strategy] if strategy else []
-    return Contestant(
-        "Roundhouse", " ".join(flags), [*COMMAND, "serve", f"m={source}", "--port", "PORT", *flags], "/ready"
-    )
+def roundhouse(source: str, strategy: str | None, scratch: Path, *, speculates: bool) -> Contestant:
+    model = {"source": str(Path(source).absolute()) if Path(source).exists() else source}
+    model |= ({"strategy": strategy} if strategy else {}) | ({} if speculates else {"options": {"speculate": False}})
+    (config := scratch / "roundhouse.toml").write_text(tomli_w.dumps({"models": {"m": model}}))
+    return Contestant("Roundhouse", strategy or "", [*COMMAND, "serve", "--config", config, "--port", "PORT"], "/ready")
 
 
 def _context(workload: load.Workload) -> int:
@@ -61,15 +62,15 @@ def llama_server(folder: Path, gguf: Path, workload: load.Workload, settings: Ma
     return Contestant(f"llama-server {gguf.stem.rpartition('-')[2]}", " ".join(flags), command)
 
 
-def llama_choices(workload: load.Workload) -> Iterator[dict[str, Any]]:
+def llama_choices(workload: load.Workload, *, speculates: bool) -> Iterator[dict[str, Any]]:
     """Changes to its settings. Each is kept if it beats the best so far."""
     yield {"-np": workload.clients, "-fa": "on"}
     if workload.shared:  # a slot that has read the prefix keeps it, but every other slot must read it too
         yield from ({"-np": slots} for slots in (1, 2))
     yield {"-fa": "off"}
-    if workload.max_tokens > 16:
+    if speculates and workload.max_tokens > 16:
         yield {"--spec-type": "ngram-simple"}
-    if workload.clients == 1 and workload.max_tokens > 16:
+    if speculates and workload.clients == 1 and workload.max_tokens > 16:
         yield {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 16}
 
 

@@ -1,8 +1,9 @@
-"""How close a step comes to what the machine can do, and how its time grows: python -m benchmarks.limits [SOURCE]
+"""How close a step comes to what the machine can do, and how its time grows: python -m benchmarks.limits [SOURCE [BITS]]
 
-Each figure is the best of several tries, which alternate with those of its limit.
+With BITS, it measures only one sequence, at so many. Each figure is the best of several tries, which alternate with those of its limit.
 """
 
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.runtime.batch import Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.weights.packed_weights import PackedWeights
-from roundhouse.weights.parameters import Embedding
+from roundhouse.weights.parameters import Linear
 
 _TRIES = 15
 
@@ -48,30 +49,41 @@ def decoding(runner: ModelRunner, sequences: int, context: int) -> Callable[[], 
     blocks = [block for table in tables for block in table]
     for start in range(0, len(blocks), 128):
         runner.forward([Chunk([5], 0, [block], 0) for block in blocks[start : start + 128]])
-    chunks = [Chunk([5], context, table, 1) for table in tables]
-    return lambda: runner.forward(chunks)
+    tokens, states = itertools.count(300), max(1, runner.plan.cache_sizes.states)  # new tokens go to other experts
+    return lambda: runner.forward(
+        [Chunk([next(tokens)], context, each, 1, state=n % states) for n, each in enumerate(tables)]
+    )
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+def active_bytes(runner: ModelRunner, context: int) -> float:
+    """That one token must read: its weights, of the experts only those that it chooses, and its caches."""
+    [plan], (experts, chosen) = runner.plan.stages, runner.plan.model.experts
+    routed = [each for each in plan.weights() if isinstance(each, Linear) and each.experts]
+    every, sparse = (
+        PackedWeights(plan.checkpoint, each, plan.segment.quantization).resident for each in (plan.weights(), routed)
+    )
+    caches = context * plan.unit_bytes.blocks / BLOCK_SIZE + plan.unit_bytes.states
+    return every - sparse * (1 - chosen / experts) + caches
+
+
+def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct", bits: str | None = None) -> None:
     cores, memory = machine.cores(), np.ones(2**26, np.int64)
     with ThreadPoolExecutor(cores) as pool:
 
         def read() -> object:
             return list(pool.map(_read, np.array_split(memory, cores)))
 
-        for quantization in ("i4", "i8"):
+        for quantization in [f"i{bits}"] if bits else ["i4", "i8"]:
             runner = open_runner(source, f"cpu fp32{quantization}", 2**32)
-            [plan] = runner.plan.stages
-            weights = [each for each in plan.weights() if not isinstance(each, Embedding)]
-            size = (
-                PackedWeights(plan.checkpoint, weights, quantization).size + 128 * plan.unit_bytes.blocks // BLOCK_SIZE
-            )
+            [plan], size = runner.plan.stages, active_bytes(runner, 128)
             step, reading = fastest(decoding(runner, 1, 128), read, tries=4 * _TRIES)
             bandwidth = memory.nbytes / reading
             print(
                 f"{quantization}, one sequence: {1 / step:.1f} tokens a second, {size / step / 1e9:.1f} GB/s, "
                 f"{size / step / bandwidth:.0%} of the {bandwidth / 1e9:.1f} at which the cores read memory"
             )
+    if bits:
+        return
     contexts = (128, 1000, 2000, 4000, 8000)
     for context, step in zip(
         contexts, steps := fastest(*(decoding(runner, 1, each) for each in contexts)), strict=True

@@ -18,7 +18,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
@@ -45,9 +45,8 @@ def perplexity(runner: ModelRunner, tokens: Sequence[int], unscored: int = WINDO
         for start in range(0, WINDOW, STEP):
             targets = window[start + 1 : start + STEP + 1]
             scored = len(targets) * (start >= unscored)
-            logits = runner.forward(
-                [Chunk(window[start : start + len(targets)], start, range(WINDOW // BLOCK_SIZE), scored)]
-            )
+            part, source = window[start : start + len(targets)], None if start else INITIAL
+            logits = runner.forward([Chunk(part, start, range(WINDOW // BLOCK_SIZE), scored, state_source=source)])
             if scored:
                 logits = logits - logits.max(axis=1, keepdims=True)
                 losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[range(scored), targets])

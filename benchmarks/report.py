@@ -13,7 +13,7 @@ from roundhouse.core.system import machine
 from roundhouse.runtime.cpu import isa
 
 DOCS = Path(__file__).parent.parent / "docs"
-_BEGIN, _END = "<!-- benchmarks.speed writes from here -->", "<!-- to here -->"
+_BEGIN, _END = "<!-- benchmarks.speed writes {} from here -->", "<!-- to here -->"
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,10 @@ def _listed(values: Mapping[str, float], form: str) -> str:
     return ", ".join(f"{name} {value:{form}}" for name, value in sorted(values.items()))
 
 
-def write(rows: Sequence[Row], versions: Mapping[str, str]) -> None:
+def write(rows: Sequence[Row], versions: Mapping[str, str], suite: str) -> None:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     programs = {"Roundhouse": roundhouse.__version__, "Python": platform.python_version(), **versions}
     parts = [
-        "![Roundhouse's output tokens a second, as a multiple of the best peer's](speed.svg)",
         f"{machine.cores()} cores of {name[1] if name else platform.machine()} ({isa.choose().name}); "
         f"{', '.join(map(' '.join, programs.items()))}.\n"
         "Figures are medians, and each pair is Roundhouse / the best peer.",
@@ -81,7 +80,10 @@ def write(rows: Sequence[Row], versions: Mapping[str, str]) -> None:
                 for row in rows
             ),
         ),
-        _table(["Model", "Perplexity"], {row.model: _listed(row.perplexities, ".3f") for row in rows}.items()),
+        _table(
+            ["Model", "Perplexity"],
+            {row.model: _listed(row.perplexities, ".3f") for row in rows if row.perplexities}.items(),
+        ),
         _table(
             ["Model", "Workload", "Best peer", "Each peer's best trial, tokens a second"],
             (
@@ -90,9 +92,11 @@ def write(rows: Sequence[Row], versions: Mapping[str, str]) -> None:
             ),
         ),
     ]
-    before, _, rest = (page := DOCS / "performance.md").read_text().partition(_BEGIN)
-    page.write_text("\n\n".join([before + _BEGIN, *parts, _END + rest.partition(_END)[2]]))
-    (DOCS / "speed.svg").write_text(_chart(rows))
+    if suite == "dense":
+        parts.insert(0, "![Roundhouse's output tokens a second, as a multiple of the best peer's](speed.svg)")
+        (DOCS / "speed.svg").write_text(_chart(rows))
+    before, begin, rest = (page := DOCS / "performance.md").read_text().partition(_BEGIN.format(suite))
+    page.write_text("\n\n".join([before + begin, *parts, _END + rest.partition(_END)[2]]))
 
 
 def _chart(rows: Sequence[Row]) -> str:

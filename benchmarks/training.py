@@ -1,6 +1,7 @@
 """Fine-tuning on a folder with train.csv and test.csv, whose columns are question and answer.
 
 python -m benchmarks.training loop FOLDER    the whole loop at default settings, with a chat every 10 s meanwhile
+python -m benchmarks.training gain FOLDER BASE ROWS    one epoch of the first rows, and the accuracy before and after
 python -m benchmarks.training trl FOLDER     against TRL's SFTTrainer, on the first rows (needs `pip install trl`)
 """
 
@@ -34,22 +35,34 @@ def write(path: Path, rows: Any) -> Path:
 
 
 def train(server: Server, data: Path, *flags: object) -> dict[str, Any]:
-    arguments = ["train", BASE, data, "--name", "tuned", "--port", server.port, "--json", *flags]
+    arguments = ["train", "base", data, "--name", "tuned", "--port", server.port, "--json", *flags]
     return json.loads(command(server.home, *arguments, timeout=1800).stdout)
 
 
+def accuracy(server: Server, model: str, folder: Path, told: str = "") -> float:
+    def right(row: list[str]) -> bool:
+        messages: Any = [{"role": "user", "content": told + row[0]}]
+        answer = server.client.chat.completions.create(model=model, messages=messages, max_tokens=6)
+        text = answer.choices[0].message.content.strip()
+        return text.lower().startswith(row[1]) if told else text == row[1]
+
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(right, read(folder / "test.csv")))
+    return sum(results) / len(results)
+
+
+def gain(server: Server, folder: Path, base: str, rows: str) -> dict[str, Any]:
+    """The base is told the labels, which the tuned model has had to learn."""
+    server.put("base", base)
+    labels = sorted({answer for _, answer in read(folder / "train.csv")})
+    few, began = write(server.home / "few.csv", read(folder / "train.csv")[: int(rows)]), time.perf_counter()
+    job, seconds = train(server, few, "--epochs", 1), time.perf_counter() - began
+    told = f"Which section is this package in? Answer with just one of: {', '.join(labels)}.\n\n"
+    scores = {"accuracy": accuracy(server, "tuned", folder), "base": accuracy(server, "base", folder, told)}
+    return {"seconds": round(seconds), "promoted": job["promoted"], **scores}
+
+
 def loop(server: Server, folder: Path) -> dict[str, Any]:
-    def accuracy(model: str) -> float:
-        def right(row: list[str]) -> bool:
-            answer = server.client.chat.completions.create(
-                model=model, messages=[{"role": "user", "content": row[0]}], max_tokens=6
-            )
-            return answer.choices[0].message.content.strip() == row[1]
-
-        with ThreadPoolExecutor(16) as pool:
-            results = list(pool.map(right, read(folder / "test.csv")))
-        return sum(results) / len(results)
-
     def chat() -> float:
         began = time.perf_counter()
         list(load.stream(server.port, "base", f"{random.random():.6f}: tell me about trains.", 32))
@@ -68,8 +81,8 @@ def loop(server: Server, folder: Path) -> dict[str, Any]:
     result = {
         "seconds": round(seconds),
         "promoted": job["promoted"],
-        "accuracy": accuracy("tuned"),
-        "base": accuracy("base"),
+        "accuracy": accuracy(server, "tuned", folder),
+        "base": accuracy(server, "base", folder),
     }
     result |= {"chats": len(during), "usual_chat_seconds": usual, "chat_ratio_median": median(during)}
     result |= {
@@ -126,4 +139,10 @@ def trl(server: Server, folder: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home, Server(Path(home), f"base={BASE}") as running:
-        print(json.dumps({"loop": loop, "trl": trl}[sys.argv[1]](running, Path(sys.argv[2]).absolute())))
+        print(
+            json.dumps(
+                {"loop": loop, "gain": gain, "trl": trl}[sys.argv[1]](
+                    running, Path(sys.argv[2]).absolute(), *sys.argv[3:]
+                )
+            )
+        )

@@ -114,8 +114,10 @@ def edit(path, **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
 
 
-def reference(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+def reference(source, **settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager", **settings
+    )
 
 
 def reference_logits(model, tokens):
@@ -162,7 +164,7 @@ def picture_error(runner, model):
     rows = runner.embed(tokens)
     rows[5:22], mask[5:22, 5:22] = np.random.default_rng(0).normal(0, 0.15, rows[5:22].shape), True
     with torch.no_grad():
-        mixed = model.model(inputs_embeds=torch.from_numpy(rows)[None], attention_mask=mask[None, None])
+        mixed = model.model(inputs_embeds=torch.from_numpy(rows)[None], attention_mask=mask.float().log()[None, None])
         expected = np.vstack([model.model(torch.tensor([tokens[:3]]))[0][0, -1:], mixed[0][0]])
     chunks = [Chunk(tokens[:3], 0, [0], 1), Chunk(tokens, 0, [1, 2], 30, embeddings=rows, bidirectional=[range(5, 22)])]
     return np.linalg.norm(runner.forward(chunks, hidden_states=True) - expected) / np.linalg.norm(expected)

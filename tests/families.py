@@ -1,6 +1,9 @@
 """Settings for a small model of each family with experts, recurrent layers or other unusual parts."""
 
 import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import edit, make_model
 
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 1.5}
 LOCAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -68,3 +71,19 @@ FAMILIES = {
         {"layer_types": ["conv", "full_attention", "sliding_attention"], "sliding_window": 21, "head_dim": 32},
     ),
 }
+
+
+def make_family(folder, name, **settings):
+    return make_model(folder, FAMILIES[name][0], **FAMILIES[name][1] | settings)
+
+
+def make_mxfp4(folder):
+    """gpt-oss with its experts as they are published."""
+    tensors = load_file(make_family(folder, "gpt-oss") / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder

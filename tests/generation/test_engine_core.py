@@ -10,15 +10,18 @@ from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops
 from roundhouse.core.tools import Tool, Tools
 from tests.checkpoints import GEMMA, make_model, some_tokens
+from tests.families import make_family
 from tests.hybrid import make_hybrid
 from tests.steps import ENDLESS, Bench, answer
 
 
-@pytest.fixture(params=["transformer", "windows", "hybrid"])
+@pytest.fixture(params=["transformer", "windows", "hybrid", "qwen3.5-moe"])
 def model(request, tiny, tmp_path, monkeypatch):
     """A folder, and a `kv_cache` that has room for one long sequence."""
     if request.param == "hybrid":
         return make_hybrid(tmp_path, monkeypatch), 95_000
+    if request.param == "qwen3.5-moe":
+        return make_family(tmp_path, request.param), 150_000
     return (
         (tiny, 16 * 16 * 384)
         if request.param == "transformer"
@@ -146,6 +149,32 @@ def test_layers_with_a_window_keep_only_that(tmp_path, cache):
     streams = [bench.add(request)[1] for bench in (ample, small)]
     ample.finish(), small.finish()
     assert small.runner.plan.cache_sizes == (0, 10, 0) and streams[0] == streams[1]
+
+
+THINKING = (  # as Qwen's does, it opens an answer with reasoning, and leaves that out of earlier turns
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ 'Let me think about it. ' * 3 }}{% endif %}"
+)
+
+
+def test_a_hybrid_computes_only_what_is_new_in_an_agents_turns(tmp_path, cache):
+    (make_family(tmp_path, "qwen3.5", max_position_embeddings=2048) / "chat_template.jinja").write_text(THINKING)
+    bench, system = Bench(tmp_path, cache), Message("system", ["Use the tools. " * 40])
+
+    def cached(**question):
+        request = Generate(**question, max_tokens=21, stops=ENDLESS, top_logprobs=1)
+        (generation, events), (_, expected) = bench.add(request), (cold := Bench(tmp_path, cache)).add(request)
+        bench.finish(), cold.finish()
+        assert answer(events) == answer(expected)
+        return events[-1].cached_tokens, generation.choices[0].tokens
+
+    history = [system, Message("user", ["What is in this folder? " * 4])]
+    _, first = cached(messages=history)
+    end_of_system, end_of_turn = (index + 1 for index, token in enumerate(first[:-21]) if token == 1)
+    assert cached(messages=[system, Message("user", ["Another task."])])[0] == end_of_system // 16 * 16
+    dropped, second = cached(messages=[*history, Message("assistant", ["Files."]), Message("user", ["Which?"])])
+    assert dropped == end_of_turn // 16 * 16
+    assert cached(prompts=[[*second, 5, 6, 7]])[0] == len(second) - 1 and (len(second) - 1) % 16
 
 
 def test_an_answer_gets_room_after_a_cut_prompt_and_may_end_with_the_context(tiny, cache):

@@ -29,14 +29,19 @@ KINDS = {
 
 @pytest.mark.parametrize("kinds", KINDS)
 @pytest.mark.parametrize("seed", range(40))
-def test_every_query_sees_exactly_its_own_history(seed, kinds):
-    """Pretend caches, in which a slot or a state is the whole prefix that wrote it, under pressure and failures."""
+def test_every_query_sees_exactly_its_own_history(seed, kinds, monkeypatch):
+    """Pretend caches, where a slot or a state is the whole prefix that wrote it, with drafts, pressure and failures."""
     rng, slots, states = random.Random(seed), {}, {}
     prefill, window = rng.choice([5, 16, 64]), rng.choice([1, 16, 21])
     least = min(8, most_window_blocks(window, prefill))
     sizes = (rng.randint(8, 30), least + rng.choice([0, 3, 20]), rng.choice([1, 3, 40]))
     sizes = CacheSizes(*(size * has for size, has in zip(sizes, KINDS[kinds], strict=True)))
-    scheduler = Scheduler(Allowance(sizes), prefill, rng.randint(1, 8), window)
+    monkeypatch.setattr("roundhouse.generation.scheduling.allowance._RETRY_SECONDS", 0)
+    first = CacheSizes(*(min(size, 2) for size in sizes)) if seed % 2 else sizes
+    allowance = Allowance(
+        sizes, first, CacheSizes(*[2**24] * 3), lambda _, needed: rng.random() < (0.5 if needed else 0.05)
+    )
+    scheduler = Scheduler(allowance, prefill, rng.randint(1, 8), window)
     tables = [(windowed, window if windowed else 999) for windowed in (False, True) if KINDS[kinds][windowed]]
     stems, adapters = [[rng.randrange(3) for _ in range(80)] for _ in range(2)], [None, Adapter(b"a")]
     coming = [
@@ -45,6 +50,7 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds):
             score_from=0 if rng.random() < 0.2 else None,
             bulk=rng.random() < 0.3,
             adapter=rng.choice(adapters),
+            turn_ends=[2],
         )
         for _ in range(25)
     ]
@@ -56,15 +62,24 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds):
         if rng.random() < 0.02 and (live := [*scheduler.running, *scheduler.waiting]):
             scheduler.remove(rng.choice(live))
         work = scheduler.schedule()
-        assert work or not scheduler.waiting
+        if not work and scheduler.waiting:
+            assert allowance.sizes != sizes
+            scheduler.make_room()
         assert sum(len(chunk.tokens) for _, chunk in work) <= prefill + len(work)
+        drafts = {}
+        for sequence, chunk in work if all(len(c.tokens) == 1 and c.state_source is None for _, c in work) else ():
+            wanted = min(rng.randrange(4), ends[sequence] - chunk.end - 1) if chunk.end == len(sequence.tokens) else 0
+            if wanted and (count := scheduler.reserve(sequence, wanted)) and scheduler.caches.fork(sequence, chunk):
+                drafts[sequence] = [rng.randrange(3) for _ in range(count)]
+                chunk.tokens, chunk.logits = [*chunk.tokens, *drafts[sequence]], 1 + count
+        texts = {sequence: sequence.tokens + drafts.get(sequence, []) for sequence, _ in work}
         if rng.random() < 0.005:
             scheduler.undo(work)
             work, slots, states = [], {}, {}
         for sequence, chunk in work:
             for windowed, _ in tables:
                 for at, slot in enumerate(Batch([chunk]).slots(windowed), chunk.start):
-                    slots[windowed, slot] = chunk.adapter, sequence.tokens[: at + 1]
+                    slots[windowed, slot] = chunk.adapter, texts[sequence][: at + 1]
             if chunk.state_source is not None:
                 states[chunk.state] = (
                     [chunk.adapter] if chunk.state_source == INITIAL else [*states[chunk.state_source]]
@@ -74,23 +89,32 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds):
                 table = chunk.table(windowed)
                 for at in range(max(0, chunk.start + 1 - reach), chunk.end):
                     slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-                    assert slots[windowed, slot] == (sequence.adapter, sequence.tokens[: at + 1])
+                    assert slots[windowed, slot] == (sequence.adapter, texts[sequence][: at + 1])
                 assert not windowed or sum(block != DROPPED for block in table) <= most_window_blocks(window, prefill)
             if sizes.states:
                 states[chunk.state] += chunk.tokens
-                assert states[chunk.state] == [sequence.adapter, *sequence.tokens[: chunk.end]]
+                assert states[chunk.state] == [sequence.adapter, *texts[sequence][: chunk.end]]
             if chunk.logits:  # each position is scored once, in order, whatever was preempted
                 assert chunk.end - chunk.logits == scored[sequence]
                 scored[sequence] = chunk.end
         for sequence, chunk in work:
-            if chunk.end == len(sequence.tokens):
-                sequence.tokens.append(rng.randrange(3))
-                if len(sequence.tokens) == ends[sequence]:
-                    scheduler.remove(sequence)
+            if chunk.end < len(sequence.tokens):
+                continue
+            if draft := drafts.get(sequence):
+                accepted = rng.randint(0, len(draft))
+                sequence.tokens += draft[:accepted]
+                scheduler.confirm(sequence, len(draft), accepted)
+                scored[sequence] -= len(draft) - accepted
+            sequence.tokens.append(rng.randrange(3))
+            if len(sequence.tokens) == ends[sequence]:
+                scheduler.remove(sequence)
+                if len(sequence.tokens) < 80 and rng.random() < 0.5:  # its next turn
+                    coming.append(turn := Sequence([*sequence.tokens, 2, 1], adapter=sequence.adapter, turn_ends=[2]))
+                    ends[turn], scored[turn] = len(turn.tokens) + rng.randint(1, 40), turn.unscored
         scheduler.caches.check()
         if not (coming or scheduler.running or scheduler.waiting):
             break
-    assert not scheduler.waiting and scheduler.caches.available == sizes
+    assert not scheduler.waiting and scheduler.caches.available == allowance.sizes
 
 
 @pytest.mark.parametrize(

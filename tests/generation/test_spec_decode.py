@@ -24,6 +24,7 @@ from tests.checkpoints import (
     reference_logits,
     some_tokens,
 )
+from tests.families import make_family
 from tests.servers import Server, command
 from tests.steps import ENDLESS, Bench, answer
 
@@ -93,6 +94,32 @@ def test_drafts_with_windows_and_a_draft_model_that_fails(tmp_path, cache, monke
     assert answer(drafted) == answer(expected) and drafted[-1].accepted_tokens > 50
     monkeypatch.setattr(made, "propose", lambda *_: 1 / 0)
     assert answer(run(bench, request)[0]) == answer(expected) and "Speculative decoding failed" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["cpu fp32i8", "torch-cpu fp32"])
+@pytest.mark.parametrize("source", ["its own text", "itself", "another hybrid"])
+def test_a_wrong_draft_does_not_spoil_a_recurrent_state(source, strategy, tmp_path, cache):
+    folder = make_family(tmp_path / "model", "qwen3.5-moe")
+    draft = {"itself": folder, "another hybrid": make_family(tmp_path / "draft", "lfm2")}.get(source)
+    sampling, exact = (
+        Sampling(presence_penalty=-2, frequency_penalty=-2),
+        {"top_logprobs": 1} if "i8" in strategy else {},
+    )
+    requests = [
+        Generate(prompts=[some_tokens(5, n) * 9], max_tokens=60, stops=ENDLESS, sampling=sampling, **exact)
+        for n in range(2)
+    ]
+    expected, made = run(Bench(folder, cache, strategy=strategy), *requests), proposer(draft, cache)
+    bench = Bench(folder, cache, made, strategy)
+    streams = run(bench, *requests) + [run(bench, request)[0] for request in requests]
+    assert list(map(answer, streams)) == list(map(answer, expected)) * 2
+    assert 20 < sum(each[-1].accepted_tokens for each in streams) < sum(each[-1].drafted_tokens for each in streams)
+
+
+def test_a_recurrent_draft_model_is_not_spoilt_by_its_own_drafts(tmp_path, cache):
+    bench = Bench(make_family(tmp_path, "qwen3.5"), cache, proposer(tmp_path, cache))
+    [events] = run(bench, Generate(prompts=[some_tokens(50)], max_tokens=90, stops=ENDLESS))
+    assert events[-1].accepted_tokens == events[-1].drafted_tokens > 70
 
 
 def test_a_good_draft_model_saves_most_steps(tiny, cache):

@@ -1,6 +1,9 @@
 """Each family against `transformers`, on both back ends; and what must be refused."""
 
+import json
+import re
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import peft
@@ -10,8 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from roundhouse.core.errors import ModelError
+from roundhouse.store.resolving.kinds import engine_for
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import Segment, packs
+from roundhouse.weights.packed_weights import PackedWeights
 from tests.checkpoints import (
     GEMMA,
     LONGROPE,
@@ -25,7 +30,7 @@ from tests.checkpoints import (
     reference_logits,
     some_tokens,
 )
-from tests.families import FAMILIES
+from tests.families import EXPERTS, FAMILIES, KEYS_AS_VALUES, make_mxfp4
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -64,7 +69,11 @@ def test_logits_agree_with_transformers(case, tmp_path, cache):
     for strategy in ("cpu fp32", "torch-cpu fp32"):
         np.testing.assert_allclose(logits_of(open_runner(tmp_path, cache, strategy), TOKENS, 47), expected, atol=5e-4)
     quantized = logits_of(open_runner(tmp_path, cache, "cpu fp32i8"), TOKENS, 47)
-    assert np.linalg.norm(quantized - expected) / np.linalg.norm(expected) < 0.01
+    errors = np.linalg.norm(quantized - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    if "num_experts" in settings or settings.get("num_local_experts"):  # a near tie may choose another expert
+        assert np.quantile(errors, 0.8) < 0.01
+    else:
+        assert np.linalg.norm(quantized - expected) / np.linalg.norm(expected) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -74,6 +83,11 @@ def test_logits_agree_with_transformers(case, tmp_path, cache):
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
         ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}}),
         ("qwen2", SLIDING),
+        (
+            "qwen3",
+            {"head_dim": 128, "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.88, **ORIGINAL}},
+        ),
+        ("llama", {"rope_scaling": {"rope_type": "default", "type": "default", "factor": 1.0}}),
         ("gemma3_text", {"rope_theta": 5e5, "rope_local_base_freq": 900, **GEMMA, "head_dim": 256}),
         (
             "phi3",
@@ -118,19 +132,29 @@ def test_a_setting_that_is_not_implemented_is_refused(change, named, tiny, tmp_p
         open_runner(tmp_path / "model", cache)
 
 
-def test_the_language_model_of_a_gemma_that_also_sees(tmp_path, cache):
-    text = reference(make_model(tmp_path / "text", "gemma3_text", **GEMMA))
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
-    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 96}
+MROPE = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25, "rope_theta": 1e7}
+
+
+@pytest.mark.parametrize(
+    ("kind", "case", "settings"),
+    [
+        ("gemma3", "gemma3", {"vision_config": VISION | {"image_size": 32}, "mm_tokens_per_image": 4}),
+        ("gemma4", "gemma4", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 8}}),
+        ("qwen3_5", "qwen3.5", {"vision_config": QWEN_VISION, "tie_word_embeddings": True}),
+        ("qwen3_5_moe", "qwen3.5-moe", {"vision_config": QWEN_VISION}),
+        ("mistral3", "ministral3", {"vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}),
+    ],
+)
+def test_the_language_model_of_one_that_also_sees(kind, case, settings, tmp_path, cache):
+    more = {"rope_parameters": MROPE} if kind.startswith("qwen") else {}
+    text = reference(make_model(tmp_path / "text", CASES[case][0], **CASES[case][1], **more))
+    config = transformers.AutoConfig.for_model(kind, text_config=text.config, **deepcopy(settings))
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.save_pretrained(tmp_path / "whole")
+    assert engine_for("", ["config.json"], lambda name: tmp_path / "whole" / name) == "transformers"
     logits = logits_of(open_runner(tmp_path / "whole", cache), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(whole, TOKENS), atol=5e-4)
 
@@ -154,7 +178,9 @@ def test_gemma_is_never_given_float16_unasked(tmp_path, tiny, cache, monkeypatch
     assert [open_runner(each, cache, None).plan.strategy for each in folders] == ["torch-cpu bf16", "torch-cpu fp16"]
 
 
-@pytest.mark.parametrize("case", ["gemma3", "phi3"])
+@pytest.mark.parametrize(
+    "case", ["gemma3", "phi3", "granite-moe", "mixtral", "qwen3-moe", "qwen3-next", "qwen3.5", "gemma4", "lfm3"]
+)
 def test_their_adapters_agree_with_peft(case, tmp_path, cache):
     base = make_model(tmp_path / "base", CASES[case][0], **CASES[case][1])
     adapter = make_adapter(tmp_path / "adapter", base)
@@ -163,6 +189,100 @@ def test_their_adapters_agree_with_peft(case, tmp_path, cache):
         runner = open_runner(base, cache, strategy)
         logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(adapter, cache))[0])
         np.testing.assert_allclose(logits, expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(("case", "stacks"), [("olmoe", ["down_proj"]), ("gpt-oss", ["gate_up_proj", "down_proj"])])
+def test_adapters_of_stacked_experts_agree_with_peft(case, stacks, tmp_path, cache):
+    base = make_model(tmp_path / "base", CASES[case][0], **CASES[case][1])
+    settings = {"target_parameters": [f"mlp.experts.{name}" for name in stacks], "target_modules": ["q_proj"]}
+    adapter = make_adapter(tmp_path / "adapter", base, rank_pattern={"experts.down_proj": 3}, **settings)
+    expected = reference_logits(peft.PeftModel.from_pretrained(reference(base), adapter), TOKENS)
+    for strategy in ("cpu fp32", "torch-cpu fp32"):
+        runner = open_runner(base, cache, strategy)
+        logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(adapter, cache))[0])
+        np.testing.assert_allclose(logits, expected, atol=5e-4)
+
+
+def test_an_adapter_of_separate_experts_agrees_with_merged_weights(tmp_path, cache):
+    """As PEFT wrote them while each expert was a module."""
+    base, factors = make_model(tmp_path / "base", CASES["mixtral"][0], **CASES["mixtral"][1] | {"shard": "1GB"}), {}
+    tensors = load_file(base / "model.safetensors")
+    for name in [name for name in tensors if re.search(r"experts\.[03]\.w[12]|moe\.gate", name)]:
+        down, up = torch.randn(2, tensors[name].shape[1]) / 10, torch.randn(len(tensors[name]), 2) / 10
+        key = f"base_model.model.{name.removesuffix('weight')}lora_"
+        factors |= {f"{key}A.weight": down, f"{key}B.weight": up}
+        tensors[name] += up @ down * (3 if ".w2." in name else 1)
+    save_file(tensors, shutil.copytree(base, tmp_path / "merged") / "model.safetensors")
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2, "alpha_pattern": {"w2": 6}}')
+    runner = open_runner(base, cache)
+    logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(adapter, cache))[0])
+    np.testing.assert_allclose(logits, reference_logits(reference(tmp_path / "merged"), TOKENS), atol=5e-4)
+
+
+@pytest.mark.parametrize("case", ["gemma4", "qwen3-next"])
+@pytest.mark.parametrize("strategy", ["cpu fp32 *2 -> torch-cpu fp32", "torch-cpu fp32 *1 -> cpu fp32 *1 -> cpu fp32"])
+def test_layers_that_share_or_hand_on_can_be_split_between_back_ends(case, strategy, tmp_path, cache):
+    expected = reference_logits(reference(make_model(tmp_path, CASES[case][0], **CASES[case][1])), TOKENS)
+    np.testing.assert_allclose(logits_of(open_runner(tmp_path, cache, strategy), TOKENS, 47), expected, atol=5e-4)
+
+
+def test_gemma_4_as_the_hub_has_it(tmp_path, cache):
+    """Its config names the global heads by themselves, and its files keep projections that sharing leaves unused."""
+    settings = CASES["gemma4"][1] | KEYS_AS_VALUES
+    expected = reference_logits(reference(make_model(tmp_path, "gemma4_text", **settings)), TOKENS)
+    edit(tmp_path / "config.json", per_layer_config=..., global_head_dim=32, **KEYS_AS_VALUES)
+    unused = {"model.layers.4.self_attn.k_proj.weight": torch.zeros(32, 96)}
+    save_file(load_file(tmp_path / "model.safetensors") | unused, tmp_path / "model.safetensors")
+    np.testing.assert_allclose(logits_of(open_runner(tmp_path, cache), TOKENS), expected, atol=5e-4)
+
+
+def test_mxfp4_experts_are_read_as_they_are_stored(tmp_path, cache):
+    model = reference(make_mxfp4(tmp_path), quantization_config=transformers.Mxfp4Config(dequantize=True)).float()
+    expected, runners = reference_logits(model, TOKENS), {}
+    for strategy in ("cpu fp32", "torch-cpu fp32"):
+        runners[strategy] = open_runner(tmp_path, cache, strategy)
+        np.testing.assert_allclose(logits_of(runners[strategy], TOKENS), expected, atol=5e-4)
+    errors = np.linalg.norm(logits_of(runner := open_runner(tmp_path, cache, "cpu fp32i8"), TOKENS) - expected, axis=1)
+    assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.03  # of rounding the activations to 8 bits
+    [stage] = runner.plan.stages
+    experts = [each for each in stage.weights() if getattr(each, "experts", 0)]
+    values = sum(each.experts * each.inputs * -(-each.outputs // 64) * 64 for each in experts)
+    assert PackedWeights(stage.checkpoint, experts, "i8").size < 0.62 * values
+
+
+@pytest.mark.parametrize("tile", [None, [32, 64]])
+def test_fp8_weights_are_read_with_their_scales(tile, tmp_path, cache):
+    tensors, stored = load_file(make_model(tmp_path / "wide", "qwen3_moe", **EXPERTS) / "model.safetensors"), {}
+    for name in [name for name in tensors if "_proj" in name]:
+        (height, width), shape = tile or tensors[name].shape, tensors[name].shape
+        scales = torch.rand(-(-shape[0] // height), -(-shape[1] // width)) / 100 + 0.002
+        spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: shape[0], : shape[1]]
+        stored |= {
+            name: (tensors[name] / spread).to(torch.float8_e4m3fn),
+            f"{name}_scale_inv": scales if tile else scales[0, 0],
+        }
+        tensors[name] = stored[name].float() * spread
+    save_file(tensors, tmp_path / "wide" / "model.safetensors")
+    save_file(tensors | stored, shutil.copytree(tmp_path / "wide", tmp_path / "fp8") / "model.safetensors")
+    edit(tmp_path / "fp8" / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": tile})
+    expected = reference_logits(reference(tmp_path / "wide"), TOKENS)
+    np.testing.assert_allclose(logits_of(open_runner(tmp_path / "fp8", cache), TOKENS), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "engine"),
+    [
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "text"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}, "transformers"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "text"),
+        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "awq"}}, "transformers"),
+    ],
+)
+def test_what_the_text_engine_lacks_stays_with_transformers(config, engine, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["AnyForCausalLM"]}))
+    assert engine_for("", ["config.json"], tmp_path.joinpath) == engine
 
 
 def test_damaged_weights_are_named(tiny, tmp_path, cache):

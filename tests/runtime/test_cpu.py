@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.runtime.cpu import isa, kernel_cache
 from roundhouse.weights.bfloat16 import widen
@@ -30,6 +30,7 @@ from tests.checkpoints import (
     reference_logits,
     some_tokens,
 )
+from tests.families import make_family, make_mxfp4
 from tests.servers import COMMAND, environment
 
 HERE = [each.name for each in isa.runnable()]
@@ -56,9 +57,19 @@ def windowed(tmp_path_factory):
     )
 
 
-@pytest.fixture(scope="module")
-def adapter(tmp_path_factory, windowed):
-    return make_adapter(tmp_path_factory.mktemp("adapter"), windowed, r=20)
+@pytest.fixture(scope="module", params=["windowed", "qwen3.5-moe", "mxfp4"])
+def adapted(request, tmp_path_factory, windowed):
+    """A model and an adapter, which between them use most kernels."""
+    base, plain = windowed, windowed
+    if request.param == "mxfp4":
+        base, plain = (
+            make_mxfp4(tmp_path_factory.mktemp("base")),
+            make_family(tmp_path_factory.mktemp("plain"), "gpt-oss"),
+        )
+    elif request.param != "windowed":
+        base = plain = make_family(tmp_path_factory.mktemp("base"), request.param)
+    stacks = {} if base is windowed else {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    return base, make_adapter(tmp_path_factory.mktemp("adapter"), plain, r=20, **stacks)
 
 
 def test_each_path_is_right(forced, windowed, cache):
@@ -68,6 +79,14 @@ def test_each_path_is_right(forced, windowed, cache):
     np.testing.assert_allclose(logits_of(runner, tokens), expected, atol=5e-4)
     quantized = logits_of(open_runner(windowed, cache, "cpu fp32i8"), tokens)
     assert np.linalg.norm(quantized - expected) / np.linalg.norm(expected) < 0.005
+
+
+def test_experts_in_mxfp4_on_each_path(forced, tmp_path, cache):
+    folder, tokens = make_mxfp4(tmp_path), some_tokens(60)
+    exact, narrow = (
+        logits_of(open_runner(folder, cache, each), tokens, 7) for each in ("torch-cpu fp32", "cpu fp32i8")
+    )
+    assert np.median(np.linalg.norm(narrow - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.03
 
 
 def on_int4_grid(matrix):
@@ -107,32 +126,31 @@ def test_four_bits_fit_weights_better_than_ggufs_q4_0():
 
 
 @pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8", "cpu fp32i4"])
-def test_logits_are_bit_identical_in_any_batch(forced, strategy, windowed, adapter, cache):
-    rng, threads = random.Random(0), [1]
-    runner = open_runner(windowed, cache, strategy, threads=lambda: threads[0])
+def test_logits_are_bit_identical_in_any_batch(forced, strategy, adapted, cache):
+    rng, threads, (base, adapter) = random.Random(0), [1], adapted
+    runner = open_runner(base, cache, strategy, threads=lambda: threads[0])
     adapters = [None, runner.attach(*files_of(adapter, cache))[0]] * 3
     sequences = [some_tokens(rng.randrange(1, 120), seed) for seed in range(6)]
     alone = [logits_of(runner, tokens, 1, each) for tokens, each in zip(sequences, adapters, strict=True)]
-    for _ in range(8):
+    for _ in range(8 if base.name.startswith("windowed") else 3):
         free = rng.sample(range(60), 60)  # with earlier rounds' leftovers in them
         blocks, done = [free[8 * index : 8 * index + 8] for index in range(6)], [0] * 6
         while unfinished := [index for index in range(6) if done[index] < len(sequences[index])]:
             threads[0], batch = rng.choice([1, 2, 3, 5]), []
             for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
                 part = sequences[index][done[index] : done[index] + rng.choice([1, 1, 2, 7, 16, 33, 50])]
-                batch.append(
-                    (index, Chunk(part, done[index], blocks[index], rng.randint(0, len(part)), adapters[index]))
-                )
+                chunk = Chunk(part, done[index], blocks[index], rng.randint(0, len(part)), adapters[index], state=index)
+                batch.append((index, dataclasses.replace(chunk, state_source=None if done[index] else INITIAL)))
                 done[index] += len(part)
             expected = np.vstack([alone[index][chunk.end - chunk.logits : chunk.end] for index, chunk in batch])
             assert runner.forward([chunk for _, chunk in batch]).tobytes() == expected.tobytes()
 
 
 TARGETS = {
-    "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd"]),
+    "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd", "vpshufb"]),
     "avx512": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
     "avx512-vnni": ("x86_64-unknown-linux-gnu", ["vpdpwssd", "vpdpbusd", "%zmm"]),
-    "neon-dot": ("aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot"]),
+    "neon-dot": ("aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot", "tbl"]),
 }
 
 

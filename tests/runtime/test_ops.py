@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,7 @@ from roundhouse.runtime.architecture import Architecture, Head
 from roundhouse.runtime.batch import INITIAL, Batch, Chunk
 from roundhouse.runtime.cache import CacheSizes, KVCache, RecurrentState
 from roundhouse.runtime.cpu.stage import CpuStage
-from roundhouse.runtime.ops import DECAY_7, Activation, Attention, Ops, Recurrence
+from roundhouse.runtime.ops import DECAY_7, Activation, Attention, Convolution, DeltaRule, Ops, Recurrence, Routing
 from roundhouse.runtime.rope import Rope
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.runtime.torch.stage import TorchStage
@@ -30,11 +31,18 @@ ROPE, KV = Rope((1, 0.5, 0.25, 0.1), 1, 99, 16, 99), KVCache(0, 2, 16, 5)
 AVERAGE = Recurrence("average", 4, 2, 16, VECTOR)
 rng = np.random.default_rng(0)
 X = rng.normal(size=(ROWS, SIZE)).astype(np.float32)
-WORDS, WEIGHTS = Embedding("words", 1, SIZE), [NORM, LAYER_NORM, VECTOR, PARTS]
+CONVOLUTION, RULE = Convolution(Vector("kernel", 4 * SIZE), SIZE), DeltaRule(Vector("rule", 4), 1, 16, 2, 32)
+SINKS, BIAS, EXPERT = Vector("sinks", 4), Vector("bias", 5), Linear(SIZE, (("expert{}", SIZE),), bias=True, experts=5)
+WORDS = Embedding("words", 1, SIZE)
+WEIGHTS = [NORM, LAYER_NORM, VECTOR, PARTS, CONVOLUTION.kernel, RULE.settings, SINKS, BIAS, EXPERT]
 W = {name: rng.normal(size=shape) for each in (WORDS, *WEIGHTS) for name, shape in each.tensors()}
 for name in FORMATS:  # whole sixteenths from -8 to 7, which every format holds to within its scale's rounding
     W[f"{name}.weight"] = rng.integers(-7, 8, (48, SIZE)) / 16
     W[f"{name}.weight"][:, ::32] = -0.5
+MXFP4 = rng.integers(0, 256, (48, 2, 17), np.uint8)  # in GGUF's layout, which its library decodes
+MXFP4[..., 0], MXFP4[0, :, 1:] = rng.integers(120, 128, (48, 2)), 0x77  # the largest codes, which must not overflow
+W["mxfp4.weight"], W["rule"] = gguf.dequantize(MXFP4.reshape(48, -1), gguf.GGMLQuantizationType.MXFP4), abs(W["rule"])
+X[2, :32] = 3 + X[2, :32] / 100
 A, B = np.hsplit(X.astype(float), 2)
 AGE = np.arange(ROWS)[:, None] - np.arange(ROWS)
 
@@ -53,10 +61,47 @@ def rotated():
     return np.concatenate([pairs.real, pairs.imag, heads[..., 8:]], -1).reshape(ROWS, -1)
 
 
-def attended():
+def attended(cap=None, sinks=-np.inf):
     keys, values = (each.reshape(ROWS, 2, 16).repeat(2, 1) for each in (A, B))
-    scores = np.where((AGE >= 0) & (AGE < 5), np.einsum("qhd,khd->hqk", X.reshape(ROWS, 4, 16), keys) / 4, -np.inf)
-    return np.einsum("hqk,khd->qhd", softmax(scores, 2), values).reshape(ROWS, -1)
+    scores = np.einsum("qhd,khd->hqk", X.reshape(ROWS, 4, 16), keys) / 4
+    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * ((AGE >= 0) & (AGE < 5))
+    return np.einsum("hqk,khd->qhd", weights / (weights.sum(2).T + np.exp(sinks)).T[..., None], values).reshape(
+        ROWS, -1
+    )
+
+
+def mixed(scores, ranked, normalized=True, scales=1):
+    weights = scores * (ranked >= np.sort(ranked)[:, -2:-1])
+    weights = weights / (weights.sum(1, keepdims=True) if normalized else 1) * scales
+    return sum(weights[:, [n]] * (X @ W[f"expert{n}.weight"].T + W[f"expert{n}.bias"]) / 16 for n in range(5))
+
+
+def experts(**routing):
+    def run(ops, x):
+        return ops.experts(
+            x, ops.split(x, [5, 59])[0], Routing(2, **routing), lambda x: ops.scale(ops.linear(x, EXPERT)[0], 1 / 16)
+        )
+
+    return run
+
+
+def recalled():
+    query, key = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in np.hsplit(A, 2))
+    decays, state, results = (
+        np.exp(-W["rule"][:2] * np.logaddexp(0, X[:, 34:36] + W["rule"][2:])),
+        np.zeros((2, 16, 32)),
+        [],
+    )
+    for q, k, v, rate, decay in zip(query, key, HEADS, sigmoid(X[:, 32:34]), decays, strict=True):
+        forgetting = decay[:, None, None] * (np.eye(16) - rate[:, None, None] * np.outer(k, k))
+        state = forgetting @ state + np.einsum("h,k,hv->hkv", rate, k, v)
+        results.append((q @ state).ravel() / 4)
+    return np.array(results)
+
+
+def delta_rule(ops, x):
+    query, key, rate, time_step, _ = ops.split(x, [16, 16, 2, 2, 28])
+    return ops.delta_rule(RULE, query, key, x, rate, time_step)
 
 
 def averaged():
@@ -70,6 +115,7 @@ def halves(ops, x):
 
 ACTIVATIONS = {
     "gelu": X * (1 + np.vectorize(math.erf)(X / 2**0.5)) / 2,
+    "silu": X * sigmoid(X),
     "sigmoid": sigmoid(X),
     "tanh": np.tanh(X),
     "squared_relu": np.maximum(X, 0) ** 2,
@@ -105,6 +151,27 @@ CASES = {
     "attend": (lambda ops, x: ops.attend(x, *halves(ops, x), Attention(4, KV)), attended()),
     "shift": (lambda ops, x: ops.shift(x, "last"), np.vstack([np.zeros(SIZE), X[:-1]])),
     "recur": (lambda ops, x: ops.recur(AVERAGE, *halves(ops, x)), averaged()),
+    "attend with a cap and sinks": (
+        lambda ops, x: ops.attend(x, *halves(ops, x), Attention(4, KV, soft_cap=1.5, sinks=SINKS)),
+        attended(1.5, W["sinks"]),
+    ),
+    "multiply by head": (lambda ops, x: ops.multiply(x, ops.split(x, [2, 62])[0]), X * X[:, :2].repeat(32, 1)),
+    "scale": (lambda ops, x: ops.scale(x, 0.3), 0.3 * X),
+    "soft_cap": (lambda ops, x: ops.soft_cap(x, 2), 2 * np.tanh(X / 2)),
+    "clamped_swiglu": (
+        lambda ops, x: ops.clamped_swiglu(*halves(ops, x), 1.7, 1),
+        A.clip(max=1) * sigmoid(1.7 * A.clip(max=1)) * (B.clip(-1, 1) + 1),
+    ),
+    "split_heads": (lambda ops, x: ops.split_heads(x, [3, 18, 11])[1], HEADS[..., 3:21].reshape(ROWS, -1)),
+    "lookup": (lambda ops, x: ops.lookup(WORDS), W["words.weight"].repeat(ROWS, 0)),
+    "experts": (experts(scales=BIAS), mixed(softmax(X[:, :5], 1), X[:, :5], scales=W["bias"])),
+    "experts not normalised": (experts(normalized=False), mixed(softmax(X[:, :5], 1), X[:, :5], False)),
+    "experts by sigmoid": (experts(sigmoid=True, bias=BIAS), mixed(sigmoid(X[:, :5]), sigmoid(X[:, :5]) + W["bias"])),
+    "convolve": (
+        lambda ops, x: ops.convolve(x, CONVOLUTION),
+        sum((2 - tap == AGE) @ X * W["kernel"].reshape(4, -1)[tap] for tap in range(3)) + W["kernel"][-SIZE:],
+    ),
+    "delta_rule": (delta_rule, recalled()),
     "pick": (lambda ops, x: x, X),  # which ends every case
 }
 
@@ -124,16 +191,23 @@ class OneOp:
 @pytest.fixture(scope="module")
 def compute(tmp_path_factory, cache):
     folder = tmp_path_factory.mktemp("ops")
-    save_file({name: torch.tensor(each).float() for name, each in W.items()}, folder / "model.safetensors")
+    codes = np.concatenate([MXFP4[..., 1:] & 15, MXFP4[..., 1:] >> 4], -1)
+    stacked = {
+        "stack.fp4_proj_blocks": codes[None, ..., ::2] | codes[None, ..., 1::2] << 4,
+        "stack.fp4_proj_scales": MXFP4[None, ..., 0],
+    }
+    tensors = {name: each.astype(np.float32) for name, each in W.items() if name != "mxfp4.weight"} | stacked
+    save_file({name: torch.tensor(each.copy()) for name, each in tensors.items()}, folder / "model.safetensors")
     host, digests = host_for(folder, cache)
 
     def compute(strategy, run, kind=None):
         """In two steps, of which the last is a lone row."""
         model, [segment] = Architecture(WORDS, [OneOp(run, kind)], Head(), ROWS), parse(strategy)
         model.initial_states = {"average": np.repeat(np.float32([0, 0, -1e30]), 32)}
-        plan = StagePlan(
-            model, Checkpoint(host.locate({}), digests), segment, range(2), ROWS, 1, ROWS, CacheSizes(2, 2, 1)
-        )
+        checkpoint = Checkpoint(host.locate({}), digests)
+        checkpoint.unstack(Linear(SIZE, (("stack.{}.fp4", 48),), experts=1))
+        checkpoint.rename(lambda name: name.replace("stack.0.fp4", "mxfp4"))
+        plan = StagePlan(model, checkpoint, segment, range(2), ROWS, 1, ROWS, CacheSizes(2, 2, 1))
         stage = (CpuStage if segment.native else TorchStage)(plan, host)
         first = Chunk([0] * (ROWS - 1), 0, [1, 0], ROWS - 3, state_source=INITIAL, embeddings=X[:-1])
         last = Chunk([0], ROWS - 1, [1, 0], 1, embeddings=X[-1:])
@@ -151,14 +225,16 @@ def test_every_operation_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_an_operation(name, strategy, compute):
     run, expected = CASES[name]
-    state = RecurrentState({"last": SIZE, "average": AVERAGE.size})
-    found = compute(strategy, run, {"attend": KV, "shift": state, "recur": state}.get(name))
+    state = RecurrentState({"last": SIZE, "average": AVERAGE.size, **CONVOLUTION.state, **RULE.state})
+    found = compute(strategy, run, KV if name.startswith("attend") else state)
     np.testing.assert_allclose(found, expected[2:], atol=2e-5)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_part_of_a_fused_matrix_has_its_own_format(name, compute, monkeypatch):
-    monkeypatch.setattr("roundhouse.weights.packed_weights.choose_format", lambda *arguments: FORMATS[arguments[-1]])
+    monkeypatch.setattr(
+        "roundhouse.weights.packed_weights.choose_format", lambda *given: FORMATS.get(given[-1], FORMATS["float32"])
+    )
     found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[list(FORMATS).index(name)])
     expected = (X @ W[f"{name}.weight"].T + W[f"{name}.bias"])[2:]
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)

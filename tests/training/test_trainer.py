@@ -1,21 +1,39 @@
+import re
+
 import pytest
 import torch
 
 from roundhouse.generation.inputs.training_labels import Segment
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import packs
-from tests.checkpoints import make_model, some_tokens
+from tests.checkpoints import files_of, logits_of, make_model, open_runner, some_tokens
+from tests.families import FAMILIES, make_mxfp4
 
 STEM = some_tokens(20)
 BATCH = [Segment(STEM + some_tokens(size, size), [3, 20, 19 + size]) for size in (2, 9, 30, 5)]
 JOB = {"load_in_4bit": False, "gradient_checkpointing": False, "seed": 0, "rank": 4, "alpha": 8, "base": "base"}
-FAMILIES = [
+KINDS = [
     ("llama", {}),
     ("mistral", {"sliding_window": 7}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     ("gemma3_text", {"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2}),
     ("phi3", {"sliding_window": 7}),
+    *(FAMILIES[name] for name in ("granite-moe", "granite4", "qwen3-moe", "qwen3-next", "qwen3.5", "lfm2")),
+    *(FAMILIES[name] for name in ("gemma2", "gemma4", "gemma4-moe", "gpt-oss", "ministral3")),
 ]
+
+
+def assert_served_as_trained(model, base, cache):
+    for name, parameter in model.named_parameters():
+        assert not (parameter.requires_grad and re.search(r"\.(experts|router|gate)\.", name))
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(base / "adapter", save_embedding_layers=False)
+    runner, tokens = open_runner(base, cache), BATCH[2].tokens
+    logits = logits_of(runner, tokens, adapter=runner.attach(*files_of(base / "adapter", cache))[0])
+    served = torch.nn.functional.cross_entropy(torch.from_numpy(logits[:-1]), torch.tensor(tokens[1:]), reduction="sum")
+    loss = summed_loss(model, next(packs([Segment(tokens, list(range(1, len(tokens))))], 512)), torch.float32)
+    assert loss.item() == pytest.approx(served.item(), rel=1e-4)
 
 
 def gradient(model):
@@ -24,9 +42,9 @@ def gradient(model):
     return flat
 
 
-@pytest.mark.parametrize(("kind", "settings"), FAMILIES)
+@pytest.mark.parametrize(("kind", "settings"), KINDS)
 @pytest.mark.parametrize(("limit", "recompute"), [(1000, False), (35, True)])
-def test_packs_give_the_loss_and_gradient_of_each_example_alone(kind, settings, limit, recompute, tmp_path):
+def test_packs_give_the_loss_and_gradient_of_each_example_alone(kind, settings, limit, recompute, tmp_path, cache):
     job = JOB | {"model_dir": make_model(tmp_path, kind, **settings), "gradient_checkpointing": recompute}
     model, expected = load_model(job, torch.device("cpu"), torch.float32), 0
     for each in BATCH:
@@ -38,6 +56,13 @@ def test_packs_give_the_loss_and_gradient_of_each_example_alone(kind, settings, 
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (gradient(model) - reference).norm() < 1e-3 * reference.norm()
+    if not recompute:
+        assert_served_as_trained(model, tmp_path, cache)
+
+
+def test_a_base_in_mxfp4_is_trained_as_it_is_served(tmp_path, cache):
+    model = load_model(JOB | {"model_dir": make_mxfp4(tmp_path)}, torch.device("cpu"), torch.float32)
+    assert_served_as_trained(model, tmp_path, cache)
 
 
 def test_a_common_start_is_computed_once():

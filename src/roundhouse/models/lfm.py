@@ -50,6 +50,7 @@ class GatedAttention(SelfAttention):
 
 class Lfm(Decoder):
     spellings: ClassVar = {
+        r"attn\.gate_proj": "attn.g_proj",
         r"attn\.out_proj": "attn.o_proj",
         r"\.([qk])_layernorm": r".\1_norm",
         r"\.embedding_norm": ".norm",

@@ -44,13 +44,14 @@ def _merge(home: Home, spec: ModelSpec, target: Path, dtype: str) -> None:
     require("peft", "train", "Merging an adapter")
     import peft
     import torch
-    import transformers
+
+    from roundhouse.training.text.base_model import open_base
 
     with tempfile.TemporaryDirectory(dir=home.path) as scratch:
         base, adapter = Path(scratch, "base"), Path(scratch, "adapter")
         blobs.link_into(home, spec.files, base)
         blobs.link_into(home, spec.adapter or {}, adapter)
-        model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model = open_base(base, dtype=torch.float32)
         peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().to(getattr(torch, dtype)).save_pretrained(
             target
         )

@@ -40,7 +40,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
     options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
     model, _ = load_architecture(paths, order["files"])
-    if model.is_recurrent and options.load_in_4bit:
+    if "rwkv" in model.details and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
     processor, notes, tokenized = load_input_processor(paths, model), [], {}
     for part, label in order["data"].items():
@@ -95,17 +95,23 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     processes, pack = len(gpus) or options.processes or 1, options.pack_tokens or (2048 if gpus else 512)
     table = model.embedding
     linears = [each for layer in model.layers for each in layer.weights() if isinstance(each, Linear)]
+    chosen, adapted = model.experts[1], [each for each in linears if not each.experts]
     tokens = max(lengths[-1], min(pack, sum(lengths[-options.batch_size :])))
     element = 2 if options.precision == "bf16" or (gpus and not options.precision) else 4
-    kept = tokens * element * sum(2 * each.inputs + 2 * each.outputs for each in linears)
+    kept = (
+        tokens * element * sum(2 * (each.inputs + each.outputs) * (chosen if each.experts else 1) for each in linears)
+    )
     recompute = (
         kept > _CHECKPOINTING_BYTES if options.gradient_checkpointing is None else options.gradient_checkpointing
     )
-    weights = sum(each.inputs * each.outputs for each in linears) * (0.6 if options.load_in_4bit else element)
-    adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in linears)
+    weights = sum(each.inputs * each.outputs for each in adapted) * (0.6 if options.load_in_4bit else element)
+    weights += element * sum(each.inputs * each.outputs * each.experts for each in linears)  # which 4 bits leave whole
+    weights += element * sum(math.prod(shape) for each in model.input_weights()[1:] for _, shape in each.tensors())
+    adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in adapted)
     caches = (each.cache for each in model.layers if isinstance(each.cache, RecurrentState))
     state = max((sum(each.sizes.values()) for each in caches), default=0)
-    states = 16 * tokens * state  # one layer's, for every token, as it is recomputed
+    # RWKV keeps one layer's for every token, as it is recomputed; the others keep one for each 64 tokens.
+    states = 16 * tokens * state if "rwkv" in model.details else len(model.layers) * tokens * state // 4
     activations = (
         states + (kept * 3 / (len(model.layers) + 1) if recompute else kept) + 12 * tokens * table.num_embeddings
     )

@@ -14,7 +14,7 @@ from roundhouse.generation.inputs.training_labels import Segment
 from roundhouse.store.files import trees
 from roundhouse.training.processes.checkpoints import Checkpoints, last_checkpoint
 from roundhouse.training.processes.ranks import Pace, Rank, run_rank, sum_across_processes
-from roundhouse.training.text.trainer.model import choose_dtype, load_model, summed_loss
+from roundhouse.training.text.trainer.model import choose_dtype, is_recurrent, load_model, summed_loss
 from roundhouse.training.text.trainer.packing import batches, packs
 from roundhouse.training.text.trainer.saving import restore, save_adapter, save_optimizer
 
@@ -39,7 +39,8 @@ def train(rank: Rank) -> None:
     remaining = islice(batches(segments, job["batch_size"], job["epochs"], job["seed"]), first, None)
     for step, batch in enumerate(remaining, first + 1):
         labels, loss = sum(len(each.labels) for each in batch), torch.zeros((), device=accelerator.device)
-        for pack in packs(batch[accelerator.process_index :: accelerator.num_processes], job["pack_tokens"]):
+        own = batch[accelerator.process_index :: accelerator.num_processes]
+        for pack in packs(own, job["pack_tokens"], padded=is_recurrent(model)):
             part = summed_loss(model, pack, dtype) / labels
             torch.autograd.backward(part)
             loss += part.detach()

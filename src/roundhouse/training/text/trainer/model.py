@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from roundhouse.runtime.cpu import isa
+from roundhouse.training.text.base_model import open_base
 from roundhouse.training.text.trainer.packing import Pack
 from roundhouse.training.text.trainer.rwkv import Trainable, open_rwkv
 
@@ -26,19 +27,27 @@ def load_model(job: Mapping[str, Any], device: torch.device, dtype: torch.dtype)
     if opened := open_rwkv(Path(job["model_dir"])):
         base: Any = Trainable(*opened, device, dtype)
         return _adapted(base, job, target_modules=base.targets)
-    extra = {}
+    extra: dict[str, Any] = {}
     if job["load_in_4bit"]:
         extra["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        job["model_dir"], dtype=dtype, device_map={"": device}, **extra
-    )
+    base = open_base(job["model_dir"], dtype=dtype, device_map={"": device}, **extra)
     if job["gradient_checkpointing"]:
         base.activation_checkpointing_enable({"use_reentrant": False})
-    sees = hasattr(base.config, "vision_config")  # of such a model, only the language model is served
-    targets = r".*language_model\..*_proj" if sees else "all-linear"
-    return _adapted(base, job, target_modules=targets, task_type="CAUSAL_LM")
+    return _adapted(base, job, target_modules=_projections(base), task_type="CAUSAL_LM")
+
+
+def _projections(base: Any) -> str | list[str]:
+    """Those in the language model's layers. Routers and routed experts stay as they are."""
+    layers = base.get_decoder().layers
+    if not hasattr(base.config, "vision_config") and not any(
+        ".experts." in name for name, _ in layers.named_parameters()
+    ):
+        return "all-linear"
+    prefix = next(name for name, module in base.named_modules() if module is layers)
+    linears = (name for name, each in layers.named_modules(prefix=prefix) if isinstance(each, torch.nn.Linear))
+    return [name for name in linears if not name.endswith(("router.proj", "shared_expert_gate"))]
 
 
 def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
@@ -53,23 +62,39 @@ def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
     return model.train()
 
 
+def is_recurrent(model: Any) -> bool:
+    if isinstance(base := model.get_base_model(), Trainable):
+        return True
+    types = getattr(base.config.get_text_config(), "layer_types", None) or ()
+    return any(each not in ("full_attention", "sliding_attention") for each in types)
+
+
 def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     base = model.get_base_model()
     if isinstance(base, Trainable):
         return base.summed_loss(pack)
-    lists = (pack.tokens, pack.positions, pack.owners, pack.rows, pack.targets)
-    tokens, positions, owners, rows, targets = (torch.tensor(each, device=base.device) for each in lists)
+    config, device = base.config.get_text_config(), base.device
+    if is_recurrent(model):  # no mask hides anything from a recurrent layer
+        inputs, (examples, rows) = {"input_ids": torch.tensor(pack.padded(), device=device)}, pack.places
+    else:
+        inputs, examples, rows = _packed_inputs(pack, config, device, dtype), [0] * len(pack.rows), pack.rows
+    kept, columns = torch.unique(torch.tensor(rows, device=device), return_inverse=True)
+    # The model's own head, since a family may scale or cap its logits.
+    with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        logits = base(**inputs, logits_to_keep=kept, use_cache=False).logits[examples, columns]
+    return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(pack.targets, device=device), reduction="sum")
+
+
+def _packed_inputs(pack: Pack, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    tokens, positions, owners = (
+        torch.tensor(each, device=device) for each in (pack.tokens, pack.positions, pack.owners)
+    )
     distance = positions[:, None] - positions
     visible = (distance >= 0) & ((owners[:, None] == owners) | (owners == -1))
-    config = base.config.get_text_config()
     window = getattr(config, "sliding_window", None) or len(tokens)
     masks: Any = {
-        "full_attention": visible[None, None],
-        "sliding_attention": (visible & (distance < window))[None, None],
+        kind: torch.where(each, 0, torch.finfo(dtype).min).to(dtype)[None, None]
+        for kind, each in (("full_attention", visible), ("sliding_attention", visible & (distance < window)))
     }
-    if not getattr(config, "layer_types", None):
-        masks = masks["sliding_attention"]
-    with torch.autocast(base.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        outputs = base.model(tokens[None], attention_mask=masks, position_ids=positions[None], use_cache=False)
-        logits = base.lm_head(outputs.last_hidden_state[0, rows])
-    return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
+    masks = masks if getattr(config, "layer_types", None) else masks["sliding_attention"]
+    return {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": masks}

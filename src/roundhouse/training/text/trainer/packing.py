@@ -16,6 +16,19 @@ class Pack:
     rows: list[int]  # the tokens whose logits are needed
     targets: list[int]
 
+    def padded(self) -> list[list[int]]:
+        """For a recurrent model: each example by itself, filled up at its end, which no earlier token can see."""
+        shared, rows = self.owners.count(-1), [list[int]() for _ in range(max(0, *self.owners) + 1)]
+        for token, owner in zip(self.tokens[shared:], self.owners[shared:], strict=True):
+            rows[owner].append(token)
+        longest = max(map(len, rows))
+        return [[*self.tokens[:shared], *row, *[0] * (longest - len(row))] for row in rows]
+
+    @property
+    def places(self) -> tuple[list[int], list[int]]:
+        """Where `rows` lie in `padded`: their examples, and their positions."""
+        return [max(0, self.owners[row]) for row in self.rows], [self.positions[row] for row in self.rows]
+
 
 def batches(segments: Sequence[Segment], size: int, epochs: int, seed: int) -> Iterator[list[Segment]]:
     """The same for the same seed, so a resumed run carries on exactly where it was."""
@@ -24,11 +37,12 @@ def batches(segments: Sequence[Segment], size: int, epochs: int, seed: int) -> I
         yield from (order[start : start + size] for start in range(0, len(order), size))
 
 
-def packs(batch: Sequence[Segment], limit: int) -> Iterator[Pack]:
+def packs(batch: Sequence[Segment], limit: int, *, padded: bool = False) -> Iterator[Pack]:
     """Examples of like length go together, up to `limit` tokens, since attention costs the square of a pack."""
     group: list[Segment] = []
     for segment in sorted(batch, key=lambda each: len(each.tokens)):
-        if group and _size([*group, segment]) > limit:
+        size = (len(group) + 1) * (len(segment.tokens) - 1) if padded else _size([*group, segment])
+        if group and size > limit:
             yield _pack(group)
             group = []
         group.append(segment)

@@ -53,15 +53,8 @@ class Trainable(torch.nn.Module):
 
     def summed_loss(self, pack: Pack) -> Tensor:
         """Layers are always recomputed: the recurrence keeps a whole state for every token."""
-        shared, rows = pack.owners.count(-1), [list[int]() for _ in range(max(0, *pack.owners) + 1)]
-        for token, owner in zip(pack.tokens[shared:], pack.owners[shared:], strict=True):
-            rows[owner].append(token)
-        longest = max(map(len, rows))
-        tokens = torch.tensor(
-            [[*pack.tokens[:shared], *row, *[0] * (longest - len(row))] for row in rows], device=self._device
-        )
-        picked = [max(0, pack.owners[row]) for row in pack.rows], [pack.positions[row] for row in pack.rows]
-        ops: Any = _Ops(self, self._fixed, self._initial, picked)
+        tokens = torch.tensor(pack.padded(), device=self._device)
+        ops: Any = _Ops(self, self._fixed, self._initial, pack.places)
         xs: Sequence[Tensor] = [self._fixed["emb.weight"][tokens]]
         for layer in self._model.layers:
             xs = checkpoint(lambda *xs, layer=layer: tuple(layer.forward(ops, xs)), *xs, use_reentrant=False)
