@@ -1,6 +1,8 @@
-"""How close a step comes to what the machine can do, and how its time grows: python -m benchmarks.limits [SOURCE [BITS]]
+"""How close a step comes to what the machine can do, and how its time grows.
 
-With BITS, it measures only one sequence, at so many. Each figure is the best of several tries, which alternate with those of its limit.
+python -m benchmarks.limits [SOURCE [BITS]]    with BITS, only one sequence at so many
+
+Each figure is the best of several tries, which alternate with those of its limit.
 """
 
 import itertools

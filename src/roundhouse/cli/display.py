@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -11,9 +12,11 @@ from roundhouse.core.system.logs import printable
 if TYPE_CHECKING:
     from roundhouse.core.events import Progress
 
+_LINE_SECONDS = 15
+
 
 class Bars:
-    """One bar for each slow task, on stderr. Where that is no terminal, one line as each task begins."""
+    """One bar for each slow task, on stderr. Where that is no terminal, a line as each begins, and now and then."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, Any] = {}
@@ -27,9 +30,10 @@ class Bars:
 
     def update(self, task: str, done: int, total: int) -> None:
         if not self._console.is_terminal:
-            if task not in self._tasks:
-                self._tasks[task] = None
-                self._console.print(f"{printable(task)}...")
+            if task not in self._tasks or time.monotonic() > self._tasks[task]:
+                share = f" {done / total:.0%}" if task in self._tasks and total else ""
+                self._tasks[task] = time.monotonic() + _LINE_SECONDS
+                self._console.print(f"{printable(task)}...{share}")
             return
         if self._live is None:
             from rich import progress

@@ -60,7 +60,7 @@ class Child:
     def _plan(self, message: Plan) -> None:
         host = Host(
             locate=partial(blobs.verified, self._home),
-            reread=partial(blobs.verified, self._home, reread=True),
+            reread=lambda files: blobs.verified(self._home, files, reread=True, report=self._report),
             cache=self._home.cache,
             budget=message.budget,
             report=lambda progress: self._report(progress),

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +26,8 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PIECE = 2**20
 _SMALL = 4 * 2**20  # bytes that are hashed in a few milliseconds, and so at every use
 
+_Told = Callable[[int, int], None] | None  # how many bytes of how many have been read
+
 
 def path_of(home: Home, sha256: str) -> Path:
     return home.blobs / f"sha256-{sha256}"
@@ -39,11 +41,13 @@ def locate(home: Home, files: Mapping[str, str]) -> dict[str, Path]:
     return paths
 
 
-def verified(home: Home, files: Mapping[str, str], *, reread: bool = False) -> dict[str, Path]:
+def verified(
+    home: Home, files: Mapping[str, str], *, reread: bool = False, report: Report | None = None
+) -> dict[str, Path]:
     """The same, for files that are about to be read."""
     paths = locate(home, files)
     for name, sha256 in files.items():
-        if not is_intact(home, sha256, reread=reread):
+        if not is_intact(home, sha256, reread=reread, told=_telling(report, name)):
             raise ModelError(
                 f"The stored copy of {name} is damaged: it no longer has its SHA-256. "
                 "Pull the model again, or swap to its source."
@@ -51,12 +55,13 @@ def verified(home: Home, files: Mapping[str, str], *, reread: bool = False) -> d
     return paths
 
 
-def is_intact(home: Home, sha256: str, *, reread: bool = False) -> bool:
+def is_intact(home: Home, sha256: str, *, reread: bool = False, told: _Told = None) -> bool:
     """Without `reread`, a large blob is read only if the file system has noted a change since it last was."""
     path = path_of(home, sha256)
     if not path.exists():
         return False
-    found, alias = digest(home, path, reread=reread or path.stat().st_size <= _SMALL), home.aliases / sha256
+    small, alias = path.stat().st_size <= _SMALL, home.aliases / sha256
+    found = digest(home, path, reread=reread or small, told=None if small else told)
     if found == sha256 or not alias.exists():
         return found == sha256
     if not alias.stat().st_size:
@@ -90,8 +95,7 @@ def add_from_hub(hold: "Hold", path: Path, report: Report) -> str | None:
     finally:
         incoming.unlink(missing_ok=True)  # a rename onto another name of the same file leaves both
     sync(home, [sha256])
-    report(Progress(f"Checking {path.name}", 0, 1))
-    return sha256 if is_intact(home, sha256) else None
+    return sha256 if is_intact(home, sha256, told=_telling(report, path.name)) else None
 
 
 def add(hold: "Hold", path: Path, report: Report, *, wait: bool = True) -> str:
@@ -154,14 +158,23 @@ def _copy(path: Path, target: Path, report: Report) -> str:
     return hasher.hexdigest()
 
 
-def digest(home: Home, path: Path, *, reread: bool = False) -> str:
+def digest(home: Home, path: Path, *, reread: bool = False, told: _Told = None) -> str:
     identity = _identity(path)
     known = _recall(home, identity)
     if known and not reread:
         return known
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+    hasher, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        while piece := file.read(_PIECE):
+            hasher.update(piece)
+            if told and size > 64 * _PIECE:
+                told(min(size, file.tell()), size)
+    found = hasher.hexdigest()
     return found if found == known else _remember(home, identity, found)
+
+
+def _telling(report: Report | None, name: str) -> _Told:
+    return (lambda done, total: report(Progress(f"Checking {name}", done, total))) if report else None
 
 
 def _memo(home: Home, identity: object) -> Path:
