@@ -116,12 +116,15 @@ class PackedWeights:
             report(Progress("Packing weights", total, total))
 
         def is_whole(path: Path) -> bool:
-            """Through a mapping of its own, so that the rows of an embedding do not stay in this process's memory."""
+            """The embeddings, which come first, are read and not mapped, so that they never count as this process's."""
             if path.stat().st_size != total + _CHECKSUM:
                 return False
-            with path.open("rb") as file:
-                content = map_file(file, streamed).data
-            return content[total:] == xxhash.xxh3_64_digest(content[:total])
+            with path.open("rb", buffering=0) as file:
+                checksum, content = xxhash.xxh3_64(), map_file(file, streamed).data
+                while piece := file.read(min(_SLAB, streamed - file.tell())):
+                    checksum.update(piece)
+            checksum.update(content[streamed:total])
+            return content[total:] == checksum.digest()
 
         path = build_once(host.cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin", is_whole, write)
         self._file = path.open("rb", buffering=0)
