@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 from roundhouse.core.engine import Host
 from roundhouse.core.spec import ModelSpec
@@ -44,6 +45,10 @@ LONGROPE = {  # as Phi-4-mini has it, with heads of 16
         "long_factor": [1, 2, 3, 5, 8, 9],
     },
 }
+
+
+def download(repository):
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
 
 
 def byte_tokenizer():

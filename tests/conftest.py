@@ -1,13 +1,11 @@
 import os
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
-from tests.checkpoints import REAL, SMALL, make_adapter, make_model
+from tests.checkpoints import REAL, SMALL, download, make_adapter, make_model
 
 pytest.register_assert_rewrite("tests.servers")
 transformers.logging.disable_progress_bar()
@@ -93,18 +91,14 @@ def adapters(tmp_path_factory, tiny):
     return [make_adapter(tmp_path_factory.mktemp("adapter"), tiny, seed=seed) for seed in range(2)]
 
 
-def _download(repository):
-    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
-
-
 @pytest.fixture(scope="session")
 def small():
-    return _download(SMALL)
+    return download(SMALL)
 
 
 @pytest.fixture(scope="session")
 def real():
-    return _download(REAL)
+    return download(REAL)
 
 
 @pytest.fixture(scope="session")

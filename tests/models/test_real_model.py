@@ -1,4 +1,4 @@
-"""SmolLM2-360M-Instruct against `transformers`."""
+"""Real weights against `transformers`: SmolLM2-360M-Instruct, unless another model is named."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.quality import perplexity, prose
 from roundhouse.runtime.batch import Chunk
-from tests.checkpoints import logits_of, open_runner, reference
+from tests.checkpoints import download, logits_of, open_runner, reference, reference_logits
 
 QUESTIONS = ["Explain why the sky is blue.", "Write a Python function that reverses a string.", "Écris un haïku."]
 
@@ -43,3 +43,16 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_from_shared_pages(re
     assert logits_of(runner, tokens, 37).tobytes() == alone.tobytes()
     batch = [Chunk(tokens[:7], 0, [20], 0), Chunk(tokens[48:], 48, [0, 1, 2, 30, 31, 32], 42), Chunk([5], 0, [21], 0)]
     assert runner.forward(batch).tobytes() == alone[48:].tobytes()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "granite-4.0-350m"])
+def test_granite_agrees_in_fp32_and_its_int8_perplexity_is_within_one_percent(name, cache):
+    folder = download(f"ibm-granite/{name}")
+    tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(prose()).ids[:1024]
+    exact = open_runner(folder, cache)
+    np.testing.assert_allclose(
+        logits_of(exact, tokens[:40]), reference_logits(reference(folder), tokens[:40]), atol=2e-3
+    )
+    quantized = open_runner(folder, cache, "cpu fp32i8")
+    assert abs(perplexity(quantized, tokens, 0) / perplexity(exact, tokens, 0) - 1) < 0.01

@@ -80,15 +80,16 @@ async def test_a_cache_is_charged_as_it_fills_and_is_dropped_before_a_model_is_e
 
 
 async def test_a_prompt_that_does_not_fit_beside_another_model_evicts_that_and_says_so(pool, caplog):
+    await cached(pool, "a", *[250] * 5)  # its own cache, which has grown, cannot make room for it
     pool.fleet.limits["ram"] = charged(pool) + MIB
     await pool.change("b", Change(settings={"pinned": True}))
     with pytest.raises(NoRoom, match="more for its KV cache"):
-        await cached(pool, "a", 1100)
+        await cached(pool, "a", 1550)
     await cached(pool, "a", 100)
     await pool.change("b", Change(settings={"pinned": False}))
     with caplog.at_level(logging.WARNING):
         async with pool.run("b", Generate(prompts=["Hi"], max_tokens=2)):
-            waiting = asyncio.create_task(cached(pool, "a", 1100))
+            waiting = asyncio.create_task(cached(pool, "a", 1550))
             await asyncio.sleep(0.5)
             assert not waiting.done()
         await waiting

@@ -25,6 +25,7 @@ from tests.checkpoints import (
     reference_logits,
     some_tokens,
 )
+from tests.families import FAMILIES
 from tests.servers import environment
 from tests.steps import Bench, answer
 
@@ -58,6 +59,10 @@ def error(logits, expected):
         ("qwen2", SMALL | {"num_attention_heads": 6, "num_key_value_heads": 2}, f"{DEVICE} fp32i8", 2e-5),
         ("gemma3_text", GEMMA | SMALL, f"{DEVICE} fp32", 2e-5),
         ("phi3", LONGROPE | {"num_hidden_layers": 1}, f"{DEVICE} fp16", 0.01),
+        *(
+            pytest.param(FAMILIES[name][0], FAMILIES[name][1] | SMALL, f"{DEVICE} fp32", 2e-5, marks=pytest.mark.long)
+            for name in ("granite3", "ministral3")
+        ),
         ("llama", SMALL, f"{DEVICE} fp32 *1 -> cpu fp32 *1 -> {DEVICE} fp32", 2e-5),
     ],
 )

@@ -30,7 +30,7 @@ _WINDOW_SHARE = 4  # layers with a window cache a quarter as many tokens as the 
 _FIRST_SIZES = CacheSizes(blocks_for(1024), blocks_for(1024), 2)  # of caches that are charged as they grow
 _ROWS_PER_EXPERT = 16  # in a step, at which reading its weights no longer takes most of the time
 _BUDGET_SHARE = 4  # by default, the caches of one model take at most a quarter of the budget
-_LEAST_CACHE = 2**27  # or what its weights leave; but rather than have less than this, it does not fit
+_LEAST_CACHE = 2**27  # or what its weights leave, unless that is less than this
 
 # Private memory besides weights, as measured on Linux. The pool corrects it once the model is loaded.
 _WORKER_BYTES, _TORCH_BYTES = 60 * 2**20, 200 * 2**20

@@ -4,7 +4,7 @@ from typing import Any
 
 from roundhouse.models.common.decoder import Decoder, DecoderConfig
 from roundhouse.models.common.layers import PreNormLayer
-from roundhouse.models.common.rope_config import read_rope
+from roundhouse.models.common.rope_config import read_rope, rope_settings
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
 
@@ -24,6 +24,8 @@ FAMILIES: dict[str, dict[str, Any]] = {  # what each assumes where its config is
 def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     config = config.with_defaults(**FAMILIES[kind := config.get("model_type")])
     config.only("auto_map", {})
+    if kind == "ministral3" and not rope_settings(config).values:
+        raise config.wrong("rope_parameters", "given")
     sizes, bias = DecoderConfig(config), config.flag("attention_bias")
     rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings"), 10_000)
     rotated = _rotated_layers(config, sizes.num_layers)

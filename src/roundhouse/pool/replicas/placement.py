@@ -145,7 +145,8 @@ class Placement:
             replaced = bool(each.demand and each.demand.names == names)
             return not replica.retiring, each.resident, each.leases > 0, not replaced, each.last_used, -replica.number
 
-        fixed = budget.merge([self._instance.others_claims(), self._lent(), *(each.claims() for each in spared)])
+        kept = (each.claims(grown=each is asking) for each in spared)
+        fixed = budget.merge([self._instance.others_claims(), self._lent(), *kept])
         pairs = [(each, replica) for each, replica in self._pairs() if each not in spared]
         choices = self._victims(need, nodes, fixed, sorted(pairs, key=last_to_go))
         victims = min(choices, key=lambda each: sorted(map(last_to_go, each), reverse=True), default=None)
