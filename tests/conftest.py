@@ -22,10 +22,12 @@ _LONGEST = (
     "test_training.py",
     "test_cpu.py",
     "test_install.py",
-    "test_real_model.py",
     "test_commands.py",
-    "test_traffic.py",
     "test_manual.py",
+    "test_pages.py",
+    "test_pool.py",
+    "test_speech.py",
+    "test_encoders.py",
 )
 
 

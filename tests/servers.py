@@ -23,10 +23,11 @@ def free_port():
 
 def wait_for(condition, seconds=90):
     """The deadline only keeps a failure from hanging; nothing is timed by it."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.25, 0.02 + waited / 30))  # asking takes time from what is waited for, a trainer above all
     return result
 
 

@@ -39,6 +39,7 @@ _SERVED = {  # what a page takes to be served already
     "kinds.md": ["sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny", VOICE],
     "training.md": [f"chat={_CHAT}"],
 }
+_LONG = ("images", "training")  # the README also trains
 _SAVED_AS = {"modules.md": "shout/module.py", "pipelines.md": "triage.py"}  # a page's first Python block
 _RESULTS = {  # in what each page prints
     "README.md": r"(?s)Promoted to support.*support says: \S",
@@ -138,7 +139,7 @@ class Reader:
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.long] * (p.stem == "images")) for p in PAGES if _blocks(p)]
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.long] * (p.stem in _LONG)) for p in PAGES if _blocks(p)]
 )
 def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypatch, capsys):
     _furnish(tmp_path, page.name, tiny, other, adapters)

@@ -40,7 +40,7 @@ def cosines(a, b):
     return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
 
 
-@pytest.mark.parametrize("source", [MINI, E5, BERT])
+@pytest.mark.parametrize("source", [MINI, E5, pytest.param(BERT, marks=pytest.mark.long)])
 def test_vectors_are_those_of_sentence_transformers(server, source):
     model, expected = server.put("each", source), SentenceTransformer(source)
     assert (model["engine"], model["strategy"], model["tasks"]) == ("encoder", "cpu fp32", ["embed"])

@@ -1,4 +1,4 @@
-"""Real weights against `transformers`: SmolLM2-360M-Instruct, unless another model is named."""
+"""Real weights against `transformers`."""
 
 import numpy as np
 import pytest
@@ -8,13 +8,16 @@ import transformers
 
 from benchmarks.quality import perplexity, prose
 from roundhouse.runtime.batch import Chunk
-from tests.checkpoints import download, logits_of, open_runner, reference, reference_logits
+from tests.checkpoints import REAL, SMALL, download, logits_of, open_runner, reference, reference_logits
 
 QUESTIONS = ["Explain why the sky is blue.", "Write a Python function that reverses a string.", "Écris un haïku."]
 
 
-@pytest.mark.parametrize("questions", [QUESTIONS[:1], pytest.param(QUESTIONS[1:], marks=pytest.mark.long)])
-def test_fp32_gives_the_greedy_tokens_of_transformers(questions, real, cache):
+@pytest.mark.parametrize(
+    ("source", "questions"), [(SMALL, QUESTIONS[:1]), pytest.param(REAL, QUESTIONS, marks=pytest.mark.long)]
+)
+def test_fp32_gives_the_greedy_tokens_of_transformers(source, questions, cache):
+    real = download(source)
     runner, model = open_runner(real, cache), reference(real)
     tokenizer = transformers.AutoTokenizer.from_pretrained(real)
     for question in questions:
@@ -27,8 +30,9 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(questions, real, cache):
         assert tokens == expected
 
 
-@pytest.mark.parametrize("count", [1024, pytest.param(10_240, marks=pytest.mark.long)])
-def test_int8_perplexity_is_within_one_percent_of_fp32(count, real, cache):
+@pytest.mark.parametrize(("source", "count"), [(SMALL, 1024), pytest.param(REAL, 10_240, marks=pytest.mark.long)])
+def test_int8_perplexity_is_within_one_percent_of_fp32(source, count, cache):
+    real = download(source)
     tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:count]
     assert len(tokens) == count
     exact, quantized = (perplexity(open_runner(real, cache, each), tokens, 0) for each in ("cpu fp32", "cpu fp32i8"))
@@ -36,8 +40,8 @@ def test_int8_perplexity_is_within_one_percent_of_fp32(count, real, cache):
     assert abs(quantized / exact - 1) < 0.01
 
 
-def test_logits_are_bit_identical_alone_batched_chunked_and_from_shared_pages(real, cache):
-    runner = open_runner(real, cache, "cpu fp32i8")
+def test_logits_are_bit_identical_alone_batched_chunked_and_from_shared_blocks(small, cache):
+    runner = open_runner(small, cache, "cpu fp32i8")
     tokens = np.random.default_rng(0).integers(0, 49152, 90).tolist()
     alone = logits_of(runner, tokens, 1)
     assert logits_of(runner, tokens, 37).tobytes() == alone.tobytes()

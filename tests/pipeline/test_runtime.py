@@ -28,7 +28,7 @@ def flow(server, tmp_path):
 
     def ask(query="", **values):
         status, answer, _ = server.http("POST", f"/pipelines/flow{query}", values)
-        return answer if status == 200 else (status, answer["error"]["op"], answer["error"]["code"])
+        return answer if status == 200 else (status, answer["error"].get("op"), answer["error"]["code"])
 
     def serve(body):
         server.put("flow", write(tmp_path, body))

@@ -7,7 +7,9 @@ from benchmarks.traffic import kill_at_random, swap_under_traffic
 from tests.servers import Server
 
 
-@pytest.mark.parametrize("memory", ["8GiB", "1.5GiB"], ids=["room for both", "room for one"])
+@pytest.mark.parametrize(
+    "memory", [pytest.param("8GiB", marks=pytest.mark.long), "1.5GiB"], ids=["room for both", "room for one"]
+)
 def test_no_request_fails_through_swaps(memory, home, tiny, other):
     with Server(home, "--memory", memory) as server:
         result = swap_under_traffic(server, [tiny, other], swaps=6, settings={"kv_cache": "1GiB"})

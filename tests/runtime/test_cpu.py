@@ -38,8 +38,8 @@ HERE = [each.name for each in isa.runnable()]
 WIDE = dataclasses.replace(isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8)
 
 
-# Each takes half a minute to compile, and the VNNI path has the same tiles as plain AVX-512.
-PATHS = [pytest.param(each, marks=[pytest.mark.long] * (each == "avx512" != HERE[0])) for each in HERE]
+# Each takes a while to compile. The usual run takes those whose tiles and instructions differ most.
+PATHS = [pytest.param(each, marks=[pytest.mark.long] * (each not in (HERE[0], "avx2"))) for each in HERE]
 
 
 @pytest.fixture(params=[*PATHS, *[WIDE.name] * ("avx512" not in HERE)])
@@ -146,6 +146,7 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, adapted, cache)
             assert runner.forward([chunk for _, chunk in batch]).tobytes() == expected.tobytes()
 
 
+FOREIGN = "neon-dot" if "avx512-vnni" in HERE else "avx512-vnni"
 TARGETS = {
     "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd", "vpshufb"]),
     "avx512": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
@@ -154,7 +155,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in HERE)) for each in TARGETS])
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each != FOREIGN)) for each in TARGETS])
 def test_every_path_compiles_to_its_instructions(name):
     triple, instructions = TARGETS[name]
     if triple.startswith("x86") and "avx2" not in HERE:

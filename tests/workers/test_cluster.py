@@ -95,6 +95,7 @@ def trained(server, tiny, tmp_path_factory):
     return data, until(server, submit(server, data, "tuned", labels="zone=a"))
 
 
+@pytest.mark.long
 def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, server, trained):
     data, job = trained
     assert job["promoted"] and "Running on a." in said(server, job["id"]), job["error"]

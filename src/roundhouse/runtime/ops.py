@@ -142,7 +142,7 @@ class Ops(Protocol[T]):
     def rope(self, x: T, rope: Rope) -> T: ...
 
     def attend(self, query: T, key: T, value: T, attention: Attention) -> T:
-        """Store the step's keys and values in their blocks, then attend. Layers that share a cache give the same."""
+        """Store the step's keys and values in their blocks, then attend. Storing the same again costs little."""
 
     def layer_norm(self, x: T, norm: LayerNorm) -> T: ...
 

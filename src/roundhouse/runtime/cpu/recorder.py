@@ -37,6 +37,7 @@ class Recorder:
         self._routes: Matrix | None = None  # within `experts`
         self._groups: Matrix | None = None
         self._adapter_entries = 0
+        self._stored: dict[KVCache, tuple[Matrix, Matrix]] = {}  # last, in each
         self.caches: dict[KVCache, list[NDArray[Any]]] = {}
         self.adaptable: list[Linear] = []  # in the order of an adapter's table
         self.angles: dict[Rope, Matrix] = {}
@@ -141,7 +142,7 @@ class Recorder:
             raise ModelError("The cpu back end needs the same number of queries for each kv head in like layers.")
         self._check_heads(cache.head_dim)
         head_stride = self._plan.cache_sizes.blocks_of(cache) * BLOCK_SIZE * cache.head_dim
-        if is_first := cache not in self.caches:
+        if cache not in self.caches:
             self.caches[cache] = [reserve(cache.num_kv_heads * head_stride, dtype) for _ in range(2)]
         fields: dict[str, Any] = {
             "keys": address(self.caches[cache][0]),
@@ -152,7 +153,8 @@ class Recorder:
             "window": cache.window or 2**30,
             "windowed": bool(cache.window),
         }
-        if is_first:
+        if self._stored.get(cache) != (key, value):
+            self._stored[cache] = key, value
             self.graph.add(f"store_{dtype}", key, y=value, **fields)
         fields |= {"scalar": attention.scale, "limit": attention.soft_cap or 0, "bias": self._address(attention.sinks)}
         return self._map(f"attend_{dtype}", query, repeat=cache.num_kv_heads, **fields)

@@ -3,6 +3,7 @@
 It writes one byte to stdout for each finished stage, then the object.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -78,6 +79,7 @@ def _exit_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.disable()  # nearly all that Numba makes stays alive, so collecting only takes time
     ticks = _Ticks()
     with event.install_listener("numba:compile", ticks):
         module = optimized_module()
@@ -85,6 +87,8 @@ def main() -> None:
     code = machine.emit_assembly(module).encode() if "--assembly" in sys.argv else machine.emit_object(module)
     ticks.advance(ticks.left)
     sys.stdout.buffer.write(code)
+    sys.stdout.flush()
+    os._exit(0)  # without taking it all apart first
 
 
 if __name__ == "__main__":
