@@ -50,6 +50,13 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.name not in _LONGEST)
 
 
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    """An engine that loads in this process takes it offline, which later tests' servers must not inherit."""
+    for name in ("HF_HUB_OFFLINE", "USE_HUB_KERNELS", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        monkeypatch.setenv(name, os.environ.get(name, "0"))
+
+
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()

@@ -32,6 +32,7 @@ def clone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
     assert "roundhouse/console/lib/dom.js" in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()

@@ -39,7 +39,7 @@ _SERVED = {  # what a page takes to be served already
     "kinds.md": ["sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny", VOICE],
     "training.md": [f"chat={_CHAT}"],
 }
-_LONG = ("images", "training")  # the README also trains
+_LONG = ("images", "training", "bulk", "kinds")
 _SAVED_AS = {"modules.md": "shout/module.py", "pipelines.md": "triage.py"}  # a page's first Python block
 _RESULTS = {  # in what each page prints
     "README.md": r"(?s)Promoted to support.*support says: \S",

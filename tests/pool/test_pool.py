@@ -241,6 +241,7 @@ async def test_a_model_with_a_live_request_is_not_idle(pools, tiny, other):
     assert await ask(pool, "m")
 
 
+@pytest.mark.long
 async def test_twenty_loads_and_unloads_return_all_memory(pools, tiny):
     pool, process = pools(), psutil.Process()
     await put(pool, "m", tiny)

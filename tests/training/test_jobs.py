@@ -142,6 +142,7 @@ def test_exports_load_in_peft_and_transformers(server, trained, tiny, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path):
     good = server.model("tuned")["version"]
     job = until(server, submit(server, table(tmp_path / "bad.csv", shuffled=True), "tuned"))

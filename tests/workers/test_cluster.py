@@ -204,7 +204,8 @@ def test_a_swap_rolls_and_no_request_fails(server, tiny, other):
     assert result["ready_replicas"][0] >= 2 and result["ready_replicas"][1] <= 3
 
 
-@pytest.mark.parametrize("fault", [pytest.param("partition", marks=pytest.mark.long), "power cut"])
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["partition", "power cut"])
 def test_a_lost_node_fails_no_request_that_had_not_begun(fault, cluster, server, tiny):
     server.put("m", tiny, workers=2)
     steps = (cluster.partition, cluster.heal) if fault == "partition" else (cluster.kill, cluster.start)

@@ -31,12 +31,6 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(MINI)
 
 
-@pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
-    for name in ("HF_HUB_OFFLINE", "USE_HUB_KERNELS", "HF_HUB_DISABLE_PROGRESS_BARS"):
-        monkeypatch.setenv(name, "0")  # so that what an engine sets in this process is undone
-
-
 def make(folder, tokenizer, kind="bert", auto=transformers.AutoModel, **settings):
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
     sizes |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 80, "max_position_embeddings": 130}
