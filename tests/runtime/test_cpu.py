@@ -188,7 +188,8 @@ def test_concurrent_first_starts_build_once_and_damage_is_rebuilt(tiny, tmp_path
 
     answers, logs = zip(*[process.communicate() for process in [start() for _ in range(3)]], strict=True)
     assert len(set(answers)) == 1 and answers[0].strip()
-    assert [b"".join(logs).count(task) for task in (b"Compiling kernels", b"Packing weights")] == [1, 1]
+    for task in (b"Compiling kernels", b"Packing weights"):  # a slow one is shown again, with its share
+        assert sum(task in log for log in logs) == 1
     assert start().communicate() == (answers[0], b"")
     for path in [*tmp_path.rglob("*.o"), *tmp_path.rglob("packed-*.bin")]:
         path.write_bytes(path.read_bytes()[:-50])
