@@ -38,3 +38,25 @@ SCHEMAS = [
     _list(_SMALL),
     {"type": "string", "minLength": 5, "maxLength": 20},
 ]
+
+# By Pydantic, Zod, MCP servers and Go, each with something that the grammar or a template may not expect.
+AS_LIBRARIES_WRITE_THEM = [
+    {"oneOf": [{"type": "string", "maxLength": 3}, {"type": "string", "minLength": 2, "maxLength": 5}]},
+    {"type": "object", "propertyNames": {"pattern": "^[a-z]+$"}, "additionalProperties": {"type": "boolean"}},
+    {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True},
+    {"type": "string", "format": "uri-reference", "maxLength": 4},
+    {"type": "string", "pattern": r"^(?!\.)[a-z]+$", "maxLength": 4},
+    {"type": "integer", "format": "int32", "minimum": 0, "maximum": 9, "enum": [1, 2], "default": 1},
+    {"type": "number", "minimum": -1.7976931348623157e308, "enum": [0.5]},
+    {"anyOf": [{"type": "boolean"}, {"type": "null"}], "default": None, "not": {"const": 1}},
+    {"type": ["boolean", "null"], "description": None, "enum": None, "items": None},
+    {"type": "array", "items": [{"type": "boolean"}], "additionalItems": False},
+    {"type": "array", "items": True, "maxItems": 0},
+    {
+        "type": "object",
+        "required": True,
+        "properties": {"a": {"type": "any", "const": 1}, "b": False},
+        "maxProperties": 1,
+    },
+    {"type": "boolean", "nullable": True, "if": {"const": True}, "then": {}},
+]

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from roundhouse.chat.tool_formats import HERMES, LLAMA, MISTRAL
+from roundhouse.chat.formats import CALL_FORMATS
 from roundhouse.cli.config import read_config
 from roundhouse.cli.tomlfile import reading
 from roundhouse.compat.paddle.settings import read_settings
@@ -24,7 +24,8 @@ from roundhouse.training.data.examples import read_dataset
 from roundhouse.training.image.keys import flatten, sort_keys
 from roundhouse.training.image.recipe import KEYS, Recipe
 from roundhouse.training.options import Options
-from tests.chat.test_output_parser import F, G, split
+from tests.chat.test_formats import VALUES as ARGUMENTS
+from tests.chat.test_formats import F, split
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 VALUES = [
@@ -101,15 +102,15 @@ def test_a_strategy_deals_every_slot_once():
     assert placed > ROUNDS
 
 
-@pytest.mark.parametrize("form", [HERMES, MISTRAL, LLAMA], ids=["hermes", "mistral", "llama"])
+@pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.signs[-1])
 def test_tool_calls_are_valid_and_do_not_depend_on_the_split(form):
-    rng = random.Random(0)
-    calls = f"{form.opening}[{F}, {G}]" if form.listed else "".join(f"{form.opening}{c}{form.closing}" for c in (F, G))
+    rng, calls = random.Random(0), form.written([("f", ARGUMENTS), ("g", {})])
     for _ in range(ROUNDS):
         text = damaged(rng, rng.choice([calls, f"<think>a</think> So {calls} b", F]).encode()).decode(errors="replace")
         cut = rng.random() < 0.3
         assert (parts := split(form, text, rng, cut)) == split(form, text, rng, cut), text
         assert all(name in ("f", "g") and isinstance(json.loads(each.encode()), dict) for name, each in parts[2])
+        assert split(form, text, rng, cut, streams=True) == split(form, text, rng, cut, streams=True), text
 
 
 def _dataset(suffix):

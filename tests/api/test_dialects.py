@@ -51,12 +51,14 @@ def both_ways(server, model="m", **options):
     """The answer, which must be the same streamed."""
     [whole] = chat(server, model, **options).choices
     chunks = [chunk.choices[0] for chunk in chat(server, model, stream=True, **options)]
-    calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
     assert "".join(chunk.delta.content or "" for chunk in chunks) == (whole.message.content or "")
-    assert [call.function.to_dict() for call in calls] == [
-        call.function.to_dict() for call in whole.message.tool_calls or ()
-    ]
-    assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
+    calls = []
+    for piece in (call for chunk in chunks for call in chunk.delta.tool_calls or ()):
+        calls += [{"name": piece.function.name, "arguments": "", "pieces": 0}] * bool(piece.id)
+        calls[piece.index]["arguments"] += piece.function.arguments
+        calls[piece.index]["pieces"] += 1
+    assert all(call.pop("pieces") > 2 for call in calls)
+    assert calls == [call.function.to_dict() for call in whole.message.tool_calls or ()]
     assert chunks[-1].finish_reason == whole.finish_reason
     return whole
 
@@ -94,18 +96,22 @@ def test_objects_patterns_choices_and_parsing(server):
     assert re.fullmatch(r'\d{2}/"[a-c]', text)
 
 
+def strictly(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "null"}}}}}, '"not"'),
+        (strictly({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (strictly({"not": {"type": "null"}}), '"not"'),
         ({"guided_json": {"$ref": "http://127.0.0.1:9/a.json"}}, "cannot be enforced"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"guided_json": {"x-guidance": {"lenient": True}, "if": {}}}, '"if"'),
+        (strictly({"x-guidance": {"lenient": True}, "if": {}}), '"if"'),
         ({"guided_regex": "("}, "guided_regex cannot be enforced"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "Give one"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not among the tools"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"}, '"not"'),
+        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}, "strict": True}}]}, '"not"'),
     ],
 )
 def test_what_cannot_be_enforced_is_a_400(server, fields, cause):
@@ -191,6 +197,10 @@ def test_ollama_manages_models(server):
         client.pull("llama3")
 
 
+def prompt_of(message):
+    return message.usage.input_tokens + message.usage.cache_read_input_tokens
+
+
 def test_anthropic(server):
     client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
     asked = {"model": "m", "messages": QUESTION}
@@ -200,7 +210,7 @@ def test_anthropic(server):
         "stop_sequence",
         "Paris",
     )
-    assert client.messages.count_tokens(**asked).input_tokens == whole.usage.input_tokens
+    assert client.messages.count_tokens(**asked).input_tokens == prompt_of(whole)
     with client.messages.stream(max_tokens=7, **asked) as stream:
         assert "".join(stream.text_stream) == ANSWER
         assert stream.get_final_message().stop_reason == "max_tokens"
@@ -216,7 +226,7 @@ def test_anthropic(server):
     history = [*QUESTION, {"role": "assistant", "content": message.content}, result]
     after = client.messages.create(model="m", messages=history, tools=tools, max_tokens=2, system="Be brief.")
     assert after.usage.output_tokens == 2
-    assert after.usage.input_tokens > message.usage.input_tokens + message.usage.output_tokens
+    assert prompt_of(after) > prompt_of(message) + message.usage.output_tokens
     thought = client.messages.create(model="thinker", messages=QUESTION, max_tokens=40)
     assert [block.type for block in thought.content] == ["thinking"]
     with pytest.raises(anthropic.NotFoundError) as failure:
@@ -258,41 +268,6 @@ def test_responses(server):
     for gone in (first.id, second.id):
         with pytest.raises(openai.NotFoundError):
             responses.create(model="m", input="a", previous_response_id=gone)
-
-
-def test_what_coding_agents_and_chat_apps_send(server):
-    edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
-    body = {"model": "m", "messages": QUESTION, "max_tokens": 32_000, "stop_sequences": ["."], **edits}
-    assert (
-        server.ok("POST", "/v1/messages", body | {"output_config": {"effort": "high"}})["content"][0]["text"]
-        == ANSWER[:-1]
-    )
-    body = {
-        "model": "m",
-        "input": QUESTION,
-        "max_output_tokens": 7,
-        "client_metadata": {"a": "b"},
-        "text": {"verbosity": "low"},
-    }
-    assert server.ok("POST", "/v1/responses", body)["output"][0]["content"][0]["text"] == ANSWER
-    call = {"role": "assistant", "tool_calls": [{"index": 0, "function": {"name": "weather", "arguments": {}}}]}
-    body = {"model": "tiny", "messages": [*QUESTION, call, {"role": "tool", "content": "Snow."}], "stream": False}
-    assert server.ok("POST", "/api/chat", body | {"options": {"num_predict": 1}})["eval_count"] == 1
-
-
-def test_half_of_a_surrogate_pair_is_refused_wherever_it_hides(server):
-    tool = {"name": "f", "parameters": {"description": "\ud800"}}
-    call = {
-        "role": "assistant",
-        "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}],
-    }
-    for path, fields in (
-        ("chat/completions", {"messages": QUESTION, "tools": [{"function": tool}]}),
-        ("chat/completions", {"messages": [*QUESTION, call, *QUESTION]}),
-        ("chat/completions", {"messages": QUESTION, "guided_json": {"const": "\ud800"}}),
-        ("responses", {"input": "a", "metadata": {"a": "\ud800"}}),
-    ):
-        assert "surrogate" in server.refused(f"/v1/{path}", {"model": "thinker", **fields})
 
 
 def test_a_stored_response_belongs_to_its_key(home, tiny):

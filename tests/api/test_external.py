@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from roundhouse.core.errors import ModelError
+from roundhouse.engines.external.relayed_calls import RelayedCalls
 from roundhouse.weights.gguf import read_metadata
 from tests.gguf_files import LLAMA_SERVER, convert, needs_llama_server
 from tests.samples import MINI
@@ -198,3 +199,31 @@ def test_other_servers_keep_keys_caches_apart(home, inner, file):
                 True,
                 True,
             ]
+
+
+@pytest.mark.parametrize("kind", [pytest.param("gguf", marks=needs_llama_server), "url"])
+def test_tokens_and_calls_pass_through(server, inner, file, kind):
+    if kind == "gguf":
+        server.put("far", file, options={"context": 512})
+    else:
+        server.put("far", f"http://127.0.0.1:{inner.port}", options={"model": "smol", "api_key_env": "INNER_API_KEY"})
+    for asked in ({"content": "Héllo there", "with_pieces": True}, {"messages": QUESTION}):
+        assert (
+            server.ok("POST", "/tokenize", {"model": "far", **asked})["tokens"]
+            == inner.ok("POST", "/tokenize", {"model": "smol", **asked})["tokens"]
+        )
+    assert server.ok("POST", "/detokenize", {"model": "far", "tokens": [28120, 665]})["content"] == "hello there"
+    broken = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": '{"a'}}]}
+    body = {"model": "far", "messages": [*QUESTION, broken, {"role": "tool", "tool_call_id": "a", "content": "No."}]}
+    assert server.ok("POST", "/v1/chat/completions", body | {"max_tokens": 99_999, "stop": " "})
+    server.ok("DELETE", "/admin/models/far")
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_another_servers_calls_go_out_one_after_the_other(streams):
+    calls = RelayedCalls(0, streams, (events := []).append)
+    for index, name, arguments in ((0, "f", ""), (1, "g", '{"b"'), (0, "", "{}"), (1, "", ": 1}"), (2, "h", "{")):
+        calls.add({"index": index, "function": {"name": name, "arguments": arguments}})
+    assert calls.end() == streams
+    rest = [(1, "g", '{"b"'), (1, "g", ": 1}"), (2, "h", "{")] if streams else [(1, "g", '{"b": 1}')]
+    assert [(each.index, each.name, each.arguments) for each in events] == [(0, "f", "{}"), *rest]

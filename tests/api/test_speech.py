@@ -212,3 +212,18 @@ async def test_a_transcription_that_is_closed_listens_no_further(spoken, cache, 
         await anext(events)
     await engine._thread.run(lambda: None)  # whose turn comes after all that the transcription has left to do
     assert windows == [0]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp3", "mp3"), ("adts", "aac"), ("flac", "flac"), ("matroska", "flac")]
+)
+def test_a_recording_whose_end_is_damaged_is_heard_up_to_there(server, container, codec):
+    noise = np.random.default_rng(0).integers(-9, 9, 48_000).astype(np.int16)
+    data = recording(np.concatenate([samples_of(say(server, SHORT)), noise]), container, codec)
+    tail = len(data) // 10
+    for file, damaged in ((data, False), (data[:-tail] + np.random.default_rng(1).bytes(2 * tail), True)):
+        raw = server.client.audio.transcriptions.with_raw_response.create(model="ears", file=file, language="auto")
+        assert "leaves the station" in raw.parse().text
+        assert ("damaged" in raw.parse().to_dict().get("warning", ""), "X-Roundhouse-Warning" in raw.headers) == (
+            damaged,
+        ) * 2

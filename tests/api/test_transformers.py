@@ -57,7 +57,7 @@ def test_stops_streams_and_seeds_work_as_everywhere(server):
     assert twice[0] == twice[1] and twice[0][0] != twice[0][1]
     late = complete(server, max_tokens=900, extra_body={"max_time": 0.3, "ignore_eos": True}).choices[0]
     assert late.stop_reason == "deadline"
-    with pytest.raises(openai.BadRequestError, match="the context is 1024"):
+    with pytest.raises(openai.BadRequestError, match="context length is 1024"):
         complete(server, prompt="word " * 2000)
 
 

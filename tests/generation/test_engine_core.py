@@ -180,7 +180,7 @@ def test_a_hybrid_computes_only_what_is_new_in_an_agents_turns(tmp_path, cache):
 def test_an_answer_gets_room_after_a_cut_prompt_and_may_end_with_the_context(tiny, cache):
     bench = Bench(tiny, cache, kv_cache=4 * 16 * 384)  # a context of 64
     _, cut = bench.add(Generate(prompts=[some_tokens(99)], truncate_prompt_tokens=-1, stops=ENDLESS))
-    _, fitted = bench.add(Generate(prompts=[some_tokens(50)], max_tokens=9000, fits_answer=True, stops=ENDLESS))
+    _, fitted = bench.add(Generate(prompts=[some_tokens(50)], max_tokens=9000, stops=ENDLESS))
     bench.finish()
     assert [(each[-1].prompt_tokens, each[-1].completion_tokens) for each in (cut, fitted)] == [(48, 16), (50, 14)]
 

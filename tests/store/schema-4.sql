@@ -25,7 +25,8 @@ INSERT INTO "names" VALUES('default','team/support:v2','{"strategy": null, "kv_c
 CREATE TABLE pulls (source TEXT PRIMARY KEY, files TEXT NOT NULL, commit_hash TEXT);
 INSERT INTO "pulls" VALUES('org/base','{"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}',NULL);
 CREATE TABLE reservations (instance TEXT NOT NULL, key TEXT NOT NULL, resource TEXT NOT NULL, bytes INTEGER);
-CREATE TABLE responses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, created INTEGER NOT NULL, total INTEGER NOT NULL, response TEXT NOT NULL, messages TEXT NOT NULL);
+CREATE TABLE responses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, created INTEGER NOT NULL, bytes INTEGER NOT NULL, response TEXT NOT NULL, input TEXT NOT NULL, previous TEXT, hidden INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE response_bytes (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
 CREATE TABLE uploads (
             id TEXT PRIMARY KEY, filename TEXT NOT NULL, purpose TEXT NOT NULL, bytes INTEGER, created INTEGER);
 CREATE TABLE versions (
@@ -35,7 +36,9 @@ CREATE TABLE versions (
 INSERT INTO "versions" VALUES('default','team/support:v2',0,'{"engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base',NULL,1798200000,0,NULL);
 INSERT INTO "versions" VALUES('default','team/support:v2',1,'{"adapter": {"adapter_model.safetensors": "cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc"}, "engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}}','org/base','org/lora',1798200001,0,NULL);
 CREATE INDEX job_events_by_job ON job_events (job, id);
-CREATE INDEX responses_by_owner ON responses (owner, total);
+CREATE INDEX responses_by_owner ON responses (owner) WHERE NOT hidden;
+CREATE INDEX responses_by_age ON responses (created) WHERE NOT hidden;
+CREATE INDEX responses_by_previous ON responses (previous);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('job_events',1);
 COMMIT;

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from roundhouse.api.openai.responses.schema import CountBody, Item
 from roundhouse.bulk.batches import Batches
 from roundhouse.core import limits
 from roundhouse.core.errors import NotFound, RoundhouseError
+from roundhouse.core.messages import FunctionCall, Image, Message
 from roundhouse.pool.settings import Settings
 from roundhouse.store import keys, responses
 from roundhouse.store.database import Database
@@ -80,7 +82,7 @@ def test_a_stored_response_is_not_handed_to_a_later_key_of_its_name(tmp_path):
             row = (name, int(time.time()), json.dumps({"id": name, "created_at": made}))
             connection.execute("INSERT INTO responses VALUES (?, 'ops', ?, 0, ?, '[]')", row)
     database, owner = Database(Home(tmp_path)), keys.fingerprint("rh-sample").hex()
-    assert responses.find(database, owner, "after", "id")[0]["id"] == "after"
+    assert responses.find(database, owner, "after", "id")["id"] == "after"
     with pytest.raises(NotFound):
         responses.find(database, owner, "before", "id")
     assert len(database.query("SELECT id FROM responses")) == 2 and database.home.closed.exists()
@@ -89,19 +91,56 @@ def test_a_stored_response_is_not_handed_to_a_later_key_of_its_name(tmp_path):
 def test_a_key_pushes_out_only_its_own_responses(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RESPONSE_BYTES", 1000)
     database = Database(Home(tmp_path))
-    responses.add(database, "quiet", {"id": "kept"}, [])
+    responses.add(database, "quiet", {"id": "kept"}, [], [])
     for number in range(20):
-        responses.add(database, "loud", {"id": f"{number:02}"}, ["x" * 300])
+        responses.add(database, "loud", {"id": f"{number:02}"}, ["x" * 300], [])
     assert [each for (each,) in database.query("SELECT id FROM responses ORDER BY rowid")] == [
         "kept",
-        "16",
         "17",
         "18",
         "19",
     ]
     monkeypatch.setattr(limits, "RESPONSE_SECONDS", -1)
-    responses.add(database, "loud", {"id": "late"}, [])
+    responses.add(database, "loud", {"id": "late"}, [], [])
     assert not database.query("SELECT id FROM responses")
+
+
+def test_a_chain_of_responses_stores_each_turn_once_and_outlives_its_start(tmp_path):
+    database, items = Database(Home(tmp_path)), []
+    for number in range(300):
+        response = {"id": f"r{number}", "previous_response_id": f"r{number - 1}", "output": [f"answer {number}"]}
+        responses.add(database, "", response, [f"question {number}"], items)
+        items += [f"question {number}", f"answer {number}"]
+    [(stored,)] = database.query("SELECT sum(length(response) + length(input)) FROM responses")
+    assert stored < 300 * 100 and database.query("SELECT bytes FROM response_bytes") == [(stored,)]
+    for number in range(299):
+        responses.remove(database, f"r{number}")
+    with pytest.raises(NotFound):
+        responses.find(database, "", "r0", "id")
+    assert responses.input_of(database, "r299") == items[:-1]
+    responses.remove(database, "r299")
+    assert not database.query("SELECT 1 FROM responses") and database.query("SELECT bytes FROM response_bytes") == [
+        (0,)
+    ]
+    responses.add(database, "", {"id": "late", "previous_response_id": "r299"}, ["more"], items)  # it was under way
+    assert responses.input_of(database, "late") == [*items, "more"]
+
+
+def test_a_conversation_that_schema_3_stored_goes_on_as_it_was(tmp_path):
+    call, picture = FunctionCall("c", "f", '{"a": 1}'), Image(b"\x89PNG")
+    before = [
+        Message("user", ["Look.", picture]),
+        Message("assistant", ["Wait."], [call], "Hm."),
+        Message("tool", ["Rain."], tool_call_id="c"),
+    ]
+    output = [{"type": "message", "role": "assistant", "content": "Wet."}]
+    with sqlite3.connect(tmp_path / "roundhouse.db") as connection:
+        connection.executescript(Path(__file__).with_name("schema-3.sql").read_text())
+        messages = [each.as_openai() for each in (*before, Message("assistant", ["Wet."]))]
+        row = (int(time.time()), json.dumps({"id": "r", "output": output}), json.dumps(messages))
+        connection.execute("INSERT INTO responses VALUES ('r', '', ?, 0, ?, ?)", row)
+    items = list(map(Item.model_validate, responses.input_of(Database(Home(tmp_path)), "r")))
+    assert CountBody(model="m").request(items).messages == before
 
 
 @pytest.mark.parametrize("existing", [False, True])

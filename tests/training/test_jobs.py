@@ -93,6 +93,9 @@ def test_the_stock_client_trains_and_the_name_answers(server, trained, data):
         "error"
     ]
     assert job.promoted and job.metadata == {"team": "a"} and job.id in [each.id for each in jobs.list(limit=1)]
+    assert [each.id for each in jobs.list(metadata={"team": "a"})] == [job.id] and not jobs.list(
+        metadata={"team": "b"}
+    ).data
     steps = [event.data["step"] for event in jobs.list_events(job.id, limit=7) if event.type == "metrics"]
     assert steps == list(range(trained["summary"]["steps"], 0, -1))
     assert [(each.fine_tuned_model_checkpoint, each.step_number) for each in jobs.checkpoints.list(job.id)] == [
@@ -193,6 +196,8 @@ def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_pat
     assert until(server, few, lambda job: job["phase"] == "waiting for earlier jobs")["status"] == "queued"
     tree = set(server.workers()) - before
     assert len(tree) == 4 and all(psutil.Process(pid).nice() == 19 for pid in tree)
+    jobs = server.client.fine_tuning.jobs
+    assert jobs.pause(few).status == jobs.pause(few).status == "paused" and jobs.resume(few).status == "queued"
     assert server.client.fine_tuning.jobs.cancel(stuck).status == "cancelled" and all(map(is_gone, tree))
     assert "MemoryError: the real cause" in until(server, failing)["error"]
     kept = until(server, few)
@@ -220,12 +225,20 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
         step = advanced(job, step + 8)["progress"]["step"]
         psutil.Process(server.workers()[-1]).kill()
         advanced(job, step + 8)
-        assert server.client.fine_tuning.jobs.checkpoints.list(job).data
+        jobs = server.client.fine_tuning.jobs
+        assert jobs.checkpoints.list(job).data
+        tree, step = server.workers(), server.ok("GET", f"/admin/jobs/{job}")["progress"]["step"]
+        assert jobs.pause(job).status == "paused" and all(map(is_gone, tree))
+    with Server(home, "--memory", "1.5GiB") as server:
+        jobs = server.client.fine_tuning.jobs
+        assert server.ok("POST", "/admin/prune", {}) and jobs.retrieve(job).status == "paused"
+        jobs.resume(job)
+        advanced(job, step + 3)
         tree = server.workers()
     wait_for(lambda: all(map(is_gone, tree)), 10)
     assert "waiting for a server" in command(home, "jobs", "--port", server.port).stdout
     result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
-    assert result.stderr.count("Resuming after step") == 3
+    assert result.stderr.count("Resuming after step") == 4
     np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)
 
 

@@ -10,15 +10,18 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from roundhouse.api import anthropic, lora_scripts, pipelines, scoring
+from roundhouse.api import llama_server, lora_scripts, pipelines, scoring
 from roundhouse.api.admin import console, datasets, jobs
 from roundhouse.api.admin import models as admin
+from roundhouse.api.anthropic import routes as anthropic
+from roundhouse.api.http import ignored
 from roundhouse.api.http.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.http.errors import error_response
 from roundhouse.api.http.exchange import Exchange
 from roundhouse.api.ollama import routes as ollama
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images
 from roundhouse.api.openai import routes as openai
+from roundhouse.api.openai.responses import routes as responses
 from roundhouse.api.paddle import hub as paddlehub
 from roundhouse.api.paddle import pipeline as paddle_pipeline
 from roundhouse.api.reference import routes as reference
@@ -32,11 +35,12 @@ from roundhouse.training.queue import Queue
 
 def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
     app = _guarded(guard, FOR_INFERENCE, console.PAGES)
-    for dialect in (pipelines, openai, embeddings, scoring, audio, images, paddlehub, responses, anthropic, ollama):
+    dialects = (openai, embeddings, scoring, audio, images, paddlehub, responses, anthropic, ollama, llama_server)
+    for dialect in (pipelines, *dialects):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
     batches.add_routes(app, bulk, pool.instance.database)
-    fine_tuning.add_routes(app, queue, pool.instance.database)
+    fine_tuning.add_routes(app, queue, pool)
     jobs.add_routes(app, queue)
     lora_scripts.add_routes(app, queue, pool.instance.database.home)
     admin.add_routes(app, pool, stop)
@@ -94,7 +98,10 @@ def _add_metrics(app: FastAPI, pool: Pool) -> None:
 def _guarded(guard: Guard, for_inference: tuple[str, ...], pages: Collection[str] = ()) -> FastAPI:
     guards = [Middleware(Exchange), Middleware(Access, guard, for_inference, pages)]
     if origins := guard.options.allowed_origins:
-        methods, exposed = ["GET", "POST", "PUT", "PATCH", "DELETE"], ["X-Roundhouse-Version", "X-Request-Id"]
+        methods, exposed = (
+            ["GET", "POST", "PUT", "PATCH", "DELETE"],
+            ["X-Roundhouse-Version", "X-Request-Id", ignored.HEADER],
+        )
         guards.insert(0, Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
     app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)
 

@@ -3,18 +3,22 @@
 import base64
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
+from roundhouse.api.http.ignored import ignore
 from roundhouse.core import limits
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import CodeFailed, RoundhouseError, fit_to_show
-from roundhouse.core.events import Event, Piece, Result, Usage
+from roundhouse.core.events import Accepted, Event, Piece, Result, Usage
 from roundhouse.core.formats.arrays import Array
-from roundhouse.core.requests import Question
+from roundhouse.core.messages import without_billing_line
+from roundhouse.core.requests import Generate, Question
 from roundhouse.pool.pool import Pool
 
 Json = dict[str, Any]
@@ -25,7 +29,13 @@ async def begin(
     pool: Pool, http: Request, model: str, request: Question, resources: AsyncExitStack, *, streamed: bool = False
 ) -> tuple[Events, Headers]:
     """The events, which last as long as `resources`, and the headers for their answer."""
-    facts = http.scope["facts"]
+    facts, model = http.scope["facts"], pool.resolved(model)
+    if (
+        isinstance(request, Generate)
+        and request.messages
+        and (kept := without_billing_line(request.messages)) is not request.messages
+    ):
+        request = replace(request, messages=kept)
     facts["model"] = pool.named(model).name
     running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed)
     facts["version"], events = await resources.enter_async_context(running)
@@ -74,8 +84,10 @@ async def stream_values(
 
 
 def note(http: Request, event: Event) -> None:
-    """Put a request's usage in its log line."""
-    if isinstance(event, Usage):
+    """Put a request's usage in its log line, and report what its engine ignored."""
+    if isinstance(event, Accepted):
+        ignore(*event.ignored)
+    elif isinstance(event, Usage):
         http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__})
 
 
@@ -112,3 +124,7 @@ def server_event(data: object) -> bytes:
 
 def named_event(data: Json) -> bytes:
     return b"event: %s\n%s" % (data["type"].encode(), server_event(data))
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")

@@ -17,6 +17,7 @@ from roundhouse.training.processes import run
 from roundhouse.training.queue import Queue
 
 _STATUS = {
+    "paused": "CREATED",
     "queued": "CREATED",
     "running": "RUNNING",
     "succeeded": "FINISHED",

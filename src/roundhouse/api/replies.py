@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.requests import Request
@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from roundhouse.api.dispatch import begin, note, noted, reply
 from roundhouse.api.http.streaming import Stream
-from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.errors import ContextOverflow, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, Finish, ToolCall, Usage
 from roundhouse.core.requests import Generate
 from roundhouse.pool.pool import Pool
@@ -42,10 +42,13 @@ class Writer:
 
     media_type = "text/event-stream"
     ending = b""  # of a stream
+    streams_calls = True  # their arguments, as they are made
+    on_overflow = "Shorten it."  # advice, which names only what this dialect has
 
     def begin(self, request: Generate, version: str, streamed: bool) -> None:
         self.request, self.version, self.streamed = request, version, streamed
         self.answers, self.usage = [Answer() for _ in range(request.choices)], Usage(0, 0, 0, 0)
+        self.begins_call = False  # the `ToolCall` that was added last
 
     @property
     def answer(self) -> Answer:
@@ -56,7 +59,10 @@ class Writer:
         if isinstance(event, Delta):
             self.answers[event.choice].deltas.append(event)
         elif isinstance(event, ToolCall):
-            self.answers[event.choice].calls.append(event)
+            calls = self.answers[event.choice].calls
+            before = "".join(each.arguments for each in calls[event.index :])
+            self.begins_call = event.index == len(calls)
+            calls[event.index :] = [replace(event, arguments=before + event.arguments)]
         elif isinstance(event, Finish):
             self.answers[event.choice].finish = event
         elif isinstance(event, Usage):
@@ -76,6 +82,9 @@ class Writer:
 
     def framed(self, piece: Any) -> bytes:
         raise NotImplementedError
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
 
 
 async def converse(
@@ -104,13 +113,18 @@ async def converse(
         if writer.ending:
             yield writer.ending
 
+    if stream and writer.streams_calls and request.tools.offered:
+        request = replace(request, streams_calls=True)
     async with AsyncExitStack() as resources:
         events, headers = await begin(pool, http, model, request, resources, streamed=stream)
         leased()
         writer.begin(request, http.scope["facts"]["version"], stream)
-        first = await anext(events)  # until the engine accepts the request, a refusal can still be the answer's status
+        try:  # until the engine accepts the request, a refusal can still be the answer's status
+            note(http, first := await anext(events))
+        except ContextOverflow as error:
+            raise ContextOverflow(f"{error.message} {writer.on_overflow}", error.field) from None
         if stream:
-            return Stream(frames(first), writer.media_type, headers, resources.pop_all())
+            return Stream(frames(first), writer.media_type, headers, resources.pop_all(), writer.heartbeat)
         async for _ in pieces(first):
             pass
     return reply(writer.whole(), headers)

@@ -10,6 +10,7 @@ from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.openai.embeddings import EncoderBody, cut, usage_of
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
+from roundhouse.core.events import Relevance, Usage
 from roundhouse.core.tasks import Classify, Rerank, classified
 from roundhouse.pool.pool import Pool
 
@@ -22,10 +23,10 @@ class RerankBody(EncoderBody):
     max_tokens_per_doc: int | None = None
 
     def request(self) -> Rerank:
-        check_whole("top_n", self.top_n, 1, limits.TOKENS)
+        check_whole("top_n", self.top_n, 0, limits.TOKENS)
         texts = [each.get("text") if isinstance(each, dict) else each for each in self.documents]
         options = self.options(truncates=True)
-        return Rerank(self.query, texts, document_tokens=self.max_tokens_per_doc, **options)  # type: ignore[arg-type]
+        return Rerank(self.query, texts, document_tokens=self.max_tokens_per_doc or None, **options)  # type: ignore[arg-type]
 
 
 class ClassifyBody(EncoderBody):
@@ -36,11 +37,18 @@ class ClassifyBody(EncoderBody):
 def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/v1/rerank")
     @app.post("/v2/rerank")
+    @app.post("/rerank")
     async def rerank(request: Request) -> Response:
         body = validate(RerankBody, await read_json(request))
-        (relevance, usage), headers = await ask(pool, request, body.model, body.request())
+        if body.documents:
+            (relevance, usage), headers = await ask(pool, request, body.model, body.request())
+        else:  # a search that found nothing
+            pool.named(pool.resolved(body.model))
+            relevance, usage, headers = Relevance([], []), Usage(0, 0, 0, 0), {}
         results = []
-        for index in sorted(range(len(body.documents)), key=lambda index: -relevance.scores[index])[: body.top_n]:
+        for index in sorted(range(len(body.documents)), key=lambda index: -relevance.scores[index])[
+            : body.top_n or None
+        ]:
             results.append(
                 {"index": index, "relevance_score": relevance.scores[index], **cut(relevance.truncated[index])}
             )

@@ -44,6 +44,7 @@ class WorldTokenizer(Tokenizer):
         self._lengths = {start: [*sorted(each, reverse=True), 1] for start, each in lengths.items()}
         self._pieces = {0: END.encode()} | pieces
         self.special, self._special_ids, self.strips_space = {END: 0}, {0}, False
+        self.added = self.special
         self.longest_piece = max(map(len, self._tokens))
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
@@ -52,7 +53,7 @@ class WorldTokenizer(Tokenizer):
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
         return [token for part in parts[::2] for token in (0, *self.encode_literally(part))][1:]
 
-    def encode_literally(self, text: str) -> list[int]:
+    def encode_literally(self, text: str, *, add_special: bool = False) -> list[int]:
         data, at, tokens = text.encode(), 0, []
         while at < len(data):
             for length in self._lengths.get(data[at : at + 2], (1,)):
@@ -61,6 +62,9 @@ class WorldTokenizer(Tokenizer):
                     at += length
                     break
         return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, b"")

@@ -4,17 +4,21 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from roundhouse.chat.conversation import fit, turn_of
+from roundhouse.chat.formats import THINK, ReasoningFormat
 from roundhouse.chat.jinja_sandbox import Template
-from roundhouse.chat.system_messages import Turn, arrangements
+from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.chat.template_files import read_named_tokens, read_templates
 from roundhouse.chat.tokenizer import Tokenizer
-from roundhouse.chat.tool_formats import THINK, UNTHINK, for_template, format_of
+from roundhouse.chat.traits import Traits, Turn, probe
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.messages import Message
+from roundhouse.core.requests import EFFORTS
 from roundhouse.core.tools import Tool
 
 # What a model with no template of its own is tuned with. The adapter then brings it along.
@@ -34,48 +38,92 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         named: Mapping[str, str] | None = None,
         usual: str | None = None,
+        *,
+        as_parts: bool = False,
     ) -> None:
-        """`usual` is the template of a model whose files have none."""
-        self._tokenizer, self.named_tokens = tokenizer, {**(named or {}), **read_named_tokens(paths)}
+        """`usual` is the template of a model whose files have none.
+
+        The templates of models that see want each content `as_parts`, even if it is only text.
+        """
+        self._as_parts, self._traits = as_parts, dict[bool, Traits]()
+        self.tokenizer, self.named_tokens = tokenizer, {**(named or {}), **read_named_tokens(paths)}
         templates = read_templates(paths)
         self.available = bool("default" in templates or usual)
         self._template = templates.get("default") or Template(usual or _PLAIN)
         self._for_tools, self.source = templates.get("tool_use", self._template), self._template.source
-        self.calls, self.thinks = format_of(self._for_tools.source), UNTHINK in self.source or THINK in self.source
         spellings = sorted(tokenizer.special, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self._mask = secrets.token_hex(16)  # stands inside a special token's spelling while the template runs
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        options: Mapping[str, object],
-        tools: Sequence[Tool] = (),
-        begun: str = "",
-        *,
-        as_parts: bool = False,
-    ) -> str:
-        """The prompt, in a form that only `encode` understands. The answer has `begun` with this text.
+    def traits(self, *, tools: bool) -> Traits:
+        template = self._for_tools if tools else self._template
 
-        The templates of models that see want each content `as_parts`, even if it is only text.
-        """
+        def render(turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+            try:
+                return self._render(template, turns, variables)
+            except Exception:  # a template can fail in any way that Python can
+                return ""
+
+        if tools not in self._traits:
+            self._traits[tools] = probe(render, template.source, self.tokenizer.special, with_tools=tools)
+        return self._traits[tools]
+
+    @property
+    def reasoning(self) -> ReasoningFormat:
+        """Many models reason in the usual tags though their template does not say so."""
+        return self.traits(tools=False).reasoning or THINK
+
+    def render(self, messages: Sequence[Message], options: Mapping[str, object], tools: Sequence[Tool] = ()) -> str:
+        """The prompt, in a form that only `encode` understands."""
         if "messages" in options:
             raise InvalidRequest("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
-        template = self._for_tools if tools else self._template
-        turns, offered = for_template(self.calls if tools else format_of(template.source), messages, tools)
-        turns = list(map(_with_parts, turns)) if as_parts else turns
-        variables = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
-        variables |= self._masked({**options, "tools": offered})
-        causes = []
-        for each in arrangements(turns):
+        template, usual = self._for_tools if tools else self._template, self.traits(tools=bool(tools))
+        given = self._masked(list(map(turn_of, messages)))
+        offered, causes = self._masked([tool.definition() for tool in tools]), []
+        options = self._masked(_with_known_effort(options, usual))
+        # What a template takes may also depend on the rest of a conversation, which no probe can foresee.
+        stricter = (replace(usual, system="nowhere"), replace(usual, any_schema=False), Traits(usual.calls))
+        for traits in dict.fromkeys([usual, *stricter]):
+            turns, listed = fit(given, offered, traits)
             try:
-                rendered = template.render(variables | {"messages": self._masked(list(each))})
-                if not (role := self._dropped(template, variables, each)):
-                    return rendered + str(self._masked(begun))
+                rendered = self._render(template, turns, variables := {**options, "tools": listed})
+                if not (role := self._dropped(template, variables, turns)):
+                    return rendered
                 causes.append(f"it would leave out a {role} message.")
-            except Exception as error:  # a template can fail in any way that Python can
+            except Exception as error:
                 causes.append(str(error).replace(self._mask, "")[:500])
         raise InvalidRequest(f"The model's chat template refused these messages: {causes[0]}", "messages")
+
+    def next_turn(self, message: Message, options: Mapping[str, object]) -> str:
+        """What follows an answer when this message comes next."""
+        mark = secrets.token_hex(8)
+        turns = [Message("user", ["Hello"]), Message("assistant", [mark]), message]
+        return self.render(turns, options).partition(mark)[2]
+
+    def begun(self, prompt: str, answer: Message | None = None) -> tuple[str, Start]:
+        """The prompt with the start of an `answer` that the caller has written, and where that leaves the model."""
+        form, ending = self.reasoning, prompt.rstrip()
+        start: Start = "reasoning" if ending.endswith(form.opening) else "open"
+        start = "reasoned" if ending.endswith(form.closing) and not form.answer else start
+        reasoning, text, closed = (answer.reasoning, answer.text, bool(answer.text)) if answer else ("", "", False)
+        if text.lstrip().startswith(form.opening):
+            reasoning, closing, text = text.lstrip().removeprefix(form.opening).partition(form.closing)
+            reasoning, text, closed = reasoning.strip() if closing else reasoning.lstrip(), text.lstrip(), bool(closing)
+        elif not (reasoning or text):
+            return prompt, start
+        if start == "open" and (reasoning or not closed):
+            prompt, start = prompt + form.opening + form.padding[0], "reasoning"
+        if start == "reasoning":
+            prompt += self._masked(reasoning) + (form.ending if closed else "")
+            if not closed:
+                return prompt, start
+        return prompt + form.answer + self._masked(text), "answer"
+
+    def _render(self, template: Template, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        usual = {"add_generation_prompt": True, "documents": None, "tools": None, **self.named_tokens}
+        return template.render(
+            {**usual, **variables, "messages": list(map(_with_parts, turns) if self._as_parts else turns)}
+        )
 
     def _dropped(self, template: Template, variables: Mapping[str, Any], turns: Sequence[Turn]) -> str | None:
         """The role of a message that the template leaves out. It may reword one, so numbers are put in their place."""
@@ -87,7 +135,7 @@ class ChatTemplate:
         if len(marks) < 2:
             return None
         marked = [_saying(turn, marks[index]) if index in marks else turn for index, turn in enumerate(turns)]
-        shown = set(re.findall(rf"{self._mask}\d+\.", template.render({**variables, "messages": marked})))
+        shown = set(re.findall(rf"{self._mask}\d+\.", self._render(template, marked, variables)))
         return next((turns[index]["role"] for index, mark in marks.items() if mark not in shown), None)
 
     @cached_property
@@ -105,8 +153,8 @@ class ChatTemplate:
 
     def encode(self, rendered: str) -> list[int]:
         if self._mask not in rendered:
-            return self._tokenizer.encode(rendered)
-        return self._tokenizer.encode_parts([part.replace(self._mask, "") for part in self._special.split(rendered)])
+            return self.tokenizer.encode(rendered)
+        return self.tokenizer.encode_parts([part.replace(self._mask, "") for part in self._special.split(rendered)])
 
     def spelled(self, rendered: str) -> str:
         """The prompt for another library to tokenise: a zero-width space breaks up what only spells a special token."""
@@ -118,6 +166,15 @@ class ChatTemplate:
         if isinstance(value, Mapping):
             return {self._masked(key): self._masked(item) for key, item in value.items()}
         return [self._masked(item) for item in value] if isinstance(value, list) else value
+
+
+def _with_known_effort(options: Mapping[str, object], traits: Traits) -> Mapping[str, object]:
+    """A template that takes only some levels gets the nearest, or of two the higher."""
+    if (asked := options.get("reasoning_effort")) not in EFFORTS or not traits.efforts:
+        return options
+    nearest = min(reversed(traits.efforts), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(str(asked))))
+    thinks = [each for each in traits.efforts if each != "none"]
+    return {**options, "reasoning_effort": thinks[0] if nearest == "none" != asked else nearest}
 
 
 def _saying(turn: Mapping[str, Any], text: str) -> Mapping[str, Any]:

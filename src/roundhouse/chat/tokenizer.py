@@ -36,6 +36,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
+        self.added = {token.content: index for index, token in added.items()}
         self._special_ids = set(self.special.values())
         self._pieces: dict[int, bytes] = {}
         self._byte_level = self._byte_fallback = False
@@ -48,9 +49,9 @@ class Tokenizer:
         # Unlike `encode`, the batch form lets go of the GIL.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
-    def encode_literally(self, text: str) -> list[int]:
+    def encode_literally(self, text: str, *, add_special: bool = False) -> list[int]:
         """Tokens for text in which a special token's spelling is only text."""
-        return list(self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self._literal.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
         """Every second part is a special token, and the others are only text.
@@ -61,6 +62,15 @@ class Tokenizer:
         text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
         meant = {self._literal.token_to_id(aliases[part]): self.special[part] for part in set(parts[1::2])}
         return [meant.get(token, token) for token in self.encode_literally(text)]
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """For the middle of a text, where no space may be put before it."""
+        tokens = self.encode(text)
+        return tokens[1:] if tokens and self.piece(tokens[0]) == b" " and text[0] != " " else tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With the special tokens spelt out."""
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def piece(self, token: int) -> bytes:
         """Empty for the rows with which a model pads its vocabulary."""

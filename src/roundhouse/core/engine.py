@@ -64,7 +64,7 @@ class Blueprint(Protocol):
 Planner = Callable[[ModelSpec, Host], Blueprint]
 """What an entry point in the group `roundhouse.engines` names. It and `load` run in a thread, and may block."""
 
-INNER_TASKS = ("adapt", "inspect")  # which clients do not ask for
+INNER_TASKS = ("adapt", "inspect", "tokenize")  # which are not what a model is for
 _TASKS = {
     "generate": "chat and completions",
     "embed": "embeddings",
@@ -75,6 +75,7 @@ _TASKS = {
     "draw": "pictures",
     "call": "calls with named values (/predict)",
     "adapt": "adapters",
+    "tokenize": "tokenizing",
 }
 
 

@@ -41,6 +41,7 @@ class ModelInfo:
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
     tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
     details: Mapping[str, Any] = field(default_factory=dict)  # a pipeline's graph, or RWKV's version
+    abilities: Sequence[str] = ()  # of a model that generates: "tools", "thinking", "vision" and "insert"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class Accepted:
     """The first event of a generation: the request is valid, and queued."""
 
     prompt_tokens: int = 0  # if they are known yet
+    ignored: Sequence[str] = ()  # the names of what the request asked for in vain
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +74,7 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A whole call, whose arguments are a JSON object."""
+    """A whole call, whose arguments are a JSON object. If the request `streams_calls`, more of one's arguments."""
 
     choice: int
     index: int
@@ -88,6 +90,7 @@ class Finish:
     choice: int
     reason: FinishReason
     stop: str | int | Sequence[int] | None = None
+    tokens: Sequence[int] = ()  # of the prompt and the answer, if the request has `earlier_tokens`
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +104,13 @@ class Usage:
     reasoning_tokens: int = 0  # of the completion's
     drafted_tokens: int = 0  # by speculative decoding
     accepted_tokens: int = 0  # of those, the right ones
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    tokens: Sequence[int]
+    pieces: Sequence[bytes]
+    text: str  # that they decode to
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +146,12 @@ class Labels:
 class Heard:
     language: str
     seconds: float
+    damaged: bool = False  # the file has more than those seconds, which cannot be decoded
+
+    @property
+    def warning(self) -> dict[str, str]:
+        cut = f"The recording is damaged. Only the {self.seconds:.1f} seconds that can be decoded were transcribed."
+        return {"warning": cut} if self.damaged else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +211,6 @@ class Trace:
     spans: Sequence[Sequence[Any]]
 
 
-Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage) | (
+Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage | Tokenized) | (
     Vectors | Relevance | Labels | Heard | Segment | Sound | Picture | Result | Piece | Trace | ToolCall
 )

@@ -18,6 +18,7 @@ TEMPLATE_SECONDS = 5
 PROMPT_CHARACTERS = 2 * BODY_BYTES  # as rendered by a chat template
 QUEUE_SECONDS = 3600  # for a model to be loaded, or to get its turn in memory
 STALLED_CLIENT_SECONDS = 60  # for a client to take the next piece of a stream
+HEARTBEAT_SECONDS = 15  # of a stream that has nothing to send yet
 NAME_LENGTH = 200
 WORKERS = 64  # replicas of one model
 LABELS = 32  # that a model or a job asks of a node

@@ -1,17 +1,21 @@
 """A conversation's messages. Every dialect parses into these, and every engine reads them."""
 
 import base64
+import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_list, check_text
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.tools import check_arguments
+from roundhouse.core.formats.text import whole_characters
+from roundhouse.core.tools import is_json_object
 
 ROLES = ("system", "user", "assistant", "tool")
 _KEYS = ("role", "content", "tool_calls", "reasoning_content", "name", "tool_call_id")
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]+=[^;\n]*;?)*\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +34,13 @@ Part = str | Image
 class FunctionCall:
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, unless the model that wrote it failed to
+
+    def values(self) -> dict[str, Any]:
+        """Templates need an object, and a model must see its mistake to mend it."""
+        if not is_json_object(text := self.arguments.strip() or "{}"):
+            return {"invalid_json": self.arguments}
+        return dict(whole_characters(json.loads(text)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,9 +115,17 @@ def check_messages(messages: Sequence[Message]) -> None:
         for call in message.tool_calls:
             for key in ("id", "name", "arguments"):
                 check_text(f"{where}.tool_calls's {key}", getattr(call, key))
-            check_arguments(f"{where}.tool_calls", call.arguments)
     if (count := sum(len(message.images) for message in messages)) > limits.PICTURES:
         raise InvalidRequest(f"A request may have {limits.PICTURES} pictures, not {count}.", "messages")
+
+
+def without_billing_line(messages: Sequence[Message]) -> Sequence[Message]:
+    """Claude Code begins its system prompt with a line that changes with each request, and spoils the cache."""
+    first = messages[0]
+    if first.role != "system" or first.images or not (line := _BILLING_LINE.match(first.text)):
+        return messages
+    rest = first.text[line.end() :]
+    return [replace(first, parts=[rest]), *messages[1:]] if rest else messages[1:] or messages
 
 
 def read_messages(given: Any) -> list[Message]:

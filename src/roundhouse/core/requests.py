@@ -11,6 +11,8 @@ from roundhouse.core.messages import Message, check_messages
 from roundhouse.core.tasks import Task
 from roundhouse.core.tools import Shape, Tools
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -63,10 +65,11 @@ class Stops:
 
     def __post_init__(self) -> None:
         check_list("stop", self.strings, 0, limits.STOPS)
+        object.__setattr__(self, "strings", tuple(each for each in self.strings if each not in ("", None)))
         for string in self.strings:
             check_text("stop", string)
-            if not 0 < len(string) <= limits.STOP_LENGTH:
-                raise InvalidRequest(f"Each stop must have 1 to {limits.STOP_LENGTH} characters.", "stop")
+            if len(string) > limits.STOP_LENGTH:
+                raise InvalidRequest(f"A stop may have {limits.STOP_LENGTH} characters.", "stop")
         check_tokens("stop_token_ids", self.token_ids, 0, limits.STOPS)
         check_list("stop_token_sequences", self.sequences, 0, limits.STOPS)
         for sequence in self.sequences:
@@ -88,7 +91,7 @@ class Generate:
     messages: Sequence[Message] | None = None
     prompts: Sequence[str | Sequence[int]] = ()
     template_options: Mapping[str, str | int | float | bool | None] = field(default_factory=dict)
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # an answer ends with the context at the latest. -1 is the same as None
     n: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     stops: Stops = field(default_factory=Stops)
@@ -104,9 +107,20 @@ class Generate:
     cache_salt: str = ""  # only requests with the same share the prefix cache
     cache_owner: str = ""  # likewise; the server sets it, from the caller's key
     only_count: bool = False  # only the prompt's tokens are wanted, which an engine may find without running it
-    fits_answer: bool = False  # a `max_tokens` that the context has no room for is lowered, not refused
+    thinking_budget: int | None = None  # tokens of reasoning, after which the model is made to answer
+    streams_calls: bool = False  # a call's arguments are wanted as they are made, though they may never be whole
+    drops_turns: bool = False  # the oldest turns of a conversation that does not fit are left out
+    suffix: str | None = None  # the answer is what lies between the prompt and this
+    earlier_tokens: Sequence[int] | None = None  # that the last message follows. With any list, `Finish` has `tokens`
 
     def __post_init__(self) -> None:
+        if type(self.max_tokens) is int and (self.max_tokens == -1 or self.max_tokens > limits.TOKENS):
+            object.__setattr__(self, "max_tokens", None)
+        check_whole("thinking_budget", self.thinking_budget, 0, 2**63)
+        check_text("suffix", self.suffix or "")
+        check_tokens("context", self.earlier_tokens or (), 0, limits.TOKENS)
+        if self.suffix is not None and (self.echo or not all(isinstance(each, str) for each in self.prompts)):
+            raise InvalidRequest("A suffix needs a prompt that is text, and no echo.", "suffix")
         if self.messages is not None:
             check_messages(self.messages)
         else:
@@ -149,6 +163,26 @@ def _check_template_options(options: Mapping[str, object]) -> None:
 
 
 @dataclass(frozen=True, slots=True)
+class Tokenize:
+    """Yields `Tokenized`: of a text, of the prompt that a chat would have, or of tokens whose pieces are wanted."""
+
+    task: ClassVar[str] = "tokenize"
+    given: str | Sequence[int] | Generate
+    add_special: bool = False  # those that the tokenizer puts around a text
+    parse_special: bool = True  # or else the spelling of a special token is only text
+    bulk: bool = False
+    adapter: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.given, str):
+            check_text("content", self.given)
+            if len(self.given) > limits.TRUNCATED_CHARACTERS:
+                raise InvalidRequest(f"The text may have {limits.TRUNCATED_CHARACTERS} characters.", "content")
+        elif not isinstance(self.given, Generate):
+            check_tokens("tokens", self.given, 0, limits.TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
 class Attach:
     """Load an adapter beside the model, for requests that name its key. Yields its `Footprint`."""
 
@@ -186,7 +220,7 @@ class Inspect:
     task: ClassVar[str] = "inspect"
 
 
-Question = Generate | Task
+Question = Generate | Tokenize | Task
 """What clients may ask."""
 
 Request = Question | Score | Attach | Detach | DropCaches | Inspect

@@ -30,11 +30,12 @@ class ModelSpec:
     origin: str | None = None  # where a pipeline's file was, beside which its data still is
     labels: Mapping[str, str] | None = None  # that a node of a cluster must have to run it
     gpus: float | None = None  # that each replica is given there
+    system: str | None = None  # the system message of a conversation that has none
 
     @cached_property
     def base(self) -> "ModelSpec":
         """What a worker loads. Adapters on the same base share its workers."""
-        return replace(self, adapter=None)
+        return replace(self, adapter=None, system=None)
 
     @cached_property
     def version(self) -> str:

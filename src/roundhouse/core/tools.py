@@ -1,6 +1,5 @@
 """What a request can ask of an answer's form: tools to call, or a shape to keep to."""
 
-import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, Literal
 from roundhouse.core import limits
 from roundhouse.core.checks import check_list, check_text
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.json_schema import drop_nulls
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,15 +20,19 @@ class Tool:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,128}", self.name, re.ASCII):
-            raise InvalidRequest("A tool's name has 1 to 128 letters, digits, dots, dashes and underscores.", "tools")
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,256}", self.name, re.ASCII):
+            raise InvalidRequest("A tool's name has 1 to 256 letters, digits, dots, dashes and underscores.", "tools")
         check_text("tools", self.description)
         _check_size("tools", self.parameters)
-        _check_escapes("tools", self.parameters)
+
+    def schema(self) -> dict[str, Any]:
+        drop_nulls(schema := json.loads(self.parameters))
+        return {"type": "object", **schema} | ({} if schema.keys() - {"type"} else {"properties": {}})
 
     def definition(self) -> dict[str, Any]:
         """As OpenAI's API and chat templates have it."""
-        parameters = {"type": "object", "properties": {}} if self.parameters == "{}" else json.loads(self.parameters)
+        schema = self.schema()
+        parameters = {key: schema[key] for key in (*json.loads(self.parameters), *schema) if key in schema}
         return {
             "type": "function",
             "function": {"name": self.name, "description": self.description, "parameters": parameters},
@@ -56,33 +60,19 @@ class Shape:
     kind: Literal["json", "regex", "choice"]
     value: str | Sequence[str]  # a schema as text, a pattern, or the choices
     field: str = "response_format"  # where the request gave it
+    strict: bool = False  # what cannot be enforced of a schema is refused, not relaxed
 
     def __post_init__(self) -> None:
         if self.kind == "choice":
             check_list(self.field, self.value, 1, limits.ITEMS)
         for text in self.value if self.kind == "choice" else [self.value]:
             _check_size(self.field, text)
-        if self.kind == "json":
-            _check_escapes(self.field, str(self.value))
-
-
-def _check_escapes(field: str, text: str) -> None:
-    """JSON can spell half of a surrogate pair, which no tokenizer reads."""
-    with contextlib.suppress(ValueError, RecursionError):  # whatever reads it says so
-        text = json.dumps(json.loads(text), ensure_ascii=False)
-    check_text(field, text)
 
 
 def _check_size(field: str, text: Any) -> None:
     check_text(field, text)
     if len(text) > limits.SCHEMA_CHARACTERS:
         raise InvalidRequest(f"{field} has a schema or pattern of over {limits.SCHEMA_CHARACTERS} characters.", field)
-
-
-def check_arguments(where: str, arguments: str) -> None:
-    if not is_json_object(arguments):
-        raise InvalidRequest(f"{where} has arguments that are not a JSON object.", where)
-    _check_escapes(where, arguments)
 
 
 def is_json_object(text: str) -> bool:

@@ -61,7 +61,9 @@ class Choice(Sequence):
         self.generation, self.finished = generation, False
         self._prompt, self._top = prompt, request.top_logprobs
         self._sampler = Sampler(processed.sampling, prompt.tokens if processed.continues else (), index % request.n)
-        self._grammar = processed.grammar and processed.grammar.copy()
+        self._grammar = processed.form.grammar and processed.form.grammar.copy()
+        self._forced: list[int] = []  # what is left of the tokens that end its reasoning
+        self._was_forced = False
         self.output = OutputProcessor(processed, generation.tokenizer, index, generation.emit)
         self.drafted = self.accepted = 0
         self._echoed = not request.echo
@@ -100,7 +102,12 @@ class Choice(Sequence):
             self.finish("length")
             return
         processed = self.generation.processed
-        token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
+        if not self._forced and self.output.is_over_budget:
+            self._forced, self._was_forced = list(processed.form.reasoning_ends[self._was_forced]), True
+        if self._forced:
+            token = self._sampler.take(self._forced.pop(0))
+        else:
+            token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
         self.tokens.append(token)
         if token in processed.end_tokens:
             self.finish("end")
@@ -119,7 +126,10 @@ class Choice(Sequence):
     def finish(self, reason: FinishReason, pattern: Pattern | None = None) -> None:
         self._echo()
         self.generation.ending(self)
-        self.output.finish(reason, pattern)
+        processed = self.generation.processed
+        tokens = () if processed.request.earlier_tokens is None else self.tokens
+        ended = bool(tokens and self.generated and tokens[-1] in processed.end_tokens)
+        self.output.finish(reason, pattern, tokens[: len(tokens) - ended])
         self.finished = True
         self.generation.unfinished -= 1
 

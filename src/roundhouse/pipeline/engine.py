@@ -124,6 +124,7 @@ def _chat_values(request: Generate) -> tuple[Values, Values]:
     unknown = {"n": request.choices > 1, "logprobs": request.top_logprobs is not None, "echo": request.echo}
     unknown |= {"stop_token_ids": bool(stops.token_ids), "stop_token_sequences": bool(stops.sequences)}
     unknown |= {"tools": bool(request.tools.offered), "continue_final_message": request.continue_final}
+    unknown |= {"suffix": request.suffix is not None, "context": bool(request.earlier_tokens)}
     unknown |= {request.shape.field: True} if request.shape else {}
     unknown["prompt"] = not all(isinstance(each, str) for each in request.prompts)
     for name in filter(unknown.get, unknown):
@@ -135,6 +136,7 @@ def _chat_values(request: Generate) -> tuple[Values, Values]:
         "ignore_eos": stops.ignore_eos or None,
         "chat_template_kwargs": request.template_options,
         "truncate_prompt_tokens": request.truncate_prompt_tokens,
+        "thinking_budget": request.thinking_budget,
     }
     settings = {name: value for name, value in settings.items() if value not in (None, {})}
     if request.messages is None:

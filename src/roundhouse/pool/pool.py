@@ -84,6 +84,12 @@ class Pool:
             raise NotFound(f"There is no model {name!r:.{limits.NAME_LENGTH + 2}}. {known}", "model")
         return self.names[name]
 
+    def resolved(self, model: str) -> str:
+        """A client's `NAME` or `NAME@VERSION`, as it is known here. Ollama's clients add or drop the tag `latest`."""
+        name, at, version = model.partition("@")
+        spellings = (name, name.removesuffix(":latest"), f"{name}:latest")
+        return next((each for each in spellings if each in self.names), name) + at + version
+
     def current(self, model: str) -> Version | None:
         """What a name serves, if it is there and has a version. During a split, the settled one."""
         return next(iter(self.names[model].serving), None) if model in self.names else None
@@ -100,10 +106,15 @@ class Pool:
         name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
         return self._in_turn(name, lambda: (self._declare if change.declared else self._apply)(name, change))
 
-    def copy(self, source: Name, model: str) -> asyncio.Task[None]:
-        """Give another name the version and the settings that `source` has."""
+    def copy(
+        self, source: Name, model: str, system: str | None = None, sampling: Mapping[str, Any] | None = None
+    ) -> asyncio.Task[None]:
+        """Give another name the version and the settings that `source` has, but for those that are given."""
         check_name(model)
-        name, version, settings = self.names.setdefault(model, Name(model)), source.serving[0], asdict(source.settings)
+        version, settings = source.serving[0], asdict(source.settings.changed({"sampling": sampling or {}}))
+        if system:
+            version = replace(version, spec=replace(version.spec, system=system), created=int(time.time()))
+        name = self.names.setdefault(model, Name(model))
         return self._in_turn(
             name, lambda: self._record(name, replace(with_version(name.record, version, None), settings=settings))
         )

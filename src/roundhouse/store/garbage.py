@@ -14,7 +14,7 @@ from roundhouse.store.files import blobs, holds, trees
 from roundhouse.store.resolving.model_files import WEIGHTS
 
 _ABANDONED_SECONDS = 3600
-_NEEDED = "SELECT spec FROM versions UNION SELECT base FROM jobs WHERE status IN ('queued', 'running')"
+_NEEDED = "SELECT spec FROM versions UNION SELECT base FROM jobs WHERE status IN ('queued', 'running', 'paused')"
 
 
 def digests_of(specs: Iterable[ModelSpec]) -> set[str]:

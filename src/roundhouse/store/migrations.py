@@ -3,8 +3,9 @@
 import json
 import re
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.files import replacing
@@ -57,6 +58,35 @@ def _drop_unchecked_weights(_: sqlite3.Connection, home: Home) -> None:
     for path in home.cache.glob("derived/*/packed-*.bin"):
         with suppress(OSError):
             path.unlink()
+
+
+def _itemise_conversations(connection: sqlite3.Connection, _: Home) -> None:
+    """Schema 3 kept each response's whole conversation, its own output too, as a chat's messages."""
+    for (identity,) in connection.execute("SELECT id FROM responses").fetchall():
+        row = connection.execute("SELECT response, input FROM responses WHERE id = ?", [identity]).fetchone()
+        response, messages = map(json.loads, row)
+        items = [item for message in messages for item in _items_of(message)]
+        del items[max(0, len(items) - len(response.get("output", ()))) :]
+        items = [{"id": f"item_{identity[-24:]}{index:x}", **item} for index, item in enumerate(items)]
+        connection.execute("UPDATE responses SET input = ? WHERE id = ?", (json.dumps(items), identity))
+
+
+def _items_of(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if isinstance(content := message.get("content") or "", list):
+        content = [
+            {"type": "input_text", "text": part["text"]}
+            if part["type"] == "text"
+            else {"type": "input_image", "image_url": part["image_url"]["url"]}
+            for part in content
+        ]
+    if reasoning := message.get("reasoning_content"):
+        yield {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]}
+    if message["role"] == "tool":
+        yield {"type": "function_call_output", "call_id": message.get("tool_call_id", ""), "output": content}
+    elif content or not (reasoning or message.get("tool_calls")):
+        yield {"type": "message", "role": message["role"], "content": content}
+    for call in message.get("tool_calls", ()):
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
 # The schema's version is the number of migrations applied. Add to the end; never edit one that was released.
@@ -124,11 +154,18 @@ MIGRATIONS: Migrations = [
             (SELECT lower(hex(hash)) FROM keys
                 WHERE name = responses.owner AND keys.created < json_extract(response, '$.created_at')),
             'name:' || owner) WHERE owner != ''""",
-        # `total` is now counted for each owner.
-        """UPDATE responses SET total = running.bytes FROM (
-            SELECT id, sum(length(response) + length(messages)) OVER (PARTITION BY owner ORDER BY rowid) AS bytes
-            FROM responses) AS running WHERE running.id = responses.id""",
-        "CREATE INDEX responses_by_owner ON responses (owner, total)",
+        # A response has only the items of its own request, and continues the `previous` one.
+        "ALTER TABLE responses RENAME COLUMN total TO bytes",
+        "ALTER TABLE responses RENAME COLUMN messages TO input",
+        "ALTER TABLE responses ADD COLUMN previous TEXT",
+        "ALTER TABLE responses ADD COLUMN hidden INTEGER NOT NULL DEFAULT 0",
+        _itemise_conversations,
+        "UPDATE responses SET bytes = length(response) + length(input)",
+        "CREATE TABLE response_bytes (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL)",
+        "INSERT INTO response_bytes SELECT owner, sum(bytes) FROM responses GROUP BY owner",
+        "CREATE INDEX responses_by_owner ON responses (owner) WHERE NOT hidden",
+        "CREATE INDEX responses_by_age ON responses (created) WHERE NOT hidden",
+        "CREATE INDEX responses_by_previous ON responses (previous)",
         "ALTER TABLE batches ADD COLUMN owner TEXT NOT NULL DEFAULT ''",
     ],
 ]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store.instance import Instance
 
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Job:
 
     @property
     def open(self) -> bool:
-        return self.status in ("queued", "running")
+        return self.status in ("queued", "running", "paused")
 
 
 class Jobs:

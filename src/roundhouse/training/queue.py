@@ -51,12 +51,12 @@ class Queue:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._checking = asyncio.Lock()
         for job in self.jobs.values():
-            if job.open:  # whatever was at work on it has ended
+            if job.open and job.status != "paused":  # whatever was at work on it has ended
                 job.status, job.phase = "queued", "waiting for a server"
 
     def resume(self) -> None:
         for job in self.jobs.values():
-            if job.open:
+            if job.status == "queued":
                 self._begin(job)
 
     async def close(self) -> None:
@@ -104,13 +104,36 @@ class Queue:
 
     async def cancel(self, job: Job) -> None:
         """Returns once its processes are gone."""
-        if task := self._tasks.get(job.id):
-            task.cancel()
-            await asyncio.wait([task])
+        await self._interrupt(job)
         if job.open:
             self._finish(job, "cancelled", "Cancelled.")
         elif job.status != "cancelled":
             raise InvalidRequest(f"The job has already {job.status}.", "id")
+
+    async def pause(self, job: Job) -> None:
+        """It gives up its memory and its place, and stays paused through restarts."""
+        if job.open and not self._kinds[job.kind].resumes:
+            raise InvalidRequest("This job's script keeps no checkpoints, so it cannot be paused.", "id")
+        await self._interrupt(job)
+        if not job.open:
+            raise InvalidRequest(f"Only an open job can be paused, and this one's status is {job.status}.", "id")
+        if job.status != "paused":
+            self.store.note(job, "Paused.")
+            self._enter(job, "paused", "paused")
+
+    def unpause(self, job: Job) -> None:
+        """It goes on from its last checkpoint, after the jobs that are open now."""
+        if not job.open:
+            raise InvalidRequest(f"Only a paused job can be resumed, and this one's status is {job.status}.", "id")
+        if job.status == "paused":
+            self.store.note(job, "Resumed.")
+            self._enter(job, "queued", "waiting for its turn")
+            self._begin(job)
+
+    async def _interrupt(self, job: Job) -> None:
+        if task := self._tasks.get(job.id):
+            task.cancel()
+            await asyncio.wait([task])
 
     async def promote(self, job: Job, split: float | None) -> None:
         if job.status != "succeeded":

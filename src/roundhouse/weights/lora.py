@@ -20,7 +20,7 @@ from roundhouse.weights.parameters import Linear
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config"),
-    *("megatron_core", "target_parameters", "qalora_group_size", "eva_config", "ensure_weight_tying", "unsloth_fixed"),
+    *("megatron_core", "target_parameters", "qalora_group_size", "eva_config", "ensure_weight_tying"),
 )
 _PREFIX = "base_model.model."
 
@@ -47,7 +47,9 @@ def read_lora(paths: Mapping[str, Path], tensors: Checkpoint, linears: Iterable[
     config.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
     rank_of, alpha_of = _ByPattern(config, "r", "rank_pattern"), _ByPattern(config, "lora_alpha", "alpha_pattern")
     stabilized = config.flag("use_rslora")
-    config.refuse_unread([*_HARMLESS, *(key for key, value in config.values.items() if not value)])
+    config.refuse_unread(
+        [*_HARMLESS, *(key for key, value in config.values.items() if not value or key.startswith("unsloth_"))]
+    )
 
     def sizes(name: str, target: str) -> tuple[int, float]:
         """The rank and the scale. Patterns are for the `target` as the adapter's file spells it."""

@@ -21,7 +21,7 @@ PAGES = frozenset({"/", "/docs", "/openapi.json", *(f"/console/{name}" for name 
 
 
 def add_routes(app: FastAPI) -> None:
-    @app.get("/", include_in_schema=False)
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)  # Ollama's command asks so if a server runs
     async def page(request: Request) -> Response:
         return await serve(request, "index.html")
 

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.system import lifetime
@@ -21,7 +21,7 @@ _MOST_SHOWN = 100
 _SECONDS = 600
 
 
-class Preview(Body):
+class Preview(AdminBody):
     file: str  # an upload's id
     base: str | None = None  # a served name, whose tokenizer finds the examples that are too long
     count: int = 5

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
-from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.api.http.errors import error_response
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError, NotFound
@@ -19,7 +19,7 @@ from roundhouse.training.kinds.kind import Draft, new_id
 from roundhouse.training.queue import Queue
 
 
-class Submission(Body):
+class Submission(AdminBody):
     base: str
     data: str  # a path on the server
     validation: str | None = None
@@ -27,12 +27,12 @@ class Submission(Body):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
-class KohyaSubmission(Body):
+class KohyaSubmission(AdminBody):
     config: dict[str, Any]
     folder: str = ""  # on the server, where its relative paths start
 
 
-class Promotion(Body):
+class Promotion(AdminBody):
     split: float | None = None
 
 

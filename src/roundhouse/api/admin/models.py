@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from roundhouse.api.dispatch import dump
-from roundhouse.api.http.body import Body, read_json, validate
+from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.api.http.errors import error_body, error_response, status_of
 from roundhouse.api.http.streaming import Stream
 from roundhouse.core import limits
@@ -23,7 +23,7 @@ from roundhouse.pool.settings import SETTING_KEYS
 _LINES = "application/x-ndjson"
 
 
-class Named(Body):
+class Named(AdminBody):
     name: str
 
 
@@ -35,11 +35,11 @@ class Split(Named):
     weight: float
 
 
-class Prune(Body):
+class Prune(AdminBody):
     keep: int | None = None
 
 
-class Swap(Body):
+class Swap(AdminBody):
     source: str
     adapter: str | None = None
     split: float | None = None

@@ -18,7 +18,7 @@ from roundhouse.store.keys import Key
 OPEN = ("/health", "/ready")
 FOR_INFERENCE = (
     *("/v1/messages", "/v1/responses", "/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"),
-    "/api/version",
+    *("/api/version", "/tokenize", "/detokenize", "/infill", "/rerank", "/embeddings"),
     *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
     *("/v1/classify", "/v1/audio/", "/v1/images/", "/predict/", "/pipelines/", "/BertService/"),
 )
@@ -41,7 +41,7 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         kind = {"inference": path.startswith(self._for_inference), "open_": path in OPEN}
-        if not (scope["method"] == "GET" and path in self._pages):
+        if not (scope["method"] in ("GET", "HEAD") and path in self._pages):
             scope["caller"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
         await self._app(scope, receive, send)
 

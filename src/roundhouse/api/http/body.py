@@ -3,27 +3,57 @@
 import asyncio
 import json
 import re
-from typing import Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import Request
 
+from roundhouse.api.http.ignored import ignore
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, TooLarge
+from roundhouse.core.formats.text import whole_characters
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _KINDS = {"string": "text", "int": "a whole number", "float": "a number", "bool": "true or false", "list": "a list"}
 
 
 class Body(BaseModel):
-    """No field is ignored and no type is guessed. A null is the same as leaving the field out."""
+    """What clients send. A null is the same as leaving a field out, and so is "" for one that is not text."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(strict=True, extra="ignore", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        takes_text = _keys(cls)
+        given = ((key, value) for key, value in data.items() if value != "" or takes_text.get(key, True))
+        return {key: whole(value) for key, value in given if value is not None}
+
+
+class AdminBody(Body):
+    """These routes have no clients that cannot be changed, and a mistyped key must not turn a trial into a swap."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+@cache
+def _keys(model: type[Body]) -> dict[str, bool]:
+    """Each, with whether it takes any text."""
+    keys = {}
+    for name, field in model.model_fields.items():
+        kinds = get_args(field.annotation) if get_origin(field.annotation) in (Union, UnionType) else [field.annotation]
+        keys[field.alias or name] = str in kinds or Any in kinds
+    return keys
+
+
+def whole(value: Any) -> Any:
+    """Go writes a million as 1e+06, and Python's clients 8192 as 8192.0."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
 
 
 B = TypeVar("B", bound=Body)
@@ -80,13 +110,15 @@ def parse_json(raw: bytes) -> dict[str, Any]:
     for _ in range(limits.JSON_DEPTH):
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return body
+            return dict(whole_characters(body)) if _SURROGATE.search(raw) else body
     raise InvalidRequest(too_deep)
 
 
 def validate(model: type[B], body: dict[str, Any]) -> B:
+    """The fields that the model does not have are reported as ignored."""
     try:
-        return model.model_validate(body)
+        _report_unknown(valid := model.model_validate(body), body, "")
+        return valid
     except ValidationError as failure:
         problems = failure.errors(include_url=False, include_input=False)
     problem = max(problems, key=lambda each: len(each["loc"]))  # of a union's branches, the one that got furthest
@@ -97,13 +129,26 @@ def validate(model: type[B], body: dict[str, Any]) -> B:
             field += f"[{step}]" if isinstance(step, int) else f".{step:.100}"
             value = value[step] if inside else value  # type: ignore[index]
     field = field.lstrip(".")
-    complaints = {"missing": "is required", "extra_forbidden": "is not a field that Roundhouse implements"}
+    complaints = {"missing": "is required", "extra_forbidden": "is not a field of this route"}
     complaints |= {f"{kind}_type": f"must be {words}" for kind, words in _KINDS.items()}
     complaints["model_type"] = "must be an object"
     detail = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be").rstrip(".")
     raise InvalidRequest(
         f"{field or 'The body'} {complaints.get(problem['type'], f'is wrong: {detail}')}.", field or None
     )
+
+
+def _report_unknown(valid: Any, given: Any, where: str) -> None:
+    if isinstance(valid, Body):
+        known = _keys(type(valid))
+        for key, value in given.items():
+            if key not in known:
+                ignore(*[where + key] * (value is not None))
+            elif isinstance(value, dict | list):
+                _report_unknown(vars(valid).get(key), value, f"{where}{key}.")
+    elif isinstance(valid, list) and valid and isinstance(valid[0], Body):
+        for each in zip(valid, given, strict=True):
+            _report_unknown(*each, where)
 
 
 def _separators(raw: bytes) -> int:

@@ -52,9 +52,18 @@ def anthropic_body(error: errors.RoundhouseError, status: int | None = None) -> 
     return {"type": "error", "error": {"type": kind, "message": fields["message"]}}
 
 
+def headers_of(error: errors.RoundhouseError, status: int) -> dict[str, str] | None:
+    """The stock SDKs send a request again after any 5xx, unless they are told that it cannot help."""
+    if isinstance(error, errors.RateLimited):
+        return {"Retry-After": str(error.retry_after)}
+    lasting = status in (500, 501) or type(error) is errors.ModelError
+    return {"x-should-retry": "false"} if lasting else _HEADERS.get(status)
+
+
 def error_response(error: errors.RoundhouseError, status: int | None = None, path: str = "") -> JSONResponse:
     """In the shape that the clients of `path` read."""
     status = status or status_of(error)
-    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, errors.RateLimited) else _HEADERS.get(status)
     body = anthropic_body(error, status) if path.startswith("/v1/messages") else error_body(error, status)
-    return JSONResponse({"error": body["error"]["message"]} if path.startswith("/api/") else body, status, headers)
+    return JSONResponse(
+        {"error": body["error"]["message"]} if path.startswith("/api/") else body, status, headers_of(error, status)
+    )

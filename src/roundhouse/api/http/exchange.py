@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from roundhouse.api.http.errors import error_response
+from roundhouse.api.http.ignored import Reporter
 from roundhouse.core.errors import fit_to_show
 from roundhouse.core.system import logs
 
@@ -29,7 +30,7 @@ _POLICY = b"default-src 'none'; frame-ancestors 'none'"  # unless a page puts it
 
 class Exchange:
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._log = app, logs.Requests()
+        self._app, self._log, self._reporter = app, logs.Requests(), Reporter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The first of each name, for the guards too: Starlette's own headers raise and catch for each that is absent.
@@ -39,7 +40,7 @@ class Exchange:
         identity = given if given and re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else random.randbytes(8).hex()
         logs.request_id.set(identity)
         facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these
-        began, status, complete = time.monotonic(), None, False
+        began, status, complete, ignored = time.monotonic(), None, False, self._reporter.begin()
         watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         patience = asyncio.timeout(None)
 
@@ -68,6 +69,7 @@ class Exchange:
                     (b"x-request-id", identity.encode()),
                     (b"x-content-type-options", b"nosniff"),
                     (b"content-security-policy", scope.get("policy", _POLICY)),
+                    *([self._reporter.header(ignored, facts["path"])] if ignored else ()),
                 ]
             else:
                 complete = not message.get("more_body")

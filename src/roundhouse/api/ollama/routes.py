@@ -1,24 +1,22 @@
 """Ollama's routes."""
 
 import asyncio
-import hashlib
-import json
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
-from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from roundhouse.api.dispatch import Json, begin, dump, note, reply
+from roundhouse.api.dispatch import begin, dump, iso_time, note, reply
 from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.http.streaming import Stream
+from roundhouse.api.ollama.descriptions import listed, shown
 from roundhouse.api.ollama.schema import (
     Asking,
     Copy,
+    Create,
     Generating,
     Named,
     OllamaChat,
@@ -26,18 +24,17 @@ from roundhouse.api.ollama.schema import (
     OllamaEmbeddings,
     OllamaGenerate,
 )
-from roundhouse.api.replies import Writer, converse
-from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, RoundhouseError
-from roundhouse.core.events import Delta, Event, ToolCall, Usage
+from roundhouse.api.ollama.writer import LINES, OllamaWriter
+from roundhouse.api.replies import converse
+from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound
+from roundhouse.core.events import Usage
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
-from roundhouse.store.files import blobs
 
-_LINES = "application/x-ndjson"
-_VERSION = "0.12.0"  # of Ollama's API. Clients compare it to decide what they may ask.
+_VERSION = "0.24.0"  # of Ollama's API. Clients compare it to decide what they may ask.
 _FOR_EVER = 100 * 365 * 86400
 
 
@@ -47,7 +44,7 @@ def _plain_name(model: str) -> str:
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
     def named(model: str) -> str:
-        return pool.find(model if model in pool.names else _plain_name(model)).name
+        return pool.find(known if (known := pool.resolved(model)) in pool.names else _plain_name(model)).name
 
     def asked(model: str) -> str:
         name, at, version = model.partition("@")
@@ -60,7 +57,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     async def answer(http: Request, body: Generating, request: Any, key: str) -> Response:
         model, seconds = asked(body.model), body.seconds_alive()
-        writer, request = OllamaWriter(body.model, key), replace(request, fits_answer=True)
+        writer = OllamaWriter(body.model, key)
         return await converse(pool, http, model, request, writer, body.stream, lambda: keep_alive(http, model, seconds))
 
     async def only_load(http: Request, body: Asking, key: str) -> Response:
@@ -95,7 +92,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/api/generate")
     async def generate(request: Request) -> Response:
         body = validate(OllamaGenerate, await read_json(request))
-        if not (body.prompt or body.images):
+        if not (body.prompt or body.images or body.suffix):
             return await only_load(request, body, "response")
         info = await pool.info(asked(body.model), caller=request.scope["caller"])
         return await answer(request, body, body.request(info.chat), "response")
@@ -108,7 +105,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
             return reply({"model": body.model, "embeddings": []})
         inputs = [body.input] if isinstance(body.input, str) else body.input
         rows, usage, headers = await vectors(
-            request, body, Embed(inputs, body.dimensions, None, -1 if body.truncate else None)
+            request, body, Embed(inputs, body.dimensions or None, None, -1 if body.truncate else None)
         )
         counts = {"prompt_eval_count": usage.prompt_tokens, "truncated_tokens": usage.truncated_tokens}
         return reply(
@@ -129,7 +126,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.get("/api/tags")
     async def tags() -> Response:
-        return reply({"models": [_listed(pool, name) for _, name in sorted(pool.names.items()) if name.record]})
+        return reply({"models": [listed(pool, name) for _, name in sorted(pool.names.items()) if name.record]})
 
     @app.get("/api/ps")
     async def running() -> Response:
@@ -142,30 +139,15 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
                     "size": sum(facts["memory"].values()),
                     "size_vram": sum(facts["memory"].values()) - facts["memory"].get("ram", 0),
                 }
-                expires = _time(time.time() + (_FOR_EVER if math.isinf(left) else min(left, _FOR_EVER)))
-                models.append(
-                    _listed(pool, name) | memory | {"expires_at": expires, "context_length": facts["context"]}
-                )
+                expires = iso_time(time.time() + (_FOR_EVER if math.isinf(left) else min(left, _FOR_EVER)))
+                models.append(listed(pool, name) | memory | {"expires_at": expires, "context_length": facts["context"]})
         return reply({"models": models})
 
     @app.post("/api/show")
     async def show(request: Request) -> Response:
         body = validate(Named, await read_json(request))
         name = pool.find(named(body.model or body.name))
-        info = await pool.info(name.name)
-        listed, family = _listed(pool, name), info.engine
-        offers = {"generate": ["completion", "tools"] if info.chat else ["completion"], "embed": ["embedding"]}
-        facts = {"general.architecture": family, f"{family}.context_length": info.context}
-        parameters = "\n".join(f"{key} {value}" for key, value in name.settings.sampling.items())
-        shown = {key: listed[key] for key in ("details", "modified_at")} | {
-            "modelfile": "",
-            "template": "",
-            "parameters": parameters,
-        }
-        return reply(
-            shown
-            | {"model_info": facts, "capabilities": [each for task in info.tasks for each in offers.get(task, ())]}
-        )
+        return reply(shown(pool, name, await pool.info(name.name)))
 
     @app.post("/api/pull")
     async def pull(request: Request) -> Response:
@@ -181,17 +163,26 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
                 f"Roundhouse pulls from Hugging Face, not from Ollama's library. Write org/name, not {model!r:.100}."
             )
         if body.stream:
-            return Stream(_progress(pool, pool.find(model), change), _LINES)
+            return Stream(_progress(pool, pool.find(model), change), LINES)
         await asyncio.shield(change)
         return reply({"status": "success"})
+
+    async def derive(source: str, field: str, model: str, **changes: Any) -> None:
+        if not (name := pool.find(named(source))).record:
+            raise InvalidRequest(f"{name.name} has no version yet.", field)
+        await asyncio.shield(pool.copy(name, model.removesuffix(":latest"), **changes))
 
     @app.post("/api/copy")
     async def copy(request: Request) -> Response:
         body = validate(Copy, await read_json(request))
-        if not (source := pool.find(named(body.source))).record:
-            raise InvalidRequest(f"{source.name} has no version yet.", "source")
-        await asyncio.shield(pool.copy(source, body.destination.removesuffix(":latest")))
+        await derive(body.source, "source", body.destination)
         return Response()
+
+    @app.post("/api/create")
+    async def create(request: Request) -> Response:
+        body = validate(Create, await read_json(request))
+        await derive(body.source, "from", body.model or body.name, system=body.system, sampling=body.sampling())
+        return Response(dump({"status": "success"}) + b"\n", media_type=LINES if body.stream else "application/json")
 
     @app.delete("/api/delete")
     async def delete(request: Request) -> Response:
@@ -209,85 +200,9 @@ def _unit(vector: list[float]) -> list[float]:
     return vector if abs(length - 1) < 1e-6 else [each / length for each in vector]
 
 
-def _time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
-
-
-def _listed(pool: Pool, name: Name) -> Json:
-    version, home = name.serving[0], pool.instance.database.home
-    spec, facts = version.spec, status.describe(pool, name)
-    paths = [blobs.path_of(home, digest) for digest in (*spec.files.values(), *(spec.adapter or {}).values())]
-    details = {"parent_model": "", "format": "gguf" if spec.engine == "gguf" else "safetensors", "family": spec.engine}
-    details |= {"families": [spec.engine], "parameter_size": "", "quantization_level": facts["strategy"] or ""}  # type: ignore[dict-item]
-    return {
-        **dict.fromkeys(["name", "model"], name.name),
-        "modified_at": _time(version.created),
-        "size": sum(path.stat().st_size for path in paths if path.exists()),
-        "digest": hashlib.sha256(spec.to_json().encode()).hexdigest(),
-        "details": details,
-    }
-
-
 async def _progress(pool: Pool, name: Name, change: asyncio.Task[None]) -> AsyncGenerator[bytes, None]:
     yield dump({"status": "pulling manifest"}) + b"\n"
     while not (await asyncio.wait([change], timeout=0.2))[0]:
         if each := status.progress_of(pool, name):
             yield dump({"status": each.task, "digest": each.task, "completed": each.done, "total": each.total}) + b"\n"
     yield dump({"error": str(error)} if (error := change.exception()) else {"status": "success"}) + b"\n"
-
-
-class OllamaWriter(Writer):
-    media_type = _LINES
-
-    def __init__(self, model: str, key: str) -> None:
-        self._model, self._key = model, key
-        self._began, self._accepted, self._first = time.monotonic_ns(), 0, 0
-
-    def part(self, text: str, thinking: str, calls: list[ToolCall]) -> Json:
-        fields: Json = {"thinking": thinking} if thinking else {}
-        if calls:
-            fields["tool_calls"] = [
-                {
-                    "id": f"call_{each.id}",
-                    "function": {"index": each.index, "name": each.name, "arguments": json.loads(each.arguments)},
-                }
-                for each in calls
-            ]
-        fields = (
-            {"message": {"role": "assistant", "content": text, **fields}}
-            if self._key == "message"
-            else {"response": text, **fields}
-        )
-        return {"model": self._model, "created_at": _time(time.time()), **fields, "done": False}
-
-    def pieces(self, event: Event) -> Iterable[Json]:
-        now = time.monotonic_ns()
-        self._first, self._accepted = self._first or (now if self._accepted else 0), self._accepted or now
-        if isinstance(event, Delta):
-            yield self.part(event.text, event.reasoning, [])
-        elif isinstance(event, ToolCall):
-            yield self.part("", "", [event])
-        elif isinstance(event, Usage):
-            yield self.part("", "", []) | self._ending()
-
-    def whole(self) -> Json:
-        return self.part(self.answer.text, self.answer.reasoning, self.answer.calls) | self._ending()
-
-    def failure(self, error: RoundhouseError) -> Json:
-        return {"error": error.message}
-
-    def framed(self, piece: Json) -> bytes:
-        return json.dumps(piece).encode() + b"\n"
-
-    def _ending(self) -> Json:
-        now, usage = time.monotonic_ns(), self.usage
-        return {
-            "done": True,
-            "done_reason": "length" if self.answer.cut else "stop",
-            "total_duration": now - self._began,
-            "load_duration": self._accepted - self._began,
-            "prompt_eval_count": usage.prompt_tokens,
-            "prompt_eval_duration": max(1, self._first - self._accepted),
-            "eval_count": usage.completion_tokens,
-            "eval_duration": max(1, now - self._first),
-        }

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from roundhouse.api.dispatch import Json
-from roundhouse.api.http.body import Body, only
-from roundhouse.api.openai.schema import ToolBody
+from roundhouse.api.http.body import Body, only, whole
+from roundhouse.api.http.ignored import ignore
+from roundhouse.api.openai.schema import CallBody, ToolBody, read_tools, thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.calls.translation import generate_fields
-from roundhouse.core.checks import check_keys
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_base64
-from roundhouse.core.messages import FunctionCall, Image, Message, Part
+from roundhouse.core.messages import Image, Message, Part
 from roundhouse.core.requests import Generate
 from roundhouse.core.tools import Shape, Tools
 
@@ -33,13 +33,9 @@ _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
         "repeat_last_n",
     )
 }
-# These tune Ollama's runner, or the window that it would cut a prompt to.
-_RUNNER = (
-    *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv"),
-    *("use_mmap", "use_mlock", "vocab_only", "penalize_newline", "mirostat_eta", "mirostat_tau"),
-)
 _REPEAT_LAST_N = 64  # Ollama's default
 _OFF = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+_UNSET = {"num_predict": (0, -1, -2), "seed": (-1,), "repeat_penalty": (0,)}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 
 
@@ -50,7 +46,7 @@ class Asking(Body):
 
     def seconds_alive(self) -> float | None:
         """Infinite for ever."""
-        if (given := self.keep_alive) is None:
+        if (given := self.keep_alive) is None or given == "":
             return None
         part = r"(\d{1,12}(?:\.\d+)?)(ns|us|µs|ms|s|m|h|$)"
         if (isinstance(given, str) and not re.fullmatch(rf"-?(?:{part})+", given[:100])) or given != given:
@@ -67,39 +63,34 @@ class Generating(Asking):
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | str | None = None
-    logprobs: Annotated[bool, only(False)] = False
+    thinking_budget: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    truncate: bool = True
 
     def settings(self) -> Json:
         """As the fields of a `Generate`."""
-        options = {key: value for key, value in self.options.items() if value is not None}
-        check_keys("options", options, [*_OPTIONS, *_RUNNER, *_OFF])
-        for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
-            raise InvalidRequest(f"options.{key} is not implemented.", f"options.{key}")
-        if any(key in _OPTIONS and key.endswith("_penalty") for key in options):
-            options.setdefault("repeat_last_n", _REPEAT_LAST_N)
-        fields = {_OPTIONS[key]: value for key, value in options.items() if key in _OPTIONS}
-        fields = {
-            key: value for key, value in fields.items() if not (key in ("max_tokens", "seed") and value in (-1, -2))
-        }
         schema = json.dumps(self.format if isinstance(self.format, dict) else {"type": "object"})
-        return generate_fields(fields) | {"shape": Shape("json", schema, "format") if self.format else None}
+        return generate_fields(read_options(self.options)) | {
+            "shape": Shape("json", schema, "format") if self.format else None,
+            "top_logprobs": self.top_logprobs if self.logprobs else None,
+        }
 
     def chat(self, messages: list[Message], **more: Any) -> Generate:
-        thinking = {} if self.think is None else {"enable_thinking": bool(self.think)}
-        return Generate(messages, template_options=thinking, **self.settings(), **more)
+        thinking = thinking_fields(self.think, self.thinking_budget)
+        return Generate(messages, drops_turns=self.truncate, **thinking, **self.settings(), **more)
 
 
-class Function(Body):
-    name: str
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    index: int | None = None
-
-
-class CallBody(Body):
-    id: str = ""
-    index: int | None = None
-    type: Literal["function"] = "function"
-    function: Function
+def read_options(given: Json, field: str = "options") -> Json:
+    """By our names. The others tune Ollama's own runner."""
+    options = {key: whole(value) for key, value in given.items() if value is not None}
+    for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
+        raise InvalidRequest(f"{field}.{key} is not implemented.", f"{field}.{key}")
+    ignore(*(f"{field}.{key}" for key in options if key not in _OPTIONS and key not in _OFF))
+    if any(key in _OPTIONS and key.endswith("_penalty") for key in options):
+        options.setdefault("repeat_last_n", _REPEAT_LAST_N)
+    known = ((key, value) for key, value in options.items() if key in _OPTIONS)
+    return {_OPTIONS[key]: value for key, value in known if value not in _UNSET.get(key, ())}
 
 
 class MessageBody(Body):
@@ -112,11 +103,12 @@ class MessageBody(Body):
     tool_call_id: str = ""
 
     def read(self, prefix: str) -> Message:
-        calls = [
-            FunctionCall(each.id, each.function.name, json.dumps(each.function.arguments)) for each in self.tool_calls
-        ]
+        calls = [each.read(prefix.rstrip(".")) for each in self.tool_calls]
         name, answered = (self.tool_name, self.tool_call_id) if self.role == "tool" else (None, None)
-        role, parts = "system" if self.role == "developer" else self.role, _parts(prefix, self.images, self.content)
+        role, parts = (
+            "system" if self.role == "developer" else self.role.lower(),
+            _parts(prefix, self.images, self.content),
+        )
         return Message(role, parts, calls, self.thinking or "", name, answered)
 
 
@@ -132,7 +124,7 @@ class OllamaChat(Generating):
         last = self.messages[-1]
         begun = last.role == "assistant" and not last.tool_calls
         messages = [each.read(f"messages[{index}].") for index, each in enumerate(self.messages)]
-        return self.chat(messages, tools=Tools([each.function.tool() for each in self.tools]), continue_final=begun)
+        return self.chat(messages, tools=Tools(read_tools(self.tools)), continue_final=begun)
 
 
 class OllamaGenerate(Generating):
@@ -140,16 +132,21 @@ class OllamaGenerate(Generating):
     system: str = ""
     images: list[str] = Field(default_factory=list, fail_fast=True)
     raw: bool = False
-    suffix: Annotated[str, only("")] = ""
+    suffix: str = ""
     template: Annotated[str, only("")] = ""
-    context: Annotated[Any, only([])] = None
+    context: list[Any] = Field(default_factory=list)
 
     def request(self, chats: bool) -> Generate:
+        if self.suffix:
+            return Generate(prompts=[self.prompt], suffix=self.suffix, **self.settings())
+        earlier: Json = {} if self.raw else {"earlier_tokens": self.context}
+        if self.context and self.truncate and not (self.raw or self.images):
+            earlier["truncate_prompt_tokens"] = -1
         if self.images or (chats and not self.raw):
             system = [Message("system", [self.system])] if self.system else []
-            return self.chat([*system, Message("user", _parts("", self.images, self.prompt))])
+            return self.chat([*system, Message("user", _parts("", self.images, self.prompt))], **earlier)
         prompt = f"{self.system}\n\n{self.prompt}" if self.system and not self.raw else self.prompt
-        return Generate(prompts=[prompt], **self.settings())
+        return Generate(prompts=[prompt], **self.settings(), **earlier)
 
 
 class OllamaEmbed(Asking):
@@ -165,11 +162,28 @@ class OllamaEmbeddings(Asking):
 class Named(Body):
     model: str = ""
     name: str = ""  # its earlier spelling
-    verbose: bool = False
-    insecure: bool = False  # some clients always send it; TLS is checked all the same
     stream: bool = True
 
 
 class Copy(Body):
     source: str
     destination: str
+
+
+class Create(Named):
+    """Another name for a model that is served, with a system message and sampling of its own."""
+
+    source: str = Field(alias="from")
+    system: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    template: Annotated[str, only("")] = ""
+    quantize: Annotated[str, only("")] = ""
+    files: Annotated[Any, only({})] = None
+    adapters: Annotated[Any, only({})] = None
+    messages: Annotated[Any, only([])] = None
+
+    def sampling(self) -> Json:
+        options = read_options(self.parameters, "parameters")
+        for key in (key for key in ("stop", "num_predict") if options.pop(_OPTIONS[key], None)):
+            raise InvalidRequest(f"A name cannot carry {key}. Send it with each request.", f"parameters.{key}")
+        return options

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from roundhouse.api.dispatch import Json, ask, begin, noted, reply, server_event
+from roundhouse.api.dispatch import Headers, Json, ask, begin, noted, reply, server_event
 from roundhouse.api.http.body import Body, only, read_json, validate
 from roundhouse.api.http.errors import error_body
 from roundhouse.api.http.forms import read_form
@@ -31,7 +31,6 @@ class ListenForm(Body):
     temperature: float = 0.0
     stream: Literal["true", "false"] = "false"
     granularity: Annotated[str, only("segment")] = Field("segment", alias="timestamp_granularities[]")
-    chunking_strategy: Annotated[str, only("auto")] = "auto"
 
 
 class SpeechBody(Body):
@@ -65,8 +64,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
 
 async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
-    known = [field.alias or name for name, field in ListenForm.model_fields.items()]
-    async with read_form(http, limits.AUDIO_BYTES, known) as (file, fields):
+    async with read_form(http, limits.AUDIO_BYTES) as (file, fields):
         for key, value in fields.multi_items():  # each, since a field may come twice
             values: Json = {"model": "", key: value}
             with suppress(KeyError, ValueError):
@@ -81,12 +79,15 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
             raise InvalidRequest("A stream has only text. Leave response_format out.", "response_format")
         async with AsyncExitStack() as resources:
             events, headers = await begin(pool, http, form.model, request, resources, streamed=True)
-            await anext(events)
-            return Stream(_deltas(http, events), "text/event-stream", headers, resources.pop_all())
+            heard = await anext(events)
+            assert isinstance(heard, Heard)
+            return Stream(
+                _deltas(http, heard, events), "text/event-stream", _warned(headers, heard), resources.pop_all()
+            )
     (heard, *segments, _), headers = await ask(pool, http, form.model, request)
-    text = "".join(segment.text for segment in segments).strip()
+    text, headers = "".join(segment.text for segment in segments).strip(), _warned(headers, heard)
     if form.response_format == "json":
-        return reply({"text": text, "usage": {"type": "duration", "seconds": heard.seconds}}, headers)
+        return reply({"text": text, "usage": {"type": "duration", "seconds": heard.seconds}, **heard.warning}, headers)
     if form.response_format == "verbose_json":
         return reply(
             {"task": "translate" if translate else "transcribe", "text": text} | _details(heard, segments), headers
@@ -95,14 +96,18 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
     return PlainTextResponse(content, headers=headers, media_type="text/vtt" if form.response_format == "vtt" else None)
 
 
-async def _deltas(http: Request, events: Events) -> AsyncGenerator[bytes, None]:
+def _warned(headers: Headers, heard: Heard) -> Headers:
+    return headers | ({"X-Roundhouse-Warning": heard.warning["warning"]} if heard.damaged else {})
+
+
+async def _deltas(http: Request, heard: Heard, events: Events) -> AsyncGenerator[bytes, None]:
     text = ""
     try:
         async for event in events:
             if isinstance(event, Segment):
                 text += (delta := event.text if text else event.text.lstrip())
                 yield server_event({"type": "transcript.text.delta", "delta": delta})
-        yield server_event({"type": "transcript.text.done", "text": text})
+        yield server_event({"type": "transcript.text.done", "text": text, **heard.warning})
     except Exception as error:
         yield server_event(error_body(noted(http, error)))
 
@@ -114,7 +119,7 @@ def _details(heard: Heard, segments: Sequence[Segment]) -> dict[str, Any]:
         | {"compression_ratio": each.compression, "no_speech_prob": each.silence}
         for index, each in enumerate(segments)
     ]
-    return {"language": heard.language, "duration": heard.seconds, "segments": listed}
+    return {"language": heard.language, "duration": heard.seconds, "segments": listed, **heard.warning}
 
 
 def subtitles(segments: Sequence[Segment], kind: str) -> str:

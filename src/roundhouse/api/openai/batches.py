@@ -9,7 +9,7 @@ from starlette.types import Message
 from roundhouse.api.dispatch import reply
 from roundhouse.api.http.body import Body, parse_json, read_json, validate
 from roundhouse.api.http.errors import error_body, status_of
-from roundhouse.api.openai.pages import page
+from roundhouse.api.openai.pages import Pages
 from roundhouse.bulk.attempts import Answer
 from roundhouse.bulk.batches import Batches
 from roundhouse.core import limits
@@ -36,6 +36,8 @@ class Line(Body):
 
 
 def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
+    pages = Pages()
+
     @app.post("/v1/batches")
     async def create(request: Request) -> Response:
         body = validate(BatchBody, await read_json(request))
@@ -46,7 +48,7 @@ def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
 
     @app.get("/v1/batches")
     async def listing(request: Request) -> Response:
-        return page(request, list(reversed(batches.records.values())))
+        return pages.page(request, list(batches.records.values()))
 
     @app.get("/v1/batches/{identity}")
     async def retrieve(identity: str) -> Response:

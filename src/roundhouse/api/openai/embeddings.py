@@ -19,8 +19,7 @@ class EncoderBody(Body):
     model: str
     truncate: bool | None = None
     truncate_prompt_tokens: int | None = None
-    service_tier: Literal["auto", "default", "priority", "scale", "flex"] = "auto"
-    user: str | None = None
+    service_tier: str = "auto"
 
     def options(self, *, truncates: bool = False) -> Json:
         keep = self.truncate_prompt_tokens
@@ -50,13 +49,17 @@ class EmbeddingsBody(EncoderBody):
                 "set own_token_ids to true.",
                 "input",
             )
-        return Embed(inputs, self.dimensions, self.prompt_name, **self.options())
+        return Embed(inputs, self.dimensions or None, self.prompt_name, **self.options())
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/v1/embeddings")
+    @app.post("/embeddings")
     async def embeddings(request: Request) -> Response:
         body = validate(EmbeddingsBody, await read_json(request))
+        if body.input == []:
+            pool.named(pool.resolved(body.model))
+            return reply({"object": "list", "model": body.model, "data": [], "usage": usage_of(Usage(0, 0, 0, 0))})
         (vectors, usage), headers = await ask(pool, request, body.model, body.request())
         return reply(embeddings_reply(body.model, vectors, usage, body.encoding_format), headers)
 

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, JSONResponse
 
 from roundhouse.api.http.body import Body, validate
 from roundhouse.api.http.forms import read_form
-from roundhouse.api.openai.pages import page
+from roundhouse.api.openai.pages import Pages
 from roundhouse.core import limits
 from roundhouse.store import uploads
 from roundhouse.store.database import Database
@@ -19,19 +19,19 @@ class UploadForm(Body):
 
 
 def add_routes(app: FastAPI, database: Database) -> None:
+    pages = Pages()
+
     @app.post("/v1/files")
     async def upload(request: Request) -> Response:
-        async with read_form(request, limits.DATASET_BYTES, ["purpose"]) as (file, form):
-            purpose = validate(UploadForm, {"purpose": form.get("purpose")}).purpose
+        async with read_form(request, limits.DATASET_BYTES) as (file, form):
+            purpose = validate(UploadForm, {key: value for key, value in form.items() if key != "file"}).purpose
             name = (file.filename or "upload").encode(errors="replace").decode()[-255:]
             return JSONResponse(_file(await asyncio.to_thread(uploads.add, database, file.file, name, purpose)))
 
     @app.get("/v1/files")
     async def listing(request: Request) -> Response:
-        purpose, step = request.query_params.get("purpose"), -1 if request.query_params.get("order") == "asc" else 1
-        return page(
-            request, [_file(each) for each in uploads.read(database)[::step] if purpose in (None, each.purpose)], 10_000
-        )
+        purpose, files = request.query_params.get("purpose"), list(map(_file, reversed(uploads.read(database))))
+        return pages.page(request, files, 10_000, lambda file: purpose in (None, file["purpose"]))
 
     @app.get("/v1/files/{identity}")
     async def retrieve(identity: str) -> Response:
@@ -45,6 +45,7 @@ def add_routes(app: FastAPI, database: Database) -> None:
 
     @app.delete("/v1/files/{identity}")
     async def delete(identity: str) -> Response:
+        pages.remember(each.id for each in reversed(uploads.read(database)))
         uploads.remove(database, uploads.find(database, identity))
         return JSONResponse({"id": identity, "object": "file", "deleted": True})
 

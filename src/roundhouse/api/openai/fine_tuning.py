@@ -1,6 +1,9 @@
 """`/v1/fine_tuning/jobs`."""
 
+import asyncio
+import re
 import time
+from collections import defaultdict
 from functools import partial
 from typing import Any, Literal
 
@@ -10,12 +13,12 @@ from pydantic import Field
 
 from roundhouse.api.http.body import Body, read_json, validate
 from roundhouse.api.http.errors import error_response
-from roundhouse.api.openai.pages import page
+from roundhouse.api.openai.pages import Pages
 from roundhouse.api.openai.replies import Json
 from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError
+from roundhouse.pool.pool import Pool
 from roundhouse.store import uploads
-from roundhouse.store.database import Database
 from roundhouse.training.jobs import Job
 from roundhouse.training.processes.checkpoints import checkpoints_of
 from roundhouse.training.queue import Queue
@@ -50,7 +53,12 @@ class JobBody(Supervised):
     options: dict[str, Any] = Field(default_factory=dict)  # beyond OpenAI's
 
 
-def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
+def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
+    database, pages = pool.instance.database, defaultdict[str, Pages](Pages)  # by path
+
+    def page(request: Request, items: list[Json], usual: int = 20) -> Response:
+        return pages[request.scope["path"]].page(request, items, usual)
+
     @app.post(_JOBS)
     async def create(request: Request) -> Response:
         body = validate(JobBody, await read_json(request))
@@ -64,14 +72,24 @@ def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
         data = {part: (uploads.path_of(database, each.id), each.filename) for part, each in files.items()}
         labels = body.model_dump(include={"model", "training_file", "validation_file", "metadata"})
         try:
-            draft = partial(queue.text.draft, body.model, body.suffix, data, options | body.options, labels)
+            draft = partial(
+                queue.text.draft, pool.resolved(body.model), body.suffix, data, options | body.options, labels
+            )
             return JSONResponse(_job(await queue.submit(draft)))
         except ModelError as error:
             return error_response(error, 400)
 
     @app.get(_JOBS)
     async def listing(request: Request) -> Response:
-        return page(request, [_job(job) for job in reversed(queue.jobs.values()) if job.kind == "text"])
+        query = request.query_params
+        asked = {found[1]: value for key, value in query.items() if (found := re.fullmatch(r"metadata\[(.*)]", key))}
+
+        def wanted(job: Json) -> bool:
+            metadata = job.get("metadata") or {}
+            return asked.items() <= metadata.items() and not (metadata and query.get("metadata") == "null")
+
+        jobs = [_job(job) for job in queue.jobs.values() if job.kind == "text"]
+        return pages[_JOBS].page(request, jobs, wanted=wanted)
 
     @app.get(_JOBS + "/{job}")
     async def retrieve(job: str) -> Response:
@@ -82,9 +100,19 @@ def add_routes(app: FastAPI, queue: Queue, database: Database) -> None:
         await queue.cancel(queue.find(job))
         return JSONResponse(_job(queue.find(job)))
 
+    @app.post(_JOBS + "/{job}/pause")
+    async def pause(job: str) -> Response:
+        await asyncio.shield(queue.pause(queue.find(job)))
+        return JSONResponse(_job(queue.find(job)))
+
+    @app.post(_JOBS + "/{job}/resume")
+    async def resume(job: str) -> Response:
+        queue.unpause(queue.find(job))
+        return JSONResponse(_job(queue.find(job)))
+
     @app.get(_JOBS + "/{job}/events")
     async def events(job: str, request: Request) -> Response:
-        return page(request, [_event(each) for each in reversed(queue.store.events(queue.find(job)))])
+        return page(request, [_event(each) for each in queue.store.events(queue.find(job))])
 
     @app.get(_JOBS + "/{job}/checkpoints")
     async def checkpoints(job: str, request: Request) -> Response:
@@ -107,7 +135,7 @@ def _job(job: Job) -> Json:
         "created_at": job.created,
         "finished_at": job.finished,
         "estimated_finish": None if left is None else int(time.time() + left),
-        "status": "validating_files" if job.open and not job.summary else job.status,
+        "status": "validating_files" if job.status == "queued" and not job.summary else job.status,
         "error": job.error and {"code": "training_failed", "message": job.error, "param": None},
         "fine_tuned_model": job.served_as if job.status == "succeeded" else None,
         "trained_tokens": job.summary.get("trained_tokens") if job.summary and job.status == "succeeded" else None,
@@ -151,5 +179,5 @@ def _checkpoints(queue: Queue, job: Job) -> list[Json]:
             "created_at": losses[step]["created"] if step in losses else job.created,
             "metrics": {"step": step, "train_loss": losses[step]["metrics"]["loss"] if step in losses else None},
         }
-        for step, where in sorted(found.items(), reverse=True)
+        for step, where in sorted(found.items())
     ]

@@ -26,8 +26,6 @@ class GenerationBody(Body):
     background: Annotated[str, only("auto", "opaque")] = "auto"
     stream: Annotated[bool, only(False)] = False
     partial_images: Annotated[int, only(0)] = 0
-    user: str | None = None
-    safety_identifier: str | None = None
     # Beyond OpenAI's
     steps: int | None = None
     seed: int | None = None

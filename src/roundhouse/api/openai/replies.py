@@ -8,7 +8,8 @@ from typing import Any
 
 from roundhouse.api.dispatch import server_event
 from roundhouse.api.http.errors import error_body
-from roundhouse.api.openai.schema import Common
+from roundhouse.api.openai.schema import ChatBody, Common
+from roundhouse.api.openai.tools import free_form_input
 from roundhouse.api.replies import Writer
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, Finish, Logprob, ToolCall, Usage
@@ -25,10 +26,13 @@ class OpenAIWriter(Writer):
     whole_object: str
     chunk_object: str
     ending = b"data: [DONE]\n\n"
+    on_overflow = "Shorten it, or set truncate_prompt_tokens to -1 to drop its start."
 
     def __init__(self, body: Common) -> None:
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
         self._with_usage = body.stream_options.include_usage
+        tools = body.tools if isinstance(body, ChatBody) else ()
+        self._free_form = {each.custom.name for each in tools if each.custom}
 
     def pieces(self, event: Event) -> Iterable[Json]:
         if not self.streamed:
@@ -54,7 +58,10 @@ class OpenAIWriter(Writer):
                 self._choice(Delta(index, answer.text, logprobs, answer.reasoning), answer.finish, streamed=False)
             )
             if answer.calls:
-                choices[-1]["message"] |= {"content": answer.text or None, "tool_calls": list(map(_call, answer.calls))}
+                choices[-1]["message"] |= {
+                    "content": answer.text or None,
+                    "tool_calls": list(map(self._call, answer.calls)),
+                }
         return self._wrap(self.whole_object, choices, usage=_usage(self.usage))
 
     def failure(self, error: RoundhouseError) -> Json:
@@ -62,6 +69,12 @@ class OpenAIWriter(Writer):
 
     def framed(self, piece: Json) -> bytes:
         return server_event(piece)
+
+    def _call(self, call: ToolCall) -> Json:
+        kind, given = "function", {"arguments": call.arguments}
+        if call.name in self._free_form:
+            kind, given = "custom", {"input": free_form_input(call.arguments)}
+        return {"id": f"call_{call.id}", "type": kind, kind: {"name": call.name, **given}}
 
     def _wrap(self, kind: str, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "system_fingerprint": self.version, "object": kind, "choices": choices, **more}
@@ -91,12 +104,16 @@ class ChatWriter(OpenAIWriter):
             for index in range(len(self.answers)):
                 yield {"index": index, "delta": {"role": "assistant", "content": ""}, **unfinished}
         elif isinstance(event, ToolCall):
-            yield {
-                "index": event.choice,
-                "delta": {"tool_calls": [{"index": event.index, **_call(event)}]},
-                **unfinished,
-            }
+            piece = self._call(event) if self.begins_call else self._more_of(event)
+            yield {"index": event.choice, "delta": {"tool_calls": [{"index": event.index, **piece}]}, **unfinished}
         yield from super()._streamed_choices(event)
+
+    def _more_of(self, call: ToolCall) -> Json:
+        if call.name not in self._free_form:
+            return {"function": {"arguments": call.arguments}}
+        so_far = self.answers[call.choice].calls[call.index].arguments
+        before = free_form_input(so_far.removesuffix(call.arguments))
+        return {"custom": {"input": free_form_input(so_far)[len(before) :]}}
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         reasoning = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
@@ -106,7 +123,7 @@ class ChatWriter(OpenAIWriter):
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(each: Logprob) -> Json:
-            return {"token": _spelling(each), "logprob": _value(each), "bytes": list(each.piece)}
+            return {"token": _spelling(each), "logprob": finite(each), "bytes": list(each.piece)}
 
         content = [{**entry(each), "top_logprobs": [entry(top) for top in each.top]} for each in delta.logprobs]
         return {"content": content, "refusal": None}
@@ -130,17 +147,13 @@ class CompletionWriter(OpenAIWriter):
             self._offsets[delta.choice] += len(self._decoders[delta.choice].decode(each.piece))
         return {
             "tokens": [_spelling(each) for each in delta.logprobs],
-            "token_logprobs": [_value(each) for each in delta.logprobs],
+            "token_logprobs": [finite(each) for each in delta.logprobs],
             "top_logprobs": [
-                None if each.logprob is None else {_spelling(top): _value(top) for top in (*each.top, each)}
+                None if each.logprob is None else {_spelling(top): finite(top) for top in (*each.top, each)}
                 for each in delta.logprobs
             ],
             "text_offset": offsets,
         }
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": f"call_{call.id}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _spelling(logprob: Logprob) -> str:
@@ -150,7 +163,7 @@ def _spelling(logprob: Logprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.piece)
 
 
-def _value(logprob: Logprob) -> float | None:
+def finite(logprob: Logprob) -> float | None:
     return None if logprob.logprob is None else max(_IMPOSSIBLE, logprob.logprob)
 
 

@@ -1,71 +1,96 @@
 """The bodies of OpenAI's requests, and their translation. Ranges are checked by `core.requests`."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from roundhouse.api.http.body import Body, only
+from roundhouse.api.http.ignored import ignore
+from roundhouse.api.openai.tools import Function, chosen, free_form_arguments
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_data_uri
 from roundhouse.core.messages import FunctionCall, Image, Message, Part
-from roundhouse.core.requests import Generate, Sampling, Stops
-from roundhouse.core.tools import Shape, Tool, Tools
+from roundhouse.core.requests import EFFORTS, Generate, Sampling, Stops
+from roundhouse.core.tools import Shape, Tool
 
 _KINDS = ("json", "regex", "choice")
 
 
-ServiceTier = Literal["auto", "default", "priority", "scale", "flex"]
-
-
-def thinking_options(effort: str | None) -> dict[str, Any]:
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+def thinking_fields(wanted: bool | str | None, budget: int | None = None) -> dict[str, Any]:
+    """Of a `Generate`. `wanted` may be an effort. Off is also a budget of 0, since many templates have no switch."""
+    if isinstance(wanted, str) and wanted.lower() not in EFFORTS:
+        ignore(*["reasoning_effort"] * bool(wanted))
+        wanted = None
+    effort = wanted.lower() if isinstance(wanted, str) else "none" if wanted is False or budget == 0 else None
+    options: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    if wanted is not None or budget is not None:
+        options["enable_thinking"] = effort != "none"
+    return {"template_options": options, "thinking_budget": 0 if effort == "none" else None if budget == -1 else budget}
 
 
 class Picture(Body):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
 
 
 class PartBody(Body):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "image_url"]
     text: str | None = None
-    image_url: Picture | None = None
+    refusal: str | None = None
+    thinking: str = ""
+    image_url: Picture | str | None = None
 
     def read(self, where: str) -> Part:
-        if self.model_fields_set != {"type", self.type}:
-            raise InvalidRequest(f"{where} must have {self.type} and no other content.", f"{where}.{self.type}")
-        return Image(read_data_uri(f"{where}.image_url.url", self.image_url.url)) if self.image_url else self.text or ""
+        key = self.type if self.type in ("image_url", "refusal") else "text"
+        if (value := getattr(self, key)) is None:
+            raise InvalidRequest(f"{where}.{key} is required.", f"{where}.{key}")
+        if key == "image_url":
+            return Image(read_data_uri(f"{where}.image_url.url", value if isinstance(value, str) else value.url))
+        return str(value)
 
 
 class Called(Body):
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # the SDK's own addition to a message that it is given back
+    arguments: str | dict[str, Any] = ""
+    input: str | None = None  # of a free-form tool
+
+    def read(self, identity: str) -> FunctionCall:
+        arguments = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
+        return FunctionCall(identity, self.name, arguments if self.input is None else free_form_arguments(self.input))
 
 
 class CallBody(Body):
     id: str = ""
-    type: Literal["function"] = "function"
-    index: int | None = None
-    function: Called
+    type: Literal["function", "custom"] = "function"
+    function: Called | None = None
+    custom: Called | None = None
 
-
-class Function(Body):
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] = Field(default_factory=dict)
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, json.dumps(self.parameters), self.strict)
+    def read(self, where: str) -> FunctionCall:
+        if not (called := self.function or self.custom):
+            raise InvalidRequest(f"Each of {where}.tool_calls needs a {self.type}.", f"{where}.tool_calls")
+        return called.read(self.id)
 
 
 class ToolBody(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    type: str = "function"
+    function: Function | None = None
+    custom: Function | None = None
+
+
+def read_tools(given: Sequence[ToolBody]) -> list[Tool]:
+    """Other kinds, such as a web search, are for the server to run."""
+    tools = []
+    for each in given:
+        if function := each.function or each.custom:
+            tools.append(function.tool("function" if each.function else "custom"))
+        elif each.type in ("function", "custom"):
+            raise InvalidRequest(f"A tool of the type {each.type} needs the field {each.type}.", "tools")
+        else:
+            ignore(f"tools.{each.type}")
+    return tools
 
 
 class Chosen(Body):
@@ -73,20 +98,36 @@ class Chosen(Body):
 
 
 class ToolChoice(Body):
-    type: Literal["function"]
-    function: Chosen
+    type: Literal["function", "custom"] = "function"
+    function: Chosen | None = None
+    custom: Chosen | None = None
+
+    @property
+    def name(self) -> str:
+        return named.name if (named := self.function or self.custom) else ""
+
+
+class Allowed(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolChoice] = Field(fail_fast=True)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
 
 
 class Schema(Body):
     name: str = ""
     description: str = ""
     shape: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool = False  # it always is
+    strict: bool = False
 
 
 class Format(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema = Field(default_factory=Schema)
+    shape: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama-server takes it
 
 
 class Structured(Body):
@@ -95,37 +136,56 @@ class Structured(Body):
     shape: dict[str, Any] | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[Any] | None = None
+    grammar: Annotated[str, only("")] = ""
 
 
 class MessageBody(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[PartBody], Field(fail_fast=True, max_length=limits.MESSAGES)] | None = None
+    content: str | Annotated[list[PartBody], Field(fail_fast=True, max_length=limits.MESSAGES)] = ""
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[CallBody] = Field(default_factory=list, fail_fast=True)
     reasoning_content: str | None = None
     reasoning: str | None = None
-    parsed: Any = None
-    annotations: Annotated[Any, only([])] = None
+    refusal: str = ""
+    function_call: Annotated[Any, only({})] = None
 
     def read(self, where: str) -> Message:
-        if self.content is None and not self.tool_calls:
-            raise InvalidRequest(f"{where}.content is required.", f"{where}.content")
-        if isinstance(self.content, list):
-            parts = [part.read(f"{where}.content[{index}]") for index, part in enumerate(self.content)]
-        else:
-            parts = [self.content or ""]
-        calls = [FunctionCall(each.id, each.function.name, each.function.arguments or "{}") for each in self.tool_calls]
-        role, reasoning = "system" if self.role == "developer" else self.role, self.reasoning_content or self.reasoning
-        return Message(role, parts, calls, reasoning or "", self.name, self.tool_call_id)
+        parts, reasoning = list[Part](), self.reasoning_content or self.reasoning or ""
+        for index, part in enumerate(self.content) if isinstance(self.content, list) else ():
+            if part.type == "thinking":
+                reasoning = reasoning or part.thinking
+            else:
+                parts.append(part.read(f"{where}.content[{index}]"))
+        parts = parts if isinstance(self.content, list) else [self.content or self.refusal]
+        role, calls = (
+            "system" if self.role == "developer" else self.role,
+            [each.read(where) for each in self.tool_calls],
+        )
+        return Message(role, parts, calls, reasoning, self.name or None, self.tool_call_id or None)
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Annotated[bool, only(False)] = False
 
 
-class Common(Body):
+class Unimplemented(Body):
+    """Other servers' settings that would change the answer. Clients also send them switched off."""
+
+    grammar: Annotated[str, only("")] = ""
+    guided_grammar: Annotated[str, only("")] = ""
+    json_schema: Annotated[Any, only({})] = None
+    bad_words: Annotated[Any, only([])] = None
+    allowed_token_ids: Annotated[Any, only([])] = None
+    min_tokens: Annotated[int, only(0)] = 0
+    use_beam_search: Annotated[bool, only(False)] = False
+    mirostat: Annotated[int, only(0)] = 0
+    typical_p: Annotated[float, only(1)] = 1
+    dry_multiplier: Annotated[float, only(0)] = 0
+    xtc_probability: Annotated[float, only(0)] = 0
+
+
+class Common(Unimplemented):
     model: str
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -138,7 +198,7 @@ class Common(Body):
     logit_bias: dict[str, Any] = Field(default_factory=dict)
     seed: int | None = None
     stop: Any = ()
-    service_tier: ServiceTier = "auto"
+    service_tier: str = "auto"
     response_format: Format | None = None
     # Beyond OpenAI's own
     structured_outputs: Structured = Field(default_factory=Structured)
@@ -159,11 +219,7 @@ class Common(Body):
     max_time: float | None = None
     ignore_eos: bool = False
     truncate_prompt_tokens: int | None = None
-    # Labels for OpenAI's own records, which do not bear on the answer
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    metadata: dict[str, Any] | None = None
+    repeat_penalty: float | None = None  # llama-server's name for it
 
     def _generate(self, **fields: Any) -> Generate:
         for token in self.logit_bias:
@@ -174,7 +230,7 @@ class Common(Body):
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
@@ -199,7 +255,8 @@ class Common(Body):
     def _shape(self) -> Shape | None:
         form, more, schema = self.response_format, self.structured_outputs, None
         if form and form.type != "text":
-            schema = {"type": "object"} if form.type == "json_object" else form.json_schema.shape
+            schema = form.shape if form.json_schema.shape is None else form.json_schema.shape
+            schema = schema or {"type": "object"} if form.type == "json_object" else schema
             if schema is None:
                 raise InvalidRequest("response_format.json_schema.schema is required.", "response_format")
         given: list[tuple[Any, Any, str]] = [
@@ -211,7 +268,7 @@ class Common(Body):
             *((kind, getattr(self, f"guided_{kind}"), f"guided_{kind}") for kind in _KINDS),
         ]
         shapes = [
-            Shape(kind, json.dumps(value) if kind == "json" else value, field)
+            Shape(kind, json.dumps(value) if kind == "json" else value, field, bool(form and form.json_schema.strict))
             for kind, value, field in given
             if value is not None
         ]
@@ -229,40 +286,45 @@ class ChatBody(Common):
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tools: list[ToolBody] = Field(default_factory=list, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required", "any"] | AllowedTools | ToolChoice = "auto"
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients send its opposite with that
     parallel_tool_calls: bool = True
-    modalities: Annotated[Any, only(["text"])] = None
-    store: Annotated[bool, only(False)] = False
+    modalities: Annotated[Any, only([], ["text"])] = None
+    functions: Annotated[Any, only([])] = None  # which came before `tools`
 
     def request(self) -> Generate:
-        check_whole("max_completion_tokens", self.max_completion_tokens, 1, limits.TOKENS)
         check_whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+            ignore("top_logprobs")
         if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
-            raise InvalidRequest("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
+            ignore("max_tokens")
         if self.add_generation_prompt == self.continue_final_message:
             raise InvalidRequest(
                 "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
             )
-        choice, effort = self.tool_choice, self.reasoning_effort
-        offered = [] if choice == "none" else [tool.function.tool() for tool in self.tools]
+        choice, mode, allowed = self.tool_choice, str(self.tool_choice), None
+        if isinstance(choice, AllowedTools):
+            mode, allowed = choice.allowed_tools.mode, {each.name for each in choice.allowed_tools.tools}
+        only_one = choice.name if isinstance(choice, ToolChoice) else None
+        thinking = thinking_fields(self.reasoning_effort, self.thinking_budget)
+        thinking["template_options"] |= self.chat_template_kwargs
         return self._generate(
-            tools=Tools(
-                offered,
-                choice == "required",
-                None if isinstance(choice, str) else choice.function.name,
-                self.parallel_tool_calls,
-            ),
+            tools=chosen(read_tools(self.tools), mode, only_one, allowed, self.parallel_tool_calls),
             continue_final=self.continue_final_message,
             messages=[message.read(f"messages[{index}]") for index, message in enumerate(self.messages)],
-            template_options=thinking_options(effort) | self.chat_template_kwargs,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=read_length("max_completion_tokens", self.max_completion_tokens) or self.max_tokens,
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            **thinking,
         )
+
+
+def read_length(field: str, tokens: int | None) -> int | None:
+    """For a dialect's own name of `max_tokens`, by which an error should call it."""
+    check_whole(field, None if tokens == -1 else tokens, 1, 2**64)
+    return tokens
 
 
 class CompletionBody(Common):
@@ -271,7 +333,7 @@ class CompletionBody(Common):
     logprobs: int | None = None
     echo: bool = False
     best_of: int | None = None
-    suffix: Annotated[str, only("")] = ""
+    suffix: str = ""
 
     def request(self) -> Generate:
         check_whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)
@@ -279,4 +341,5 @@ class CompletionBody(Common):
             raise InvalidRequest("best_of above n is not implemented.", "best_of")
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if several else [self.prompt]
-        return self._generate(prompts=prompts, max_tokens=self.max_tokens, top_logprobs=self.logprobs, echo=self.echo)
+        scoring = {"top_logprobs": self.logprobs, "echo": self.echo}
+        return self._generate(prompts=prompts, max_tokens=self.max_tokens, suffix=self.suffix or None, **scoring)

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from roundhouse.api import anthropic, scoring
+from roundhouse.api import llama_server, scoring
 from roundhouse.api.admin import datasets, jobs
 from roundhouse.api.admin import models as admin
+from roundhouse.api.anthropic import schema as anthropic
 from roundhouse.api.http.body import Body
 from roundhouse.api.ollama import schema as ollama
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, responses, schema
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, schema
+from roundhouse.api.openai.responses import schema as responses
 from roundhouse.api.paddle import hub
 from roundhouse.pool.settings import Settings
 
@@ -32,6 +34,7 @@ _CHAT = {"model": "chat", "messages": [{"role": "user", "content": "What is the 
 _PROMPT = {"model": "chat", "prompt": "Once upon a time"}
 _TEXTS = {"model": "embedder", "input": ["a train", "a station"]}
 _NAME = {"name": "chat"}
+_EMBED = Entry("Turn texts into vectors.", embeddings.EmbeddingsBody, _TEXTS)
 _RERANK = Entry(
     "Sort documents by their relevance to a query.",
     scoring.RerankBody,
@@ -58,12 +61,32 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             answers=_EVENTS,
         ),
         "GET /v1/responses/{identity}": Entry("Get a stored response."),
+        "GET /v1/responses/{identity}/input_items": Entry("List the items that it answered.", query=_PAGED),
+        "POST /v1/responses/input_tokens": Entry(
+            "Count a request's tokens.", responses.CountBody, {"model": "chat", "input": "Hello"}
+        ),
         "DELETE /v1/responses/{identity}": Entry("Delete a stored response."),
+        "POST /infill": Entry(
+            "Fill in the middle of a text.",
+            llama_server.InfillBody,
+            {"model": "coder", "input_prefix": "def double(x):\n", "input_suffix": "\nprint(double(2))"},
+            answers=_EVENTS,
+        ),
+        "POST /tokenize": Entry(
+            "Turn a text, or a conversation's prompt, into tokens.",
+            llama_server.TokenizeBody | llama_server.TokenizeChat,
+            {"model": "chat", "content": "Hello"},
+        ),
+        "POST /detokenize": Entry(
+            "Turn tokens into text.", llama_server.DetokenizeBody, {"model": "chat", "tokens": [7]}
+        ),
         "GET /v1/models": Entry("List the names, loaded or not."),
         "GET /v1/models/{name}": Entry("Get one name."),
     },
     "Other kinds of model": {
-        "POST /v1/embeddings": Entry("Turn texts into vectors.", embeddings.EmbeddingsBody, _TEXTS),
+        "POST /v1/embeddings": _EMBED,
+        "POST /embeddings": _EMBED,
+        "POST /rerank": _RERANK,
         "POST /v1/rerank": _RERANK,
         "POST /v2/rerank": _RERANK,
         "POST /v1/classify": Entry(
@@ -113,9 +136,13 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             fine_tuning.JobBody,
             {"model": "chat", "training_file": "file-123", "suffix": "support"},
         ),
-        "GET /v1/fine_tuning/jobs": Entry("List the jobs on text.", query=_PAGED),
+        "GET /v1/fine_tuning/jobs": Entry(
+            "List the jobs on text.", query=_PAGED | {"metadata[KEY]": "Only those with this value."}
+        ),
         "GET /v1/fine_tuning/jobs/{job}": Entry("Get a job."),
         "POST /v1/fine_tuning/jobs/{job}/cancel": Entry("Cancel a job."),
+        "POST /v1/fine_tuning/jobs/{job}/pause": Entry("Pause a job, which frees its memory."),
+        "POST /v1/fine_tuning/jobs/{job}/resume": Entry("Let a paused job go on from its last checkpoint."),
         "GET /v1/fine_tuning/jobs/{job}/events": Entry("List a job's messages and steps.", query=_PAGED),
         "GET /v1/fine_tuning/jobs/{job}/checkpoints": Entry("List a job's results.", query=_PAGED),
         "POST /admin/datasets/preview": Entry(
@@ -172,6 +199,12 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "POST /api/show": Entry("Describe a name.", ollama.Named, {"model": "chat"}),
         "POST /api/pull": Entry("Fetch from Hugging Face.", ollama.Named, {"model": "chat"}, answers=_LINES),
         "POST /api/copy": Entry("Give a version another name.", ollama.Copy, {"source": "chat", "destination": "b"}),
+        "POST /api/create": Entry(
+            "Give a version another name, with a system message and sampling of its own.",
+            ollama.Create,
+            {"model": "b", "from": "chat", "system": "Answer in French."},
+            answers=_LINES,
+        ),
         "DELETE /api/delete": Entry("Remove a name.", ollama.Named, {"model": "b"}),
         "GET /api/version": Entry("The version of Ollama whose API this is."),
     },

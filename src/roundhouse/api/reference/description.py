@@ -12,8 +12,9 @@ from roundhouse.core.system.release import VERSION
 
 _SCHEMAS = "#/components/schemas/"
 _ABOUT = (
-    "A field that is not listed is refused, and a null is the same as leaving a field out. Answers have the shapes "
-    "that each route's usual clients read. The manual gives each field's meaning and range."
+    "A field that is not listed is named in the header X-Roundhouse-Ignored, or under /admin refused. A null is the "
+    "same as leaving a field out. Answers have the shapes that each route's usual clients read. The manual gives each "
+    "field's meaning and range."
 )
 _FAILURE = {
     "description": "A refusal or a failure. `error` has a message that names the cause; for Ollama it is that message.",
@@ -71,7 +72,7 @@ def _body(entry: Entry, parts: list[dict[str, Any]], shared: dict[str, Any]) -> 
         parts = [shared[each["$ref"].removeprefix(_SCHEMAS)] for each in parts]
         file = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
         parts = [file, *parts] if entry.form else parts
-        schema = {"type": "object", "additionalProperties": False}
+        schema = {"type": "object", "additionalProperties": entry.form}
         schema["properties"] = {name: each for part in parts for name, each in part["properties"].items()}
         schema["required"] = [name for part in parts for name in part.get("required", ())]
     kind = "multipart/form-data" if entry.form else "application/json"

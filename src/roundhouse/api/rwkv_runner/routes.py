@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 
 from roundhouse.api.dispatch import Json, ask, reply
 from roundhouse.api.http.body import B, read_json, validate
-from roundhouse.api.http.errors import error_body, status_of
+from roundhouse.api.http.errors import error_body, headers_of, status_of
 from roundhouse.api.openai.embeddings import embeddings_reply
 from roundhouse.api.openai.replies import ChatWriter, CompletionWriter, OpenAIWriter
 from roundhouse.api.openai.schema import CompletionBody
@@ -109,7 +109,8 @@ def add_routes(app: FastAPI, pool: Pool, first: str | None, stop: Callable[[], N
             return reply(
                 {"detail": [{"loc": ["body", error.field], "msg": error.message, "type": "value_error"}]}, None, 422
             )
-        return reply({"detail": error_body(error)["error"]["message"]}, None, status_of(error))
+        code = status_of(error)
+        return reply({"detail": error_body(error)["error"]["message"]}, headers_of(error, code), code)
 
 
 def _valid(kind: type[B], body: Json) -> B:

@@ -90,5 +90,3 @@ class RunnerEmbeddings(Body):
     input: Any = None
     model: str = "rwkv"
     encoding_format: str = "float"
-    fast_mode: bool = False
-    user: str | None = None

@@ -11,7 +11,7 @@ import { PICTURES } from "./history.js";
 import { lossChart } from "./loss.js";
 
 const NOTES = 200;
-const isOpen = ({ status }) => status === "queued" || status === "running";
+const isOpen = ({ status }) => ["queued", "running", "paused"].includes(status);
 const shareDone = ({ phase, progress }) => (phase === "training" ? progress?.step / progress?.total_steps : NaN);
 
 export function standing(job) {

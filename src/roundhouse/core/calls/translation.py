@@ -35,7 +35,7 @@ _STOPS = {"stop": "strings", "stop_token_ids": "token_ids", "stop_token_sequence
     name: name for name in ("encounters", "max_time", "ignore_eos")
 }
 _OTHERS = {"chat_template_kwargs": "template_options"} | {
-    name: name for name in ("max_tokens", "truncate_prompt_tokens")
+    name: name for name in ("max_tokens", "truncate_prompt_tokens", "thinking_budget")
 }
 _DRAWING = ("steps", "seed", "negative_prompt", "guidance_scale", "lora_strength", "sampler", "clip_skip")
 GENERATE_OPTIONS = sorted({*_SAMPLING, *_STOPS, *_OTHERS})
@@ -168,12 +168,12 @@ class Translation:
                 }
             case Picture(data, seed):
                 return {"image": data, "seed": seed}
-            case Heard(language, seconds):
+            case Heard(language, seconds) as heard:
                 segments = [
                     {"start": each.start, "end": each.end, "text": each.text}
                     for each in events
                     if isinstance(each, Segment)
                 ]
                 text = "".join(str(each["text"]) for each in segments).strip()
-                return {"text": text, "language": language, "duration": seconds, "segments": segments}
+                return {"text": text, "language": language, "duration": seconds, "segments": segments, **heard.warning}
         return {"audio": b"".join(event.data for event in events if isinstance(event, Sound))}

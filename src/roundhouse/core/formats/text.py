@@ -1,5 +1,9 @@
 """From the bytes of a file that a person saved, to its text."""
 
+import json
+import re
+from typing import Any
+
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What spreadsheets save a table as. A guess among these needs more letters than a caption or a config has.
 _CODE_PAGES = (*(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc-jp", "koi8-r")
@@ -14,3 +18,9 @@ def encoding_of(raw: bytes, *, code_pages: bool = False) -> str:
         raw, max_bytes=len(raw) or 1, include_encodings=among, no_match_encoding=None, compat_names=False
     )
     return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def whole_characters(data: Any) -> Any:
+    """JSON data with U+FFFD for each half of a surrogate pair, as JavaScript's `slice` leaves of an emoji."""
+    text, halves = re.subn("[\ud800-\udfff]", "\ufffd", json.dumps(data, ensure_ascii=False))
+    return json.loads(text) if halves else data

@@ -1,5 +1,6 @@
 """The encoder as an `Engine`. A request's inputs are checked before they join a batch, so a bad one fails alone."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError, WrongTask
 from roundhouse.core.events import Labels, Relevance, Usage, Vectors
 from roundhouse.core.formats.arrays import Array
-from roundhouse.core.requests import Request
+from roundhouse.core.requests import Request, Tokenize
 from roundhouse.core.tasks import Classify, Embed, Pair, Rerank, Tokens
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.encoder.backend import Backend
@@ -32,22 +33,28 @@ class EncoderEngine:
         self._batcher = Batcher(self._work, host.working, items, size=len, capacity=backend.capacity)
         [sample] = self._work([self._sample()])  # brings the weights into memory, and shows a misfit at once
         self._width = sample.shape[-1]
+        tokenizes = ["tokenize"] * (output != "picture")
         if self._embeds:
-            self.info = backend.info("embed")
+            self.info = backend.info("embed", *tokenizes)
             return
         self._labeller = Labeller(config)
         if len(self._labeller.names) != self._width:
             raise config.wrong("id2label", f"the {self._width} labels that the weights have")
         reranks = output == "sequence" and self._width == 1
-        self.info = backend.info(*["rerank"] * reranks, "classify")
+        self.info = backend.info(*["rerank"] * reranks, "classify", *tokenizes)
 
     def run(self, request: Request) -> Events:
         if isinstance(request, Embed):
             return self._embed(request)
         if isinstance(request, Rerank):
             return self._rerank(request)
+        if isinstance(request, Tokenize):
+            return self._tokenize(request)
         assert isinstance(request, Classify)
         return self._classify_pictures(request) if self._output == "picture" else self._classify(request)
+
+    async def _tokenize(self, request: Tokenize) -> Events:
+        yield await asyncio.to_thread(self._backend.texts.tokenize, request)
 
     async def _embed(self, request: Embed) -> Events:
         if request.dimensions and request.dimensions > self._width:

@@ -9,6 +9,8 @@ from pathlib import Path
 import tokenizers
 
 from roundhouse.core.errors import ContextOverflow, InvalidRequest, ModelError
+from roundhouse.core.events import Tokenized
+from roundhouse.core.requests import Generate, Tokenize
 from roundhouse.core.tasks import Pair, Tokens
 from roundhouse.engines.encoder.pooling import Recipe
 from roundhouse.weights.json_config import Config
@@ -74,6 +76,15 @@ class Texts:
             own = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *own])
         self._tokenizer, self.context, self._vocabulary, self._types = tokenizer, context, vocabulary, types
+
+    def tokenize(self, request: Tokenize) -> Tokenized:
+        if isinstance(given := request.given, Generate):
+            raise InvalidRequest("This model does not chat. Give it a text.", "messages")
+        if isinstance(given, str):
+            given = self._tokenizer.encode_batch([given], add_special_tokens=request.add_special)[0].ids
+        self._check(Tokens(given or [0]), "tokens")
+        pieces = [(self._tokenizer.id_to_token(each) or "").encode() for each in given]
+        return Tokenized(given, pieces, self._tokenizer.decode(given, skip_special_tokens=False))
 
     def leading(self, prompt: str) -> int:
         """How many of a text's tokens its prompt makes, with the special ones before it."""
@@ -149,9 +160,7 @@ class Texts:
         return Text(ids, [0] * len(ids), excess)
 
     def _overflow(self, field: str, size: int) -> ContextOverflow:
-        return ContextOverflow(
-            f"{field} has {size} tokens, but the model reads {self.context}. Shorten it, or set truncate.", field
-        )
+        return ContextOverflow(f"{field} has {size} tokens, but the model reads {self.context}. Shorten it.", field)
 
     def _check(self, given: Tokens, field: str) -> None:
         if max(given.ids) >= self._vocabulary:

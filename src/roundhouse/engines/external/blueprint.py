@@ -38,8 +38,10 @@ class ExternalBlueprint:
             upstream, backend = self._server.upstream, os.path.basename(self._spec.command[0])
             models = self._server.wait(self._host.report)
         model = _choose(models, self._options.get("model"))
-        context, tasks = model.get("max_model_len") or 0, ("generate", "embed", "rerank")
-        info = ModelInfo("external", "its own", backend, context, True, "another server runs it", {}, tasks)
+        context, tasks = model.get("max_model_len") or 0, ("generate", "embed", "rerank", "tokenize")
+        info = ModelInfo(
+            "external", "its own", backend, context, True, "another server runs it", {}, tasks, {}, ["tools"]
+        )
         return Relay(upstream, model, info)
 
 

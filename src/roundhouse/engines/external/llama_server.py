@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 
+from roundhouse.chat.formats import reasoning_format_of
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint, ModelInfo
@@ -37,6 +38,10 @@ class GgufBlueprint:
         self._logits = not str(architecture).startswith("qwen3")  # whose reranker gives the chance of "yes"
         pooling = size("pooling_type", 0)
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
+        own = (key for key, value in metadata.items() if key.startswith(f"{architecture}.") and type(value) is int)
+        self._facts = {key: metadata[key] for key in own} | {"general.architecture": str(architecture)}
+        thinks = reasoning_format_of(str(metadata.get("tokenizer.chat_template", "")))
+        self._abilities = ["tools", *["thinking"] * bool(thinks)] if self._task == "generate" else []
         self._command = [
             *(
                 find_program(),
@@ -76,7 +81,10 @@ class GgufBlueprint:
         [model, *_] = self._server.wait(self._host.report)
         strategy = segment.device if segment else "its own"
         reason, chat = "the file sets the precision", self._task == "generate"
-        info = ModelInfo("gguf", strategy, "llama-server", self._context, chat, reason, {}, [self._task])
+        tasks, details = [self._task, "tokenize"], {"gguf": self._facts}
+        info = ModelInfo(
+            "gguf", strategy, "llama-server", self._context, chat, reason, {}, tasks, details, self._abilities
+        )
         return Relay(self._server.upstream, model, info, Slots(self._slots), logits=self._logits)
 
 

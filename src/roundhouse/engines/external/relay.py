@@ -4,12 +4,10 @@ import asyncio
 import hashlib
 import json
 import math
-import secrets
 import struct
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from roundhouse.core.engine import Events
@@ -22,20 +20,23 @@ from roundhouse.core.events import (
     Logprob,
     ModelInfo,
     Relevance,
-    ToolCall,
+    Tokenized,
     Usage,
     Vectors,
 )
 from roundhouse.core.formats.arrays import Array
-from roundhouse.core.requests import Generate, Request
+from roundhouse.core.messages import Message
+from roundhouse.core.requests import Generate, Request, Tokenize
 from roundhouse.core.tasks import Embed, Rerank, Tokens
-from roundhouse.core.tools import is_json_object
 from roundhouse.engines.external.llama_slots import Slots
+from roundhouse.engines.external.relayed_calls import RelayedCalls
 from roundhouse.engines.external.upstream import Upstream
 from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.stops import compile_stops
 
 Json = dict[str, Any]
+
+_BUDGET_FIELDS: dict[object, str] = {"llamacpp": "thinking_budget_tokens", "roundhouse": "thinking_budget"}
 
 
 class Relay:
@@ -51,14 +52,37 @@ class Relay:
         self._slots, self._llama = slots, slots is not None
         self._kind, self._logits = model.get("owned_by"), logits
         self._takes_salt = self._kind in ("vllm", "roundhouse")
+        self._budget_field = _BUDGET_FIELDS.get("llamacpp" if self._llama else self._kind)
 
     def run(self, request: Request) -> Events:
         if isinstance(request, Generate):
             return self._generate(request)
         if isinstance(request, Embed):
             return self._embed(request)
+        if isinstance(request, Tokenize):
+            return self._tokenize(request)
         assert isinstance(request, Rerank)
         return self._rerank(request)
+
+    async def _tokenize(self, request: Tokenize) -> Events:
+        """Those routes lie beside `/v1`. The body has llama-server's names and vLLM's."""
+        given, post = request.given, self._upstream.post
+        if not isinstance(given, str | Generate):
+            answer = await post("../detokenize", self._body(tokens=given))
+            yield Tokenized(given, [], answer.get("content") or answer.get("prompt") or "")
+            return
+        if isinstance(given, str):
+            body = {"content": given, "add_special": request.add_special, "parse_special": request.parse_special}
+            body |= {"prompt": given, "add_special_tokens": request.add_special} if request.parse_special else {}
+        elif self._llama or self._kind == "llamacpp":
+            prompt = (await post("../apply-template", self._generation(given, 0)))["prompt"]
+            body = {"content": prompt, "add_special": True}
+        else:
+            body = self._generation(given, 0)
+        tokens = (await post("../tokenize", self._body(**body, with_pieces=True)))["tokens"]
+        pieces = [each["piece"] for each in tokens if isinstance(each, dict)]
+        ids = [each["id"] if isinstance(each, dict) else each for each in tokens]
+        yield Tokenized(ids, [each.encode() if isinstance(each, str) else bytes(each) for each in pieces], "")
 
     async def _embed(self, request: Embed) -> Events:
         extras = {
@@ -125,12 +149,13 @@ class Relay:
         detokenizer = Detokenizer(compile_stops(request.stops, {})[0] if request.stops.encounters else (), ())
         finish, usage, pieces, logprobs = None, None, 0, list[Logprob]()
         timings: Json = {}
-        calls = defaultdict[int, defaultdict[str, str]](lambda: defaultdict(str))
+        calls = RelayedCalls(index, request.streams_calls, emit)
         try:
             async with asyncio.timeout(request.stops.max_time), aclosing(self._stream(request, route, body)) as chunks:
                 async for chunk in chunks:
                     if not pieces:
-                        emit(Accepted())
+                        unbudgeted = bool(request.thinking_budget and not self._budget_field)
+                        emit(Accepted(ignored=["thinking_budget"] * unbudgeted))
                     usage, timings = chunk.get("usage") or usage, chunk.get("timings") or timings
                     if not chunk.get("choices"):
                         continue
@@ -142,8 +167,7 @@ class Relay:
                     if reasoning:
                         emit(Delta(index, "", (), reasoning))
                     for call in delta.get("tool_calls") or ():
-                        for key, part in (call.get("function") or {}).items():
-                            calls[call.get("index", 0)][key] += part or ""
+                        calls.add(call)
                     if stop := detokenizer.push(0, text.encode(errors="replace")):
                         finish = Finish(index, "stop", stop.stop)
                         break
@@ -160,16 +184,9 @@ class Relay:
             raise Unavailable("The model's server ended its answer before it was finished.")
         if text := detokenizer.take(final=True)[0]:
             emit(Delta(index, text, logprobs))
-        whole = [
-            (call["name"], call["arguments"] or "{}")
-            for call in calls.values()
-            if is_json_object(call["arguments"] or "{}")
-        ]
-        for number, call in enumerate(whole):
-            emit(ToolCall(index, number, secrets.token_hex(8), *call))
-        if len(whole) < len(calls) and finish.reason not in ("length", "deadline"):
+        if not calls.end() and finish.reason not in ("length", "deadline"):
             raise ModelError("The model's server sent a tool call whose arguments are not a JSON object.")
-        emit(Finish(index, "tools") if whole and finish.reason in ("end", "stop") else finish)
+        emit(Finish(index, "tools") if calls.given and finish.reason in ("end", "stop") else finish)
         cached = timings.get("cache_n", 0)
         counted = Usage(cached + timings.get("prompt_n", 0), timings.get("predicted_n", pieces), cached, 0)
         return _usage(usage) if usage else counted
@@ -189,7 +206,10 @@ class Relay:
     def _generation(self, request: Generate, index: int) -> Json:
         stops, sampling = request.stops, asdict(request.sampling)
         beyond = {"stop_token_ids": stops.token_ids, "stop_token_sequences": stops.sequences, "echo": request.echo}
-        beyond |= {"truncate_prompt_tokens": request.truncate_prompt_tokens}
+        beyond |= {"truncate_prompt_tokens": request.truncate_prompt_tokens, "suffix": request.suffix}
+        # llama-server's completions pass over a suffix, and others take an empty one for none.
+        passed_over = request.suffix == "" or (request.suffix and self._kind == "llamacpp")
+        self._refuse({"context": request.earlier_tokens, "suffix": passed_over})
         self._refuse(
             beyond if self._llama else {"encounters": stops.encounters and (stops.token_ids or stops.sequences)}
         )
@@ -212,10 +232,14 @@ class Relay:
                 "logprobs": 1 if self._llama and top == 0 else top,
             }
         else:
-            fields["messages"] = [each.as_openai() for each in request.messages]
+            fields["messages"] = [_with_whole_calls(each).as_openai() for each in request.messages]
+            if self._budget_field:
+                fields[self._budget_field] = request.thinking_budget
             if request.top_logprobs is not None:
                 fields |= {"logprobs": True, "top_logprobs": request.top_logprobs or (1 if self._llama else None)}
-        return self._body(max_tokens=request.max_tokens, stream=True, stream_options={"include_usage": True}, **fields)
+        beyond_context = self.info.context and (request.max_tokens or 0) >= self.info.context  # which vLLM refuses
+        most = None if beyond_context else request.max_tokens
+        return self._body(max_tokens=most, stream=True, stream_options={"include_usage": True}, **fields)
 
     def _form(self, request: Generate) -> Json:
         tools, shape, fields = request.tools, request.shape, dict[str, Any]()
@@ -225,7 +249,7 @@ class Relay:
             fields["parallel_tool_calls"] = tools.parallel and not tools.only
         if shape and shape.kind == "json":
             schema = json.loads(str(shape.value))
-            named = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+            named = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": shape.strict}}
             fields |= (
                 {"json_schema": schema} if self._llama and request.messages is None else {"response_format": named}
             )
@@ -244,6 +268,12 @@ class Relay:
         for name, value in fields.items():
             if value:
                 raise InvalidRequest(f"The server that runs this model does not implement {name} here.", name)
+
+
+def _with_whole_calls(message: Message) -> Message:
+    """Other servers refuse a conversation that has a broken one."""
+    calls = [replace(each, arguments=json.dumps(each.values(), ensure_ascii=False)) for each in message.tool_calls]
+    return replace(message, tool_calls=calls)
 
 
 def _salt(request: Generate) -> str:

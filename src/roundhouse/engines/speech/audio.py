@@ -1,6 +1,7 @@
 """Audio files, read and written with FFmpeg's libraries."""
 
 import io
+import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -24,12 +25,17 @@ _WRITE = {  # container, codec and sample rate; OpenAI's clients expect raw samp
     "wav": ("wav", "pcm_s16le", None),
     "pcm": ("s16le", "pcm_s16le", 24_000),
 }
+_STRAY_PACKETS = 2  # many an MP3 ends with a tag that reads as a bad frame
+_TAG_BYTES, _TAGS = 512, re.compile(rb"APETAGEX|LYRICSBEGIN|ID3[\x02-\x04]\x00")  # a short one, and the longer kinds
 _SIZED = ("wav", "flac")  # their headers hold the length, so they cannot be sent before the end
 
 
-def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, None]:
-    """Write mono 16-bit samples, yielding now and then. Hours of them would not fit a model's budget."""
-    packets = damaged = 0
+def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, bool]:
+    """Write mono 16-bit samples, yielding now and then. Hours of them would not fit a model's budget.
+
+    Returns whether the recording's end is damaged, as a recorder that crashed leaves it.
+    """
+    packets, bad, read_to, broke_off = 0, list[int](), 0, False  # `bad` has the sample at which each such packet came
     try:
         with av.open(io.BytesIO(data), "r", container_options=_READ, metadata_errors="ignore") as container:
             streams = _streams_of(container)
@@ -38,26 +44,44 @@ def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, N
                 each.index: _Track(rate, samples, round((start - min(starts)) * rate), len(streams))
                 for each, start in zip(streams, starts, strict=True)
             }
-            for packets, packet in enumerate(container.demux(streams), 1):
-                try:
-                    frames = packet.decode()
-                except av.InvalidDataError:  # many an MP3 ends with a tag that reads as a bad frame
-                    damaged, frames = damaged + 1, []
-                for frame in frames:
-                    tracks[packet.stream.index].add(frame)
-                if packets % 2000 == 0:
-                    yield None
+            try:
+                for packets, packet in enumerate(container.demux(streams), 1):
+                    try:
+                        frames, read_to = packet.decode(), max(read_to, (packet.pos or 0) + packet.size)
+                    except av.FFmpegError:
+                        frames = []
+                        bad.append(samples.tell() // 2)
+                    for frame in frames:
+                        tracks[packet.stream.index].add(frame)
+                    if packets % 2000 == 0:
+                        yield None
+            except av.FFmpegError:
+                if not (broke_off := read_to > len(data) / 2):
+                    raise
             for track in tracks.values():
                 track.flush()
+            promised = _promised_seconds(container, streams)
+            if container.format.name in ("mp3", "aac"):  # whose readers pass over what is no frame
+                broke_off |= len(data) - read_to > _TAG_BYTES and not _TAGS.search(data, read_to - _TAG_BYTES)
     except InvalidRequest:
         raise
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidRequest(f"The file cannot be read as wav, mp3, m4a, ogg, webm or flac: {cause}.", "file") from None
-    if damaged > max(2, packets // 100):
-        raise InvalidRequest(f"The audio is damaged: {damaged} of its {packets} packets cannot be decoded.", "file")
-    if not samples.seek(0, io.SEEK_END):
+    total = samples.seek(0, io.SEEK_END) // 2
+    within = sum(at < total - rate for at in bad)
+    if within > max(_STRAY_PACKETS, packets // 100) or len(bad) > max(_STRAY_PACKETS, packets // 2):
+        raise InvalidRequest(f"The audio is damaged: {len(bad)} of its {packets} packets cannot be decoded.", "file")
+    if not total:
         raise InvalidRequest("The file has no sound.", "file")
+    return broke_off or len(bad) - within > _STRAY_PACKETS or promised > total / rate + 0.5
+
+
+def _promised_seconds(container: Any, streams: list[Any]) -> float:
+    """0 where the length is only a guess from the file's size, or may be a film's."""
+    if container.format.name in ("mp3", "aac", "amr", "mpeg") or len(streams) < len(container.streams):
+        return 0
+    return float((container.duration or 0) - max(0, container.start_time or 0)) / av.time_base
 
 
 def _streams_of(container: Any) -> list[Any]:

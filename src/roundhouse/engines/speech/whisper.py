@@ -59,7 +59,7 @@ class Whisper:
     def transcribe(self, request: Transcribe) -> Generator[Event | None, None, None]:
         language, start, count = self._language(request), 0, 0
         with tempfile.TemporaryFile() as samples:
-            yield from decode(request.audio, self._rate, samples)
+            damaged = yield from decode(request.audio, self._rate, samples)
             total, prefix = samples.tell() // 2, None
             while start < total:
                 size, heard = min(self._window, total - start), self._listen(samples, start)
@@ -70,7 +70,7 @@ class Whisper:
                 if prefix is None:
                     language = language or self._detect(heard)
                     prefix = self._prefix(request, language)
-                    yield Heard(LANGUAGES.get(language, language), total / self._rate)
+                    yield Heard(LANGUAGES.get(language, language), total / self._rate, damaged)
                 for temperature in [request.temperature] if request.temperature else [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]:
                     if (attempt := (yield from self._decode(heard, prefix, temperature))).usable:
                         break
@@ -81,11 +81,11 @@ class Whisper:
                 count += len(attempt.tokens)
                 start += min(size, round((done or 0) * _TICK * self._rate) or size)
         if prefix is None:
-            yield Heard(LANGUAGES.get(language or "", ""), total / self._rate)
+            yield Heard(LANGUAGES.get(language or "", ""), total / self._rate, damaged)
         yield Usage(0, count, 0, 0)
 
     def _language(self, request: Transcribe) -> str | None:
-        asked = (request.language or "").lower()
+        asked = "" if (request.language or "").lower() == "auto" else (request.language or "").lower()
         code = TO_LANGUAGE_CODE.get(asked, asked.replace("_", "-").partition("-")[0])
         if not self._languages and request.translate:
             raise InvalidRequest("This model knows only English, so it cannot translate.", "model")

@@ -14,9 +14,9 @@ import numpy as np
 from roundhouse.core import limits
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, Overloaded
-from roundhouse.core.events import Accepted, Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
+from roundhouse.core.events import Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
 from roundhouse.core.formats.arrays import Array
-from roundhouse.core.requests import Attach, Detach, DropCaches, Generate, Request, Score
+from roundhouse.core.requests import Attach, Detach, DropCaches, Generate, Request, Score, Tokenize
 from roundhouse.core.tasks import Embed
 from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import InputProcessor
@@ -31,7 +31,7 @@ Mailbox = asyncio.Queue[Event | Exception]
 class TextEngine:
     def __init__(self, processor: InputProcessor, runner: ModelRunner, host: Host, proposer: Proposer | None) -> None:
         plan, chat, model = runner.plan, processor.chat.available, runner.plan.model
-        tasks = ("generate", *["embed"] * bool(model.state_vector), "adapt")
+        tasks = ("generate", *["embed"] * bool(model.state_vector), "adapt", "tokenize")
         self.info = ModelInfo(
             "text",
             plan.strategy,
@@ -42,6 +42,7 @@ class TextEngine:
             runner.gpu_memory(),
             tasks,
             dict(model.details),
+            processor.abilities,
         )
         self._runner, self._host, self._core = runner, host, EngineCore(runner, proposer)
         self._processors: dict[str | None, InputProcessor] = {
@@ -59,10 +60,16 @@ class TextEngine:
             return self._generate(request)
         if isinstance(request, Embed):
             return self._embed(request)
+        if isinstance(request, Tokenize):
+            return self._tokenize(request)
         if isinstance(request, DropCaches):
             return self._drop_caches()
         assert isinstance(request, Attach | Detach)
         return self._adapt(request)
+
+    async def _tokenize(self, request: Tokenize) -> Events:
+        processor, plan = self._processors[request.adapter], self._runner.plan
+        yield await asyncio.to_thread(processor.tokenize, request, plan.vocab_size, plan.context)
 
     async def _embed(self, request: Embed) -> Events:
         """A part of RWKV's state after each text, at unit length."""
@@ -141,7 +148,7 @@ class TextEngine:
             generation = await asyncio.to_thread(self._prepare, processor, request, time.monotonic(), mailbox)
             generation.ending = ending
             mailbox.put_nowait(generation.usage()) if request.only_count else self._inbox.put(generation)
-            event: Event | Exception = Accepted(sum(len(prompt.tokens) for prompt in generation.processed.prompts))
+            event: Event | Exception = generation.processed.accepted()
             while not isinstance(event, Exception):
                 yield event
                 if isinstance(event, Usage):

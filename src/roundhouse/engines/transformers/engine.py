@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
+from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core.calls.callbacks import iterate
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
-from roundhouse.core.events import Accepted, Event
-from roundhouse.core.requests import Generate, Request
+from roundhouse.core.events import Event
+from roundhouse.core.requests import Generate, Request, Tokenize
 from roundhouse.engines.pictures import read_picture
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.engines.worker_thread import WorkerThread
@@ -44,7 +45,7 @@ class TransformersEngine:
         self._processor = pretrained.part("AutoProcessor") if sees else None
         tokenizer = _tokenizer(self._processor.tokenizer if self._processor else pretrained.part("AutoTokenizer"))
         defaults = GenerationConfig(pretrained.paths, strict=False)
-        self._inputs = InputProcessor(pretrained.paths, tokenizer, defaults, continues=self._continues)
+        self._inputs = InputProcessor(pretrained.paths, tokenizer, defaults, continues=self._continues, sees=sees)
         self._vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         settings = self._model.generation_config
         if (settings.num_beams or 1) > 1:
@@ -55,23 +56,29 @@ class TransformersEngine:
         self._shortest = max(settings.min_new_tokens or 0, 0 if self._continues else (settings.min_length or 1) - 1)
         settings.min_length = settings.min_new_tokens = None
         self._thread, self._running = WorkerThread(host.working), asyncio.Semaphore(running)
-        self.info = pretrained.info(context, "generate", chat=self._inputs.chat.available or not self._continues)
+        chats = self._inputs.chat.available or not self._continues
+        self.info = replace(
+            pretrained.info(context, "generate", "tokenize", chat=chats), abilities=self._inputs.abilities
+        )
         try:
             list(self._steps(*self._prepare(Generate(prompts=["Hello"], max_tokens=1)), time.monotonic()))
         except Exception as error:
             raise ModelError(f"transformers cannot generate text with the model: {error!s:.300}") from None
 
     async def run(self, request: Request) -> Events:
+        if isinstance(request, Tokenize):
+            yield await asyncio.to_thread(self._inputs.tokenize, request, self._vocabulary, self._context)
+            return
         assert isinstance(request, Generate)
         arrived = time.monotonic()
         # Pixels are large, so a request with pictures is read only once it can run.
         prepared = None if request.pictures else await asyncio.to_thread(self._prepare, request)
         if prepared:
-            yield _accepted(prepared[0])
+            yield prepared[0].accepted()
         async with self._running:
             if not prepared:
                 prepared = await self._thread.run(partial(self._prepare, request))
-                yield _accepted(prepared[0])
+                yield prepared[0].accepted()
             async with aclosing(self._thread.iterate(self._steps(*prepared, arrived))) as steps:
                 async for events in steps:
                     for event in events:
@@ -83,32 +90,38 @@ class TransformersEngine:
         if request.echo and not self._continues:
             raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")
         if request.messages and self._processor and chat.available:
-            text, inputs = self._look(request)
+            start, inputs = self._look(request)
+            if request.earlier_tokens:
+                inputs["input_ids"] = torch.cat([torch.tensor([request.earlier_tokens]), inputs["input_ids"]], 1)
             request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
             processed = self._inputs.prepare(request, self._vocabulary, self._context)
-            return self._inputs.formed(processed, text, self._vocabulary), inputs
+            return self._inputs.formed(processed, start, self._vocabulary), inputs
         if request.messages and not (
             chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final
         ):
             request = replace(request, messages=None, prompts=["\n\n".join(each.text for each in request.messages)])
         return self._inputs.prepare(request, self._vocabulary, self._context), {}
 
-    def _look(self, request: Generate) -> tuple[str, dict[str, Any]]:
+    def _look(self, request: Generate) -> tuple[Start, dict[str, Any]]:
         assert request.messages and self._processor
         if request.pictures and request.truncate_prompt_tokens:
             raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
-        text = self._inputs.chat.spelled(self._inputs.render(request, as_parts=True))
+        text, answer_start = self._inputs.render(request, request.messages)
+        text = self._inputs.chat.spelled(text)
         if len(text) > self._context * self._inputs.tokenizer.longest_piece:
             raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
         pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
         start = self._processor.tokenizer.bos_token
-        options = {"return_tensors": "pt", "add_special_tokens": not (start and text.startswith(start))}
+        options = {
+            "return_tensors": "pt",
+            "add_special_tokens": not (request.earlier_tokens or (start and text.startswith(start))),
+        }
         try:
             inputs = self._processor(text=[text], **({"images": [pictures]} if pictures else {}), **options)
         except ValueError as error:
             raise InvalidRequest(f"The model refused these pictures: {error!s:.300}", "messages") from None
         kept = inputs if pictures else ["input_ids"]
-        return text, {name: inputs[name] for name in kept if name != "attention_mask"}
+        return answer_start, {name: inputs[name] for name in kept if name != "attention_mask"}
 
     def _steps(
         self, processed: ProcessedRequest, inputs: Mapping[str, Any], arrived: float
@@ -140,7 +153,7 @@ class TransformersEngine:
         with closing(iterate(self._generate, fields, max(1, choice.max_tokens))) as tokens:
             logits = next(tokens)
             while True:
-                if choice.generated < self._shortest and not processed.grammar:
+                if choice.generated < self._shortest and not processed.form.grammar:
                     logits[list(processed.end_tokens)] = -1e30
                 choice.consume(logits, len(choice.tokens) - 1)
                 yield None
@@ -156,10 +169,6 @@ class TransformersEngine:
 
         self._pretrained.use_granted_cores()
         self._model.generate(**fields, max_new_tokens=most, logits_processor=[pick])
-
-
-def _accepted(processed: ProcessedRequest) -> Accepted:
-    return Accepted(sum(len(prompt.tokens) for prompt in processed.prompts))
 
 
 def _tokenizer(theirs: Any) -> Tokenizer:

@@ -1,30 +1,30 @@
 """Holds a request against one model (its vocabulary, context and defaults), and makes it ready to run."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from roundhouse.chat.output_parser import OutputParser
+from roundhouse.chat.infill import infill_of
+from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.chat.rwkv_tokenizer import find_rwkv_tokenizer
 from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
-from roundhouse.chat.tool_formats import THINK, UNTHINK
+from roundhouse.chat.truncation import shortened
 from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
-from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.events import Accepted, Tokenized
+from roundhouse.core.messages import Message
+from roundhouse.core.requests import Generate, Sampling, Stops, Tokenize
 from roundhouse.core.spec import TOOL_TEMPLATE
+from roundhouse.generation.inputs.answer_form import AnswerForm, answer_form
 from roundhouse.generation.inputs.generation_config import GenerationConfig
 from roundhouse.generation.stops import Pattern, compile_stops
 from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.batch import Adapter
 
-if TYPE_CHECKING:
-    from roundhouse.generation.sampling.grammar import Grammar
-
 _ROOM = 1024  # tokens left for an answer of no stated length, after a prompt that had to be cut
+_TURN_TOKENS = 3  # about what a template puts around a message
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,11 @@ class ProcessedRequest:
     token_stops: Sequence[Pattern]
     continues: bool  # whether the answer follows the prompt in one text, which an encoder-decoder's does not
     strips_space: bool
-    parser: Callable[[], OutputParser] | None = None
-    grammar: "Grammar | None" = None
-    shown: frozenset[int] = frozenset()  # special tokens that the parser must see
+    form: AnswerForm = field(default_factory=AnswerForm)
     turn_ends: Sequence[int] = ()  # the tokens that end a message
+
+    def accepted(self) -> Accepted:
+        return Accepted(sum(len(prompt.tokens) for prompt in self.prompts), self.form.relaxed)
 
 
 class InputProcessor:
@@ -62,11 +63,13 @@ class InputProcessor:
         continues: bool = True,
         template: str | None = None,
         turn_starts: Sequence[str] = (),
+        sees: bool = False,
     ) -> None:
         """`template` and `turn_starts` are those of `ChatDefaults`."""
         self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
-        self.turn_starts, self.chat = turn_starts, ChatTemplate(paths, self.tokenizer, usual=template)
+        self.turn_starts, self.chat = turn_starts, ChatTemplate(paths, self.tokenizer, usual=template, as_parts=sees)
+        self._infill, self._sees = infill_of(tokenizer), sees
         self._defaults = defaults or GenerationConfig(paths)
 
     @property
@@ -80,6 +83,12 @@ class InputProcessor:
         """Those of a chat. The configs of a merged model often name the end of a text, and not that of a turn."""
         turn_end = self.tokenizer.special.get(self.chat.turn_end)
         return [*self.end_tokens, *([] if turn_end is None or turn_end in self.end_tokens else [turn_end])]
+
+    @property
+    def abilities(self) -> list[str]:
+        chats = self.chat.available
+        has = {"tools": chats, "thinking": chats and self.chat.traits(tools=False).reasoning}
+        return [name for name, value in {**has, "vision": self._sees, "insert": self._infill}.items() if value]
 
     def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "InputProcessor":
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
@@ -96,11 +105,7 @@ class InputProcessor:
         _check_ids("logit_bias", request.sampling.logit_bias, vocab_size)
         _check_ids("stop_token_ids", stops.token_ids, vocab_size)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocab_size)
-        if request.pictures:
-            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
-        if request.messages is not None and not self.chat.available:
-            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
-        chat = None if request.messages is None else self.render(request)
+        chat, start, dropped = (None, None, 0) if request.messages is None else self._chat(request, context)
         text_stops, token_stops = compile_stops(stops, self.tokenizer.special)
         if chat is not None and not (stops.ignore_eos or request.shape or request.tools.required or request.tools.only):
             spelt = self.chat.turn_end[: limits.STOP_LENGTH] if self.chat.turn_end not in self.tokenizer.special else ""
@@ -110,7 +115,7 @@ class InputProcessor:
         processed = ProcessedRequest(
             request,
             self._adapter,
-            [self._prompt(request, each, vocab_size, context) for each in prompts],
+            [self._prompt(request, each, vocab_size, context, dropped) for each in prompts],
             self._defaults.fill(request.sampling, request.n),
             frozenset(() if stops.ignore_eos else self.end_tokens),
             text_stops,
@@ -120,86 +125,117 @@ class InputProcessor:
             and not request.continue_final
             and (self.tokenizer.strips_space or bool(self.turn_starts)),
         )
-        return self.formed(processed, chat, vocab_size)
+        return self.formed(processed, start, vocab_size)
 
-    def render(self, request: Generate, *, as_parts: bool = False) -> str:
-        assert request.messages
-        messages, begun = (
-            (request.messages[:-1], request.messages[-1].text) if request.continue_final else (request.messages, "")
-        )
+    def tokenize(self, request: Tokenize, vocab_size: int, context: int) -> Tokenized:
+        if isinstance(given := request.given, Generate):
+            tokens = self.prepare(replace(given, only_count=True), vocab_size, context).prompts[0].tokens
+        elif isinstance(given, str):
+            encode = self.tokenizer.encode if request.parse_special else self.tokenizer.encode_literally
+            tokens = encode(given, add_special=request.add_special)
+        else:
+            _check_ids("tokens", tokens := list(given), vocab_size)
+        return Tokenized(tokens, list(map(self.tokenizer.piece, tokens)), self.tokenizer.decode(tokens))
+
+    def render(self, request: Generate, messages: Sequence[Message]) -> tuple[str, Start]:
+        messages, answer = (messages[:-1], messages[-1]) if request.continue_final else (messages, None)
         if not messages:
             raise InvalidRequest("The message that is continued needs one before it.", "messages")
-        if begun and not self.tokenizer.strips_space and self.turn_starts:  # whose prompt ends with a colon
-            begun = f" {begun.lstrip()}"
-        return self.chat.render(messages, request.template_options, request.tools.offered, begun, as_parts=as_parts)
+        if answer and answer.text and not self.tokenizer.strips_space and self.turn_starts:  # it follows a colon
+            answer = replace(answer, parts=[f" {answer.text.lstrip()}"])
+        if request.earlier_tokens:
+            return self.chat.begun(self.chat.next_turn(messages[-1], request.template_options), answer)
+        return self.chat.begun(self.chat.render(messages, request.template_options, request.tools.offered), answer)
 
-    def formed(self, processed: ProcessedRequest, chat: str | None, vocab_size: int) -> ProcessedRequest:
-        """With what reads the answer to a rendered `chat`, and what holds it to its shape."""
-        request, form, parser = processed.request, self.chat.calls, None
-        tools, ending = request.tools, (chat or "").rstrip()
-        thinking, may_think = ending.endswith(THINK), not (ending.endswith(UNTHINK) or request.continue_final)
-        markers = [THINK, UNTHINK, *([form.opening, form.closing] if tools.offered else [])] if chat else []
-        if chat is not None:
-            names = [tool.name for tool in tools.offered]
-            parser = partial(OutputParser, form if names else None, names, thinking=thinking, may_think=may_think)
-        grammar, end_tokens = None, self.end_tokens if chat is None else self.answer_ends
-        if (
-            request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
-        ) and not request.only_count:
-            from roundhouse.generation.sampling.grammar import compile_grammar
+    def formed(self, processed: ProcessedRequest, start: Start | None, vocab_size: int) -> ProcessedRequest:
+        """With the form of its answer, and the tokens that end that. `start` is None for a prompt that is no chat."""
+        request, ends = processed.request, self.end_tokens if start is None else self.answer_ends
+        if request.tools.offered and (end := self.chat.traits(tools=True).calls.end) in self.tokenizer.special:
+            ends = [*ends, self.tokenizer.special[end]]
+        if request.suffix is not None and self._infill:
+            ends = [*ends, *self._infill.ends]
+        form = answer_form(request, self.chat, start, vocab_size, ends)
+        obeyed = frozenset(ends if form.grammar or not request.stops.ignore_eos else ())
+        return replace(processed, end_tokens=obeyed, form=form, turn_ends=ends)
 
-            think = "begun" if thinking else "may" if chat and may_think and self.chat.thinks else None
-            grammar = compile_grammar(self.tokenizer, vocab_size, end_tokens, request.shape, tools, form, think)
-        shown = frozenset(self.tokenizer.special[each] for each in markers if each in self.tokenizer.special)
-        ends = frozenset(end_tokens if grammar or not request.stops.ignore_eos else ())
-        return replace(processed, end_tokens=ends, parser=parser, grammar=grammar, shown=shown, turn_ends=end_tokens)
+    def _chat(self, request: Generate, context: int) -> tuple[str, Start, int]:
+        """The prompt, where it leaves the answer, and the tokens of the turns that were dropped to make it fit."""
+        assert request.messages
+        if request.pictures:
+            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
+        if not self.chat.available:
+            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
+        chat, start = self.render(request, request.messages)
+        room = context - min(request.max_tokens or _ROOM, _ROOM, context // 4)
+        if not request.drops_turns or len(chat) > limits.TRUNCATED_CHARACTERS or len(chat.encode()) < room:
+            return chat, start, 0
+        if (whole := len(self.chat.encode(chat))) <= room:
+            return chat, start, 0
 
-    def _prompt(self, request: Generate, given: str | Sequence[int], vocab_size: int, context: int) -> Prompt:
+        def prompt_size_of(messages: Sequence[Message]) -> int:
+            return len(self.chat.encode(self.render(request, messages)[0]))
+
+        chat, start = self.render(request, shortened(request.messages, room, self._size_of, prompt_size_of))
+        return chat, start, whole - len(self.chat.encode(chat))
+
+    def _size_of(self, message: Message) -> int:
+        texts = (message.text, *(call.arguments for call in message.tool_calls))
+        return _TURN_TOKENS + len(self.tokenizer.encode(" ".join(texts)))
+
+    def _tokens(self, request: Generate, given: str) -> list[int]:
+        earlier = list(request.earlier_tokens or ())
+        if request.messages is not None:
+            return earlier + self.chat.encode(given)
+        if request.suffix is None:
+            return earlier + self.tokenizer.encode(given, add_special=not earlier)
+        if not self._infill:
+            raise InvalidRequest("This model has no fill-in-the-middle tokens, so it cannot take a suffix.", "suffix")
+        if request.truncate_prompt_tokens:
+            raise InvalidRequest("A prompt with a suffix cannot be truncated.", "truncate_prompt_tokens")
+        return self._infill.tokens(given, request.suffix)
+
+    def _prompt(
+        self, request: Generate, given: str | Sequence[int], vocab_size: int, context: int, dropped: int
+    ) -> Prompt:
         field = "prompt" if request.messages is None else "messages"
-        keep = request.truncate_prompt_tokens
-        most = context * (16 if len(given) <= 16 * context else self.tokenizer.longest_piece)
-        if not isinstance(given, str):
-            tokens = list(given)
-        elif len(given) > most and (keep is None or len(given) > limits.TRUNCATED_CHARACTERS):
+        keep, length = request.truncate_prompt_tokens, len(given) + len(request.suffix or "")
+        most = context * (16 if length <= 16 * context else self.tokenizer.longest_piece)
+        any_size = keep is not None or request.only_count
+        if isinstance(given, str) and length > most and (not any_size or length > limits.TRUNCATED_CHARACTERS):
             # Tokenising takes a hundred times the text's size in memory.
-            also = "" if keep is None else f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated"
-            raise ContextOverflow(
-                f"The prompt has {len(given)} characters, far more than fit the context of {context} tokens{also}.",
-                field,
-            )
-        elif request.messages is not None:
-            tokens = self.chat.encode(given)
-        else:
-            tokens = self.tokenizer.encode(given, add_special=True)
+            also = f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated" if any_size else ""
+            raise _overflow(f"{length} characters{also}", context, field)
+        tokens = self._tokens(request, given) if isinstance(given, str) else list(given)
         if not tokens:
             raise InvalidRequest("The prompt is empty, and this model has no start token to continue from.", field)
         _check_ids(field, tokens, vocab_size)
 
-        answer = 1 if request.max_tokens is None else request.max_tokens
-        if request.fits_answer:
-            answer = max(1, min(answer, context - (len(tokens) if self._continues else 1)))
-        if answer >= context:
-            raise ContextOverflow(f"max_tokens is {answer}, but the context is {context} tokens in all.", "max_tokens")
-        size, fit = len(tokens), context - answer if self._continues else context
-        fit = size if request.only_count else fit
-        if keep == -1 and size > fit and request.max_tokens is None and self._continues:
-            fit = context - max(1, min(_ROOM, context // 4))
+        size, asked = len(tokens), request.max_tokens
+        fit = size if request.only_count else context - (self._continues and asked != 0)
+        if keep is not None and self._continues and not request.only_count:
+            if asked is not None and asked < context:
+                fit = context - asked
+            elif keep == -1 and size > fit:
+                fit = context - max(1, min(_ROOM, context // 4))
         if keep is not None:
             tokens = tokens[-min(fit, context if keep == -1 else keep) :]
         if len(tokens) > fit:
-            needs = f" and the answer needs {answer} more" if self._continues else ""
-            raise ContextOverflow(
-                f"The prompt has {size} tokens{needs}, but the context is {context}. "
-                "Shorten either, or set truncate_prompt_tokens to -1 to drop the prompt's start.",
-                "max_tokens" if size < context else field,
-            )
+            raise _overflow(f"{size} tokens > {fit}", context, field)
         room = context - (len(tokens) if self._continues else 1)
-        max_tokens = min(room, self._defaults.max_tokens or room) if request.max_tokens is None else answer
         echo = ""
         if request.echo:
             whole = isinstance(given, str) and len(tokens) == size
             echo = str(given) if whole else b"".join(map(self.tokenizer.piece, tokens)).decode(errors="replace")
-        return Prompt(tokens, size - len(tokens), max_tokens, echo)
+        max_tokens = min(room, (self._defaults.max_tokens or room) if asked is None else asked)
+        return Prompt(tokens, dropped + size - len(tokens), max_tokens, echo)
+
+
+def _overflow(size: str, context: int, field: str) -> ContextOverflow:
+    """In the words by which Claude Code and LiteLLM know that they must shorten a conversation."""
+    return ContextOverflow(
+        f"The prompt is too long: {size}. This model's maximum context length is {context} tokens, with the answer.",
+        field,
+    )
 
 
 def load_input_processor(paths: Mapping[str, Path], model: Architecture) -> InputProcessor:

@@ -42,6 +42,10 @@ class Detokenizer:
         self._logprobs = deque(entry for entry in self._logprobs if entry[0] < cut)
         return pattern
 
+    @property
+    def within_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def take(self, *, final: bool = False) -> tuple[str, list[Logprob]]:
         """What can be sent now. At the end that is everything but the bytes of an unfinished character."""
         safe = self._sent + len(self._held)

@@ -1,6 +1,5 @@
 """Holds an answer to a schema, a pattern or a tool call, with llguidance."""
 
-import json
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,14 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.chat.tokenizer import Tokenizer
-from roundhouse.chat.tool_formats import THINK, UNTHINK, CallFormat
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.tools import Shape, Tool, Tools
-
-# With free white space, a weak model can write nothing else until its tokens run out.
-_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY = r"/(.|\n)*/"
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+from roundhouse.generation.sampling.schemas import LIMITS, cause_of
 
 
 class Grammar:
@@ -42,79 +35,15 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().partition("\n   1 |")[0].split())
-            raise InvalidRequest(f"{self._field} cannot be enforced: {cause:.400}", self._field)
+            cause = cause_of(self._matcher.get_error())
+            raise InvalidRequest(f"{self._field} cannot be enforced: {cause}", self._field)
 
 
-def compile_grammar(
-    tokenizer: Tokenizer,
-    size: int,
-    ends: Sequence[int],
-    shape: Shape | None,
-    tools: Tools,
-    form: CallFormat,
-    think: str | None,
-) -> Grammar:
-    """`think` is "begun" if the prompt has opened the reasoning, and "may" if the answer can."""
-    table, rules = _table(tokenizer, size, tuple(ends)), dict[str, str]()
-
-    def marker(text: str) -> str:
-        return f"<[{tokenizer.special[text]}]>" if text in tokenizer.special else json.dumps(text)
-
-    def up_to(name: str, text: str) -> str:
-        if text in tokenizer.special:
-            rules[name] = f"{_ANY} {marker(text)}"
-        else:
-            rules[f"{name}[lazy]"] = f"{_ANY} {marker(text)}"
-        return name
-
-    def schema(name: str, text: str, field: str) -> str:
-        rules[name] = f"%json {json.dumps({**json.loads(text), 'x-guidance': _JSON})}"
-        Grammar(llguidance.LLMatcher(table, f"start: {rules[name]}", log_level=0, limits=_LIMITS), field)._check()
-        return name
-
-    answers = []
-    if tools.offered:
-        forced = tools.required or tools.only
-        chosen = [tool for tool in tools.offered if tools.only in (None, tool.name)]
-        heads = [json.dumps(f'{{"name": "{tool.name}", "{form.arguments}": ') for tool in chosen]
-        bodies = [schema(f"tool{index}", _arguments(tool), "tools") for index, tool in enumerate(chosen)]
-        rules["call"] = " | ".join(f'{head} {body} "}}"' for head, body in zip(heads, bodies, strict=True))
-        opening = "" if form.bare else marker(form.opening)
-        if form.listed:
-            first, later, last = '" "? "[" call', '", " call', '"]"'
-        elif form.bare:
-            first, later, last = "call", '"; " call', ""
-        else:
-            first = f'"\\n" call "\\n" {marker(form.closing)}'
-            later, last = f'"\\n" {opening} {first}', ""
-        rules["calls"] = f"{first} {f'({later})*' if tools.parallel and not tools.only else ''} {last}"
-        if forced or shape:
-            answers.append(f"{opening} calls")
-        else:
-            answers += [r"/[^{](.|\n)*/", "calls"] if form.bare else [_ANY, f"{up_to('lead', form.opening)} calls"]
-        shape = None if forced else shape
-    if shape and shape.kind == "json":
-        answers.append(schema("shaped", str(shape.value), shape.field))
-    elif shape and shape.kind == "regex":
-        answers.append(f"/{llguidance.regex_to_lark(str(shape.value), '')}/")
-    elif shape:
-        answers += map(json.dumps, shape.value)
-    rules["answer"], rules["start"] = " | ".join(answers), "answer"
-    if think and _ANY not in answers:
-        thought = f'{up_to("thought", UNTHINK)} "\\n\\n"?'
-        rules["start"] = f"{thought} answer" if think == "begun" else f"({marker(THINK)} {thought})? answer"
-    lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-    grammar = Grammar(llguidance.LLMatcher(table, lark, log_level=0, limits=_LIMITS), shape.field if shape else "tools")
+def compile_grammar(tokenizer: Tokenizer, size: int, ends: Sequence[int], lark: str, field: str) -> Grammar:
+    table = _table(tokenizer, size, tuple(ends))
+    grammar = Grammar(llguidance.LLMatcher(table, lark, log_level=0, limits=LIMITS), field)
     grammar.allowed()  # some faults show only now
     return grammar
-
-
-def _arguments(tool: Tool) -> str:
-    """A property that the tool does not name is of no use to it, unless its schema says so."""
-    schema = {"type": "object", **json.loads(tool.parameters)}
-    closed = not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    return json.dumps({"additionalProperties": False, **schema} if closed else schema)
 
 
 class _Vocabulary:

@@ -43,8 +43,7 @@ class Sampler:
     def pick(self, logits: Logits | int, allowed: NDArray[np.bool_] | None = None) -> int:
         """A token in place of the logits has been drawn already."""
         if isinstance(logits, int):
-            self._position += 1
-            return logits
+            return self.take(logits)
         logits, among = self.adjust(logits), None
         if allowed is not None:
             among = np.flatnonzero(allowed[: len(logits)])
@@ -56,7 +55,10 @@ class Sampler:
             tokens, weights = candidates(logits, self._settings)
             totals = weights.cumsum(dtype=np.float64)
             token = int(tokens[totals.searchsorted(self._uniform() * totals[-1], "right")])
-        token = token if among is None else int(among[token])
+        return self.take(token if among is None else int(among[token]))
+
+    def take(self, token: int) -> int:
+        """As the next one, however it was chosen."""
         self._position += 1
         if self._seen is not None:
             self._seen[token] = self._position - 1

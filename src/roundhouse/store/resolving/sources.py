@@ -38,6 +38,7 @@ _HUB_ID = re.compile(
     r"(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
+_QUANTISED_COPY = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
 _BUILT_IN = (
     "text",
     "encoder",
@@ -292,6 +293,8 @@ def _named_base(hold: Hold, files: Files) -> str | None:
         return None  # the engine says what is wrong with the file
     if not isinstance(base, str):
         return None
+    if _hub_id(base) and _QUANTISED_COPY.search(base):  # its publisher has the whole weights under the plain name
+        return _QUANTISED_COPY.sub("", base)
     return f"{base}@{revision}" if revision not in (None, "", "main") and _hub_id(base) and "@" not in base else base
 
 
@@ -300,7 +303,7 @@ def _is_another(hold: Hold, named: str, source: str, files: Files) -> bool:
     if named == source:
         return False
     theirs, ours = _hub_id(named), _hub_id(source)
-    if theirs and ours and theirs["repository"].split("/")[1].lower() == ours["repository"].split("/")[1].lower():
+    if theirs and ours and _model_name(theirs["repository"]) == _model_name(ours["repository"]):
         return False  # the same model, perhaps from a mirror
     weights = {digest for name, digest in without_draft(files).items() if name.endswith((".safetensors", ".pth"))}
     if os.path.isfile(named):
@@ -310,6 +313,11 @@ def _is_another(hold: Hold, named: str, source: str, files: Files) -> bool:
     else:
         known = set((_pulled(hold, named) or {}).values())
     return not weights <= known if known else bool(theirs and ours)
+
+
+def _model_name(repository: str) -> str:
+    """Copies of Meta's models are named with and without its prefix."""
+    return repository.split("/")[1].lower().removeprefix("meta-")
 
 
 def _store_whole(hold: Hold, source: str, report: Report, refresh: bool) -> Files:

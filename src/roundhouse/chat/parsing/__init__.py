@@ -1,0 +1,1 @@
+"""Reads an answer while it is being written."""
