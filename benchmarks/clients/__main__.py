@@ -9,15 +9,19 @@ PATH. Each runs with a home of its own, and with its telemetry off.
 import argparse
 import json
 import os
+import pty
 import re
+import select
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +54,7 @@ features = {{ plugins = false, apps = false }}
 name = "Roundhouse"
 base_url = "{url}/v1"
 """
+_ESCAPES = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]")
 _TURNS = 4  # after which a client is stopped: a small model may never finish an agent's task
 
 
@@ -59,7 +64,7 @@ class Client:
     version: Sequence[object]  # a command that prints it
     tool_ran: str = "TOOL RAN"  # a pattern for what it then prints
     env: Mapping[str, str] = field(default_factory=dict)
-    typed: str = ""
+    typed: Sequence[tuple[str, str]] = ()  # on a terminal: a pattern to wait for, and the keys to press then
 
 
 def install(folder: Path, names: Sequence[str]) -> None:
@@ -98,9 +103,13 @@ def clients(folder: Path, url: str, work: Path) -> dict[str, Client]:
         "ollama": Client(
             ["ollama", "run", "m", "--experimental", "--think=false"],
             ["ollama", "--version"],
-            "Running:",
+            "second shelf",
             {"OLLAMA_HOST": url},
-            "Use the bash tool to run the command: cat note.txt\n/bye\n",
+            [
+                (">>> ", "Use the bash tool to run the command: cat note.txt\r"),
+                (r"Command: cat note\.txt\s*\n", "1"),
+                (">>> ", "/bye\r"),
+            ],
         ),
         "open-webui": Client(
             [folder / "open-webui/bin/python", HERE / "open_webui_chat.py", url], installed("open-webui", "open-webui")
@@ -108,39 +117,42 @@ def clients(folder: Path, url: str, work: Path) -> dict[str, Client]:
         "codex": Client(
             [codex, "exec", "--json", "--skip-git-repo-check", "Call exec_command with the cmd: cat note.txt"],
             [codex, "--version"],
-            "command_execution",
+            "second shelf",
         ),
         "claude": Client(
             [claude, "--print", "--verbose", "--output-format=stream-json", f"Call the Read tool on {work}/note.txt"],
             [claude, "--version"],
-            "tool_result",
+            "second shelf",
             anthropic | {"ANTHROPIC_DEFAULT_HAIKU_MODEL": "m"},
         ),
     }
 
 
-def requests_of(server: Server) -> list[dict[str, Any]]:
+def requests_of(server: Server, since: float) -> list[dict[str, Any]]:
     lines = (json.loads(line) for log in server.home.glob("logs/*.log") for line in log.read_text().splitlines())
-    return [line for line in lines if line["message"] == "Request"]
+    return [each for each in lines if "status" in each and datetime.fromisoformat(each["time"]).timestamp() > since]
 
 
 def run(server: Server, client: Client, work: Path, seconds: float) -> tuple[list[dict[str, Any]], str]:
     """Its requests, and what it printed."""
-    before, began = len(requests_of(server)), time.monotonic()
+    began, typed, output, seen = time.time(), list(client.typed), "", 0
     env = {"PATH": os.environ["PATH"], "HOME": str(work), "PYTHONUNBUFFERED": "1", **_QUIET, **client.env}
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        command = list(map(str, client.command))
-        process = psutil.Popen(command, env=env, cwd=work, stdin=subprocess.PIPE, stdout=output, stderr=output)
-        process.stdin.write(client.typed.encode())
-        process.stdin.close()
-        while process.poll() is None:
-            turns = sum("prompt_tokens" in each for each in requests_of(server)[before:])
-            if turns >= _TURNS or time.monotonic() - began > seconds:
-                for member in (*process.children(recursive=True), process):
-                    member.kill()
-            time.sleep(0.5)
-        output.seek(0)
-        return requests_of(server)[before:], output.read()
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (50, 200))
+    streams = {"stdin": theirs if typed else subprocess.DEVNULL, "stdout": theirs, "stderr": theirs}
+    process = psutil.Popen(list(map(str, client.command)), env=env, cwd=work, **streams)
+    while (ready := select.select([ours], [], [], 1)[0]) or process.poll() is None:
+        output += os.read(ours, 2**16).decode(errors="replace") if ready else ""
+        if typed and not ready and re.search(typed[0][0], _ESCAPES.sub("", output[seen:])):
+            seen = len(output)
+            os.write(ours, typed.pop(0)[1].encode())
+        turns = 0 if ready else sum("prompt_tokens" in each for each in requests_of(server, began))
+        if process.poll() is None and (turns >= _TURNS or time.time() - began > seconds):
+            for member in (*process.children(recursive=True), process):
+                member.kill()
+    for end in (ours, theirs):
+        os.close(end)
+    return requests_of(server, began), _ESCAPES.sub("", output)
 
 
 def main() -> None:
