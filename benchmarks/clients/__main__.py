@@ -87,6 +87,11 @@ def clients(folder: Path, url: str, work: Path) -> dict[str, Client]:
             f"import importlib.metadata as m; print(m.version('{package}'))",
         ]
 
+    def asking(tool: str, **arguments: str) -> str:
+        return (
+            f"Call the tool {tool} with only these arguments: {json.dumps(arguments)}. Then tell me where the basil is."
+        )
+
     anthropic = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": "none", "ANTHROPIC_MODEL": "m"}
     return {
         **{
@@ -106,7 +111,8 @@ def clients(folder: Path, url: str, work: Path) -> dict[str, Client]:
             "second shelf",
             {"OLLAMA_HOST": url},
             [
-                (">>> ", "Use the bash tool to run the command: cat note.txt\r"),
+                (">>> ", f"/set system {json.loads((HERE / 'task.json').read_text())['instructions']}\r"),
+                ("Set system message", "Use the bash tool to run the command: cat note.txt\r"),
                 (r"Command: cat note\.txt\s*\n", "1"),
                 (">>> ", "/bye\r"),
             ],
@@ -115,12 +121,18 @@ def clients(folder: Path, url: str, work: Path) -> dict[str, Client]:
             [folder / "open-webui/bin/python", HERE / "open_webui_chat.py", url], installed("open-webui", "open-webui")
         ),
         "codex": Client(
-            [codex, "exec", "--json", "--skip-git-repo-check", "Call exec_command with the cmd: cat note.txt"],
+            [codex, "exec", "--json", "--skip-git-repo-check", asking("exec_command", cmd="cat note.txt")],
             [codex, "--version"],
             "second shelf",
         ),
         "claude": Client(
-            [claude, "--print", "--verbose", "--output-format=stream-json", f"Call the Read tool on {work}/note.txt"],
+            [
+                claude,
+                "--print",
+                "--verbose",
+                "--output-format=stream-json",
+                asking("Read", file_path=f"{work}/note.txt"),
+            ],
             [claude, "--version"],
             "second shelf",
             anthropic | {"ANTHROPIC_DEFAULT_HAIKU_MODEL": "m"},
@@ -158,7 +170,7 @@ def run(server: Server, client: Client, work: Path, seconds: float) -> tuple[lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--only", nargs="+", default=list(clients(HERE, "", HERE)))
     parser.add_argument("--seconds", type=float, default=1800, help="for each client")
     options, failed = parser.parse_args(), False
@@ -166,7 +178,6 @@ def main() -> None:
     (home := options.folder / "home").mkdir(exist_ok=True)
     with Server(home, f"m={options.model}") as server:
         url = f"http://127.0.0.1:{server.port}"
-        server.put("m", options.model, sampling={"temperature": 0})
         for name in options.only:
             with tempfile.TemporaryDirectory(dir=options.folder) as work:
                 Path(work, ".codex").mkdir()

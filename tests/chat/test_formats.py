@@ -275,6 +275,15 @@ def test_a_model_that_would_reason_for_ever_is_made_to_answer(name, budget, tmp_
     assert run(processor, size, request, logits)[1] == ""
 
 
+def test_a_model_that_would_stop_within_its_reasoning_goes_on_to_answer(tmp_path):
+    processor, size = processor_for("qwen3_5_think", tmp_path)
+    [letter], end = processor.tokenizer.encode("a"), processor.end_tokens[0]
+    answer = run(
+        processor, size, Generate(QUESTION), lambda said: preferring(size, end if said[-1:] == [letter] else letter)
+    )
+    assert answer == ("a", "a", [], "end")
+
+
 @pytest.mark.parametrize(
     ("name", "asked", "shown", "budget"),
     [

@@ -37,6 +37,15 @@ def test_an_adapter_that_names_another_hub_model_is_refused(database, adapters, 
         resolve(database, SMALL, tmp_path / "a")
 
 
+@pytest.mark.parametrize("suffix", ["-bnb-4bit", "-unsloth-bnb-4bit"])
+def test_an_adapter_for_a_quantised_copy_is_for_the_model_itself(database, adapters, tmp_path, suffix):
+    config = shutil.copytree(adapters[0], tmp_path / "adapter") / "adapter_config.json"
+    edit(config, base_model_name_or_path=f"unsloth/{SMALL.split('/')[1].lower()}{suffix}")
+    assert resolve(database, SMALL, config.parent).source == SMALL
+    with pytest.raises(ModelError, match="another base"):
+        resolve(database, REAL, config.parent)
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [

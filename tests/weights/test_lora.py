@@ -65,9 +65,15 @@ def test_a_feature_that_is_not_implemented_is_refused(settings, named, tiny, tmp
 
 
 def test_a_feature_from_a_later_peft_is_refused(tiny, adapters, tmp_path, cache):
-    edit(shutil.copytree(adapters[0], tmp_path / "new") / "adapter_config.json", use_something_new=True)
+    edit(
+        shutil.copytree(adapters[0], tmp_path / "new") / "adapter_config.json",
+        use_something_new=True,
+        unsloth_training_method="qlora",
+    )
     with pytest.raises(ModelError, match="use_something_new"):
         open_runner(tiny, cache).attach(*files_of(tmp_path / "new", cache))
+    edit(tmp_path / "new" / "adapter_config.json", use_something_new=...)  # a trainer's note is no feature
+    assert open_runner(tiny, cache).attach(*files_of(tmp_path / "new", cache))
 
 
 @pytest.mark.parametrize("settings", [{"intermediate_size": 64}, {"num_hidden_layers": 4}])

@@ -102,12 +102,7 @@ class Choice(Sequence):
             self.finish("length")
             return
         processed = self.generation.processed
-        if not self._forced and self.output.is_over_budget:
-            self._forced, self._was_forced = list(processed.form.reasoning_ends[self._was_forced]), True
-        if self._forced:
-            token = self._sampler.take(self._forced.pop(0))
-        else:
-            token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
+        token = self._next_token(logits)
         self.tokens.append(token)
         if token in processed.end_tokens:
             self.finish("end")
@@ -132,6 +127,21 @@ class Choice(Sequence):
         self.output.finish(reason, pattern, tokens[: len(tokens) - ended])
         self.finished = True
         self.generation.unfinished -= 1
+
+    def _next_token(self, logits: Logits | int) -> int:
+        """Reasoning is ended for the model when its budget is spent, or when it would stop with no answer."""
+        processed = self.generation.processed
+        if self._forced:
+            return self._sampler.take(self._forced.pop(0))
+        if not self.output.is_over_budget:
+            token = self._sampler.pick(logits, self._grammar.allowed() if self._grammar else None)
+            if token not in processed.end_tokens or not self.output.is_reasoning or self._was_forced:
+                return token
+        else:
+            self._sampler.take(processed.form.reasoning_ends[self._was_forced][0])
+        token, *self._forced = processed.form.reasoning_ends[self._was_forced]
+        self._was_forced = True
+        return token
 
     def _echo(self) -> None:
         if not self._echoed:

@@ -56,7 +56,7 @@ def headers_of(error: errors.RoundhouseError, status: int) -> dict[str, str] | N
     """The stock SDKs send a request again after any 5xx, unless they are told that it cannot help."""
     if isinstance(error, errors.RateLimited):
         return {"Retry-After": str(error.retry_after)}
-    lasting = status in (500, 501) or type(error) is errors.ModelError
+    lasting = status in (409, 500, 501) or type(error) is errors.ModelError
     return {"x-should-retry": "false"} if lasting else _HEADERS.get(status)
 
 

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from roundhouse.api.http.errors import error_response
-from roundhouse.api.http.ignored import Reporter
+from roundhouse.api.http.ignored import Reporter, collect
 from roundhouse.core.errors import fit_to_show
 from roundhouse.core.system import logs
 
@@ -40,7 +40,7 @@ class Exchange:
         identity = given if given and re.fullmatch(r"[A-Za-z0-9._-]{1,64}", given) else random.randbytes(8).hex()
         logs.request_id.set(identity)
         facts = scope["facts"] = {"method": scope["method"], "path": scope["path"][:300]}  # routes add to these
-        began, status, complete, ignored = time.monotonic(), None, False, self._reporter.begin()
+        began, status, complete, ignored = time.monotonic(), None, False, collect()
         watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         patience = asyncio.timeout(None)
 

@@ -10,6 +10,12 @@ _NAME_LENGTH, _HEADER_LENGTH, _LOGGED = 100, 2000, 1000  # nginx takes 4 KiB of 
 _names: ContextVar[dict[str, None]] = ContextVar("ignored")
 
 
+def collect() -> dict[str, None]:
+    """Begins a request. What is ignored of it will be in the result."""
+    _names.set(names := dict[str, None]())
+    return names
+
+
 def ignore(*names: str) -> None:
     _names.get({}).update(dict.fromkeys(name[:_NAME_LENGTH] for name in names))
 
@@ -17,11 +23,6 @@ def ignore(*names: str) -> None:
 class Reporter:
     def __init__(self) -> None:
         self._logged: set[str] = set()
-
-    def begin(self) -> dict[str, None]:
-        """For the current request."""
-        _names.set(names := dict[str, None]())
-        return names
 
     def header(self, names: dict[str, None], path: str) -> tuple[bytes, bytes]:
         shown, length = list[str](), 0

@@ -121,7 +121,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/api/embeddings")
     async def embeddings(request: Request) -> Response:
         body = validate(OllamaEmbeddings, await read_json(request))
-        [row], _, headers = await vectors(request, body, Embed([body.prompt]))
+        [row], _, headers = await vectors(request, body, Embed([body.prompt], truncate=-1 if body.truncate else None))
         return reply({"embedding": row}, headers)
 
     @app.get("/api/tags")

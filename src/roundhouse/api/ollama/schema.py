@@ -157,6 +157,7 @@ class OllamaEmbed(Asking):
 
 class OllamaEmbeddings(Asking):
     prompt: str = ""
+    truncate: bool = False  # its reply has no place to report a cut
 
 
 class Named(Body):

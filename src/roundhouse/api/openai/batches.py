@@ -9,6 +9,7 @@ from starlette.types import Message
 from roundhouse.api.dispatch import reply
 from roundhouse.api.http.body import Body, parse_json, read_json, validate
 from roundhouse.api.http.errors import error_body, status_of
+from roundhouse.api.http.ignored import collect
 from roundhouse.api.openai.pages import Pages
 from roundhouse.bulk.attempts import Answer
 from roundhouse.bulk.batches import Batches
@@ -64,6 +65,7 @@ async def execute(app: FastAPI, caller: Caller, route: str, line: bytes) -> Answ
     async def receive() -> Message:
         return {"type": "http.request", "body": json.dumps({**asked.body, "service_tier": "flex"}).encode()}
 
+    ignored = collect()  # a line's answer has no headers
     try:
         if len(line) > limits.BODY_BYTES:
             raise TooLarge(f"It is over the limit of {limits.BODY_BYTES} bytes.")
@@ -73,6 +75,6 @@ async def execute(app: FastAPI, caller: Caller, route: str, line: bytes) -> Answ
         [endpoint] = [each.endpoint for each in app.routes if getattr(each, "path", None) == route]  # type: ignore[attr-defined]
         scope = {"type": "http", "headers": [], "named_headers": {}, "facts": {}, "caller": caller}
         response = await endpoint(Request(scope, receive))
-        return response.status_code, json.loads(response.body)
+        return response.status_code, json.loads(response.body) | ({"ignored": list(ignored)[:100]} if ignored else {})
     except Exception as error:
         return status_of(shown := fit_to_show(error)), error_body(shown)

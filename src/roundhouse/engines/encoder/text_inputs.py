@@ -160,7 +160,9 @@ class Texts:
         return Text(ids, [0] * len(ids), excess)
 
     def _overflow(self, field: str, size: int) -> ContextOverflow:
-        return ContextOverflow(f"{field} has {size} tokens, but the model reads {self.context}. Shorten it.", field)
+        return ContextOverflow(
+            f"{field} has {size} tokens, but the model reads {self.context}. Shorten it, or set truncate.", field
+        )
 
     def _check(self, given: Tokens, field: str) -> None:
         if max(given.ids) >= self._vocabulary:

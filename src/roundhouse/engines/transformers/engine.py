@@ -90,11 +90,12 @@ class TransformersEngine:
         if request.echo and not self._continues:
             raise InvalidRequest("This model answers a prompt rather than continuing it, so it has no echo.", "echo")
         if request.messages and self._processor and chat.available:
+            request, dropped = self._inputs.fitted(request, self._context)
             start, inputs = self._look(request)
             if request.earlier_tokens:
                 inputs["input_ids"] = torch.cat([torch.tensor([request.earlier_tokens]), inputs["input_ids"]], 1)
             request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
-            processed = self._inputs.prepare(request, self._vocabulary, self._context)
+            processed = self._inputs.prepare(request, self._vocabulary, self._context, dropped)
             return self._inputs.formed(processed, start, self._vocabulary), inputs
         if request.messages and not (
             chat.available or self._continues or request.pictures or request.tools.offered or request.continue_final

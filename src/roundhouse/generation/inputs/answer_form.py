@@ -23,7 +23,7 @@ class AnswerForm:
     grammar: "Grammar | None" = None
     shown: frozenset[int] = frozenset()  # special tokens that the parser must see
     thinking_budget: int | None = None
-    reasoning_ends: Sequence[Sequence[int]] = ()  # forced when that is spent; and if the model then reasons again
+    reasoning_ends: Sequence[Sequence[int]] = ()  # forced to end it; and if the model then reasons again
     relaxed: Sequence[str] = ()  # the names of what the grammar does not enforce
 
 
@@ -54,7 +54,7 @@ def answer_form(
         OutputParser, traits.calls, reasoning, schemas, start, streams=request.streams_calls, parallel=tools.parallel
     )
     last = reasoning.ending + reasoning.answer
-    endings = () if budget is None else (reasoning.ending if schemas else last, last)
+    endings = (reasoning.ending if schemas else last, last)
     shown = _shown(tokenizer, reasoning, traits.calls if schemas or reasoning.answer else None)
     return AnswerForm(parser, grammar, shown, budget, list(map(tokenizer.encode_exactly, endings)), relaxed)
 

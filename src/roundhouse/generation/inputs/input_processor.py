@@ -100,12 +100,19 @@ class InputProcessor:
             processor.chat = chat
         return processor
 
-    def prepare(self, request: Generate, vocab_size: int, context: int) -> ProcessedRequest:
+    def prepare(self, request: Generate, vocab_size: int, context: int, dropped: int = 0) -> ProcessedRequest:
+        """`dropped` are the tokens of turns that the caller has left out of a prompt."""
         stops = request.stops
         _check_ids("logit_bias", request.sampling.logit_bias, vocab_size)
         _check_ids("stop_token_ids", stops.token_ids, vocab_size)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocab_size)
-        chat, start, dropped = (None, None, 0) if request.messages is None else self._chat(request, context)
+        if request.pictures:
+            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
+        if request.messages is not None and not self.chat.available:
+            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
+        if request.messages is not None:
+            request, dropped = self.fitted(request, context)
+        chat, start = (None, None) if request.messages is None else self.render(request, request.messages)
         text_stops, token_stops = compile_stops(stops, self.tokenizer.special)
         if chat is not None and not (stops.ignore_eos or request.shape or request.tools.required or request.tools.only):
             spelt = self.chat.turn_end[: limits.STOP_LENGTH] if self.chat.turn_end not in self.tokenizer.special else ""
@@ -158,25 +165,24 @@ class InputProcessor:
         obeyed = frozenset(ends if form.grammar or not request.stops.ignore_eos else ())
         return replace(processed, end_tokens=obeyed, form=form, turn_ends=ends)
 
-    def _chat(self, request: Generate, context: int) -> tuple[str, Start, int]:
-        """The prompt, where it leaves the answer, and the tokens of the turns that were dropped to make it fit."""
-        assert request.messages
-        if request.pictures:
-            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
-        if not self.chat.available:
-            raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
-        chat, start = self.render(request, request.messages)
-        room = context - min(request.max_tokens or _ROOM, _ROOM, context // 4)
-        if not request.drops_turns or len(chat) > limits.TRUNCATED_CHARACTERS or len(chat.encode()) < room:
-            return chat, start, 0
+    def fitted(self, request: Generate, context: int) -> tuple[Generate, int]:
+        """Without the oldest turns, if it drops those that do not fit; and their tokens."""
+        if not (request.drops_turns and request.messages and self.chat.available):
+            return request, 0
+        chat, room = (
+            self.render(request, request.messages)[0],
+            context - min(request.max_tokens or _ROOM, _ROOM, context // 4),
+        )
+        if len(chat) > limits.TRUNCATED_CHARACTERS or len(chat.encode()) < room:
+            return request, 0
         if (whole := len(self.chat.encode(chat))) <= room:
-            return chat, start, 0
+            return request, 0
 
         def prompt_size_of(messages: Sequence[Message]) -> int:
             return len(self.chat.encode(self.render(request, messages)[0]))
 
-        chat, start = self.render(request, shortened(request.messages, room, self._size_of, prompt_size_of))
-        return chat, start, whole - len(self.chat.encode(chat))
+        kept = shortened(request.messages, room, self._size_of, prompt_size_of)
+        return replace(request, messages=kept), whole - prompt_size_of(kept)
 
     def _size_of(self, message: Message) -> int:
         texts = (message.text, *(call.arguments for call in message.tool_calls))

@@ -28,11 +28,14 @@ class OutputProcessor:
         return bool(self._parser and self._parser.is_done)
 
     @property
+    def is_reasoning(self) -> bool:
+        """And could stop just here, between two characters."""
+        return bool(self._parser and self._parser.is_reasoning) and not self._detokenizer.within_character
+
+    @property
     def is_over_budget(self) -> bool:
-        """Whether the model is still reasoning, and must stop now."""
         budget = self._processed.form.thinking_budget
-        spent = budget is not None and self.reasoning_tokens >= budget
-        return spent and bool(self._parser and self._parser.is_reasoning) and not self._detokenizer.within_character
+        return budget is not None and self.reasoning_tokens >= budget and self.is_reasoning
 
     def push(self, token: int, logprob: Logprob | None) -> Pattern | None:
         """The stop that this token completes, if any. Nothing is sent yet."""

@@ -9,6 +9,7 @@ import llguidance
 
 from roundhouse.chat.formats import CallFormat, Pairs, ReasoningFormat
 from roundhouse.chat.parsing.output_parser import Start
+from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.json_schema import (
     Schema,
@@ -29,7 +30,7 @@ class Lark:
     def __init__(self, special: Mapping[str, int], calls: CallFormat, reasoning: ReasoningFormat | None) -> None:
         self._special, self._form, self._reasoning = special, calls, reasoning
         self._rules: list[str] = []
-        self.enforcer = Enforcer()
+        self._size, self.enforcer = 0, Enforcer()
 
     def write(self, shape: Shape | None, tools: Tools, start: Start) -> str:
         form, reasoning, forced = self._form, self._reasoning, tools.required or tools.only
@@ -161,6 +162,9 @@ class Lark:
         return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
 
     def _rule(self, body: str, options: str = "") -> str:
+        if (size := self._size + len(body)) > limits.PROMPT_CHARACTERS:
+            raise InvalidRequest(f"The grammar for these tools is over {limits.PROMPT_CHARACTERS} characters.", "tools")
+        self._size = size
         self._rules.append(f"rule{len(self._rules)}{options}: {body}")
         return f"rule{len(self._rules) - 1}"
 

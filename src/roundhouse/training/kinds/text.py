@@ -6,6 +6,7 @@ import json
 import shutil
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,8 @@ class TextKind(Kind):
                 f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
                 "model",
             )
-        job = Job(identity, name, version.source, version.spec, dict(given), int(time.time()), labels)
+        spec = replace(version.spec, system=None)  # the examples are learned and judged without it
+        job = Job(identity, name, version.source, spec, dict(given), int(time.time()), labels)
         return Draft(job, partial(self._write_order, job, data))
 
     def _write_order(self, job: Job, data: Data, folder: Path) -> None:
