@@ -228,7 +228,7 @@ def random_answers(name, folder):
 def test_random_logits_make_valid_calls_in_each_format(name, tmp_path):
     answer, tools = random_answers(name, tmp_path)[2], [Tool("f", "", json.dumps(STRICT), strict=True), Tool("fg")]
     forced = [answer(tools=Tools(tools, required=True))[1:] for _ in range(20)]
-    free = [answer(tools=Tools(tools), thinking_budget=None)[1:] for _ in range(8)]
+    free = [answer(tools=Tools(tools), thinking_budget=budget)[1:] for budget in (None, 3) * 8]
     assert all(not text and calls and reason == "tools" for text, calls, reason in forced), forced
     for called, values in (call for _, calls, _ in (*forced, *free) for call in calls):
         jsonschema.validate(values, STRICT if called == "f" else {"const": {}})

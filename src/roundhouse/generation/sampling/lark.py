@@ -7,7 +7,7 @@ from typing import Any
 
 import llguidance
 
-from roundhouse.chat.formats import CallFormat, Pairs, ReasoningFormat
+from roundhouse.chat.formats import THINK, CallFormat, Pairs, ReasoningFormat
 from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
@@ -33,11 +33,16 @@ class Lark:
         self._size, self.enforcer = 0, Enforcer()
 
     def write(self, shape: Shape | None, tools: Tools, start: Start) -> str:
-        form, reasoning, forced = self._form, self._reasoning, tools.required or tools.only
+        form, forced = self._form, tools.required or tools.only
+        free = not (forced or shape)
+        reasoning = self._reasoning or (THINK if free else None)  # as the parser reads it
         channel = reasoning.answer if reasoning else ""
         opened = self._literal("" if start == "answer" else channel)
         answers = [f"{opened} {each}" for each in self._shaped(shape)] if shape and not forced else []
-        free = not (forced or shape)
+        text, opening = _ANY, self._literal(reasoning.opening) if reasoning else ""
+        if free and reasoning and start == "open" and not self._split(reasoning.opening)[1:]:
+            opening = rf"/\s*{re.escape(reasoning.opening)}/"
+            text = f"({_ANY} & ~({opening} {_ANY}))"
         if tools.offered:
             calls = self._calls(tools)
             if channel and reasoning:
@@ -46,18 +51,14 @@ class Lark:
             elif not free:
                 answers.append(f"{self._literal(form.opening)} {calls}")
             elif form.opening:
-                answers += [_ANY, f"{self._up_to(_ANY, form.opening)} {calls}"]
+                answers += [self._terminal(text), f"{self._up_to(self._terminal(text), form.opening)} {calls}"]
             else:
-                answers += [r"/[^{](.|\n)*/", calls]
+                answers += [self._terminal(rf"{text} & /[^{{](.|\n)*/"), calls]
         answer = self._rule(" | ".join(answers))
-        # Free text has room for reasoning, unless special tokens mark that.
-        if reasoning and start in ("open", "reasoning") and (not free or self._split(reasoning.closing)[1:]):
-            thought = self._up_to(_ANY, reasoning.closing) + (r' ("\n" | "\n\n")?' if reasoning.padding[2] else "")
-            answer = (
-                f"{thought} {answer}"
-                if start == "reasoning"
-                else f"({self._literal(reasoning.opening)} {thought})? {answer}"
-            )
+        if reasoning and start in ("open", "reasoning"):
+            gap = r' ("\n" | "\n\n")?' if reasoning.padding[2] and not free else ""
+            thought = self._up_to(_ANY, reasoning.closing) + gap
+            answer = f"{thought} {answer}" if start == "reasoning" else f"({opening} {thought})? {answer}"
         return "\n".join([f"start: {answer}", *self._rules])
 
     def _shaped(self, shape: Shape) -> list[str]:
@@ -160,6 +161,10 @@ class Lark:
         """Every second part is a special token."""
         found = sorted((each for each in self._special if each in text), key=len, reverse=True)
         return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+
+    def _terminal(self, body: str) -> str:
+        self._rules.append(f"TEXT{len(self._rules)}: {body}")
+        return f"TEXT{len(self._rules) - 1}"
 
     def _rule(self, body: str, options: str = "") -> str:
         if (size := self._size + len(body)) > limits.PROMPT_CHARACTERS:
