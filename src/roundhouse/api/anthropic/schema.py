@@ -8,7 +8,7 @@ from pydantic import Field
 
 from roundhouse.api.http.body import Body
 from roundhouse.api.http.ignored import ignore
-from roundhouse.api.openai.schema import thinking_fields
+from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_base64

@@ -10,7 +10,8 @@ from pydantic import Field
 from roundhouse.api.dispatch import Json
 from roundhouse.api.http.body import Body, only, whole
 from roundhouse.api.http.ignored import ignore
-from roundhouse.api.openai.schema import CallBody, ToolBody, read_tools, thinking_fields
+from roundhouse.api.openai.tools import CallBody, ToolBody, read_tools
+from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.calls.translation import generate_fields
 from roundhouse.core.errors import InvalidRequest

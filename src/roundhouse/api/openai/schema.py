@@ -1,35 +1,30 @@
 """The bodies of OpenAI's requests, and their translation. Ranges are checked by `core.requests`."""
 
 import json
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from roundhouse.api.http.body import Body, only
 from roundhouse.api.http.ignored import ignore
-from roundhouse.api.openai.tools import Function, chosen, free_form_arguments
+from roundhouse.api.openai.tools import (
+    AllowedTools,
+    CallBody,
+    ToolBody,
+    ToolChoice,
+    chosen,
+    read_tools,
+)
+from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.checks import check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_data_uri
-from roundhouse.core.messages import FunctionCall, Image, Message, Part
-from roundhouse.core.requests import EFFORTS, Generate, Sampling, Stops
-from roundhouse.core.tools import Shape, Tool
+from roundhouse.core.messages import Image, Message, Part
+from roundhouse.core.requests import Generate, Sampling, Stops
+from roundhouse.core.tools import Shape
 
 _KINDS = ("json", "regex", "choice")
-
-
-def thinking_fields(wanted: bool | str | None, budget: int | None = None) -> dict[str, Any]:
-    """Of a `Generate`. `wanted` may be an effort. Off is also a budget of 0, since many templates have no switch."""
-    if isinstance(wanted, str) and wanted.lower() not in EFFORTS:
-        ignore(*["reasoning_effort"] * bool(wanted))
-        wanted = None
-    effort = wanted.lower() if isinstance(wanted, str) else "none" if wanted is False or budget == 0 else None
-    options: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
-    if wanted is not None or budget is not None:
-        options["enable_thinking"] = effort != "none"
-    return {"template_options": options, "thinking_budget": 0 if effort == "none" else None if budget == -1 else budget}
 
 
 class Picture(Body):
@@ -50,71 +45,6 @@ class PartBody(Body):
         if key == "image_url":
             return Image(read_data_uri(f"{where}.image_url.url", value if isinstance(value, str) else value.url))
         return str(value)
-
-
-class Called(Body):
-    name: str
-    arguments: str | dict[str, Any] = ""
-    input: str | None = None  # of a free-form tool
-
-    def read(self, identity: str) -> FunctionCall:
-        arguments = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
-        return FunctionCall(identity, self.name, arguments if self.input is None else free_form_arguments(self.input))
-
-
-class CallBody(Body):
-    id: str = ""
-    type: Literal["function", "custom"] = "function"
-    function: Called | None = None
-    custom: Called | None = None
-
-    def read(self, where: str) -> FunctionCall:
-        if not (called := self.function or self.custom):
-            raise InvalidRequest(f"Each of {where}.tool_calls needs a {self.type}.", f"{where}.tool_calls")
-        return called.read(self.id)
-
-
-class ToolBody(Body):
-    type: str = "function"
-    function: Function | None = None
-    custom: Function | None = None
-
-
-def read_tools(given: Sequence[ToolBody]) -> list[Tool]:
-    """Other kinds, such as a web search, are for the server to run."""
-    tools = []
-    for each in given:
-        if function := each.function or each.custom:
-            tools.append(function.tool("function" if each.function else "custom"))
-        elif each.type in ("function", "custom"):
-            raise InvalidRequest(f"A tool of the type {each.type} needs the field {each.type}.", "tools")
-        else:
-            ignore(f"tools.{each.type}")
-    return tools
-
-
-class Chosen(Body):
-    name: str
-
-
-class ToolChoice(Body):
-    type: Literal["function", "custom"] = "function"
-    function: Chosen | None = None
-    custom: Chosen | None = None
-
-    @property
-    def name(self) -> str:
-        return named.name if (named := self.function or self.custom) else ""
-
-
-class Allowed(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ToolChoice] = Field(fail_fast=True)
-
-
-class AllowedTools(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: Allowed
 
 
 class Schema(Body):

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
 
 from roundhouse.api.http.body import Body
 from roundhouse.api.http.ignored import ignore
+from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.messages import FunctionCall
 from roundhouse.core.tools import Tool, Tools
 
 _INPUT = "input"  # the one argument of a free-form tool
@@ -52,3 +54,68 @@ def chosen(
 ) -> Tools:
     kept = [tool for tool in offered if mode != "none" and (allowed is None or tool.name in allowed)]
     return Tools(kept, mode in ("required", "any"), only, parallel)
+
+
+class Called(Body):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    input: str | None = None  # of a free-form tool
+
+    def read(self, identity: str) -> FunctionCall:
+        arguments = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
+        return FunctionCall(identity, self.name, arguments if self.input is None else free_form_arguments(self.input))
+
+
+class CallBody(Body):
+    id: str = ""
+    type: Literal["function", "custom"] = "function"
+    function: Called | None = None
+    custom: Called | None = None
+
+    def read(self, where: str) -> FunctionCall:
+        if not (called := self.function or self.custom):
+            raise InvalidRequest(f"Each of {where}.tool_calls needs a {self.type}.", f"{where}.tool_calls")
+        return called.read(self.id)
+
+
+class ToolBody(Body):
+    type: str = "function"
+    function: Function | None = None
+    custom: Function | None = None
+
+
+def read_tools(given: Sequence[ToolBody]) -> list[Tool]:
+    """Other kinds, such as a web search, are for the server to run."""
+    tools = []
+    for each in given:
+        if function := each.function or each.custom:
+            tools.append(function.tool("function" if each.function else "custom"))
+        elif each.type in ("function", "custom"):
+            raise InvalidRequest(f"A tool of the type {each.type} needs the field {each.type}.", "tools")
+        else:
+            ignore(f"tools.{each.type}")
+    return tools
+
+
+class Chosen(Body):
+    name: str
+
+
+class ToolChoice(Body):
+    type: Literal["function", "custom"] = "function"
+    function: Chosen | None = None
+    custom: Chosen | None = None
+
+    @property
+    def name(self) -> str:
+        return named.name if (named := self.function or self.custom) else ""
+
+
+class Allowed(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolChoice] = Field(fail_fast=True)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed

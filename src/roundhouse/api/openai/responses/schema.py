@@ -10,8 +10,9 @@ from pydantic import Field
 from roundhouse.api.dispatch import Json
 from roundhouse.api.http.body import Body, only
 from roundhouse.api.http.ignored import ignore
-from roundhouse.api.openai.schema import Called, Schema, read_length, thinking_fields
-from roundhouse.api.openai.tools import Function, chosen
+from roundhouse.api.openai.schema import Schema, read_length
+from roundhouse.api.openai.tools import Called, Function, chosen
+from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_data_uri
