@@ -33,7 +33,7 @@ def refusal(server, body, path=None):
 @pytest.mark.parametrize(
     "change",
     [
-        *({"n": value} for value in (0, 10**6, 1.5, "2", True)),
+        *({"n": value} for value in (-1, 10**6, 1.5, "2", True)),
         *({"max_tokens": value} for value in (0, -2, 1.5)),
         *({"temperature": value} for value in (float("nan"), float("inf"), -1, "hot", 10**400)),
         *({"logit_bias": value} for value in ({"259": 1}, {"-1": 1}, {"x": 1}, {"5": 101}, {"5": None}, [1])),
@@ -74,7 +74,7 @@ def test_a_bad_field_is_named(server, change):
         ({"role": "user", "content": [{"type": "file", "file": {}}]}, "messages[0].content[0].type"),
         ({"role": "user", "content": 5}, "messages[0].content"),
         ({"role": "user", "content": [PICTURE]}, "messages"),
-        ({"role": "user", "content": [{"type": "text"}]}, "messages[0].content[0].text"),
+        ({"role": "user", "content": [{"type": "image_url"}]}, "messages[0].content[0].image_url"),
         ("Hi", "messages[0]"),
     ],
 )

@@ -69,6 +69,18 @@ def test_an_unknown_field_is_named_in_every_dialect(server, path):
     [
         (CHAT, {"stop": ["", None], "max_tokens": 3.0, "seed": 1e6, "tool_choice": "", "tools": [], "top_p": 1}, ""),
         (CHAT, {"temperature": 1e-45, "stop": "", "reasoning_effort": "", "typical_p": 1, "service_tier": "fast"}, ""),
+        (CHAT, {"n": 0, "response_format": {}, "tool_choice": {}, "stop_token_ids": [7.0]}, ""),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [QUESTION[0]["content"]]}], "tool_choice": {"type": "auto"}},
+            "",
+        ),
+        (OLLAMA, {"options": {"num_predict": 3, "seed": "", "typical_p": 0}}, ""),
+        (
+            RESPONSES,
+            {"input": [{"type": "mcp_list_tools", "tools": [{"name": "f"}]}, *QUESTION]},
+            "input.mcp_list_tools",
+        ),
         (CHAT, {"max_completion_tokens": 2, "store": True, "top_logprobs": 2}, "max_tokens store top_logprobs"),
         (
             CHAT,
@@ -102,6 +114,26 @@ def test_habits_change_nothing(server, path, fields, ignored):
     answer, named = post(server, path, **fields)
     assert (prompt_tokens(answer), named) == (prompt_tokens(post(server, path)[0]), ignored.split())
     assert '"The capital' in json.dumps(answer)
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "7', [1], '{"a":' + "[" * 500 + "]" * 500 + "}"], ids=range(3))
+def test_a_broken_call_in_the_history_is_shown_in_every_dialect(server, arguments):
+    asked = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    chat = [*QUESTION, asked, {"role": "tool", "content": "Try again."}]
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": arguments}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Try again."}]}
+    items = [
+        {"type": "function_call", "name": "f", "arguments": arguments},
+        {"type": "function_call_output", "output": "Try again."},
+    ]
+    tokens = post(server, "/tokenize", messages=chat)[0]["tokens"]
+    assert "invalid_json" in post(server, "/detokenize", tokens=tokens)[0]["content"]
+    for path, fields in (
+        (OLLAMA, {"messages": chat}),
+        (MESSAGES, {"messages": [*QUESTION, use, result]}),
+        (RESPONSES, {"input": QUESTION + items}),
+    ):
+        assert prompt_tokens(post(server, path, **fields)[0]) == len(tokens)
 
 
 def test_an_admin_route_still_refuses_a_mistyped_key(server):
@@ -314,6 +346,9 @@ def test_ollamas_clients(server):
         {"role": "user", "content": "And of Norway?"},
     ]
     assert second.context[: second.prompt_eval_count] == post(server, "/tokenize", messages=history)[0]["tokens"]
+    for _ in range(2):
+        second = client.generate("m", "Again.", system="Be brief.", context=second.context, options=options)
+        assert post(server, "/detokenize", tokens=second.context)[0]["content"].count("Be brief.") == 1
     long = post(server, OLLAMA, model="short", messages=history * 12)[0]
     assert long["truncated_tokens"] > 512 > long["prompt_eval_count"]
     assert server.http("POST", OLLAMA, {"model": "short", "messages": history * 9, "truncate": False})[0] == 400
@@ -366,6 +401,7 @@ def test_the_middle_is_filled_in(server):
     assert (
         ollama.Client(server.url).generate("short", "ab", "cd", options={"num_predict": 9}).response == expected != ""
     )
+    assert "truncate" not in server.refused(TEXT, {"model": "short", "prompt": "a" * 600, "suffix": "b"})
     assert "no fill-in-the-middle tokens" in server.refused(TEXT, {"model": "m", "prompt": "a", "suffix": "b"})
 
 

@@ -95,6 +95,9 @@ def xml(**values):
             r'<tool_call>{"name": "f", "arguments": {"a": "\ud83d\ude00\ud83d!"}',
             ("", "", [("f", '{"a": "😀\ufffd!"}')]),
         ),
+        (HERMES, '<tool_call>{"name": "f", "a": "b"}', ("", '<tool_call>{"name": "f", "a": "b"}', [])),
+        (HERMES, '<tool_call>{"name": "g", "arguments": null}', ("", "", BOTH[1:])),
+        (HARMONY, "<|channel|>commentary to=functions.h<|message|>{}", ("", "to=functions.h {}", [])),
         (MISTRAL_LIST, f"[TOOL_CALLS] [{F}, {G}]", ("", "", BOTH)),
         (MISTRAL, "[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}", ("", "", BOTH[1:])),
         (GRANITE, f"<tool_call>[{F},{G}]", ("", "", BOTH)),
@@ -236,6 +239,26 @@ def test_random_logits_make_valid_calls_in_each_format(name, tmp_path):
     assert answer(tools=Tools(tools, only="fg"))[2:] == ([("fg", {})], "tools")
     assert all(len(answer(tools=Tools(tools, required=True, parallel=False))[2]) == 1 for _ in range(3))
     assert {answer(shape=Shape("choice", ["yes", "no"]))[1] for _ in range(12)} == {"yes", "no"}
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        *(("granite3", f'{opening}[{{"name": "f", "arguments": {{"a": "b"}}}}]') for opening in ("", "So <tool_call>")),
+        *(("llama3_2", f'{space}{{"name": "f", "parameters": {{"a": "b"}}}}') for space in ("", " ")),
+        ("qwen3_coder", xml(a="b")),
+    ],
+)
+def test_a_strict_tool_is_held_to_its_schema_however_its_call_opens(name, script, tmp_path):
+    processor, size = processor_for(name, tmp_path)
+    tool = Tool("f", "", json.dumps({"properties": {"a": {"const": "c"}}, "required": ["a"]}), strict=True)
+    tokens = processor.tokenizer.encode(script)
+
+    def logits(said):
+        return preferring(size, tokens[len(said)] if len(said) < len(tokens) else processor.end_tokens[0])
+
+    calls = run(processor, size, Generate(QUESTION, tools=Tools([tool]), max_tokens=200), logits)[2]
+    assert calls == ([] if script[0] == " " else [("f", {"a": "c"})])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])

@@ -58,9 +58,14 @@ class InfillBody(Common):
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
+    async def read(request: Request) -> Json:
+        """llama-server's clients name no model, which will do where there is only one."""
+        given = await read_json(request)
+        return given if given.get("model") or len(pool.names) != 1 else given | {"model": next(iter(pool.names))}
+
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        given = await read_json(request)
+        given = await read(request)
         body = validate(TokenizeChat, given) if given.get("messages") else validate(TokenizeBody, given)
         if isinstance(body, TokenizeChat):
             asked = Tokenize(body.request())
@@ -78,13 +83,13 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = validate(DetokenizeBody, await read_json(request))
+        body = validate(DetokenizeBody, await read(request))
         [found], headers = await ask(pool, request, body.model, Tokenize(body.tokens))
         return reply({"content": found.text, "prompt": found.text}, headers)
 
     @app.post("/infill")
     async def infill(request: Request) -> Response:
-        body = validate(InfillBody, await read_json(request))
+        body = validate(InfillBody, await read(request))
         return await converse(pool, request, body.model, body.request(), InfillWriter(body), body.stream)
 
 

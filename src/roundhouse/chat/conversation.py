@@ -158,7 +158,7 @@ def _in_turn(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
         elif role == "user" and last["role"] == "tool" and not traits.user_after_tool:
             groups.append([{"role": "assistant", "content": _FILLER}])
         groups.append([turn])
-    placed = [_without(_joined(group, group[-1]), "joins") for group in groups]
+    placed = [_without(_joined(group, {**group[-1], **_reasoning_of(group)}), "joins") for group in groups]
     if not traits.no_user and not any(turn["role"] == "user" for turn in placed):
         leading = next((index for index, turn in enumerate(placed) if turn["role"] != "system"), len(placed))
         placed.insert(leading, {"role": "user", "content": _FILLER})
@@ -166,6 +166,11 @@ def _in_turn(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
         turn if turn["content"] or "tool_calls" in turn or traits.empty_turns else {**turn, "content": _FILLER}
         for turn in placed
     ]
+
+
+def _reasoning_of(turns: Sequence[Turn]) -> dict[str, str]:
+    thoughts = [turn["reasoning_content"] for turn in turns if "reasoning_content" in turn]
+    return dict.fromkeys(REASONING_KEYS, "\n\n".join(thoughts)) if thoughts[: len(turns) - 1] else {}
 
 
 def _plainly_described(tool: Any) -> Any:

@@ -18,6 +18,10 @@ from roundhouse.core import limits
 _DEADLINE = "roundhouse deadline"  # no template can spell this name
 
 
+class TooSlow(TemplateError):
+    pass
+
+
 class Template:
     def __init__(self, source: str) -> None:
         self.source = source
@@ -85,7 +89,7 @@ class _Guards(NodeTransformer):
 @pass_context
 def _bounded(context: Context, value: Any) -> Any:
     if time.monotonic() > context[_DEADLINE]:
-        _refuse(f"it runs for more than {limits.TEMPLATE_SECONDS} seconds")
+        raise TooSlow(f"it runs for more than {limits.TEMPLATE_SECONDS} seconds")
     if isinstance(value, str | list | tuple):
         _check_size(len(value))
     return value

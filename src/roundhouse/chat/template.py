@@ -11,7 +11,7 @@ from typing import Any
 
 from roundhouse.chat.conversation import fit, turn_of
 from roundhouse.chat.formats import THINK, ReasoningFormat
-from roundhouse.chat.jinja_sandbox import Template
+from roundhouse.chat.jinja_sandbox import Template, TooSlow
 from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.chat.template_files import read_named_tokens, read_templates
 from roundhouse.chat.tokenizer import Tokenizer
@@ -20,6 +20,8 @@ from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.messages import Message
 from roundhouse.core.requests import EFFORTS
 from roundhouse.core.tools import Tool
+
+_CHECKED_TURNS = 100  # for a dropped one, by rendering twice. Gemma 4's template takes time by their square
 
 # What a model with no template of its own is tuned with. The adapter then brings it along.
 _PLAIN = (
@@ -92,12 +94,14 @@ class ChatTemplate:
                 causes.append(f"it would leave out a {role} message.")
             except Exception as error:
                 causes.append(str(error).replace(self._mask, "")[:500])
+                if isinstance(error, TooSlow):
+                    break
         raise InvalidRequest(f"The model's chat template refused these messages: {causes[0]}", "messages")
 
-    def next_turn(self, message: Message, options: Mapping[str, object]) -> str:
-        """What follows an answer when this message comes next."""
+    def next_turn(self, messages: Sequence[Message], options: Mapping[str, object]) -> str:
+        """What follows an answer when these messages come next."""
         mark = secrets.token_hex(8)
-        turns = [Message("user", ["Hello"]), Message("assistant", [mark]), message]
+        turns = [Message("user", ["Hello"]), Message("assistant", [mark]), *messages]
         return self.render(turns, options).partition(mark)[2]
 
     def begun(self, prompt: str, answer: Message | None = None) -> tuple[str, Start]:
@@ -132,7 +136,7 @@ class ChatTemplate:
             for index, turn in enumerate(turns)
             if turn["role"] != "assistant" and turn["content"]
         }
-        if len(marks) < 2:
+        if not 2 <= len(marks) <= _CHECKED_TURNS:
             return None
         marked = [_saying(turn, marks[index]) if index in marks else turn for index, turn in enumerate(turns)]
         shown = set(re.findall(rf"{self._mask}\d+\.", self._render(template, marked, variables)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from reprlib import repr as brief
+from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
@@ -64,3 +65,12 @@ def unknown_key(field: str, key: str, known: Collection[str]) -> InvalidRequest:
     nearest = get_close_matches(key[:100].lower(), known, 1, 0.5)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."
     return InvalidRequest(f"{field:.100} is not a known key. {hint}", field[:100])
+
+
+def is_too_deep(data: dict[str, Any]) -> bool:
+    level: list[Any] = [data]
+    for _ in range(limits.JSON_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return False
+    return True

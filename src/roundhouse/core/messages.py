@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.checks import check_list, check_text
+from roundhouse.core.checks import check_list, check_text, is_too_deep
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.text import whole_characters
 from roundhouse.core.tools import is_json_object
@@ -38,9 +38,9 @@ class FunctionCall:
 
     def values(self) -> dict[str, Any]:
         """Templates need an object, and a model must see its mistake to mend it."""
-        if not is_json_object(text := self.arguments.strip() or "{}"):
+        if not is_json_object(text := self.arguments.strip() or "{}") or is_too_deep(values := json.loads(text)):
             return {"invalid_json": self.arguments}
-        return dict(whole_characters(json.loads(text)))
+        return dict(whole_characters(values))
 
 
 @dataclass(frozen=True, slots=True)

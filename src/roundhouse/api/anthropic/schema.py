@@ -8,11 +8,12 @@ from pydantic import Field
 
 from roundhouse.api.http.body import Body
 from roundhouse.api.http.ignored import ignore
+from roundhouse.api.openai.tools import Called
 from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_base64
-from roundhouse.core.messages import FunctionCall, Image, Message, Part
+from roundhouse.core.messages import Image, Message, Part
 from roundhouse.core.requests import Generate
 from roundhouse.core.tools import Shape, Tool, Tools
 
@@ -32,7 +33,7 @@ class Block(Body):
     context: str = ""
     id: str = ""
     name: str = ""
-    input: dict[str, Any] = Field(default_factory=dict)
+    input: Any = ""
     tool_use_id: str = ""
     tool_name: str = ""
     content: "str | list[Block] | dict[str, Any]" = ""
@@ -126,12 +127,12 @@ class MessagesBody(CountBody):
 
 def _messages(turn: Turn) -> Iterator[Message]:
     """A tool's result is a message of its own."""
-    blocks = _blocks(turn.content)
+    blocks = _blocks(turn.content or "")
     for block in (each for each in blocks if each.type == "tool_result"):
         parts = [*["Error:"] * block.is_error, *_parts(_blocks(block.content))]
         yield Message("tool", parts, tool_call_id=block.tool_use_id)
     if rest := [each for each in blocks if each.type != "tool_result"]:
-        calls = [FunctionCall(each.id, each.name, json.dumps(each.input)) for each in rest if each.type == "tool_use"]
+        calls = [Called(name=each.name, arguments=each.input).read(each.id) for each in rest if each.type == "tool_use"]
         yield Message(turn.role, list(_parts(rest)), calls, "".join(each.thinking for each in rest))
 
 

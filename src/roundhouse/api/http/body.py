@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from roundhouse.api.http.ignored import ignore
 from roundhouse.core import limits
+from roundhouse.core.checks import is_too_deep
 from roundhouse.core.errors import InvalidRequest, TooLarge
 from roundhouse.core.formats.text import whole_characters
 
@@ -53,6 +54,8 @@ def _keys(model: type[Body]) -> dict[str, bool]:
 
 def whole(value: Any) -> Any:
     """Go writes a million as 1e+06, and Python's clients 8192 as 8192.0."""
+    if isinstance(value, list) and float in map(type, value):
+        return list(map(whole, value))
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
 
 
@@ -106,12 +109,9 @@ def parse_json(raw: bytes) -> dict[str, Any]:
         raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.") from None
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.")
-    level: list[Any] = [body]
-    for _ in range(limits.JSON_DEPTH):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return dict(whole_characters(body)) if _SURROGATE.search(raw) else body
-    raise InvalidRequest(too_deep)
+    if is_too_deep(body):
+        raise InvalidRequest(too_deep)
+    return dict(whole_characters(body)) if _SURROGATE.search(raw) else body
 
 
 def validate(model: type[B], body: dict[str, Any]) -> B:
@@ -139,7 +139,7 @@ def validate(model: type[B], body: dict[str, Any]) -> B:
 
 
 def _report_unknown(valid: Any, given: Any, where: str) -> None:
-    if isinstance(valid, Body):
+    if isinstance(valid, Body) and isinstance(given, dict):
         known = _keys(type(valid))
         for key, value in given.items():
             if key not in known:

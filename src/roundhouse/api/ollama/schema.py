@@ -35,7 +35,7 @@ _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
     )
 }
 _REPEAT_LAST_N = 64  # Ollama's default
-_OFF = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+_OFF = {"mirostat": (0,), "typical_p": (0, 1), "tfs_z": (0, 1)}
 _UNSET = {"num_predict": (0, -1, -2), "seed": (-1,), "repeat_penalty": (0,)}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 
@@ -84,8 +84,8 @@ class Generating(Asking):
 
 def read_options(given: Json, field: str = "options") -> Json:
     """By our names. The others tune Ollama's own runner."""
-    options = {key: whole(value) for key, value in given.items() if value is not None}
-    for key in (key for key, off in _OFF.items() if options.get(key, off) != off):
+    options = {key: whole(value) for key, value in given.items() if value not in (None, "")}
+    for key in (key for key, off in _OFF.items() if options.get(key, 0) not in off):
         raise InvalidRequest(f"{field}.{key} is not implemented.", f"{field}.{key}")
     ignore(*(f"{field}.{key}" for key in options if key not in _OPTIONS and key not in _OFF))
     if any(key in _OPTIONS and key.endswith("_penalty") for key in options):
@@ -123,7 +123,7 @@ class OllamaChat(Generating):
 
     def request(self) -> Generate:
         last = self.messages[-1]
-        begun = last.role == "assistant" and not last.tool_calls
+        begun = last.role == "assistant" and not last.tool_calls and len(self.messages) > 1
         messages = [each.read(f"messages[{index}].") for index, each in enumerate(self.messages)]
         return self.chat(messages, tools=Tools(read_tools(self.tools)), continue_final=begun)
 

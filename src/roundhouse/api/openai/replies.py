@@ -26,13 +26,17 @@ class OpenAIWriter(Writer):
     whole_object: str
     chunk_object: str
     ending = b"data: [DONE]\n\n"
-    on_overflow = "Shorten it, or set truncate_prompt_tokens to -1 to drop its start."
 
     def __init__(self, body: Common) -> None:
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
         self._with_usage = body.stream_options.include_usage
         tools = body.tools if isinstance(body, ChatBody) else ()
         self._free_form = {each.custom.name for each in tools if each.custom}
+
+    def begin(self, request: Generate, version: str, streamed: bool) -> None:
+        super().begin(request, version, streamed)
+        if request.suffix is None and not request.pictures:
+            self.on_overflow = "Shorten it, or set truncate_prompt_tokens to -1 to drop its start."
 
     def pieces(self, event: Event) -> Iterable[Json]:
         if not self.streamed:

@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from roundhouse.api.http.body import Body, only
+from roundhouse.api.http.body import Body, only, parse_json
 from roundhouse.api.http.ignored import ignore
 from roundhouse.api.openai.tools import (
     AllowedTools,
@@ -32,19 +32,25 @@ class Picture(Body):
 
 
 class PartBody(Body):
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "image_url"]
-    text: str | None = None
-    refusal: str | None = None
+    type: Literal[
+        "text", "input_text", "output_text", "refusal", "image_url", "thinking", "reasoning", "redacted_thinking"
+    ]
+    text: str = ""
+    refusal: str = ""
     thinking: str = ""
     image_url: Picture | str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        return {"type": "text", "text": data} if isinstance(data, str) else data
+
     def read(self, where: str) -> Part:
-        key = self.type if self.type in ("image_url", "refusal") else "text"
-        if (value := getattr(self, key)) is None:
-            raise InvalidRequest(f"{where}.{key} is required.", f"{where}.{key}")
-        if key == "image_url":
-            return Image(read_data_uri(f"{where}.image_url.url", value if isinstance(value, str) else value.url))
-        return str(value)
+        if self.type != "image_url":
+            return self.text or self.refusal
+        if (given := self.image_url) is None:
+            raise InvalidRequest(f"{where}.image_url is required.", f"{where}.image_url")
+        return Image(read_data_uri(f"{where}.image_url.url", given if isinstance(given, str) else given.url))
 
 
 class Schema(Body):
@@ -55,7 +61,7 @@ class Schema(Body):
 
 
 class Format(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema = Field(default_factory=Schema)
     shape: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama-server takes it
 
@@ -78,13 +84,13 @@ class MessageBody(Body):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str = ""
-    function_call: Annotated[Any, only({})] = None
+    function_call: Annotated[Any, only({}, {"name": "", "arguments": ""})] = None
 
     def read(self, where: str) -> Message:
         parts, reasoning = list[Part](), self.reasoning_content or self.reasoning or ""
         for index, part in enumerate(self.content) if isinstance(self.content, list) else ():
-            if part.type == "thinking":
-                reasoning = reasoning or part.thinking
+            if part.type in ("thinking", "reasoning", "redacted_thinking"):
+                reasoning = reasoning or part.thinking or part.text
             else:
                 parts.append(part.read(f"{where}.content[{index}]"))
         parts = parts if isinstance(self.content, list) else [self.content or self.refusal]
@@ -132,7 +138,7 @@ class Common(Unimplemented):
     response_format: Format | None = None
     # Beyond OpenAI's own
     structured_outputs: Structured = Field(default_factory=Structured)
-    guided_json: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: list[Any] | None = None
     penalty_decay: float | None = None
@@ -180,11 +186,11 @@ class Common(Unimplemented):
         )
         bulk, keep = self.service_tier == "flex", self.truncate_prompt_tokens
         fields |= {"shape": self._shape(), "cache_salt": self.cache_salt}
-        return Generate(n=self.n, sampling=sampling, stops=stops, truncate_prompt_tokens=keep, bulk=bulk, **fields)
+        return Generate(n=self.n or 1, sampling=sampling, stops=stops, truncate_prompt_tokens=keep, bulk=bulk, **fields)
 
     def _shape(self) -> Shape | None:
         form, more, schema = self.response_format, self.structured_outputs, None
-        if form and form.type != "text":
+        if form and (form.type != "text" or form.json_schema.shape):
             schema = form.shape if form.json_schema.shape is None else form.json_schema.shape
             schema = schema or {"type": "object"} if form.type == "json_object" else schema
             if schema is None:
@@ -198,7 +204,12 @@ class Common(Unimplemented):
             *((kind, getattr(self, f"guided_{kind}"), f"guided_{kind}") for kind in _KINDS),
         ]
         shapes = [
-            Shape(kind, json.dumps(value) if kind == "json" else value, field, bool(form and form.json_schema.strict))
+            Shape(
+                kind,
+                _schema_text(value, field) if kind == "json" else value,
+                field,
+                bool(form and form.json_schema.strict),
+            )
             for kind, value, field in given
             if value is not None
         ]
@@ -207,6 +218,13 @@ class Common(Unimplemented):
                 f"{shapes[0].field} and {shapes[1].field} each give the answer a shape. Give one.", shapes[1].field
             )
         return shapes[0] if shapes else None
+
+
+def _schema_text(schema: dict[str, Any] | str, field: str) -> str:
+    try:
+        return json.dumps(parse_json(schema.encode()) if isinstance(schema, str) else schema)
+    except InvalidRequest:
+        raise InvalidRequest(f"{field} must be a JSON schema.", field) from None
 
 
 class ChatBody(Common):
@@ -235,7 +253,11 @@ class ChatBody(Common):
             raise InvalidRequest(
                 "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
             )
-        choice, mode, allowed = self.tool_choice, str(self.tool_choice), None
+        choice, mode, allowed = (
+            self.tool_choice,
+            self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.type,
+            None,
+        )
         if isinstance(choice, AllowedTools):
             mode, allowed = choice.allowed_tools.mode, {each.name for each in choice.allowed_tools.tools}
         only_one = choice.name if isinstance(choice, ToolChoice) else None

@@ -57,12 +57,12 @@ def chosen(
 
 
 class Called(Body):
-    name: str
-    arguments: str | dict[str, Any] = ""
+    name: str = ""
+    arguments: Any = ""
     input: str | None = None  # of a free-form tool
 
     def read(self, identity: str) -> FunctionCall:
-        arguments = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
+        arguments = (self.arguments or "{}") if isinstance(self.arguments, str) else json.dumps(self.arguments)
         return FunctionCall(identity, self.name, arguments if self.input is None else free_form_arguments(self.input))
 
 
@@ -102,13 +102,14 @@ class Chosen(Body):
 
 
 class ToolChoice(Body):
-    type: Literal["function", "custom"] = "function"
+    type: Literal["function", "custom", "none", "auto", "required", "any"] = "auto"
     function: Chosen | None = None
     custom: Chosen | None = None
 
     @property
-    def name(self) -> str:
-        return named.name if (named := self.function or self.custom) else ""
+    def name(self) -> str | None:
+        named = self.function or self.custom
+        return named.name if named else "" if self.type in ("function", "custom") else None
 
 
 class Allowed(Body):

@@ -15,7 +15,7 @@ Start = Literal["open", "reasoning", "reasoned", "answer"]
 """Where the prompt leaves the answer: at its very start, inside its reasoning, just after that, or inside its text."""
 
 _NAME = re.compile(r"[\w.:-]*", re.ASCII)
-_ARGUMENTS, _OTHER_KEYS = ("arguments", "parameters"), ("type", "id")
+_ARGUMENTS, _OTHER_KEYS = ("arguments", "parameters", "args"), ("type", "id")
 _BODY, _MESSAGE_ENDS = "<|message|>", ("<|end|>", "<|call|>")  # Harmony's
 _HEADER_STARTS = ("<|channel|>", "<|start|>", "to=")
 
@@ -118,9 +118,11 @@ class OutputParser:
 
     def _object(self) -> Reading[None]:
         reader, name, held, streamed = self._reader, None, list[str](), False
+        stray = False  # a key that may have been meant as an argument
         yield from reader.expect("{")
         while not (yield from reader.skip("}")):
-            if (key := (yield from read_key(reader))) not in ("name", *_ARGUMENTS, *_OTHER_KEYS) and not name:
+            stray |= (key := (yield from read_key(reader))) not in ("name", *_ARGUMENTS, *_OTHER_KEYS)
+            if stray and not name:
                 raise Malformed
             yield from reader.space()
             if key in _ARGUMENTS and name and not streamed and (yield from reader.peek("{")):
@@ -138,9 +140,9 @@ class OutputParser:
                 name = self._known(json.loads("".join(parts)))
             yield from pass_comma(reader, "}")
         if not streamed:
-            arguments = "".join(held) or "{}"
+            arguments = "{}" if held in ([], ["null"]) else "".join(held)
             arguments = as_json(json.loads(arguments)) if arguments.startswith('"') else arguments
-            if not arguments.startswith("{"):
+            if not arguments.startswith("{") or (stray and not held):
                 raise Malformed
             self._begin(self._known(name))
             self._argue(arguments)
@@ -187,6 +189,8 @@ class OutputParser:
                     self._end_call()
                 except Malformed:
                     yield from self._give_up(_MESSAGE_ENDS)
+            elif recipient:
+                self._say(f"{recipient[0]} ")
             self.is_reasoning = "<|channel|>analysis" in header and not recipient
             end = yield from reader.until(_MESSAGE_ENDS, self._think if self.is_reasoning else self._say)
             if not end:

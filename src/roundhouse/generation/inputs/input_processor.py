@@ -104,6 +104,7 @@ class InputProcessor:
         """`dropped` are the tokens of turns that the caller has left out of a prompt."""
         stops = request.stops
         _check_ids("logit_bias", request.sampling.logit_bias, vocab_size)
+        _check_ids("context", request.earlier_tokens or (), vocab_size)
         _check_ids("stop_token_ids", stops.token_ids, vocab_size)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocab_size)
         if request.pictures:
@@ -151,7 +152,9 @@ class InputProcessor:
         if answer and answer.text and not self.tokenizer.strips_space and self.turn_starts:  # it follows a colon
             answer = replace(answer, parts=[f" {answer.text.lstrip()}"])
         if request.earlier_tokens:
-            return self.chat.begun(self.chat.next_turn(messages[-1], request.template_options), answer)
+            earlier = self.tokenizer.decode(request.earlier_tokens)  # clients send their system message each time
+            new = [each for each in messages if each.role != "system" or each.text.strip() not in earlier]
+            return self.chat.begun(self.chat.next_turn(new, request.template_options), answer)
         return self.chat.begun(self.chat.render(messages, request.template_options, request.tools.offered), answer)
 
     def formed(self, processed: ProcessedRequest, start: Start | None, vocab_size: int) -> ProcessedRequest:
@@ -166,23 +169,19 @@ class InputProcessor:
         return replace(processed, end_tokens=obeyed, form=form, turn_ends=ends)
 
     def fitted(self, request: Generate, context: int) -> tuple[Generate, int]:
-        """Without the oldest turns, if it drops those that do not fit; and their tokens."""
-        if not (request.drops_turns and request.messages and self.chat.available):
-            return request, 0
-        chat, room = (
-            self.render(request, request.messages)[0],
-            context - min(request.max_tokens or _ROOM, _ROOM, context // 4),
-        )
-        if len(chat) > limits.TRUNCATED_CHARACTERS or len(chat.encode()) < room:
-            return request, 0
-        if (whole := len(self.chat.encode(chat))) <= room:
+        """Without the oldest turns, if it drops those that do not fit; and about how many tokens they have."""
+        messages, room = request.messages or (), context - min(request.max_tokens or _ROOM, _ROOM, context // 4)
+        characters = sum(len(each.text) + sum(len(call.arguments) for call in each.tool_calls) for each in messages)
+        if not (request.drops_turns and messages and self.chat.available) or characters > limits.TRUNCATED_CHARACTERS:
             return request, 0
 
-        def prompt_size_of(messages: Sequence[Message]) -> int:
-            return len(self.chat.encode(self.render(request, messages)[0]))
+        def prompt_size_of(kept: Sequence[Message]) -> int:
+            return len(self.chat.encode(self.render(request, kept)[0]))
 
-        kept = shortened(request.messages, room, self._size_of, prompt_size_of)
-        return replace(request, messages=kept), whole - prompt_size_of(kept)
+        if (whole := sum(map(self._size_of, messages))) <= room and prompt_size_of(messages) <= room:
+            return request, 0
+        kept = shortened(messages, room, self._size_of, prompt_size_of)
+        return replace(request, messages=kept), whole - sum(map(self._size_of, kept))
 
     def _size_of(self, message: Message) -> int:
         texts = (message.text, *(call.arguments for call in message.tool_calls))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import llguidance
@@ -47,13 +47,11 @@ class Lark:
             calls = self._calls(tools)
             if channel and reasoning:
                 closed = self._literal(reasoning.closing if start == "answer" else "")
-                answers += [f"{closed} {self._literal(form.opening)} {calls}", *[f"{opened} {_ANY}"] * free]
-            elif not free:
-                answers.append(f"{self._literal(form.opening)} {calls}")
-            elif form.opening:
-                answers += [self._terminal(text), f"{self._up_to(self._terminal(text), form.opening)} {calls}"]
+                answers += [f"{closed} {self._literal(form.opening)} {calls('')}", *[f"{opened} {_ANY}"] * free]
+            elif free:
+                answers += self._text_or_calls(text, calls)
             else:
-                answers += [self._terminal(rf"{text} & /[^{{](.|\n)*/"), calls]
+                answers.append(f"{self._literal(form.opening)} {calls('')}")
         answer = self._rule(" | ".join(answers))
         if reasoning and start in ("open", "reasoning"):
             gap = r' ("\n" | "\n\n")?' if reasoning.padding[2] and not free else ""
@@ -69,21 +67,36 @@ class Lark:
             return [f"/{llguidance.regex_to_lark(str(shape.value), '')}/"]
         return list(map(json.dumps, shape.value))
 
-    def _calls(self, tools: Tools) -> str:
-        """All after their opening."""
+    def _text_or_calls(self, text: str, calls: Callable[[str], str]) -> list[str]:
+        """Whatever the parser would take for the start of a call must go on as one."""
+        form, answers = self._form, list[str]()
+        if form.bare:
+            begun = r"\s*".join(map(re.escape, f"{form.start}{{"))
+            text, answers = rf"{text} & ~(/\s*{begun}/ {_ANY})", [calls("")]
+        text = self._terminal(text)
+        openings = filter(None, (form.opening, *form.other_openings))
+        return [*answers, text, *(f"{self._up_to(text, each)} {calls(each)}" for each in openings)]
+
+    def _calls(self, tools: Tools) -> Callable[[str], str]:
+        """All that follows an opening, which may be a part of the first call."""
         form = self._form
-        call = self._rule(
-            " | ".join(
-                f"{self._literal(form.before_name + tool.name + form.after_name)} {self._arguments(tool)}"
-                for tool in tools.offered
-                if tools.only in (None, tool.name)
+        arguments = {tool.name: self._arguments(tool) for tool in tools.offered if tools.only in (None, tool.name)}
+
+        def call(before_name: str) -> str:
+            named = (
+                f"{self._literal(before_name + name + form.after_name)} {rule}" for name, rule in arguments.items()
             )
-        )
-        call = f"{call} {self._literal(form.after_arguments)}"
-        more = (
-            f"({self._literal(form.separator)} {call})*" if form.separator and tools.parallel and not tools.only else ""
-        )
-        return self._rule(f"{self._literal(form.start)} {call} {more} {self._literal(form.closing)}")
+            return f"{self._rule(' | '.join(named))} {self._literal(form.after_arguments)}"
+
+        def after(opening: str) -> str:
+            first = call(
+                form.before_name.partition(opening)[2] if opening and opening in form.before_name else form.before_name
+            )
+            return self._rule(f"{self._literal(form.start)} {first} {more} {self._literal(form.closing)}")
+
+        several = form.separator and tools.parallel and not tools.only
+        more = f"({self._literal(form.separator or '')} {call(form.before_name)})*" if several else ""
+        return after
 
     def _arguments(self, tool: Tool) -> str:
         """A property that the tool does not name is of no use to it, unless its schema says so."""
@@ -106,7 +119,7 @@ class Lark:
             self.enforcer.give_up(f"tools.{tool.name}", beyond, "tools", tool.strict)
         either = " | ".join(self._listed_pairs(pairs, each, root) for each in parts)
         optional = "" if all(each.get("required") for each in parts) else "?"
-        return f"{self._literal(pairs.brackets[0])} ({either}){optional} {self._literal(pairs.brackets[1])}"
+        return self._rule(f"{self._literal(pairs.brackets[0])} ({either}){optional} {self._literal(pairs.brackets[1])}")
 
     def _listed_pairs(self, pairs: Pairs, schema: Schema, root: Schema) -> str:
         """At least one pair. Each optional one may be the first."""

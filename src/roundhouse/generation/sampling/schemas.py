@@ -46,7 +46,9 @@ class Enforcer:
                 yield "oneOf"
             for key in [key for key in each if key not in _HARMLESS]:
                 typed = {} if self._fault({"type": each.get("type")}) else {"type": each["type"]}
-                beside = {name: each[name] for name in ("properties", "required") if name in each and key in _COUNTS}
+                beside: Schema = {
+                    name: each[name] for name in ("properties", "required") if name in each and key in _COUNTS
+                }
                 if self._fault({**typed, **beside, key: each[key]}):
                     del each[key]
                     yield key

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from roundhouse.api.dispatch import Json
 from roundhouse.api.http.body import Body, only
@@ -22,6 +22,7 @@ from roundhouse.core.tools import Shape, Tools
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_KINDS = ("message", "reasoning", "item_reference", "additional_tools", "tool_search_output", *_CALLS, *_RESULTS)
 
 
 class PartBody(Body):
@@ -61,6 +62,13 @@ class Item(Called):
     namespace: str = ""
     output: Content | dict[str, Any] = ""
     tools: list[ToolBody] = Field(default_factory=list, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known(cls, data: Any) -> Any:
+        """The fields of other kinds, such as a hosted tool's, mean other things."""
+        foreign = isinstance(data, dict) and data.get("type") not in (None, "", *_KINDS)
+        return {"type": data["type"]} if foreign else data
 
     @property
     def kind(self) -> str:
@@ -200,7 +208,7 @@ def _with_item(answer: Message, item: Item) -> Message:
     if item.kind == "message":
         return replace(answer, parts=list(_parts(item.content)))
     texts = (each for each in _parts(item.content or item.summary) if isinstance(each, str))
-    return replace(answer, reasoning="".join(texts))
+    return replace(answer, reasoning="\n\n".join(filter(None, (answer.reasoning, "".join(texts)))))
 
 
 def _parts(content: Content | Json) -> Iterator[Part]:
