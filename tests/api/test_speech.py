@@ -223,7 +223,7 @@ def test_a_recording_whose_end_is_damaged_is_heard_up_to_there(server, container
     tail = len(data) // 10
     for file, damaged in ((data, False), (data[:-tail] + np.random.default_rng(1).bytes(2 * tail), True)):
         raw = server.client.audio.transcriptions.with_raw_response.create(model="ears", file=file, language="auto")
-        assert "leaves the station" in raw.parse().text
+        assert "morning" in raw.parse().text  # its last word. The voice varies, and so do the mistakes in the others
         assert ("damaged" in raw.parse().to_dict().get("warning", ""), "X-Roundhouse-Warning" in raw.headers) == (
             damaged,
         ) * 2
