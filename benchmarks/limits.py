@@ -1,10 +1,11 @@
 """How close a step comes to what the machine can do, and how its time grows.
 
-python -m benchmarks.limits [SOURCE [BITS]]    with BITS, only one sequence at so many
+python -m benchmarks.limits [SOURCE [BITS]]    with BITS, only one sequence and a prompt at so many
 
-Each figure is the best of several tries, which alternate with those of its limit.
+Each figure is the median of several tries, which alternate with those of its limit.
 """
 
+import ctypes
 import itertools
 import sys
 import time
@@ -13,25 +14,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+from llvmlite import binding as llvm
 
 from benchmarks.quality import open_runner
 from roundhouse.core.system import machine
 from roundhouse.generation.model_runner import ModelRunner
-from roundhouse.runtime.batch import Chunk
+from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
+from roundhouse.runtime.cpu import isa
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Linear
 
 _TRIES = 15
 
 
-def fastest(*works: Callable[[], object], tries: int = _TRIES) -> list[float]:
+def typical(*works: Callable[[], object], tries: int = _TRIES) -> list[float]:
     def seconds(work: Callable[[], object]) -> float:
         began = time.perf_counter()
         work()
         return time.perf_counter() - began
 
-    return np.min([[seconds(work) for work in works] for _ in range(tries)], axis=0).tolist()
+    return np.median([[seconds(work) for work in works] for _ in range(tries)], axis=0).tolist()
 
 
 @numba.njit(nogil=True)
@@ -68,6 +71,31 @@ def active_bytes(runner: ModelRunner, context: int) -> float:
     return every - sparse * (1 - chosen / experts) + caches
 
 
+def active_weights(runner: ModelRunner) -> float:
+    """That a prompt's token is multiplied by: neither the head, nor the last layer past its queries, keys and values."""
+    [plan], (_, chosen) = runner.plan.stages, runner.plan.model.experts
+    linears = [[each for each in layer.weights() if isinstance(each, Linear)] for layer in plan.layers]
+    used = [*itertools.chain(*linears[:-1]), linears[-1][0]]
+    return sum(each.inputs * each.outputs * (chosen if each.experts else 1) for each in used)
+
+
+def bare_loop(turns: int = 20_000_000) -> tuple[int, Callable[[int], None]]:
+    """An x86 processor's quickest int8 products, on registers alone: how many, and what makes them."""
+    chosen = isa.choose()
+    kind, size = ("zmm", 64) if "avx512bw" in chosen.features else ("ymm", 32)
+    step = "vpmaddubsw %R14, %R15, %R13; vpaddw %R13, %RN, %RN"
+    if "vnni" in chosen.name:
+        step = "{vex} " * (size == 32) + "vpdpbusd %R14, %R15, %RN"
+    body = "; ".join(step.replace("R", kind).replace("N", str(n)) for n in range(12))
+    machine_code = isa.target_machine(chosen, llvm.get_process_triple())
+    llvm.initialize_native_asmparser()
+    text = f"1: {body}; dec %rdi; jnz 1b; vzeroupper".replace("{", "$(").replace("}", "$)")
+    module = f'define void @bare(i64 %n) {{ call void asm sideeffect "{text}", "{{rdi}}"(i64 %n) ret void }}'
+    jit = llvm.create_mcjit_compiler(llvm.parse_assembly(module), machine_code)
+    jit.finalize_object()
+    return 12 * size * turns, lambda _: ctypes.CFUNCTYPE(None, ctypes.c_int64)(jit.get_function_address("bare"))(turns)
+
+
 def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct", bits: str | None = None) -> None:
     cores, memory = machine.cores(), np.ones(2**26, np.int64)
     with ThreadPoolExecutor(cores) as pool:
@@ -78,22 +106,30 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct", bits: str | None =
         for quantization in [f"i{bits}"] if bits else ["i4", "i8"]:
             runner = open_runner(source, f"cpu fp32{quantization}", 2**32)
             [plan], size = runner.plan.stages, active_bytes(runner, 128)
-            step, reading = fastest(decoding(runner, 1, 128), read, tries=4 * _TRIES)
+            step, reading = typical(decoding(runner, 1, 128), read, tries=4 * _TRIES)
             bandwidth = memory.nbytes / reading
             print(
                 f"{quantization}, one sequence: {1 / step:.1f} tokens a second, {size / step / 1e9:.1f} GB/s, "
                 f"{size / step / bandwidth:.0%} of the {bandwidth / 1e9:.1f} at which the cores read memory"
             )
+    tokens = (count := runner.plan.prefill) * active_weights(runner)
+    prompt, (products, loop) = Chunk(range(300, 300 + count), 0, range(count), 0, state_source=INITIAL), bare_loop()
+    with ThreadPoolExecutor(cores) as pool:
+        step, looping = typical(lambda: runner.forward([prompt]), lambda: list(pool.map(loop, range(cores))), tries=5)
+    print(
+        f"{quantization}, a prompt: {count / step:.0f} tokens a second, {tokens / step / 1e9:.0f} G products a second, "
+        f"{tokens / step / (cores * products / looping):.0%} of the {cores * products / looping / 1e9:.0f} of a bare loop"
+    )
     if bits:
         return
     contexts = (128, 1000, 2000, 4000, 8000)
     for context, step in zip(
-        contexts, steps := fastest(*(decoding(runner, 1, each) for each in contexts)), strict=True
+        contexts, steps := typical(*(decoding(runner, 1, each) for each in contexts)), strict=True
     ):
         least = steps[0] + (context - contexts[0]) * plan.unit_bytes.blocks / BLOCK_SIZE / bandwidth
         print(f"context {context}: {1e3 * step:.1f} ms a token; {1e3 * least:.1f} if attention only had to read")
     crowds = (1, 4, 16, 64, 160)
-    for count, step in zip(crowds, fastest(*(decoding(runner, each, 128) for each in crowds), tries=6), strict=True):
+    for count, step in zip(crowds, typical(*(decoding(runner, each, 128) for each in crowds), tries=6), strict=True):
         print(f"{count} sequences: {1e3 * step / count:.2f} ms a token, {count / step:.0f} a second")
 
 

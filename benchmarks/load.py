@@ -28,6 +28,8 @@ class Workload:
     shared: int = 0  # words in a system prompt that all requests have
     task: str = ESSAY
     settings: Mapping[str, Any] = field(default_factory=dict)
+    tools: int = 0  # described in the system prompt. Each request then continues the conversation of the one before.
+    system: str = ""  # what the system prompt begins with
 
 
 WORKLOADS = {
@@ -37,6 +39,7 @@ WORKLOADS = {
     "long-prompt": Workload(clients=1, requests=2, words=1600, max_tokens=16),
     "shared-prefix": Workload(clients=8, requests=16, words=20, max_tokens=48, shared=800),
     "rewrite": Workload(1, 3, 110, 112, task="Repeat the following text exactly, word for word:\n\n"),
+    "agent": Workload(1, 6, 225, 32, shared=3200, task="The tool gave this. Say what to do next.\n\n", tools=24),
 }
 
 
@@ -45,6 +48,8 @@ class Run:
     tokens: int
     seconds: float
     gaps: list[float]  # between one piece of an answer and the next
+    prompt_tokens: int
+    cached_tokens: int  # 0 from a server that does not say
 
     @property
     def rate(self) -> float:
@@ -59,7 +64,13 @@ def chats(workload: Workload, seed: int) -> list[Chat]:
         start = rng.randrange(len(_WORDS) - words)
         return " ".join(_WORDS[start : start + words])
 
-    system = [{"role": "system", "content": passage(workload.shared)}] if workload.shared else []
+    def tool(number: int) -> str:
+        properties = {name: {"type": "string", "description": passage(8)} for name in ("path", "query")}
+        parameters = {"type": "object", "properties": properties, "required": ["path"]}
+        return json.dumps({"name": f"tool_{number}", "description": passage(24), "parameters": parameters})
+
+    parts = [workload.system, passage(workload.shared), *map(tool, range(workload.tools))]
+    system = [{"role": "system", "content": "\n".join(filter(None, parts))}] if any(parts) else []
     return [
         [*system, {"role": "user", "content": workload.task + passage(workload.words)}]
         for _ in range(workload.requests)
@@ -80,17 +91,27 @@ def stream(port: int, model: str, prompt: str | Chat, max_tokens: int, **setting
 def run(port: int, models: Sequence[str], workload: Workload, seed: int, **settings: Any) -> Run:
     """Requests go to the models in turn."""
 
-    def ask(index: int, chat: Chat) -> tuple[int, list[float]]:
-        times, model = [], models[index % len(models)]
-        for chunk in stream(port, model, chat, workload.max_tokens, **workload.settings, **settings):
-            if any(choice["delta"].get("content") for choice in chunk["choices"]):
-                times.append(time.perf_counter())
-        return chunk["usage"]["completion_tokens"], [later - earlier for earlier, later in pairwise(times)]
+    asked, gaps, history = chats(workload, seed), list[float](), Chat()
 
-    asked, began = chats(workload, seed), time.perf_counter()
+    def ask(index: int, chat: Chat) -> dict[str, Any]:
+        times, answer, model = [], "", models[index % len(models)]
+        chat = [*history, chat[-1]] if history else chat
+        for chunk in stream(port, model, chat, workload.max_tokens, **workload.settings, **settings):
+            if piece := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
+                times.append(time.perf_counter())
+                answer += piece
+        gaps.extend(later - earlier for earlier, later in pairwise(times))
+        if workload.tools:
+            history[:] = [*chat, {"role": "assistant", "content": answer}]
+        return chunk["usage"]
+
+    began = time.perf_counter()
     with ThreadPoolExecutor(workload.clients) as pool:
-        counts, gaps = zip(*pool.map(ask, range(len(asked)), asked), strict=True)
-    return Run(sum(counts), time.perf_counter() - began, [gap for each in gaps for gap in each])
+        usages = list(pool.map(ask, range(len(asked)), asked))
+    seconds = time.perf_counter() - began
+    tokens, prompt_tokens = (sum(each[f"{kind}_tokens"] for each in usages) for kind in ("completion", "prompt"))
+    cached = sum((each.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for each in usages)
+    return Run(tokens, seconds, gaps, prompt_tokens, cached)
 
 
 def rate(port: int, models: Sequence[str], workload: Workload, seed: int) -> float:

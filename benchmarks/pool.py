@@ -1,6 +1,6 @@
 """Swaps, adapters, sharing, start-up and kills, on real models.
 
-python -m benchmarks.pool swaps swaps-in-one-slot adapters sharing kills
+python -m benchmarks.pool swaps swaps-in-one-slot adapters disk-cache sharing first-start kills
 python -m benchmarks.pool start --ollama PROGRAM --gguf SmolLM2-360M-Instruct-Q8_0.gguf
 """
 
@@ -17,6 +17,10 @@ from typing import Any
 
 from benchmarks import load, peers
 from benchmarks.traffic import kill_at_random, swap_under_traffic
+from roundhouse.core.system import machine
+from roundhouse.runtime.cpu import isa, kernel_cache
+from roundhouse.runtime.cpu.compile_ahead import USUAL
+from roundhouse.weights.memory_map import uncache
 from tests.servers import COMMAND, Server, command, free_port
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -59,6 +63,31 @@ def adapters(home: Path, _: Any) -> dict[str, Any]:
             rates = [[load.rate(server.port, each, workload, seed) for each in (["base"], names)] for seed in range(3)]
             result[f"{label}_share_of_base"] = _spread([tuned / base for base, tuned in rates])
     return result
+
+
+def disk_cache(home: Path, _: Any) -> dict[str, Any]:
+    """To the first token for an agent's prompt: computed, and after a restart with the system's file cache emptied."""
+    seconds, [chat, *_] = [], load.chats(load.WORKLOADS["agent"], 0)
+    for _ in range(2):
+        with Server(home) as server:
+            server.put("m", LARGE, options={"disk_cache": "1GiB"})
+            for path in home.glob("cache/derived/*/prefixes/*"):
+                with path.open("rb") as file:
+                    uncache(file)
+            began = time.perf_counter()
+            *_, last = load.stream(server.port, "m", chat, 1)
+            seconds.append(round(time.perf_counter() - began, 2))
+    size = sum(path.stat().st_size for path in home.glob("cache/derived/*/prefixes/*"))
+    return {"seconds": seconds, "usage": last["usage"], "MiB": size // 2**20}
+
+
+def first_start(home: Path, _: Any) -> dict[str, Any]:
+    """To the first answer in an empty home, with the model downloaded already."""
+    began = time.perf_counter()
+    command(home, "run", SMALL, "Hello", "--max-tokens", "1")
+    whole, began = time.perf_counter() - began, time.perf_counter()
+    kernel_cache.build(isa.choose(), USUAL, home / "empty", machine.cores(), lambda _: None)
+    return {"seconds": round(whole, 1), "compiling_alone": round(time.perf_counter() - began, 1)}
 
 
 def sharing(home: Path, _: Any) -> dict[str, Any]:
@@ -107,7 +136,8 @@ def _spread(values: list[float]) -> str:
 
 def main() -> None:
     parts = {
-        each.__name__.replace("_", "-"): each for each in (swaps, swaps_in_one_slot, adapters, sharing, start, kills)
+        each.__name__.replace("_", "-"): each
+        for each in (swaps, swaps_in_one_slot, adapters, disk_cache, sharing, first_start, start, kills)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)

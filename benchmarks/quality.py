@@ -85,7 +85,7 @@ def of_gguf(program: Path, gguf: Path, windows: int) -> float:
             machine.cores(),
         ]
         report = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+    return float(re.search(r"Final estimate: PPL.* = ([\d.]+)", report.stdout + report.stderr)[1])
 
 
 def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:

@@ -5,6 +5,7 @@ import re
 from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tokenizers
@@ -20,6 +21,7 @@ from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.store.files.blobs import digest
 from roundhouse.store.home import Home
+from roundhouse.weights.formats import FORMATS
 
 SMALL, REAL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SPECIAL = ["<|start|>", "<|end|>"]
@@ -28,7 +30,9 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-FOUR_BITS = re.compile(r"\.(o|gate|up|down)_proj")  # the matrices that `cpu fp32i4` narrows so far
+# A product of 8-bit weights and activations is off by 1%, which these random models magnify. A misplaced weight or
+# scale gives about 1. `test_cpu.py` holds the products to their exact values, and `test_real_model.py` the perplexity.
+INT8_ERROR = 0.12
 GEMMA = {
     "head_dim": 32,
     "query_pre_attn_scalar": 48,
@@ -67,10 +71,10 @@ def on_int8_grid(matrix, step):
     return steps * step
 
 
-def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", grid=None, original=True, **settings):
+def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", original=True, **settings):
     """Every parameter is random, norms and biases too, so that leaving one out shows.
 
-    Matrices lie on a grid that int8 holds exactly, so the int8 kernels can be held to a tight tolerance too.
+    Matrices lie on a grid that the `torch` back end's int8 holds exactly, so that can be held to a tight tolerance.
     Unless it is `original`, tensors have the names and stacks that `transformers` gives them in memory.
     """
     sizes = {
@@ -93,7 +97,7 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
         if parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name):
             rows = parameter.data.mT if parameter.ndim == 3 and kind == "gpt_oss" else parameter.data
             matrix = rows.flatten(0, -2)
-            rows[:] = (grid(matrix) if grid and FOUR_BITS.search(name) else on_int8_grid(matrix, 1 / 256)).view_as(rows)
+            rows[:] = on_int8_grid(matrix, 1 / 256).view_as(rows)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=original)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
@@ -143,6 +147,17 @@ def host_for(folder, cache, threads=lambda: 1, report=lambda _: None):
 def open_runner(folder, cache, strategy="cpu fp32", kv_cache=None, options=None, **host):
     host, digests = host_for(folder, cache, **host)
     return ModelRunner(MemoryPlan(ModelSpec("text", digests, strategy, kv_cache, options=options), host), host)
+
+
+def with_int16_cache(folder, cache, **settings):
+    """As `cpu fp32i8` but for its weights, so that the cache can be held to a tight tolerance."""
+    with mock.patch("roundhouse.weights.packed_weights.choose_format", lambda *_: FORMATS["float32"]):
+        return open_runner(folder, cache, "cpu fp32i8", **settings)
+
+
+def median_error(logits, expected):
+    """Of the rows, since in a few a near tie may choose another expert."""
+    return np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 def logits_of(runner, tokens, step=128, adapter=None):

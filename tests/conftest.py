@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 
@@ -15,7 +16,8 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-_SHARES = 12
+gc.set_threshold(50_000)  # a full collection takes half a second once those libraries are imported
+_SHARES = 16
 _LONGEST = (
     "test_cluster.py",
     "test_jobs.py",

@@ -27,7 +27,7 @@ def make_rwkv(
         add(f"{name}.bias", width, spread=0.1)
 
     def matrix(name, outputs, inputs):
-        """Int8 holds it exactly, so the int8 kernels can be held to a tight tolerance too."""
+        """The `torch` back end's int8 holds it exactly, so that can be held to a tight tolerance."""
         step = 2.0 ** round(math.log2(inputs**-0.5 / 40))
         weights[f"{name}.weight"] = on_int8_grid(torch.randn(outputs, inputs) * inputs**-0.5, step).to(dtype)
 

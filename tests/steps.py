@@ -3,10 +3,11 @@
 import time
 
 from roundhouse.core.requests import Stops
+from roundhouse.generation.disk_cache import open_disk_cache
 from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import load_input_processor
 from roundhouse.generation.request_state import RequestState
-from tests.checkpoints import open_runner
+from tests.checkpoints import host_for, open_runner
 
 ENDLESS = Stops(ignore_eos=True)
 
@@ -14,7 +15,9 @@ ENDLESS = Stops(ignore_eos=True)
 class Bench:
     def __init__(self, folder, cache, proposer=None, strategy="cpu fp32i8", **options):
         self.runner = open_runner(folder, cache, strategy, **options)
-        self.core, self.steps = EngineCore(self.runner, proposer), 0
+        host, files = host_for(folder, cache)
+        disk = open_disk_cache(self.runner, files, host) if self.runner.plan.disk_cache else None
+        self.core, self.steps = EngineCore(self.runner, proposer, disk), 0
         self._processor = load_input_processor(self.runner.plan.paths, self.runner.plan.model)
 
     def add(self, request):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import string
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -328,7 +329,7 @@ def test_a_merged_model_stops_at_the_end_of_its_turn(server, small, tmp_path):
 
 def test_ollamas_repeat_last_n(server):
     def text(**options):
-        body = {"model": "tiny", "prompt": "Once upon a time " * 9, "raw": True, "stream": False}
+        body = {"model": "tiny", "prompt": string.printable + "Once upon a time " * 9, "raw": True, "stream": False}
         return server.ok("POST", "/api/generate", body | {"options": {"num_predict": 99, **options}})["response"]
 
     assert text(repeat_penalty=9, repeat_last_n=0) == text() != text(repeat_penalty=9)

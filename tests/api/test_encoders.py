@@ -53,7 +53,7 @@ def test_vectors_are_those_of_sentence_transformers(server, source):
 
 def test_eight_bits_stay_close(server, reference):
     assert server.put("small", MINI, strategy="cpu fp32i8")["strategy"] == "cpu fp32i8"
-    assert cosines(embed(server, TEXTS, "small"), reference.encode(TEXTS)).min() > 0.999
+    assert cosines(embed(server, TEXTS, "small"), reference.encode(TEXTS)).min() > 0.998
 
 
 def test_base64_is_the_float_answer(server):
@@ -151,6 +151,7 @@ def test_entities_are_the_pipelines(server):
     assert found["entities"][-1]["text"] == "New York City"
 
 
+@pytest.mark.long
 def test_pictures(server):
     server.put("each", RESNET)
     pictures = [photo("flower.jpg"), photo("china.jpg")]

@@ -77,12 +77,14 @@ def test_pull_downloads_and_rm_frees_all_of_it(home, tmp_path):
     assert not [path for folder in (home, tmp_path) for path in folder.rglob("*") if path.stat().st_size > 2**20]
 
 
+@pytest.mark.long
 def test_rm_spares_what_another_tool_downloaded(home, small):
     command(home, "pull", SMALL, "--name", "m", "--port", port := free_port())
     command(home, "rm", "m", "--port", port)
     assert (small / "model.safetensors").exists() and not list((home / "blobs").iterdir())
 
 
+@pytest.mark.long
 def test_rm_spares_small_files_that_another_tool_downloaded(home, tmp_path):
     config, options = hf_hub_download(MINI, "config.json", cache_dir=tmp_path), {"env": {"HF_HUB_CACHE": str(tmp_path)}}
     command(home, "pull", MINI, "--name", "m", "--port", port := free_port(), **options)

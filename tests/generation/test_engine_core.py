@@ -23,7 +23,7 @@ def model(request, tiny, tmp_path, monkeypatch):
     if request.param == "qwen3.5-moe":
         return make_family(tmp_path, request.param), 150_000
     return (
-        (tiny, 16 * 16 * 384)
+        (tiny, 16 * 16 * 432)
         if request.param == "transformer"
         else (make_model(tmp_path, "gemma3_text", **GEMMA), 180_000)
     )
@@ -145,7 +145,7 @@ def test_layers_with_a_window_keep_only_that(tmp_path, cache):
     """So a cache that would hold 160 tokens of every layer holds a prompt of 400."""
     folder = make_model(tmp_path, "mistral", sliding_window=9)
     request = Generate(prompts=[some_tokens(400)], max_tokens=20, stops=ENDLESS, top_logprobs=1)
-    ample, small = Bench(folder, cache), Bench(folder, cache, kv_cache=160 * 384)
+    ample, small = Bench(folder, cache), Bench(folder, cache, kv_cache=160 * 432)
     streams = [bench.add(request)[1] for bench in (ample, small)]
     ample.finish(), small.finish()
     assert small.runner.plan.cache_sizes == (0, 10, 0) and streams[0] == streams[1]
@@ -178,7 +178,7 @@ def test_a_hybrid_computes_only_what_is_new_in_an_agents_turns(tmp_path, cache):
 
 
 def test_an_answer_gets_room_after_a_cut_prompt_and_may_end_with_the_context(tiny, cache):
-    bench = Bench(tiny, cache, kv_cache=4 * 16 * 384)  # a context of 64
+    bench = Bench(tiny, cache, kv_cache=4 * 16 * 432)  # a context of 64
     _, cut = bench.add(Generate(prompts=[some_tokens(99)], truncate_prompt_tokens=-1, stops=ENDLESS))
     _, fitted = bench.add(Generate(prompts=[some_tokens(50)], max_tokens=9000, stops=ENDLESS))
     bench.finish()

@@ -60,7 +60,7 @@ def run(bench, *requests):
 @pytest.mark.parametrize("blocks", [2000, 20])
 @pytest.mark.parametrize("source", ["its own text", "itself", "another model"])
 def test_answers_are_the_same_to_the_last_bit(source, blocks, tiny, other, cache):
-    rng, stem, kv_cache = random.Random(0), some_tokens(7) * 20, blocks * 16 * 384
+    rng, stem, kv_cache = random.Random(0), some_tokens(7) * 20, blocks * 16 * 432
     requests = [
         Generate(
             prompts=[stem[: rng.randint(1, 140)]],
@@ -155,6 +155,13 @@ def test_ngrams_go_on_from_the_longest_match_and_learn_how_far_to_trust_it():
         tokens += [fresh, 1, 2, 3]
         [(_, chance)] = ngrams.propose(tokens, 1)
     assert chance < chances[0] / 4
+
+
+def test_a_second_row_that_reads_other_experts_is_learnt_to_cost_more():
+    costs = CostModel()
+    for rows in [128, *[1, 1, 1, 1, 2] * 40]:
+        costs.observe(rows, {1: 0.018, 2: 0.025, 128: 0.5}[rows])
+    assert costs.seconds(2) / costs.seconds(1) == pytest.approx(0.025 / 0.018, rel=0.1)
 
 
 @pytest.mark.parametrize("row", [1e-5, 3e-3, 2e-2], ids=["a GPU", "a CPU", "a slow CPU"])

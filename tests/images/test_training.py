@@ -112,6 +112,7 @@ def gap(one, other):
     return max((one[name] - other[name]).abs().max().item() for name in one)
 
 
+@pytest.mark.long
 def test_a_killed_job_resumes_learns_and_is_served(server, data, pipelines, run_here, tmp_path):
     before, files = drawn(server, "base", "sks, red", 5), sorted(data.rglob("*"))
     keys = {"max_train_epochs": 4, "network_dropout": 0.1, "flip_aug": True, "lr_scheduler": "cosine"}

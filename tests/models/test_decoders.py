@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -13,22 +14,30 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from roundhouse.core.errors import ModelError
+from roundhouse.core.spec import ModelSpec
+from roundhouse.engines.pretrained import Pretrained
+from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.store.resolving.kinds import engine_for
 from roundhouse.training.text.trainer.model import load_model, summed_loss
 from roundhouse.training.text.trainer.packing import Segment, packs
+from roundhouse.weights.memory_map import round_up
 from roundhouse.weights.packed_weights import PackedWeights
 from tests.checkpoints import (
     GEMMA,
+    INT8_ERROR,
     LONGROPE,
     edit,
     files_of,
+    host_for,
     logits_of,
     make_adapter,
     make_model,
+    median_error,
     open_runner,
     reference,
     reference_logits,
     some_tokens,
+    with_int16_cache,
 )
 from tests.families import EXPERTS, FAMILIES, KEYS_AS_VALUES, make_mxfp4
 
@@ -68,7 +77,8 @@ def test_logits_agree_with_transformers(case, tmp_path, cache):
     expected = reference_logits(reference(make_model(tmp_path, kind, **settings)), TOKENS)
     for strategy in ("cpu fp32", "torch-cpu fp32"):
         np.testing.assert_allclose(logits_of(open_runner(tmp_path, cache, strategy), TOKENS, 47), expected, atol=5e-4)
-    quantized = logits_of(open_runner(tmp_path, cache, "cpu fp32i8"), TOKENS, 47)
+    assert median_error(logits_of(open_runner(tmp_path, cache, "cpu fp32i8"), TOKENS, 47), expected) < INT8_ERROR
+    quantized = logits_of(with_int16_cache(tmp_path, cache), TOKENS, 47)
     errors = np.linalg.norm(quantized - expected, axis=1) / np.linalg.norm(expected, axis=1)
     if "num_experts" in settings or settings.get("num_local_experts"):  # a near tie may choose another expert
         assert np.quantile(errors, 0.8) < 0.01
@@ -173,9 +183,14 @@ def test_the_language_model_of_one_that_also_sees(kind, case, settings, tmp_path
 
 
 def test_gemma_is_never_given_float16_unasked(tmp_path, tiny, cache, monkeypatch):
-    monkeypatch.setattr("roundhouse.generation.memory_plan.default_strategy", lambda: ("torch-cpu fp16", ""))
-    folders = (make_model(tmp_path, "gemma3_text", **GEMMA), tiny)
-    assert [open_runner(each, cache, None).plan.strategy for each in folders] == ["torch-cpu bf16", "torch-cpu fp16"]
+    monkeypatch.setattr("roundhouse.core.system.machine.gpu_is_likely", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    for folder, expected in ((make_model(tmp_path, "gemma3_text", **GEMMA), "mps bf16"), (tiny, "mps fp16")):
+        host, files = host_for(folder, cache)
+        host = replace(host, folder=lambda _, folder=folder: folder)
+        assert MemoryPlan(ModelSpec("text", files), host).strategy == expected
+        assert Pretrained(ModelSpec("transformers", files), host).strategy == expected
 
 
 @pytest.mark.parametrize(
@@ -244,11 +259,11 @@ def test_mxfp4_experts_are_read_as_they_are_stored(tmp_path, cache):
     for strategy in ("cpu fp32", "torch-cpu fp32"):
         runners[strategy] = open_runner(tmp_path, cache, strategy)
         np.testing.assert_allclose(logits_of(runners[strategy], TOKENS), expected, atol=5e-4)
-    errors = np.linalg.norm(logits_of(runner := open_runner(tmp_path, cache, "cpu fp32i8"), TOKENS) - expected, axis=1)
-    assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.03  # of rounding the activations to 8 bits
+    runner = open_runner(tmp_path, cache, "cpu fp32i8")
+    assert median_error(logits_of(runner, TOKENS), expected) < INT8_ERROR
     [stage] = runner.plan.stages
     experts = [each for each in stage.weights() if getattr(each, "experts", 0)]
-    values = sum(each.experts * each.inputs * -(-each.outputs // 64) * 64 for each in experts)
+    values = sum(each.experts * round_up(each.inputs, 64) * round_up(each.outputs, 64) for each in experts)
     assert PackedWeights(stage.checkpoint, experts, "i8").size < 0.62 * values
 
 

@@ -20,7 +20,7 @@ from tests.checkpoints import make_model, some_tokens
 pytestmark = pytest.mark.anyio
 
 MIB = 2**20
-TOKEN = 2**15  # bytes in the cache
+TOKEN = 2**15 + 2**9  # bytes in the cache
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ async def test_a_cache_is_charged_as_it_fills_and_is_dropped_before_a_model_is_e
     process = psutil.Process(before["a"])
     resident = process.memory_info().rss
     await cached(pool, "a", *crowd)
-    assert (3072 - 1024) * TOKEN <= charged(pool) - idle < 1.3 * (3072 - 1024) * TOKEN
+    assert (12 * 240 - 1024) * TOKEN <= charged(pool) - idle < 1.3 * (3072 - 1024) * TOKEN
     assert await cached(pool, "a", *crowd) == 12 * 240 and process.memory_info().rss - resident > 90 * MIB
 
     await pool.unload("b")

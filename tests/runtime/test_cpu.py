@@ -14,28 +14,34 @@ import pytest
 import torch
 
 from roundhouse.core.errors import ModelError
-from roundhouse.runtime.batch import INITIAL, Chunk
+from roundhouse.runtime.batch import INITIAL, Batch, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
-from roundhouse.runtime.cpu import isa, kernel_cache
-from roundhouse.weights.bfloat16 import widen
-from roundhouse.weights.quantize import to_int4
+from roundhouse.runtime.cpu import compile_ahead, isa, kernel_cache
+from roundhouse.runtime.cpu.attention_tiles import cut_attention
+from roundhouse.runtime.cpu.structs import TILE_FIELDS
+from roundhouse.weights.formats import FORMATS
 from tests.checkpoints import (
-    FOUR_BITS,
+    INT8_ERROR,
     files_of,
     logits_of,
     make_adapter,
     make_model,
+    median_error,
     open_runner,
     reference,
     reference_logits,
     some_tokens,
+    with_int16_cache,
 )
 from tests.families import make_family, make_mxfp4
+from tests.integers import decoded, product, rounded, unrotated
 from tests.servers import COMMAND, environment
 
 HERE = [each.name for each in isa.runnable()]
-# AVX-512's tile shapes with this processor's instructions, so that their indexing runs on every machine.
-WIDE = dataclasses.replace(isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8)
+# AVX-512's tile shapes and VNNI's way of summing, in this processor's instructions, so that they run on every machine.
+WIDE = dataclasses.replace(
+    isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8, plain_dots=True
+)
 
 
 # Each takes a while to compile. The usual run takes those whose tiles and instructions differ most.
@@ -77,7 +83,8 @@ def test_each_path_is_right(forced, windowed, cache):
     expected, runner = reference_logits(reference(windowed), tokens), open_runner(windowed, cache)
     assert runner.backend == f"cpu ({forced})"
     np.testing.assert_allclose(logits_of(runner, tokens), expected, atol=5e-4)
-    quantized = logits_of(open_runner(windowed, cache, "cpu fp32i8"), tokens)
+    assert median_error(logits_of(open_runner(windowed, cache, "cpu fp32i8"), tokens), expected) < INT8_ERROR
+    quantized = logits_of(with_int16_cache(windowed, cache), tokens)
     assert np.linalg.norm(quantized - expected) / np.linalg.norm(expected) < 0.005
 
 
@@ -86,43 +93,60 @@ def test_experts_in_mxfp4_on_each_path(forced, tmp_path, cache):
     exact, narrow = (
         logits_of(open_runner(folder, cache, each), tokens, 7) for each in ("torch-cpu fp32", "cpu fp32i8")
     )
-    assert np.median(np.linalg.norm(narrow - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.03
+    assert median_error(narrow, exact) < INT8_ERROR
 
 
-def on_int4_grid(matrix):
-    """Whole steps, with -8 of them once in every block; the step's sign and size change from block to block."""
-    steps = (matrix * 16).round().clamp(-7, 7)
-    steps[:, ::32] = -8
-    sizes = torch.randint(12, 20, steps[:, ::32].shape) * (torch.randint(2, steps[:, ::32].shape) * 2 - 1) / 512
-    return steps * sizes.repeat_interleave(32, 1)[:, : steps.shape[1]]
+@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if each.integers])
+def test_integer_products_are_exact_where_their_sums_are_largest(forced, name, cache):
+    """Each row of activations lies along a row of weights, flat or peaked, so that any bound too loose overflows."""
+    rng, stored, width = np.random.default_rng(0), FORMATS[name].integers, 176
+    shapes = [np.ones(width), *(np.arange(width) % period < 2 for period in (4, 8, 16, 64)), rng.random(width)]
+    weights = np.array([each * signs for each in shapes for signs in (1, -1, *rng.choice([-1, 1], (9, width)))])[:64]
+    weights = unrotated(np.pad(weights, ((0, 0), (0, 16))), stored).astype(np.float32)
+    source = weights
+    if name == "mxfp4":
+        source = np.dstack([rng.choice([0x77, 0xFF, 0x7F], (64, 6, 1)).repeat(16, 2), rng.integers(120, 128, (64, 6))])
+    packed = FORMATS[name].pack(
+        source.astype(np.uint8 if name == "mxfp4" else np.float32).reshape(4, 16, *source.shape[1:])
+    )
+    held = decoded(packed, stored)
+    for rows in (1, 2, 3, 4, 7, 64):
+        x = (held[:rows] + rng.normal(0, 1e-3, (rows, 192))).astype(np.float32)
+        x[:, width:] = 0
+        expected = rounded(x, stored) @ held.T
+        found = product(name, packed, x[:, :width], cache)
+        assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()  # a tie may round either way
 
 
-def test_four_bits_on_each_path(forced, tmp_path, cache):
-    """The weights fit 4 bits exactly, so the reference needs only its activations rounded as the kernels round them."""
-
-    def rounded(_, inputs):
-        blocks = torch.nn.functional.pad(inputs[0], (0, -inputs[0].shape[-1] % 32)).unflatten(-1, (-1, 32))
-        step = blocks.abs().amax(-1, keepdim=True) / 127
-        return ((blocks / step).round() * step).flatten(-2)[..., : inputs[0].shape[-1]]
-
-    model, tokens = reference(make_model(tmp_path, "qwen2", grid=on_int4_grid, num_hidden_layers=1)), some_tokens(100)
-    exact = reference_logits(model, tokens)
-    for name, module in model.named_modules():
-        if FOUR_BITS.search(name):
-            module.register_forward_pre_hook(rounded)
-    expected, logits = reference_logits(model, tokens), logits_of(open_runner(tmp_path, cache, "cpu fp32i4"), tokens, 7)
-    # The float16 cache tips a few roundings the other way; still, it must be far nearer than rounding is to none.
-    assert np.linalg.norm(logits - expected) < 0.75 * np.linalg.norm(exact - expected) < 0.02 * np.linalg.norm(exact)
-
-
-def test_four_bits_fit_weights_better_than_ggufs_q4_0():
+@pytest.mark.parametrize(
+    ("name", "peer", "share"), [("int8", "Q8_0", 1.6), ("int6", "Q5_0", 0.4), ("int4", "Q4_0", 0.75)]
+)
+def test_how_well_weights_are_fitted_against_ggufs_types(name, peer, share):
     weights = np.random.default_rng(0).standard_t(8, (64, 256)).astype(np.float32)
-    blocks = to_int4(weights.reshape(4, 16, 256)).reshape(4, 8, -1)
-    lines, scales = blocks[..., :256].reshape(4, 8, 4, 16, 4), widen(blocks[..., 256:].copy().view(np.uint16))
-    steps = np.concatenate([lines & 15, lines >> 4], -1).astype(np.float32) - 8
-    ours = (steps * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4).reshape(weights.shape)
-    theirs = gguf.dequantize(gguf.quantize(weights, kind := gguf.GGMLQuantizationType.Q4_0), kind)
-    assert np.square(ours - weights).sum() < 0.92 * np.square(theirs - weights).sum()
+    ours = decoded(FORMATS[name].pack(weights.reshape(4, 16, 256)), FORMATS[name].integers)
+    theirs = gguf.dequantize(gguf.quantize(weights, kind := gguf.GGMLQuantizationType[peer]), kind)
+    assert np.square(ours - weights).sum() < share * np.square(theirs - weights).sum()
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "windows"])
+@pytest.mark.parametrize(("opening", "tolerance"), [(open_runner, 1e-5), (with_int16_cache, 5e-4)])
+def test_attention_over_several_segments_is_right_however_it_is_cut(forced, kind, opening, tolerance, tmp_path, cache):
+    settings = {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1} if kind == "windows" else {}
+    folder = make_model(tmp_path, "qwen3", num_hidden_layers=2, head_dim=32, max_position_embeddings=999, **settings)
+    threads, tokens = [1], some_tokens(803)
+    runner = opening(folder, cache, threads=lambda: threads[0])
+    whole, expected = logits_of(runner, tokens), reference_logits(reference(folder), tokens)
+    assert np.linalg.norm(whole - expected) < tolerance * np.linalg.norm(expected)
+    for threads[0], step in ((2, 1), (3, 5), (2, 16), (5, 17), (2, 301)):
+        assert logits_of(runner, tokens, step).tobytes() == whole.tobytes()
+
+
+def test_a_long_sequence_that_decodes_alone_has_a_task_for_each_segment():
+    lone = Batch([Chunk([0], 8000, range(501), 1)])
+    tiles, partials = cut_attention(lone, 4, None, 64, 6, 1536)
+    assert (len(tiles) // TILE_FIELDS, partials) == (32, [0, 32])
+    assert cut_attention(lone, 4, 1000, 64, 6, 1536)[1] == [0, 5]
+    assert cut_attention(lone, 4, None, 64, 6, 31)[1] == [0, 1]
 
 
 @pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8", "cpu fp32i4"])
@@ -149,6 +173,7 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, adapted, cache)
 FOREIGN = "neon-dot" if "avx512-vnni" in HERE else "avx512-vnni"
 TARGETS = {
     "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd", "vpshufb"]),
+    "avx-vnni": ("x86_64-unknown-linux-gnu", ["{vex}\tvpdpwssd", "{vex}\tvpdpbusd", "%ymm"]),
     "avx512": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%zmm"]),
     "avx512-vnni": ("x86_64-unknown-linux-gnu", ["vpdpwssd", "vpdpbusd", "%zmm"]),
     "neon-dot": ("aarch64-unknown-linux-gnu", ["fmla", "smull", "fcvtl", "sdot", "tbl"]),
@@ -160,8 +185,17 @@ def test_every_path_compiles_to_its_instructions(name):
     triple, instructions = TARGETS[name]
     if triple.startswith("x86") and "avx2" not in HERE:
         pytest.skip("Numba compiles for its host first, so x86 intrinsics need an x86 host")
-    assembly = kernel_cache.compile_kernels(isa.ISAS[name], triple, lambda _: None, assembly=True).decode()
+    kernels = ("quantize_int8", "linear_int4", "linear_float16", "attend_int16")  # the others have no choices to make
+    with kernel_cache.compiler(isa.ISAS[name], triple, assembly=True) as compile_kernel:
+        assembly = b"".join(map(compile_kernel, kernels)).decode()
     assert [each for each in instructions if each not in assembly] == []
+
+
+def test_only_what_a_model_needs_is_compiled_and_a_download_starts_on_that(tiny, cache, monkeypatch):
+    asked, build = [], kernel_cache.build
+    monkeypatch.setattr(kernel_cache, "build", lambda *given: asked.append(given[1]) or build(*given))
+    open_runner(tiny, cache, "cpu fp32i8")
+    assert asked == [compile_ahead.USUAL]
 
 
 def test_a_path_that_cannot_run_is_refused(monkeypatch):
@@ -221,6 +255,7 @@ def test_changed_bytes_in_packed_weights_are_packed_again(tiny, tmp_path, cache)
     expected = logits_of(open_runner(tiny, own), some_tokens(9))
     [packed] = own.glob("derived/*/packed-*.bin")
     whole = packed.read_bytes()
-    packed.unlink()
+    packed.rename(outdated := packed.with_name(f"packed-{'0' * 32}.bin"))
     packed.write_bytes(whole[: len(whole) // 2] + b"rot" * 99 + whole[len(whole) // 2 + 297 :])
     assert (logits_of(open_runner(tiny, own), some_tokens(9)) == expected).all() and packed.read_bytes() == whole
+    assert not outdated.exists()

@@ -1,5 +1,6 @@
 """The Triton kernels: on a GPU if there is one, otherwise in Triton's interpreter, and compiled for GPUs."""
 
+import inspect
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from roundhouse.core.errors import ModelError
 from roundhouse.core.requests import Generate, Sampling
 from roundhouse.generation.sampling.sampler import Sampler
 from roundhouse.runtime.batch import Chunk
@@ -111,6 +113,45 @@ def test_if_the_kernels_fail_plain_pytorch_serves(tiny, cache, monkeypatch, capl
     runner, tokens = open_runner(tiny, cache, f"{DEVICE} fp32", 2**20, options={"custom_cuda": True}), some_tokens(9)
     assert "Triton" not in runner.backend and "do not run here" in caplog.text
     assert error(logits_of(runner, tokens), reference_logits(reference(tiny), tokens)) < 2e-5
+
+
+def test_a_fault_that_lasts_is_not_hidden_by_plain_pytorch(tiny, cache, monkeypatch):
+    monkeypatch.setattr("roundhouse.runtime.cuda.kernels.norm", None)
+    monkeypatch.setattr("roundhouse.runtime.cuda.stage.lasting_fault", lambda: "an illegal memory access")
+    with pytest.raises(ModelError, match=r"illegal memory access.*custom_cuda=false"):
+        fast(tiny, cache)
+
+
+def test_no_step_after_the_warm_up_needs_another_compiled_kernel(tiny, adapters, cache, monkeypatch):
+    """Triton compiles anew for each constant, and for each integer that is 1 or divisible by 16, or pointer that is."""
+    from roundhouse.runtime.cuda import kernels
+
+    runner, variants, rng = fast(tiny, cache, f"{DEVICE} fp32i8"), set(), np.random.default_rng(0)
+
+    class Recorded:
+        def __init__(self, name):
+            self.name, self.parameters = name, inspect.signature(getattr(kernels, name).fn).parameters
+
+        def __getitem__(self, _):
+            return lambda *given, **_: variants.add((self.name, *map(self.kind, self.parameters.values(), given)))
+
+        def kind(self, parameter, value):
+            if "constexpr" in str(parameter.annotation):
+                return value
+            number = value.data_ptr() if torch.is_tensor(value) else value
+            return parameter.name in ("rows", "part") or (number == 1, number % 16 == 0)
+
+    for name in ("norm", "glu", "rope", "store", "attend", "join", "int8_product", "lora_down", "lora_up"):
+        monkeypatch.setattr(kernels, name, Recorded(name))
+    [stage] = runner._stages
+    stage._step.graphed = 32
+    stage.warm_up(every_shape=True)
+    adapter, _ = runner.attach(*files_of(adapters[0], cache))
+    compiled = set(variants)
+    for _ in range(40):
+        lengths = rng.choice([1, 1, 1, 2, 15, 16, 40], rng.integers(1, 6))
+        runner.forward([Chunk([3] * n, 0, range(3), rng.integers(n + 1), rng.choice([None, adapter])) for n in lengths])
+    assert variants == compiled and len(compiled) > 12
 
 
 def test_the_device_draws_the_samplers_tokens():

@@ -22,6 +22,7 @@ from roundhouse.runtime.torch.stage import TorchStage
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.formats import FORMATS
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
+from roundhouse.weights.quantize import INT4
 from tests.checkpoints import host_for
 
 ROWS, SIZE = 21, 64
@@ -36,9 +37,11 @@ SINKS, BIAS, EXPERT = Vector("sinks", 4), Vector("bias", 5), Linear(SIZE, (("exp
 WORDS = Embedding("words", 1, SIZE)
 WEIGHTS = [NORM, LAYER_NORM, VECTOR, PARTS, CONVOLUTION.kernel, RULE.settings, SINKS, BIAS, EXPERT]
 W = {name: rng.normal(size=shape) for each in (WORDS, *WEIGHTS) for name, shape in each.tensors()}
-for name in FORMATS:  # whole sixteenths from -8 to 7, which every format holds to within its scale's rounding
-    W[f"{name}.weight"] = rng.integers(-7, 8, (48, SIZE)) / 16
-    W[f"{name}.weight"][:, ::32] = -0.5
+for name in FORMATS:  # values of the 4-bit table, which the other formats hold nearly or exactly too
+    W[f"{name}.weight"] = rng.choice(INT4.table, (48, SIZE)) / 128
+    W[f"{name}.weight"][:, ::32] = INT4.table[0] / 128
+W["int6.weight"] = rng.integers(-32, 32, (48, SIZE)) / 64
+W["int6.weight"][:, 0] = -0.5
 MXFP4 = rng.integers(0, 256, (48, 2, 17), np.uint8)  # in GGUF's layout, which its library decodes
 MXFP4[..., 0], MXFP4[0, :, 1:] = rng.integers(120, 128, (48, 2)), 0x77  # the largest codes, which must not overflow
 W["mxfp4.weight"], W["rule"] = gguf.dequantize(MXFP4.reshape(48, -1), gguf.GGMLQuantizationType.MXFP4), abs(W["rule"])
@@ -238,4 +241,4 @@ def test_each_part_of_a_fused_matrix_has_its_own_format(name, compute, monkeypat
     found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[list(FORMATS).index(name)])
     expected = (X @ W[f"{name}.weight"].T + W[f"{name}.bias"])[2:]
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    assert error < 1e-6 if FORMATS[name].activations == "float32" else 1e-6 < error < 0.01
+    assert 1e-6 < error < 0.012 if FORMATS[name].integers else error < 1e-6

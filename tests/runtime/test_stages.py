@@ -5,18 +5,26 @@ import pytest
 
 from roundhouse.core.errors import ModelError
 from roundhouse.runtime.batch import INITIAL, Chunk
-from tests.checkpoints import logits_of, open_runner, picture_error, reference, reference_logits, some_tokens
+from tests.checkpoints import (
+    INT8_ERROR,
+    logits_of,
+    open_runner,
+    picture_error,
+    reference,
+    reference_logits,
+    some_tokens,
+)
 from tests.hybrid import hybrid_reference, make_hybrid
 
 STRATEGIES = {
     "cpu fp32": 2e-5,
-    "cpu fp32i8": 0.005,
+    "cpu fp32i8": INT8_ERROR,
     "torch-cpu fp32i8 *1+": 0.005,
     "torch-cpu fp32": 2e-5,
     "cpu bf16": 0.08,
     "cpu fp32 *1 -> torch-cpu fp32": 2e-5,
     "torch-cpu fp32 *2 -> cpu fp32": 2e-5,
-    "cpu fp32 *1 -> torch-cpu fp32 -> cpu fp32i8 *1": 0.005,
+    "cpu fp32 *1 -> torch-cpu fp32 -> cpu fp32i8 *1": 0.02,
 }
 
 

@@ -125,9 +125,10 @@ def test_the_gate_measures_what_transformers_does(trained, tiny):
         tokens = tokenizer.apply_chat_template(json.loads(line)["messages"])["input_ids"]
         logits = reference_logits(model, tokens)[-3:-1]
         total += list(np.log(np.exp(logits).sum(1)) - logits[[0, 1], tokens[-2:]])
-    assert trained["gate"]["incumbent"]["loss"] == pytest.approx(np.mean(total), rel=2e-3)
+    assert trained["gate"]["incumbent"]["loss"] == pytest.approx(np.mean(total), rel=0.01)  # it is served in 8 bits
 
 
+@pytest.mark.long
 def test_exports_load_in_peft_and_transformers(server, trained, tiny, tmp_path):
     command(server.home, "export", "tuned", tmp_path / "adapter", "--port", server.port)
     command(server.home, "export", "tuned", tmp_path / "merged", "--merged", "--port", server.port)
@@ -188,6 +189,7 @@ def test_bad_rows_fail_a_job_before_any_weights_load(server, tmp_path):
         assert status == 400 and named in answer["error"]["message"]
 
 
+@pytest.mark.long
 def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_path):
     before = set(server.workers())
     stuck, failing = (submit(server, data, "own", trainer="own", seed=seed) for seed in (2, 1))

@@ -15,6 +15,7 @@ from tests.checkpoints import (
     reference,
     reference_logits,
     some_tokens,
+    with_int16_cache,
 )
 
 KINDS = [
@@ -35,7 +36,8 @@ def kinds(tmp_path_factory, tiny):
     [("cpu fp32", 2e-5), ("torch-cpu fp32", 2e-5), ("cpu fp32 *1 -> torch-cpu fp32", 2e-5), ("cpu fp32i8", 0.02)],
 )
 def test_different_adapters_in_one_batch_agree_with_peft(strategy, tolerance, tiny, kinds, cache):
-    runner, tokens = open_runner(tiny, cache, strategy), some_tokens(30)
+    runner = with_int16_cache(tiny, cache) if strategy == "cpu fp32i8" else open_runner(tiny, cache, strategy)
+    tokens = some_tokens(30)
     adapters = [None, *(runner.attach(*files_of(folder, cache))[0] for folder in kinds)]
     models = [reference(tiny), *(peft.PeftModel.from_pretrained(reference(tiny), folder) for folder in kinds)]
     expected = np.stack([reference_logits(model, tokens) for model in models])

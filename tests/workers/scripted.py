@@ -3,10 +3,16 @@
 import asyncio
 import itertools
 import os
+import sys
 import threading
+from types import SimpleNamespace
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Delta, Footprint, ModelInfo, Progress
+
+
+def illegal_access(_):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
 class Scripted:
@@ -42,6 +48,10 @@ class Scripted:
                 raise InvalidRequest("No.", "prompt")
             case "break":
                 raise KeyError("/secret/path")
+            case "break the GPU":
+                cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 1, memory_reserved=lambda _: 1)
+                cuda.synchronize, sys.modules["torch"] = illegal_access, SimpleNamespace(cuda=cuda)
+                illegal_access(0)
             case "exit":
                 os._exit(3)
             case "stick":

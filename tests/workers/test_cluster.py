@@ -138,6 +138,7 @@ def test_an_image_lora_is_the_same_from_one_node_and_from_two(server, tmp_path):
     remove(server, "one", "two")
 
 
+@pytest.mark.long
 def test_a_pipeline_and_its_files_go_to_a_node_and_call_a_model_on_another(cluster, server, tiny, tmp_path):
     server.put("base", tiny, labels={"zone": "b"})
     (tmp_path / "opening.txt").write_text("Once upon a time")
@@ -157,6 +158,7 @@ def test_a_pipeline_and_its_files_go_to_a_node_and_call_a_model_on_another(clust
     remove(server, "flow", "base")
 
 
+@pytest.mark.long
 def test_labels_gpus_and_memory_are_each_nodes_own(server, tiny, other):
     def refusal(**settings):
         return server.http("PUT", "/admin/models/no", {"source": str(tiny), **settings})[1]["error"]["message"]
@@ -173,6 +175,7 @@ def test_labels_gpus_and_memory_are_each_nodes_own(server, tiny, other):
     remove(server, "no", "one", "two")
 
 
+@pytest.mark.long
 def test_replicas_follow_the_queue_and_a_chat_stays_with_its_prefix(server, tiny):
     server.put("m", tiny, workers=0, max_workers=2, target_load=2, cooldown=1)
     wait_for(lambda: not server.model("m")["replicas"])
@@ -197,6 +200,7 @@ def test_replicas_follow_the_queue_and_a_chat_stays_with_its_prefix(server, tiny
     assert cached("x") > 500
 
 
+@pytest.mark.long
 def test_a_swap_rolls_and_no_request_fails(server, tiny, other):
     server.put("m", tiny, workers=2, max_workers=None)
     result = roll(server, [other, tiny], swaps=1)

@@ -78,6 +78,11 @@ async def test_errors_keep_their_kind_and_unexpected_ones_their_secrets(worker):
     assert "secret" not in failure.value.message
 
 
+async def test_a_worker_whose_gpu_refuses_all_work_ends(worker):
+    with pytest.raises(Unavailable, match="status 1"):
+        await ask(worker, "break the GPU")
+
+
 async def test_a_death_ends_open_and_later_calls(worker):
     endless = worker.run(Generate(prompts=["count"]))
     await anext(endless)

@@ -13,6 +13,7 @@ from roundhouse.runtime.devices import default_strategy
 from roundhouse.weights.json_config import Config
 
 WORKER_BYTES = 70 * 2**20  # a worker with NumPy, as measured on Linux
+_OUTGROW_HALF = ("gemma", "gpt_oss", "t5")  # in the types of models whose activations exceed float16
 
 
 def only_segment(spec: ModelSpec, default: str) -> strategy.Segment:
@@ -22,9 +23,10 @@ def only_segment(spec: ModelSpec, default: str) -> strategy.Segment:
     return first
 
 
-def chosen_segment(spec: ModelSpec) -> tuple[strategy.Segment, str]:
+def chosen_segment(spec: ModelSpec, model_type: object = None) -> tuple[strategy.Segment, str]:
     """The one that was asked for, or else the machine's best without quantisation; and why."""
-    usual, reason = ("", "asked for") if spec.strategy else default_strategy()
+    outgrows = any(family in str(model_type) for family in _OUTGROW_HALF)
+    usual, reason = ("", "asked for") if spec.strategy else default_strategy(outgrows_half=outgrows)
     return only_segment(spec, usual.removesuffix("i8")), reason
 
 

@@ -24,9 +24,9 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 class Placement:
     """The device and number type of a model that PyTorch runs, which is imported here only to size a GPU."""
 
-    def __init__(self, spec: ModelSpec, host: Host) -> None:
+    def __init__(self, spec: ModelSpec, host: Host, model_type: object = None) -> None:
         self._host, self._engine = host, spec.engine
-        segment, reason = chosen_segment(spec)
+        segment, reason = chosen_segment(spec, model_type)
         self.strategy, self.reason = unquantized(segment, reason)
         self.device, self.dtype = segment.device.removeprefix("torch-"), _DTYPES[segment.dtype]
         self.element, self.resource = segment.element, segment.resource
@@ -61,7 +61,7 @@ class Pretrained(Placement):
         checkpoint = Checkpoint(self.paths, spec.files)
         for module in ("torch", "transformers"):
             require(module, extra, f"A model of the type {self.config.get('model_type')!r:.60}")
-        super().__init__(spec, host)
+        super().__init__(spec, host, self.config.get("model_type"))
         self._weights = self.element * sum(math.prod(checkpoint.shape(name)) for name in checkpoint)
 
     def footprint(self, growth: int) -> Footprint:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 
 from roundhouse.core.errors import NoRoom
+from roundhouse.generation.disk_cache import DiskCache
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, RequestState
 from roundhouse.generation.scheduling.scheduler import Scheduler, Work
@@ -18,7 +19,8 @@ _ROOM_SECONDS = 0.05  # between two calls for memory that other models are still
 
 
 class EngineCore:
-    def __init__(self, runner: ModelRunner, proposer: Proposer | None = None) -> None:
+    def __init__(self, runner: ModelRunner, proposer: Proposer | None = None, disk: DiskCache | None = None) -> None:
+        self._disk = disk
         self._runner, self._proposer, self._draft_model = runner, proposer, proposer.model if proposer else None
         self.scheduler: Scheduler[Choice] = runner.new_scheduler()
         self.open: dict[RequestState, None] = {}
@@ -31,7 +33,7 @@ class EngineCore:
     def step(self) -> None:
         try:
             self._sweep()
-            if work := self.scheduler.schedule():
+            if work := self.scheduler.schedule(self._disk.restore if self._disk else None):
                 self._run(work)
             elif self.scheduler.waiting:
                 self._wait_for_room()
@@ -57,6 +59,8 @@ class EngineCore:
             self._close(self.scheduler.waiting[0].generation).emit(error)
 
     def _run(self, work: Work[Choice]) -> None:
+        if self._disk:
+            self._disk.save_states(work)
         drafted, began = self._add_drafts(work), time.perf_counter()
         try:
             results = iter(self._forward(work))
@@ -65,6 +69,8 @@ class EngineCore:
             return
         if self._proposer:
             self._proposer.costs.observe(sum(len(chunk.tokens) for _, chunk in work), time.perf_counter() - began)
+        if self._disk:
+            self._disk.save_blocks(self.scheduler.caches, (choice for choice, _ in work))
         for choice, chunk in work:
             rows = [next(results) for _ in range(chunk.logits)]
             if choice.generation in self.open:

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 
 from roundhouse.core import strategy
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Footprint
+from roundhouse.core.formats.sizes import parse_size
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.core.system.extras import require
@@ -41,13 +42,13 @@ _SAMPLING_BYTES = 6000  # on a GPU, for each token of the vocabulary: the graphs
 class MemoryPlan:
     def __init__(self, spec: ModelSpec, host: Host, blocks: int | None = None) -> None:
         """`blocks` sizes the KV cache in place of the spec."""
-        options = read_options(spec, "custom_cuda", "speculate")
+        options = read_options(spec, "custom_cuda", "speculate", "disk_cache")
         self.paths = host.locate(spec.files)
         model, checkpoint = load_architecture(self.paths, spec.files)
         self.model, self.vocab_size = model, model.embedding.num_embeddings
-        self.strategy, self.reason = (spec.strategy, "asked for") if spec.strategy else default_strategy()
-        if not spec.strategy and model.outgrows_half:
-            self.strategy = self.strategy.replace("fp16", "bf16")
+        self.strategy, self.reason = (
+            (spec.strategy, "asked for") if spec.strategy else default_strategy(outgrows_half=model.outgrows_half)
+        )
         placed = strategy.place(strategy.parse(self.strategy), len(model.layers) + 1)
         self.stages = [_checked(StagePlan(model, checkpoint, segment, span)) for segment, span in placed]
         self.gpus = {each.resource: gpu_capacity(each.resource) for each in self.stages if each.resource != "ram"}
@@ -67,6 +68,7 @@ class MemoryPlan:
         sizes = {"rows": self.prefill + MAX_RUNNING, "sequences": MAX_RUNNING, "context": self.context}
         self.stages = [replace(each, cache_sizes=self.cache_sizes, **sizes) for each in self.stages]  # type: ignore[arg-type]
         self.speculates = options.flag("speculate", True)
+        self.disk_cache = self._size_disk_cache(options.get("disk_cache"))
         self._choose_triton(options.flag("custom_cuda") if options.get("custom_cuda") is not None else None)
 
     def _scaled(self, count: int) -> CacheSizes:
@@ -116,6 +118,16 @@ class MemoryPlan:
         blocks, window_blocks, _ = self.cache_sizes
         limits = (blocks, window_blocks if window_blocks < self._one_window else 0)
         return min((count * BLOCK_SIZE for count in limits if count), default=self.model.context)
+
+    def _size_disk_cache(self, asked: object) -> int:
+        if asked is None or asked is False:
+            return 0
+        if not all(each.segment.native for each in self.stages):
+            raise ModelError(f"The option disk_cache needs the cpu back end, and the strategy is '{self.strategy}'.")
+        try:
+            return parse_size("options.disk_cache", asked)
+        except InvalidRequest as error:
+            raise ModelError(error.message) from None
 
     def _choose_triton(self, asked: bool | None) -> None:
         """Transformers use its kernels wherever they can, and recurrent models when they are asked to."""

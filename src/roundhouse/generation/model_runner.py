@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from numpy.typing import NDArray
+
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
@@ -13,9 +15,9 @@ from roundhouse.generation.memory_plan import MAX_RUNNING, MemoryPlan
 from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.runtime.architecture import Floats
-from roundhouse.runtime.batch import Adapter, Batch, Chunk
+from roundhouse.runtime.batch import INITIAL, Adapter, Batch, Chunk
 from roundhouse.runtime.devices import gpu_memory_used
-from roundhouse.runtime.stage import Logits, SamplingRow, SamplingStage, Stage, StagePlan
+from roundhouse.runtime.stage import HostStage, Logits, SamplingRow, SamplingStage, Stage, StagePlan
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.lora import Lora, read_lora
 
@@ -80,6 +82,15 @@ class ModelRunner:
         assert self.plan.model.state_vector
         name, arranged = self.plan.model.state_vector
         return next(arranged(state) for stage in self._stages if (state := stage.state(entry, name)) is not None)
+
+    def cached(self, kind: int, number: int) -> list[NDArray[Any]]:
+        """On the `cpu` back end: where a block or a state lies."""
+        return [part for stage in self._stages for part in cast(HostStage, stage).cached(kind, number)]
+
+    def fingerprint(self) -> bytes:
+        """Of how it computes and lays out its caches, which this writes over. Any change shows in the logits' bits."""
+        logits = self.forward([Chunk([0, 1][: self.plan.context], 0, [0], 1, state_source=INITIAL)])
+        return logits.tobytes() + "".join(cast(HostStage, stage).layout for stage in self._stages).encode()
 
     def gpu_memory(self) -> dict[str, int]:
         return {gpu: gpu_memory_used(gpu) for gpu in self.plan.gpus}

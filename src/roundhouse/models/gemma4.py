@@ -49,7 +49,7 @@ class Gemma4(Decoder):
             layer.hands_on = unshared < count and index in owners.values()
             self._layers.append(layer)
         self._table = Embedding("model.embed_tokens_per_layer", sizes.vocab_size, count * self._own, self._own**0.5)
-        self._projection = Linear(hidden, (("model.per_layer_model_projection", count * self._own),), keeps_8_bits=True)
+        self._projection = Linear(hidden, (("model.per_layer_model_projection", count * self._own),), keeps_6_bits=True)
         self._norm = Norm("model.per_layer_projection_norm", self._own, sizes.rms_norm_eps)
         ropes = [self._layers[-1].rope]
         super().__init__(sizes, self._layers, ropes, checkpoint, embedding_scale=hidden**0.5, soft_cap=soft_cap)

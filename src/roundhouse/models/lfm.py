@@ -103,7 +103,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
 def _convolution(sizes: DecoderConfig, checkpoint: Checkpoint, index: int, taps: int) -> ShortConvolution:
     prefix, size, bias = f"model.layers.{index}.conv", sizes.hidden_size, sizes.config.flag("conv_bias")
     return ShortConvolution(
-        Linear(size, ((f"{prefix}.in_proj", 3 * size),), bias, keeps_8_bits=True),
+        Linear(size, ((f"{prefix}.in_proj", 3 * size),), bias, keeps_6_bits=True),
         read_convolution(checkpoint, f"{prefix}.conv", [size], taps, bias=bias)[0],
         Linear(size, ((f"{prefix}.out_proj", size),), bias),
     )

@@ -98,7 +98,7 @@ def _delta_net(sizes: DecoderConfig, checkpoint: Checkpoint, index: int) -> Gate
         parts = {"qkvz": sum(widths) + values, "ba": 2 * heads}
     named = tuple((f"{prefix}.in_proj_{name}", outputs) for name, outputs in parts.items())
     return GatedDeltaNet(
-        Linear(sizes.hidden_size, named, keeps_8_bits=True),
+        Linear(sizes.hidden_size, named, keeps_6_bits=True),
         read_convolution(checkpoint, f"{prefix}.conv1d", widths, config.count("linear_conv_kernel_dim", 4, least=2)),
         DeltaRule(settings, key_heads, key_dim, heads, value_dim),
         sizes.norm(index, "linear_attn.norm", value_dim),

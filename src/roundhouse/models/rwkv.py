@@ -47,7 +47,7 @@ class Rwkv(Architecture):
         count = 1 + max(int(match[1]) for name in checkpoint if (match := re.match(r"blocks\.(\d{1,3})\.", name)))
         epsilon = config.number("layer_norm_epsilon" if "norm_eps" not in config.values else "norm_eps", 1e-5)
         self._layers = [_Layer(checkpoint, version, index, size, epsilon) for index in range(count)]
-        head = Head(LayerNorm("ln_out", size, epsilon), Linear(size, (("head", vocab_size),), keeps_8_bits=True))
+        head = Head(LayerNorm("ln_out", size, epsilon), Linear(size, (("head", vocab_size),), keeps_6_bits=True))
         super().__init__(embedding, self._layers, head, _CONTEXT)
         self.has_triton_kernels = version != 4
         self.initial_states, self.state_vector = self.tuned_states(checkpoint), self._state_vector()

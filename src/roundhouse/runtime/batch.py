@@ -40,6 +40,11 @@ class Chunk:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def copied_state(self) -> int | None:
+        """The entry in the state cache that it goes on from, if that is not its own."""
+        return None if self.state_source == INITIAL else self.state_source
+
     def table(self, windowed: bool) -> Sequence[int]:
         """Before a window's start, its entries mean nothing."""
         table = self.window_blocks if windowed and self.window_blocks is not None else self.blocks

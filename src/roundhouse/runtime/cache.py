@@ -27,6 +27,9 @@ class RecurrentState:
 CacheSpec = KVCache | RecurrentState | None
 
 
+STATES = 2  # as a kind of cache: its place in `CacheSizes`
+
+
 class CacheSizes(NamedTuple):
     """A number for each kind of cache: how many units there are, or the bytes of one."""
 

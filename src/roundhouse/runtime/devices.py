@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU's memory, for each process that uses it
 
 
-def default_strategy() -> tuple[str, str]:
-    """For text generation, and why."""
+def default_strategy(*, outgrows_half: bool = False) -> tuple[str, str]:
+    """And why. A model whose activations are too large for float16 gets bfloat16, even where that is emulated."""
+    half = "bf16" if outgrows_half else "fp16"
     if not machine.gpu_is_likely():
         return "cpu fp32i8", "no GPU was found"
     if not find_spec("torch"):
@@ -21,10 +22,10 @@ def default_strategy() -> tuple[str, str]:
     import torch
 
     if torch.cuda.is_available():
-        dtype = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        dtype = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else half
         return f"cuda {dtype}", "a GPU was found"
     if torch.backends.mps.is_available():
-        return "mps fp16", "a GPU was found"
+        return f"mps {half}", "a GPU was found"
     return "cpu fp32i8", "PyTorch finds no GPU"
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from roundhouse.core.strategy import Segment
 from roundhouse.runtime.architecture import Architecture, Floats, Layer, States
@@ -87,17 +88,19 @@ class StagePlan:
         return {bool(each.window): each.window for each in ordered}
 
     @property
-    def kv_element(self) -> int:
-        """Bytes for each cached number. Only fp32 keeps all four, unless the `cpu` back end quantises it."""
-        halved = self.segment.quantization and self.segment.native and not self.float32_cache
-        return 2 if halved else self.segment.element
+    def int16_cache(self) -> bool:
+        return bool(self.segment.quantization) and self.segment.native and not self.float32_cache
+
+    def head_block_bytes(self, cache: KVCache) -> int:
+        """Of one head's keys in a block, or its values. In int16, each token has a scale."""
+        return BLOCK_SIZE * (2 * cache.head_dim + 4 if self.int16_cache else self.segment.element * cache.head_dim)
 
     @property
     def unit_bytes(self) -> CacheSizes:
         """Of one block of each kind, and of one state."""
         blocks = [0, 0]
         for each in self.kv_caches:
-            blocks[bool(each.window)] += 2 * BLOCK_SIZE * self.kv_element * each.num_kv_heads * each.head_dim
+            blocks[bool(each.window)] += 2 * each.num_kv_heads * self.head_block_bytes(each)
         return CacheSizes(blocks[False], blocks[True], 4 * self.state_size)
 
     @cached_property
@@ -161,3 +164,11 @@ class SamplingStage(Protocol):
     """A last stage that can sample where its logits are."""
 
     def sample(self, batch: Batch, hidden: Floats | None, rows: Sequence[SamplingRow | None]) -> list[Logits | int]: ...
+
+
+class HostStage(Protocol):
+    """A stage whose caches lie in this process's memory."""
+
+    layout: str  # changes with that of a block or a state
+
+    def cached(self, kind: int, number: int) -> list[NDArray[Any]]: ...

@@ -14,15 +14,20 @@ from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.quantize import (
     COLUMNS,
-    INT4_GROUP,
-    INT4_GROUP_BYTES,
-    INT8_GROUP,
-    INT8_GROUP_BYTES,
+    GROUP,
+    INT4,
+    INT6,
+    INT8,
     LANES,
+    MXFP4,
+    Integers,
     from_mxfp4,
     to_int4,
+    to_int6,
     to_int8,
 )
+
+Pack = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class Format:
     name: str
     group: int  # inputs that are stored together
     group_bytes: int  # that those take in one panel
-    pack: Callable[[NDArray[Any]], NDArray[Any]]  # from [panel][16 columns][what `read` gives for one output]
-    activations: str = "float32"  # what the other side of a product is rounded to
+    pack: Pack  # from [panel][16 columns][what `read` gives for one output]
+    integers: Integers | None = None  # which meet activations in 8 bits
     read: Callable[[Checkpoint, str, int, int], NDArray[Any]] = Checkpoint.read
 
     def size(self, inputs: int, outputs: int) -> int:
@@ -40,6 +45,10 @@ class Format:
 
 def _float(name: str, dtype: np.dtype[Any]) -> Format:
     return Format(name, 1, LANES * dtype.itemsize, lambda panels: narrow(panels, dtype).transpose(0, 2, 1))
+
+
+def _integers(name: str, stored: Integers, pack: Pack, **more: Any) -> Format:
+    return Format(name, GROUP, stored.group_bytes, pack, stored, **more)
 
 
 def _mxfp4_groups(checkpoint: Checkpoint, name: str, start: int, stop: int) -> NDArray[np.uint8]:
@@ -54,8 +63,9 @@ FORMATS = {
         _float("float32", np.dtype(np.float32)),
         _float("float16", np.dtype(np.float16)),
         _float("bfloat16", BFLOAT16),
-        Format("int8", INT8_GROUP, INT8_GROUP_BYTES, to_int8, activations="int16"),
-        Format("int4", INT4_GROUP, INT4_GROUP_BYTES, to_int4, activations="int8"),
-        Format("mxfp4", INT4_GROUP, INT4_GROUP_BYTES, from_mxfp4, activations="int8", read=_mxfp4_groups),
+        _integers("int8", INT8, to_int8),
+        _integers("int6", INT6, to_int6),
+        _integers("int4", INT4, to_int4),
+        _integers("mxfp4", MXFP4, from_mxfp4, read=_mxfp4_groups),
     )
 }

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from roundhouse.weights.quantize import (
     LANES,
 )
 
-_FORMAT = 2  # of the packed file; raise it with any change to what is written
+_FORMAT = 5  # of the packed file; raise it with any change to what is written
 _SLAB = 2**18  # weights that a thread converts at a time, which stay in its cache
 _ALIGNMENT = 64
 _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
@@ -49,7 +50,7 @@ def choose_format(checkpoint: Checkpoint, quantization: str | None, linear: Line
     if quantization and checkpoint.mxfp4(f"{part}.weight"):
         return FORMATS["mxfp4"]
     if quantization and not linear.exact:
-        return FORMATS["int4" if quantization == "i4" and not linear.keeps_8_bits else "int8"]
+        return FORMATS["int8" if quantization != "i4" else "int6" if linear.keeps_6_bits else "int4"]
     dtype = checkpoint.dtype(f"{part}.weight")
     return FORMATS["bfloat16" if dtype == BFLOAT16 else dtype.name]
 
@@ -95,9 +96,14 @@ class PackedWeights:
 
     def open(self, host: Host) -> None:
         checkpoint, total, report = self._checkpoint, self.size, host.report
+        folder, prefix = host.cache / "derived" / checkpoint.anchor, f"packed-{_FORMAT}-"
         streamed = min((entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0)
 
         def write(file: BinaryIO) -> None:
+            for old in folder.glob("packed-*.bin"):
+                if not old.name.startswith(prefix):  # of another release, and as large as this one
+                    with suppress(OSError):
+                        old.unlink()
             host.reread(checkpoint.files)
             checksum = xxhash.xxh3_64()
 
@@ -126,7 +132,7 @@ class PackedWeights:
             checksum.update(content[streamed:total])
             return content[total:] == checksum.digest()
 
-        path = build_once(host.cache / "derived" / checkpoint.anchor / f"packed-{self.key}.bin", is_whole, write)
+        path = build_once(folder / f"{prefix}{self.key}.bin", is_whole, write)
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._bytes = map_file(self._file, streamed)

@@ -44,7 +44,7 @@ class Linear:
     parts: tuple[tuple[str, int], ...]
     bias: bool = False
     exact: bool = False  # small and sensitive: never quantised
-    keeps_8_bits: bool = False  # where the others have 4
+    keeps_6_bits: bool = False  # where the others have 4
     outgrows_half: bool = False  # its results may exceed float16
     experts: int = 0  # it stands for so many, whose parts have `{}` in their names for the expert's number
     by_columns: bool = False  # stacked, each expert is [input][output], and the outputs of its parts alternate

@@ -1,6 +1,8 @@
 """The inside of a worker process: it loads one engine and answers calls on its standard streams."""
 
 import asyncio
+import gc
+import logging
 import os
 import sys
 import threading
@@ -18,6 +20,7 @@ from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Rep
 from roundhouse.core.errors import ModelError
 from roundhouse.core.requests import Request
 from roundhouse.core.system import lifetime, logs
+from roundhouse.core.system.machine import lasting_fault
 from roundhouse.store.files import blobs, trees
 from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
@@ -45,7 +48,18 @@ class Child:
         if isinstance(message, Plan | Grant | Ping):
             return self._control(message)
         check_task(self._engine.info, message.task)
-        return self._engine.run(message)
+        return self._run(message)
+
+    async def _run(self, request: Request) -> Events:
+        try:
+            async with aclosing(self._engine.run(request)) as events:
+                async for event in events:
+                    yield event
+        except Exception:
+            if "torch" in sys.modules and (fault := await asyncio.to_thread(lasting_fault)):
+                logging.exception("The GPU refuses all further work of this worker, which ends: %s", fault)
+                os._exit(1)
+            raise
 
     async def _control(self, message: Plan | Grant | Ping) -> AsyncGenerator[Any, None]:
         if isinstance(message, Grant):
@@ -129,6 +143,7 @@ async def _serve(home: Home, incoming: int, outgoing: BinaryIO) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # at the usual 700, collecting takes a sixth of importing PyTorch
     lifetime.die_with_parent()
     lifetime.leave_stopping_to_parent()
     incoming, outgoing = lifetime.take_standard_streams()

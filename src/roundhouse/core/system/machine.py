@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -68,3 +69,17 @@ def free_port(host: str = "127.0.0.1") -> int:
     """For a program that cannot be handed a bound socket."""
     with socket.create_server((host, 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def lasting_fault() -> str | None:
+    """After some errors, such as an illegal access, CUDA refuses all further work of the process."""
+    torch = sys.modules.get("torch")
+    if not (torch and hasattr(torch, "cuda") and torch.cuda.is_initialized()):
+        return None
+    try:
+        for index in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(index):
+                torch.cuda.synchronize(index)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None

@@ -27,7 +27,7 @@ class EncoderBlueprint:
         if pooling := options.get("pooling"):
             self._output, recipe.modes = ("pooler", ["cls"]) if pooling == "pooler" else ("hidden", [pooling])
         self._items = options.count("batch_size", 16 if self._output == "picture" else 64, most=limits.ITEMS)
-        segment, reason = chosen_segment(spec)
+        segment, reason = chosen_segment(spec, self._config.get("model_type"))
         self._backend: NativeEncoder | PaddedEncoder
         if segment.native and bert.is_implemented(self._config, paths):
             strategy = "cpu fp32i8" if segment.quantization else "cpu fp32"

@@ -8,6 +8,8 @@ from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.spec import DRAFT, ModelSpec
 from roundhouse.engines.text.engine import TextEngine
+from roundhouse.generation.disk_cache import open_disk_cache
+from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import load_input_processor
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.generation.model_runner import ModelRunner
@@ -22,6 +24,7 @@ class TextBlueprint:
     """Reads all but the weights, so that most faults show before another model has made room for this one."""
 
     def __init__(self, spec: ModelSpec, host: Host) -> None:
+        self._files = spec.files
         self._host, self._plan = host, MemoryPlan(spec, host)
         self._processor = load_input_processor(self._plan.paths, self._plan.model)
         self._draft, self.footprint = self._plan_draft(spec), self._plan.footprint()
@@ -35,7 +38,8 @@ class TextBlueprint:
         if self._draft:
             draft = DraftModel(self._warm(self._draft), self._plan.vocab_size)
         proposer = Proposer(draft, replays=self._plan.model.is_recurrent) if self._plan.speculates else None
-        return TextEngine(self._processor, runner, self._host, proposer)
+        disk = open_disk_cache(runner, self._files, self._host) if self._plan.disk_cache else None
+        return TextEngine(self._processor, runner, self._host, EngineCore(runner, proposer, disk))
 
     def _warm(self, plan: MemoryPlan) -> ModelRunner:
         runner = ModelRunner(plan, self._host)

@@ -23,13 +23,12 @@ from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.generation.inputs.training_labels import segments_of
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, RequestState
-from roundhouse.generation.spec_decode.proposer import Proposer
 
 Mailbox = asyncio.Queue[Event | Exception]
 
 
 class TextEngine:
-    def __init__(self, processor: InputProcessor, runner: ModelRunner, host: Host, proposer: Proposer | None) -> None:
+    def __init__(self, processor: InputProcessor, runner: ModelRunner, host: Host, core: EngineCore) -> None:
         plan, chat, model = runner.plan, processor.chat.available, runner.plan.model
         tasks = ("generate", *["embed"] * bool(model.state_vector), "adapt", "tokenize")
         self.info = ModelInfo(
@@ -44,7 +43,7 @@ class TextEngine:
             dict(model.details),
             processor.abilities,
         )
-        self._runner, self._host, self._core = runner, host, EngineCore(runner, proposer)
+        self._runner, self._host, self._core = runner, host, core
         self._processors: dict[str | None, InputProcessor] = {
             None: processor
         }  # by adapter, which may bring its own template

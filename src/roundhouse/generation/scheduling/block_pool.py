@@ -45,6 +45,17 @@ class BlockPool:
         if key not in self._by_hash and block not in self._hash_of:
             self._by_hash[key], self._hash_of[block] = block, key
 
+    def restore(self, keys: Sequence[bytes], fill: Callable[[bytes, int], bool]) -> None:
+        """Add the blocks of a prefix that are missing, for as long as there is room and they can be filled."""
+        held = [self.share(key) for key in keys if key in self]
+        missing = [key for key in keys if key not in self]
+        for key in missing[: max(0, self.available(len(missing)))]:
+            held.append(self.take())
+            if not fill(key, held[-1]):
+                break
+            self.publish(held[-1], key)
+        self.release(held)
+
     def withdraw(self, block: int) -> None:
         """Take it out of the prefix cache."""
         del self._by_hash[self._hash_of.pop(block)]

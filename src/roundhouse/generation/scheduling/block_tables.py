@@ -13,28 +13,28 @@ DROPPED = -1  # in a table, for a block that its window has left behind
 class BlockTables:
     def __init__(self, limit: Callable[[int], int], window: int | None, rows: int) -> None:
         """`rows` is the most tokens that one step computes of a sequence."""
-        self.pool, self._window, self._rows = BlockPool(limit), window, rows
+        self.pool, self.window, self._rows = BlockPool(limit), window, rows
         self.tables: dict[Sequence, list[int]] = {}
 
     def most_held(self, tokens: int) -> int:
         """The blocks that a sequence holds at once while so many of its tokens are computed."""
-        return min(blocks_for(tokens), most_window_blocks(self._window, self._rows) if self._window else tokens)
+        return min(blocks_for(tokens), most_window_blocks(self.window, self._rows) if self.window else tokens)
 
     def reach(self, sequence: Sequence) -> int:
         """No more of its tokens than these can be in whole blocks of the prefix cache."""
-        if self._window:
+        if self.window:
             return sequence.unscored // BLOCK_SIZE * BLOCK_SIZE
         return BLOCK_SIZE * sum(1 for _ in takewhile(self.pool.__contains__, sequence.reusable_hashes()))
 
     def can_resume(self, sequence: Sequence, length: int) -> bool:
         """For a length in the block after its `reach`, or before: whether all that the next token sees is cached."""
-        needed = range(first_block(length, self._window), length // BLOCK_SIZE) if self._window else range(0)
+        needed = range(first_block(length, self.window), length // BLOCK_SIZE) if self.window else range(0)
         has_end = length % BLOCK_SIZE == 0 or sequence.hash_of_first(length) in self.pool
         return has_end and all(sequence.hash(index) in self.pool for index in reversed(needed))
 
     def admit(self, sequence: Sequence, length: int) -> bool:
         """Hold what is cached of its start, and say whether the rest of its tokens would fit."""
-        first = first_block(length, self._window)
+        first = first_block(length, self.window)
         ends = (min(length, (index + 1) * BLOCK_SIZE) for index in range(first, blocks_for(length)))
         shared = [self.pool.share(sequence.hash_of_first(end)) for end in ends]
         self.tables[sequence] = [DROPPED] * first + shared
@@ -43,7 +43,7 @@ class BlockTables:
 
     def slide(self, sequence: Sequence) -> None:
         """Let go of what lies before its window. That stays in the prefix cache until the blocks are needed."""
-        table, stop = self.tables[sequence], first_block(sequence.computed, self._window)
+        table, stop = self.tables[sequence], first_block(sequence.computed, self.window)
         start = stop
         while start and table[start - 1] != DROPPED:
             start -= 1

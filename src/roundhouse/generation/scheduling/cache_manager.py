@@ -16,25 +16,26 @@ class CacheManager:
         has, (blocks, window_blocks, states) = allowance.most, (partial(allowance.limit, kind) for kind in range(3))
         self._full = BlockTables(blocks, None, rows) if has.blocks else None
         self._windowed = BlockTables(window_blocks, window, rows) if has.window_blocks else None
-        self._kv = [each for each in (self._full, self._windowed) if each]
-        self._states = StateCache(states, BLOCK_SIZE if self._kv else 1) if has.states else None
+        self.kv = {kind: each for kind, each in enumerate((self._full, self._windowed)) if each}
+        self._kv = list(self.kv.values())
+        self.states = StateCache(states, BLOCK_SIZE if self._kv else 1) if has.states else None
 
     @property
     def available(self) -> CacheSizes:
         """What no running sequence holds."""
         blocks, window_blocks = (each.pool.available() if each else 0 for each in (self._full, self._windowed))
-        return CacheSizes(blocks, window_blocks, self._states.available() if self._states else 0)
+        return CacheSizes(blocks, window_blocks, self.states.available() if self.states else 0)
 
     def needed_for(self, tokens: int) -> CacheSizes:
         """By one sequence of that length."""
         blocks, window_blocks = (each.most_held(tokens) if each else 0 for each in (self._full, self._windowed))
-        return CacheSizes(blocks, window_blocks, bool(self._states))
+        return CacheSizes(blocks, window_blocks, bool(self.states))
 
     def admit(self, sequence: Sequence) -> bool:
         """Give it whatever of its start is cached, if there is room for all of it."""
-        length = self._longest_hit(sequence)
+        length = self.longest_hit(sequence)
         takes_over = bool(self._kv and length % BLOCK_SIZE)  # another sequence's last block and state
-        if self._states and not takes_over and not self._states.available(1):
+        if self.states and not takes_over and not self.states.available(1):
             return False
         fits = [each.admit(sequence, length) for each in self._kv]
         if not all(fits):
@@ -44,16 +45,16 @@ class CacheManager:
         sequence.computed = length
         for each in self._kv if takes_over else ():
             each.claim_end(sequence)
-        if self._states:
-            self._states.admit(sequence)
+        if self.states:
+            self.states.admit(sequence)
         return True
 
-    def _longest_hit(self, sequence: Sequence) -> int:
+    def longest_hit(self, sequence: Sequence) -> int:
         """A prefix is reusable only if every kind of cache has it."""
         most = min((each.reach(sequence) for each in self._kv), default=sequence.unscored)
         lengths: Iterable[int] = range(most, 0, -BLOCK_SIZE)
-        if self._states:
-            lengths = self._states.cached_lengths(sequence, min(most + BLOCK_SIZE - 1, sequence.unscored))
+        if self.states:
+            lengths = self.states.cached_lengths(sequence, min(most + BLOCK_SIZE - 1, sequence.unscored))
         return next((length for length in lengths if all(each.can_resume(sequence, length) for each in self._kv)), 0)
 
     def slide(self, sequence: Sequence) -> None:
@@ -80,8 +81,8 @@ class CacheManager:
     def next_chunk(self, sequence: Sequence, end: int) -> Chunk:
         """Booked as computed. It ends earlier where a snapshot of the state is due."""
         start, source = sequence.computed, None
-        if self._states:
-            end, source = self._states.advance(sequence, end)
+        if self.states:
+            end, source = self.states.advance(sequence, end)
         self.grow(sequence, end)
         # Each layer stores all of a step's keys before any query reads them, so a block can be shared
         # in the very step that fills it: requests that arrive together compute their common prefix once.
@@ -100,18 +101,18 @@ class CacheManager:
 
     def fork(self, sequence: Sequence, chunk: Chunk) -> bool:
         """Have a chunk that may prove wrong run on a copy of the state, until `join`. False if there is no room."""
-        if self._states:
-            if (fork := self._states.fork(sequence)) is None:
+        if self.states:
+            if (fork := self.states.fork(sequence)) is None:
                 return False
             chunk.state, chunk.state_source = fork, sequence.state
         return True
 
     def join(self, sequence: Sequence, *, keep: bool) -> None:
-        if self._states:
-            self._states.join(sequence, keep=keep)
+        if self.states:
+            self.states.join(sequence, keep=keep)
 
     def release(self, sequence: Sequence) -> None:
-        has_snapshot = self._states and self._states.release(sequence)
+        has_snapshot = self.states and self.states.release(sequence)
         for each in self._kv:
             if has_snapshot and sequence.computed % BLOCK_SIZE:
                 each.publish_end(sequence)
@@ -122,5 +123,5 @@ class CacheManager:
         """Assert that the books balance."""
         for each in self._kv:
             each.check()
-        if self._states:
-            self._states.check()
+        if self.states:
+            self.states.check()

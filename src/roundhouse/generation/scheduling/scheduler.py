@@ -1,6 +1,7 @@
 """Decides which tokens each step computes: who is admitted, who decodes, who prefills how much, who is preempted."""
 
 from bisect import bisect_right, insort_left, insort_right
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -11,6 +12,7 @@ from roundhouse.runtime.batch import Chunk
 
 S = TypeVar("S", bound=Sequence)
 Work = list[tuple[S, Chunk]]
+Restore = Callable[[CacheManager, Sequence], None]  # adds to the prefix cache what a sequence could use
 
 # What the prefill budget is divided by.
 _WHILE_DECODING = 2  # someone waits for this step's token, so it is kept shorter
@@ -50,7 +52,7 @@ class Scheduler(Generic[S]):
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> Work[S]:
+    def schedule(self, restore: Restore | None = None) -> Work[S]:
         """The next step, booked as done: the caller must run it, or `undo` it."""
         work: Work[S] = []
         chatting = any(each.is_decoding and not each.bulk for each in self.running)
@@ -60,7 +62,7 @@ class Scheduler(Generic[S]):
                 self._preempt(sequence)
             else:
                 self.caches.slide(sequence)
-        while (budget and self._admit(len(work))) or len(work) < len(self.running):
+        while (budget and self._admit(work, restore)) or len(work) < len(self.running):
             sequence = self.running[len(work)]
             if sequence.bulk and (budget := self._bulk_budget(budget, work)) < 0:
                 break
@@ -111,13 +113,18 @@ class Scheduler(Generic[S]):
             budget = min(budget, max(1, self._budget // (_BULK_BESIDE_CHATS if work else _BULK_ALONE)))
         return budget - 1 if work and not work[0][0].bulk else budget
 
-    def _admit(self, position: int) -> bool:
-        """Start the first waiting sequence, if it belongs at this position among the running, and fits."""
+    def _admit(self, work: Work[S], restore: Restore | None) -> bool:
+        """Start the first waiting sequence, if it belongs next among the running, and fits."""
+        position = len(work)
         if not self.waiting or position != bisect_right(self.running, self.waiting[0].bulk, key=_RANK):
             return False
         sequence = self.waiting[0]
         if self._has_outgrown_short_context(sequence):
             sequence.lengthen()
+        if restore:
+            if any(chunk.copied_state is not None for _, chunk in work):  # which a restored state might replace
+                return False
+            restore(self.caches, sequence)
         while len(self.running) >= self._max_running or not self.caches.admit(sequence):
             if position == len(self.running):  # only those that rank behind it give way
                 return False

@@ -58,6 +58,14 @@ class StateCache:
             sequence.state = self._take()  # which may be the source itself, if no other is left
         self._running[sequence] = _Running(source, self._plan_snapshots(sequence) if sequence.cached is None else [])
 
+    def restore(self, sequence: Sequence, length: int, fill: Callable[[bytes, int], bool]) -> None:
+        """Add a snapshot of its start, if there is room and it can be filled."""
+        if (key := _key(sequence, length)) not in self._snapshots and self.available(1):
+            if fill(key[1], entry := self._take()):
+                self._snapshots[key] = entry
+            else:
+                self._free.append(entry)
+
     def advance(self, sequence: Sequence, end: int) -> tuple[int, int | None]:
         """Where its next chunk must end at the latest, and the entry that is copied to its own first."""
         running = self._running[sequence]

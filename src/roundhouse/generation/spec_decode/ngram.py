@@ -19,7 +19,7 @@ class NgramProposer:
         self._draft, self._matched = "", 0
         grades = range(_grade(_LENGTHS[-1]) + 1)
         self._tried = [float(_BELIEF)] * len(grades)
-        self._right = [_BELIEF * 2**grade / (2**grade + 6) for grade in grades]
+        self._right = [_BELIEF * 2**grade / (2**grade + 10) for grade in grades]
 
     def propose(self, tokens: Sequence[int], most: int) -> Iterator[tuple[int, float]]:
         """Tokens, each with the chance that it and all before it are right."""

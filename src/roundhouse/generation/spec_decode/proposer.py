@@ -14,6 +14,7 @@ from roundhouse.generation.spec_decode.ngram import NgramProposer
 
 _LONGEST, _LONGEST_FROM_MODEL = 24, 8
 _MARGIN = 1.03  # a gain below this may be an error of the estimates
+_LEAST_CHANCE = 0.15  # a row that a step reads for free still has its attention and its logits
 _HORIZON = 256  # tokens over which the draft model must earn back the time to read a prompt
 
 Drafts = dict[Choice, list[int]]
@@ -54,7 +55,7 @@ class Proposer:
 
     def _from_ngrams(self, choices: list[Choice], rows: int, room: int, plain: float) -> tuple[Drafts, float]:
         seconds, drafts = self.costs.seconds, defaultdict[Choice, list[int]](list)
-        least = max(0.05, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
+        least = max(_LEAST_CHANCE, plain * (seconds(rows + 1) - seconds(rows)))  # the chance at which one more row pays
         if least > 0.95:  # a crowd keeps the arithmetic busy by itself
             return {}, plain
         proposals: list[tuple[float, Choice, int]] = []

@@ -70,7 +70,7 @@ class DecoderConfig:
         qkv = tuple((f"{prefix}.{name}_proj", count * self.head_dim) for name, count in heads.items())
         query_norm, key_norm = (self.norm(index, f"self_attn.{name}_norm", self.head_dim) for name in "qk")
         return SelfAttention(
-            qkv=Linear(self.hidden_size, qkv, qkv_bias, keeps_8_bits=True),
+            qkv=Linear(self.hidden_size, qkv, qkv_bias, keeps_6_bits=True),
             out=Linear(self.num_heads * self.head_dim, ((f"{prefix}.o_proj", self.hidden_size),), out_bias),
             attention=Attention(self.num_heads, KVCache(index, self.num_kv_heads, self.head_dim, window), **settings),
             rope=rope,
@@ -83,9 +83,11 @@ class DecoderConfig:
     def mlp(self, index: int, name: str = "mlp", size: int = 0, *, bias: bool = False, experts: int = 0) -> GatedMlp:
         prefix, size = f"model.layers.{index}.{name}", size or self.config.count("intermediate_size")
         gate_up = ((f"{prefix}.gate_proj", size), (f"{prefix}.up_proj", size))
+        # Of an MLP, 4 bits cost most in `down`, and most of all in the first and last layers.
+        wide = min(index, self.num_layers - 1 - index) < self.num_layers // 8 or index % 7 in (0, 3)
         return GatedMlp(
             gate_up=Linear(self.hidden_size, gate_up, bias, experts=experts),
-            down=Linear(size, ((f"{prefix}.down_proj", self.hidden_size),), bias, experts=experts),
+            down=Linear(size, ((f"{prefix}.down_proj", self.hidden_size),), bias, keeps_6_bits=wide, experts=experts),
         )
 
     def mixture(
@@ -146,7 +148,7 @@ class Decoder(Architecture):
         elif tied and f"{table}.weight" not in checkpoint:
             table = head
         embedding = Embedding(table, config.vocab_size, config.hidden_size, embedding_scale)
-        projection = Linear(config.hidden_size, ((head, config.vocab_size),), keeps_8_bits=True)
+        projection = Linear(config.hidden_size, ((head, config.vocab_size),), keeps_6_bits=True)
         norm = Norm("model.norm", config.hidden_size, config.rms_norm_eps)
         super().__init__(embedding, layers, Head(norm, projection, **head_settings), ropes[0].context)
         self.ropes, self.short_context = {*ropes, *(each.without_growth for each in ropes)}, ropes[0].short

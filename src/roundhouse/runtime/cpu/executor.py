@@ -1,6 +1,6 @@
 """Runs a finished graph over one step's rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,16 +14,13 @@ from roundhouse.weights.quantize import LANES
 
 
 class Executor:
-    def __init__(self, library: KernelLibrary, graph: Graph, threads: Callable[[], int], longest: int) -> None:
-        """`longest` is the most tokens in one sequence."""
-        self._pool, self._graph, self._threads = ThreadPool(library), graph, threads
-        scores = max(round_up(longest, LANES) + LANES, limits.ADAPTER_RANK)
-        self._scratch_stride = library.isa.float_rows * (2 * graph.scratch_width + scores) + LANES
+    def __init__(self, library: KernelLibrary, graph: Graph) -> None:
+        self._pool, self._graph = ThreadPool(library), graph
+        self._scratch_stride = round_up(max(graph.scratch, library.isa.float_rows * limits.ADAPTER_RANK), LANES)
         self._scratch = reserve(0, np.float32)
 
-    def run(self, ops: int, lists: Mapping[str, Sequence[int]]) -> None:
+    def run(self, ops: int, lists: Mapping[str, Sequence[int]], threads: int) -> None:
         """The first so many ops. `lists` are the arrays that `structs.STEP` points to; one left out is empty."""
-        threads = self._threads()
         if len(self._scratch) < threads * self._scratch_stride:
             self._scratch = reserve(threads * self._scratch_stride, np.float32)
         arrays = {name: np.array(values, np.int64) for name, values in lists.items()}
@@ -36,7 +33,8 @@ class Executor:
             "scratch_stride": self._scratch_stride,
             "rows": len(lists["positions"]),
             "picked_rows": len(lists["picked"]),
-            **{f"{name}s": len(lists.get(name, ())) // 3 for name in ("tile", "window_tile", "chunk", "run")},
+            **{f"{name}s": len(lists.get(name, ())) // 3 for name in ("chunk", "run")},
+            **{f"{name}s": len(lists.get(name, ())) // structs.TILE_FIELDS for name in ("tile", "window_tile")},
         }
         step = np.array([fields.get(name, 0) for name in structs.STEP.names or ()], np.int64)
         self._pool.run(Job(address(step), ops, (step, arrays, self._graph)), threads)

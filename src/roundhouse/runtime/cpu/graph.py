@@ -1,7 +1,8 @@
 """A list of kernels to run, and the buffers between them, so that a step costs one native call."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,6 @@ from roundhouse.runtime.cpu import structs
 from roundhouse.runtime.cpu.kernel_table import KERNELS, ROWS
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.quantize import LANES
-
-_NUMBERS = {name: number for number, name in enumerate(KERNELS)}
 
 
 @dataclass(frozen=True)
@@ -32,21 +31,33 @@ class Graph:
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._notes: list[dict[str, Any]] = []
-        self._shapes: list[tuple[int, int]] = []  # each buffer's stride and `top_k`
+        self._shapes: list[tuple[int, int]] = []  # each buffer's stride, and its rows for each token
         self._inputs: list[Matrix] = []
         self._fixed: dict[int, int] = {}  # the addresses of buffers that are weights
         self._memory: dict[int, NDArray[np.float32]] = {}
         self.caching_ops = 0  # through the last that writes a cache
-        self.scratch_width = 0  # the longest head, or list of experts, that a kernel keeps in its scratch
+        self.scratch = 0  # the most words that a task needs for itself
         self.ops = np.zeros(0, structs.OP)
 
     def __len__(self) -> int:
         return len(self._notes)
 
-    def new(self, width: int, picked: bool, top_k: int) -> Matrix:
+    @property
+    def kernels(self) -> set[str]:
+        return {note["kernel"] for note in self._notes}
+
+    def need_scratch(self, words: int) -> None:
+        self.scratch = max(self.scratch, words)
+
+    def new(self, width: int, picked: bool, top_k: int, rows_per_token: int = 1) -> Matrix:
         # An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
-        self._shapes.append(((round_up(width, LANES) // LANES | 1) * LANES, top_k))
+        self._shapes.append(((round_up(width, LANES) // LANES | 1) * LANES, top_k or rows_per_token))
         return Matrix(len(self._shapes) - 1, width, picked, top_k)
+
+    def interleaved(self, like: Matrix, words: int) -> Matrix:
+        """Its rows are not each in one piece. Chained ops could not share its memory with a matrix whose rows are."""
+        self._shapes.append((words | 1, like.top_k or 1))  # no other stride is odd
+        return replace(like, buffer=len(self._shapes) - 1, offset=0)
 
     def input(self, width: int) -> Matrix:
         """A matrix that Python fills before each step."""
@@ -60,14 +71,15 @@ class Graph:
         return Matrix(len(self._shapes) - 1, width, False)
 
     def add(self, kernel: str, x: Matrix, **fields: Any) -> None:
-        named = {"kernel": _NUMBERS[kernel], "split": KERNELS[kernel].split, "repeat": 1}
+        named = {"kernel": kernel, "split": KERNELS[kernel].split, "repeat": 1}
         self._notes.append({**named, "x": x, "width": x.width, "picked": x.picked, "top_k": x.top_k, **fields})
         if KERNELS[kernel].writes_cache:
             self.caching_ops = len(self._notes)
 
-    def finish(self, *results: Matrix) -> None:
+    def finish(self, addresses: Mapping[str, int], *results: Matrix) -> None:
         """Give each buffer memory, reusing that of buffers whose last reader has run, so that it stays in cache."""
         for note in self._notes:
+            note["kernel"] = addresses[note["kernel"]]
             note |= {
                 name: self._fixed[each.buffer]
                 for name, each in note.items()
@@ -79,8 +91,8 @@ class Graph:
 
         def allocate(buffer: int) -> None:
             if buffer not in self._memory:
-                stride, top_k = shape = self._shapes[buffer]
-                size = self._rows * max(1, top_k) * stride
+                shape = self._shapes[buffer]
+                size = self._rows * shape[0] * shape[1]
                 self._memory[buffer] = spare[shape].pop() if spare[shape] else reserve(size, np.float32)
 
         for matrix in (*self._inputs, *results):

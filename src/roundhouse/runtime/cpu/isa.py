@@ -22,6 +22,7 @@ class Isa:
     int_rows: int  # the integer tiles' rows and panels
     int_panels: int
     float_rows: int
+    plain_dots: bool = False  # sum as VNNI does, in ordinary instructions: so that any machine can test that path
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
@@ -33,7 +34,8 @@ ISAS = {
     for isa in (
         Isa("avx512-vnni", "x86-64", (*_AVX512, "avx512vnni"), int_rows=6, int_panels=4, float_rows=8),
         Isa("avx512", "x86-64", _AVX512, int_rows=6, int_panels=4, float_rows=8),
-        Isa("avx2", "x86-64", _AVX2, int_rows=4, int_panels=1, float_rows=6),
+        Isa("avx-vnni", "x86-64", (*_AVX2, "avxvnni"), int_rows=6, int_panels=1, float_rows=6),
+        Isa("avx2", "x86-64", _AVX2, int_rows=6, int_panels=1, float_rows=6),
         Isa("neon-dot", "generic", ("neon", "dotprod"), int_rows=4, int_panels=1, float_rows=6),
         Isa("portable", "x86-64" if _X86 else "generic", (), int_rows=2, int_panels=1, float_rows=3),
     )

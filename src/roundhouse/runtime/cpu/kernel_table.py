@@ -11,7 +11,7 @@ from roundhouse.weights.formats import FORMATS
 ROWS = 0  # a row, which needs only the same row of its inputs: so neighbouring ops run as one task
 GATHERED_ROWS = 1  # a row, which needs other rows
 PANELS = 2  # a few panels of a matrix, for all rows
-INTEGER_PANELS = 3  # the same, but a lone row takes more at once
+INTEGER_PANELS = 3  # the same, but a few rows take more at once
 ATTENTION_TILES = 4  # a few queries of one chunk
 CHUNKS = 5
 ADAPTER_RUNS = 6  # a few rows that have the same adapter
@@ -29,18 +29,19 @@ KERNELS = {
     **dict.fromkeys(
         ["rms_norm", "layer_norm", "add", "multiply", "scale", "mix", "rope", "copy_heads"], Kernel("rowwise")
     ),
-    **dict.fromkeys(["quantize_int16", "quantize_int8"], Kernel("rowwise")),
+    "quantize_int8": Kernel("quantize_rows"),
     **dict.fromkeys([*get_args(Activation), "swiglu", "geglu", "clamped_swiglu", "soft_cap"], Kernel("activations")),
     "pick": Kernel("rowwise", GATHERED_ROWS),
     **{
-        f"linear_{name}": Kernel("linear", PANELS if each.activations == "float32" else INTEGER_PANELS)
+        f"linear_{name}": Kernel("linear", INTEGER_PANELS if each.integers else PANELS)
         for name, each in FORMATS.items()
     },
     **dict.fromkeys(["route", "gather", "combine"], Kernel("experts")),
     "sort_routes": Kernel("experts", WHOLE),
     "lora": Kernel("lora", ADAPTER_RUNS),
-    **dict.fromkeys(["store_float32", "store_float16"], Kernel("attention", writes_cache=True)),
-    **dict.fromkeys(["attend_float32", "attend_float16"], Kernel("attention", ATTENTION_TILES)),
+    **dict.fromkeys(["store_float32", "store_int16"], Kernel("kv_cache", writes_cache=True)),
+    **dict.fromkeys(["attend_float32", "attend_int16"], Kernel("attention", ATTENTION_TILES)),
+    "merge_attention": Kernel("attention"),
     **dict.fromkeys(["shift", "recur"], Kernel("rwkv", CHUNKS, writes_cache=True)),
     **dict.fromkeys(["convolve", "delta_rule"], Kernel("recurrent", CHUNKS, writes_cache=True)),
 }

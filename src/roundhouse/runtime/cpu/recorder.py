@@ -13,20 +13,18 @@ from roundhouse.core.errors import ModelError
 from roundhouse.runtime.cache import BLOCK_SIZE, KVCache
 from roundhouse.runtime.cpu.graph import Graph, Matrix
 from roundhouse.runtime.cpu.kernel_table import EXPERT_PANELS
+from roundhouse.runtime.cpu.structs import GROUP_WORDS, attention_scratch
 from roundhouse.runtime.ops import Activation, Attention, Convolution, DeltaRule, Recurrence, Routing
 from roundhouse.runtime.rope import Rope
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
-from roundhouse.weights.quantize import COLUMNS, INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
+from roundhouse.weights.quantize import COLUMNS, GROUP, LANES
 
 assert BLOCK_SIZE == LANES, "the attention kernel holds a block's tokens in one vector"
 
-_QUANTIZED_WORDS = {  # that a row of so many values takes, as `kernels/rowwise.py` writes it
-    "int16": lambda values: LANES + round_up(values, INT8_GROUP) // 2,
-    "int8": lambda values: round_up(values, INT4_GROUP) // INT4_GROUP * INT4_GROUP_WORDS,
-}
+PARTIALS_PER_ROW = 4  # of the most rows in a step: enough to cut one sequence of 390,000 tokens by segment
 _CONVOLVED = 512  # the most channels in one task
 
 
@@ -54,17 +52,20 @@ class Recorder:
 
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
         _check_sizes(x.width)
-        operands, results = {"float32": x}, list[Matrix]()
+        groups, rounded, results = -(-x.width // GROUP), dict[bool, Matrix](), list[Matrix]()
         for matrix, stored in self._weights.matrices(linear):
-            if (rounding := stored.activations) not in operands:
-                operands[rounding] = replace(self._like(x, _QUANTIZED_WORDS[rounding](x.width)), width=x.width)
-                self.graph.add(f"quantize_{rounding}", x, out=operands[rounding])
+            if stored.integers:
+                self.graph.need_scratch(COLUMNS // LANES * groups * stored.integers.unpacked.group_bytes // 4)
+                if (rotated := stored.integers.rotated) not in rounded:
+                    rounded[rotated] = self.graph.interleaved(x, groups * GROUP_WORDS)
+                    self.graph.add("quantize_int8", x, out=rounded[rotated], part=rotated)
             out = self._like(x, round_up(matrix.outputs, COLUMNS))
             fields: dict[str, Any] = {"weight": self._weights.address(matrix), "bias": self._weights.bias(matrix)}
             if matrix.experts:
                 fields |= {"split": EXPERT_PANELS, "y": self._groups, "experts": matrix.experts}
                 fields["expert_stride"] = self._weights.expert_stride(matrix)
-            self.graph.add(f"linear_{stored.name}", operands[rounding], out=out, span=out.width, **fields)
+            operand = rounded[stored.integers.rotated] if stored.integers else x
+            self.graph.add(f"linear_{stored.name}", operand, out=out, span=out.width, **fields)
             if not x.picked:
                 fields = {"part": self._adapter_entries, "parts": len(matrix.parts), "y": self._routes or 0}
                 self.graph.add("lora", x, out=out, repeat=len(matrix.parts), **fields)
@@ -76,7 +77,7 @@ class Recorder:
     def experts(self, x: Matrix, logits: Matrix, routing: Routing, mlp: Callable[[Matrix], Matrix]) -> Matrix:
         """`kernels/experts.py` describes the lists."""
         graph, top_k = self.graph, routing.top_k
-        graph.scratch_width = max(graph.scratch_width, round_up(logits.width, LANES))
+        graph.need_scratch(2 * round_up(logits.width, LANES))
         routes, (tokens, groups) = self._like(x, 3 * top_k), (graph.new(LANES, False, top_k) for _ in range(2))
         vectors = {"weight": self._address(routing.scales), "bias": self._address(routing.bias)}
         graph.add("route", logits, out=routes, span=top_k, part=routing.sigmoid, parts=routing.normalized, **vectors)
@@ -137,17 +138,22 @@ class Recorder:
         return self._map("rope", x, y=self.angles[rope], span=rope.head_dim, part=rope.rotary_dim)
 
     def attend(self, query: Matrix, key: Matrix, value: Matrix, attention: Attention) -> Matrix:
-        cache, dtype, group = attention.cache, f"float{8 * self._plan.kv_element}", attention.queries_per_kv_head
+        cache, group = attention.cache, attention.queries_per_kv_head
         if self.queries_per_kv_head.setdefault(bool(cache.window), group) != group:
             raise ModelError("The cpu back end needs the same number of queries for each kv head in like layers.")
         self._check_heads(cache.head_dim)
-        head_stride = self._plan.cache_sizes.blocks_of(cache) * BLOCK_SIZE * cache.head_dim
+        dtype, words = "int16" if self._plan.int16_cache else "float32", self._plan.head_block_bytes(cache) // 4
+        blocks = self._plan.cache_sizes.blocks_of(cache)
         if cache not in self.caches:
-            self.caches[cache] = [reserve(cache.num_kv_heads * head_stride, dtype) for _ in range(2)]
+            self.caches[cache] = [
+                reserve(math.prod(shape := (cache.num_kv_heads, blocks, words)), np.int32).reshape(shape)
+                for _ in range(2)
+            ]
         fields: dict[str, Any] = {
             "keys": address(self.caches[cache][0]),
             "values": address(self.caches[cache][1]),
-            "head_stride": head_stride,
+            "head_stride": blocks * words,
+            "part": words,
             "num_kv_heads": cache.num_kv_heads,
             "span": cache.head_dim,
             "window": cache.window or 2**30,
@@ -156,8 +162,10 @@ class Recorder:
         if self._stored.get(cache) != (key, value):
             self._stored[cache] = key, value
             self.graph.add(f"store_{dtype}", key, y=value, **fields)
+        partials = self.graph.new(attention.num_heads * (cache.head_dim + LANES), False, 0, PARTIALS_PER_ROW)
         fields |= {"scalar": attention.scale, "limit": attention.soft_cap or 0, "bias": self._address(attention.sinks)}
-        return self._map(f"attend_{dtype}", query, repeat=cache.num_kv_heads, **fields)
+        self.graph.add(f"attend_{dtype}", query, out=partials, repeat=cache.num_kv_heads, **fields)
+        return self._map("merge_attention", replace(partials, width=query.width), **fields)
 
     def constant(self, vector: Vector) -> Matrix:
         return self.graph.fixed(self._weights.address(vector), vector.size)
@@ -199,7 +207,7 @@ class Recorder:
 
     def _check_heads(self, *sizes: int) -> None:
         _check_sizes(*sizes)
-        self.graph.scratch_width = max(self.graph.scratch_width, *sizes)
+        self.graph.need_scratch(attention_scratch(max(sizes)))  # a recurrence needs far less
 
     def _like(self, x: Matrix, width: int) -> Matrix:
         return self.graph.new(width, x.picked, x.top_k)

@@ -2,6 +2,24 @@
 
 import numpy as np
 
+from roundhouse.weights.quantize import GROUP, LANES
+
+GROUP_WORDS = GROUP // 4 + 4
+"""A group of activations: its int8 values, what each run's sums start from, the same for both, and its scale.
+
+A matrix of them is [group][row], so a tile finds all its rows from one pointer. Weights are stored with 128 added, so
+a sum starts from -128 times the activations that go into it.
+"""
+
+SEGMENT = 256  # tokens that attention takes at a time, whose keys and values stay in a core's own cache
+QUERIES = 48  # the most in a task of attention
+TILE_FIELDS = 6
+
+
+def attention_scratch(head_dim: int) -> int:
+    return 2 * SEGMENT + QUERIES * (SEGMENT + 2 * head_dim + 3 * LANES)
+
+
 _OPERANDS = [f"{name}{end}" for name in (*"xyzwa", "out") for end in ("", "_stride")]  # strides are in 4-byte units
 
 
@@ -17,27 +35,28 @@ OP = np.dtype(
 )
 """One node of the graph.
 
-`kernel` is its place in `KERNELS`. It has `repeat` tasks for each unit of its `split`. `picked` says that it runs on
+`kernel` is its address. It has `repeat` tasks for each unit of its `split`. `picked` says that it runs on
 the picked rows alone, and `top_k` that it has so many rows for each token. `chain` counts the ops from this one on that
 a thread takes each row through in one go. `width` is the length of an input row. `span` is `head_dim`, or a matrix's
 padded outputs. `scalar` is a norm's epsilon or a scale, and `limit` a soft cap or a clamp. `lora` covers `parts`
-entries of each adapter's table, from `part` on. For `recur`, `part` is the version, and for `rope` how many values of a
-head turn; other kernels say what theirs is. A state lies at `keys` in the state cache's first entry, and `head_stride`
-further in each next one.
+entries of each adapter's table, from `part` on. For `recur`, `part` is the version, for `rope` how many values of a
+head turn, and for attention the words in a block. A state lies at `keys` in the state cache's first entry, and
+`head_stride` further in each next one.
 """
 
 STEP = np.dtype(
     _integers("graph", "ops", "threads", "claimed", "done", "scratch", "scratch_stride")
     + _integers("rows", "positions", "last_visible", "picked_rows", "picked")
-    + _integers("slots", "blocks", "window_slots", "window_blocks")
+    + _integers("slots", "blocks", "partials", "window_slots", "window_blocks", "window_partials")
     + _integers("tiles", "tile", "window_tiles", "window_tile", "chunks", "chunk", "runs", "run")
 )
 """One run of the graph. All of its arrays are int64.
 
-`claimed` counts the tasks taken, by thread and op; `done` counts the tasks finished, by op. The last four arrays hold
-triples. `tile` is for attention: the first query (row * group + head in the group), how many, and where in `blocks`
-their table begins. `chunk` is for recurrences: the first row, how many, and the entry in the state cache. `run` is for
-adapters: the first row, how many, and the adapter's table.
+`claimed` counts the tasks taken, by thread and op; `done` counts the tasks finished, by op. `partials` has each row's
+first partial result of attention, and then their number. A `tile` of attention is the first query (row * group + head
+in the group), how many, where in `blocks` their table begins, the first segment, the one past the last, and which of
+a row's partial results it writes. A `chunk` is for recurrences: the first row, how many, and the entry in the state
+cache. A `run` is for adapters: the first row, how many, and the adapter's table.
 """
 
 FACTORS = np.dtype(_integers("rank", "down", "up", "column", "outputs", "bfloat16"))

@@ -161,7 +161,7 @@ def join(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def int8_product(
     x: tl.tensor,
     stride: tl.tensor,

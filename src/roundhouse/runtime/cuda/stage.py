@@ -16,10 +16,12 @@ from triton import cdiv, next_power_of_2
 
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
+from roundhouse.core.system.machine import lasting_fault
 from roundhouse.runtime.architecture import States
 from roundhouse.runtime.batch import Adapter, Batch, Chunk
+from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.runtime.cuda import kernels
-from roundhouse.runtime.cuda.step_inputs import Shape, StepInputs, list_name
+from roundhouse.runtime.cuda.step_inputs import Shape, StepInputs, list_name, padded_rank
 from roundhouse.runtime.ops import Attention
 from roundhouse.runtime.rope import Rope
 from roundhouse.runtime.stage import StagePlan
@@ -34,12 +36,14 @@ def open_stage(plan: StagePlan, host: Host) -> TorchStage:
     """Triton needs a C compiler and a recent GPU. If a first step fails, plain PyTorch serves, and the log says why."""
     try:
         stage = TritonStage(plan, host)
-        hidden = None if plan.first else np.zeros((1, plan.model.embedding.hidden_size), np.float32)
-        stage.forward(Batch([Chunk([0], 0, [0], 1)]), hidden)
+        stage.warm_up(every_shape=plan.resource != "ram")  # the interpreter compiles nothing
         return stage
     except (ModelError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Triton's own errors, a compiler's, or CUDA's
+        if fault := lasting_fault():
+            advice = "The option custom_cuda=false runs the model without them."
+            raise ModelError(f"The GPU failed in Triton's kernels: {fault}. {advice}") from error
         logging.warning("Triton's kernels do not run here, so the model runs slower, without them: %s", error)
     stage = None  # type: ignore[assignment]
     torch.cuda.empty_cache()
@@ -59,11 +63,28 @@ class TritonStage(TorchStage):
         self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         self._stream: Any = self._pool and torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
 
+    def warm_up(self, *, every_shape: bool) -> None:
+        """Triton compiles a kernel at its first launch, which takes seconds: no request should wait for that."""
+        plan, graphed = self._plan, self._step.graphed
+        counts = [2**power for power in range(graphed.bit_length())] + [graphed + 1] * (graphed < plan.rows)
+        for rows in counts if every_shape else [1]:
+            hidden = None if plan.first else np.zeros((rows, plan.model.embedding.hidden_size), np.float32)
+            lengths = [min(BLOCK_SIZE, rows - start) for start in range(0, rows, BLOCK_SIZE)]
+            self.forward(Batch([Chunk([0] * length, 0, [0], 1) for length in lengths]), hidden)
+
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         size, table = super().attach(adapter, lora, tuned), np.zeros((len(self._parts) + 1, 3), np.int64)
         for name, (down, up) in self._adapters[adapter].items():
             table[self._parts[name]] = len(down), down.data_ptr(), up.data_ptr()
         self._tables[adapter] = torch.from_numpy(table).to(self._device), int(table[:, 0].max())
+        # A run of no rows compiles the kernels for this rank, here and not in a step.
+        ranks, no_run = padded_rank(self._tables[adapter][1]), torch.zeros(3, dtype=torch.int64, device=self._device)
+        no_run[2] = self._tables[adapter][0].data_ptr()
+        with torch.cuda.device(self._device) if self._pool else nullcontext():
+            for linear in {(each.inputs, each.outputs): each for each in self._plan.adaptable()}.values():
+                x, out = (no_run.new_zeros(1, size, dtype=self._dtype) for size in (linear.inputs, linear.outputs))
+                for result in self.split(out, [outputs for _, outputs in linear.parts]):
+                    _adapt(x, 0, result, no_run, 1, ranks)
         return size
 
     def compute(self, batch: Batch, hidden: NDArray[np.float32] | None) -> Tensor:
@@ -119,18 +140,8 @@ class TritonStage(TorchStage):
         results = self.split(out, [outputs for _, outputs in linear.parts])
         if self._shape.ranks and name in self._parts:
             for (name, _), result in zip(linear.parts, results, strict=True):
-                self._adapt(x, self._parts[name], result)
+                _adapt(x, self._parts[name], result, self._step.lists["runs"], self._shape.runs, self._shape.ranks)
         return results
-
-    def _adapt(self, x: Tensor, part: int, out: Tensor) -> None:
-        shape, runs, slices = self._shape, self._step.lists["runs"], kernels.SLICES.value
-        narrow = x.new_empty(len(x), slices, shape.ranks, dtype=torch.float32)
-        kernels.lora_down[shape.runs, slices, shape.ranks // kernels.RUN.value](
-            x, x.stride(0), runs, part, narrow, x.shape[1], shape.ranks, 128
-        )
-        kernels.lora_up[shape.runs, cdiv(out.shape[1], 128)](
-            narrow, runs, part, out, out.stride(0), out.shape[1], shape.ranks, 128
-        )
 
     def swiglu(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
         out = gate.new_empty(gate.shape)
@@ -199,3 +210,12 @@ class TritonStage(TorchStage):
 
     def pick(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._step.lists["picked"][: self._shape.picked])
+
+
+def _adapt(x: Tensor, part: int, out: Tensor, runs: Tensor, count: int, ranks: int) -> None:
+    slices = kernels.SLICES.value
+    narrow = x.new_empty(len(x), slices, ranks, dtype=torch.float32)
+    kernels.lora_down[count, slices, ranks // kernels.RUN.value](
+        x, x.stride(0), runs, part, narrow, x.shape[1], ranks, 128
+    )
+    kernels.lora_up[count, cdiv(out.shape[1], 128)](narrow, runs, part, out, out.stride(0), out.shape[1], ranks, 128)

@@ -37,7 +37,7 @@ class StepInputs:
         """`group` is the most queries for one kv head."""
         self._group, self._kinds = group, list(plan.windows)
         self._tall = 64 if dtype.itemsize == 2 else 16  # queries in a prompt's tile, as shared memory allows
-        self._graphed = min(_GRAPHED, next_power_of_2(plan.rows + 1) // 2)
+        self.graphed = min(_GRAPHED, next_power_of_2(plan.rows + 1) // 2)
         sizes = {name: plan.rows * count for name, count in _PER_ROW.items()}
         sizes |= {list_name("slots", windowed): plan.rows for windowed in self._kinds}
         self._host = np.zeros(sum(sizes.values()), np.int64)
@@ -56,11 +56,11 @@ class StepInputs:
     ) -> Shape:
         """`tables` has each adapter's table, and its highest rank."""
         rows = len(batch.tokens)
-        height = max(16 if rows <= self._graphed else self._tall, next_power_of_2(self._group))
+        height = max(16 if rows <= self.graphed else self._tall, next_power_of_2(self._group))
         tiles = batch.attention_tiles(1, height // self._group)
         runs = batch.adapter_runs(RUN.value, lambda adapter: tables[adapter][0].data_ptr())
         highest = max((tables[each.adapter][1] for each in batch.chunks if each.adapter), default=None)
-        ranks = 0 if highest is None else max(RUN.value, next_power_of_2(highest))
+        ranks = 0 if highest is None else padded_rank(highest)
         self._host[:] = 0
         given = (batch.tokens, batch.positions, batch.last_visible, batch.picked, tiles, runs)
         for name, values in zip(_PER_ROW, given, strict=True):
@@ -75,10 +75,14 @@ class StepInputs:
         if hidden is not None:
             self.hidden[:rows].copy_(hidden)
         ends = (hidden is not None, batch.hidden_states)
-        if rows > self._graphed:
+        if rows > self.graphed:
             return Shape(rows, max(1, len(batch.picked)), len(tiles) // 3, height, len(runs) // 3, ranks, False, *ends)
         padded = next_power_of_2(rows)
         return Shape(padded, padded, padded, height, padded, ranks, True, *ends)
+
+
+def padded_rank(rank: int) -> int:
+    return int(max(RUN.value, next_power_of_2(rank)))
 
 
 def list_name(name: str, windowed: bool) -> str:

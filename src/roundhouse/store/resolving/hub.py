@@ -2,8 +2,10 @@
 
 import io
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ from roundhouse.core.formats.diffusion import INDEX
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
+from roundhouse.store.resolving.kinds import engine_for
 from roundhouse.store.resolving.model_files import all_files, diffusion_configs, model_files, single_file
 
 
@@ -59,15 +62,35 @@ def _download(
             raise _explain(repository, error) from error
         return cached
 
+    def is_there(name: str) -> bool:
+        return isinstance(try_to_load_from_cache(repository, name, revision=info.sha), str)
+
     def fetch(name: str) -> Path:
-        was_there = isinstance(try_to_load_from_cache(repository, name, revision=info.sha), str)
+        was_there = is_there(name)
         path = _fetch(repository, info.sha, report, name)
         if not was_there:
             database.query("REPLACE INTO downloads VALUES (?, NULL)", os.path.abspath(path))
         return path
 
     names = _choose(repository, file, {sibling.rfilename for sibling in info.siblings or ()}, fetch)
-    return {name: fetch(name) for name in names}, info.sha or ""
+    awaited = any(name.endswith(".safetensors") and not is_there(name) for name in names)
+    is_text = awaited and "config.json" in names and engine_for(repository, names, fetch) == "text"
+    with _compiling(database.home.cache) if is_text else nullcontext():
+        return {name: fetch(name) for name in names}, info.sha or ""
+
+
+@contextmanager
+def _compiling(cache: Path) -> Iterator[None]:
+    """Kernels that are not done by the end are left to the model's load, which also reports any failure."""
+    command, quiet = (
+        [sys.executable, "-P", "-m", "roundhouse.runtime.cpu.compile_ahead", str(cache)],
+        subprocess.DEVNULL,
+    )
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def configs(repository: str, revision: str | None, report: Report) -> dict[str, Path]:

@@ -1,48 +1,49 @@
-"""Compile the kernels to an object file, in a process of its own. `kernel_cache.py` starts it.
+"""Compiles kernels, in a process of its own that `kernel_cache.py` starts.
 
-It writes one byte to stdout for each finished stage, then the object.
+For each name on stdin, it writes the object's size in 8 bytes and then the object.
 """
 
 import gc
 import os
 import sys
-import threading
+from importlib import import_module
 from typing import Any
 
 from llvmlite import binding as llvm
 from numba import types
-from numba.core import event
 
 from roundhouse.runtime.cpu.isa import target_machine
-from roundhouse.runtime.cpu.kernel_cache import BUILD_STAGES, ENTRY
-from roundhouse.runtime.cpu.kernels.integer_tiles import ARM_DOT
-from roundhouse.runtime.cpu.kernels.run_graph import run_graph
-from roundhouse.runtime.cpu.kernels.simd import ISA, TRIPLE
+from roundhouse.runtime.cpu.kernel_cache import ENTRY, PREFIX
+from roundhouse.runtime.cpu.kernel_table import KERNELS
+from roundhouse.runtime.cpu.kernels.products import ARM_DOT
+from roundhouse.runtime.cpu.kernels.simd import ISA, TASK, TRIPLE
 
 # Numba's calling convention returns a status, and takes places for the result and an exception first.
 _WRAPPER = """
-declare i32 @"{inner}"(ptr, ptr, i64, i64, i64)
-define i64 @{entry}(i64 %step, i64 %thread, i64 %start) {{
+declare i32 @"{inner}"(ptr, ptr, {arguments})
+define i64 @{name}({arguments}) {{
   %result = alloca i64
   %error = alloca ptr
-  call i32 @"{inner}"(ptr %result, ptr %error, i64 %step, i64 %thread, i64 %start)
-  %next = load i64, ptr %result
-  ret i64 %next
+  call i32 @"{inner}"(ptr %result, ptr %error, {arguments})
+  %returned = load i64, ptr %result
+  ret i64 %returned
 }}
 """
 _FROM_LIBC = ("memset", "memcpy", "memmove")
 
 
-def optimized_module() -> Any:
-    llvm.add_symbol(ARM_DOT, 1)  # never called: see `integer_tiles.py`
-    dispatcher: Any = run_graph
-    signature = (types.int64,) * 3
+def optimized_module(name: str) -> Any:
+    signature, arguments = TASK, "ptr %op, ptr %step, i64 %task, ptr %scratch"
+    if name == ENTRY:
+        signature, arguments = (types.int64,) * 3, "i64 %step, i64 %thread, i64 %start"  # type: ignore[assignment]
+    dispatcher = getattr(import_module(f"{__package__}.{ENTRY if name == ENTRY else KERNELS[name].module}"), name)
     dispatcher.compile(signature)
     compiled = dispatcher.overloads[signature]
     module = llvm.parse_assembly(compiled.library.get_llvm_str().replace(ARM_DOT, "llvm.aarch64.neon.sdot.v4i32.v16i8"))
-    module.link_in(llvm.parse_assembly(_WRAPPER.format(inner=compiled.fndesc.llvm_func_name, entry=ENTRY)))
+    wrapper = _WRAPPER.format(inner=compiled.fndesc.llvm_func_name, name=PREFIX + name, arguments=arguments)
+    module.link_in(llvm.parse_assembly(wrapper))
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != ENTRY:
+        if not value.is_declaration and value.name != PREFIX + name:
             value.linkage = "internal"
     machine = target_machine(ISA, TRIPLE)
     module.triple, module.data_layout = TRIPLE, str(machine.target_data)
@@ -57,37 +58,16 @@ def optimized_module() -> Any:
     return module
 
 
-class _Ticks(event.Listener):  # type: ignore[misc]
-    left = BUILD_STAGES
-
-    def on_start(self, _: Any) -> None:
-        pass
-
-    def on_end(self, _: Any) -> None:
-        if self.left > BUILD_STAGES // 5:  # the rest stands for LLVM's share
-            self.advance(1)
-
-    def advance(self, stages: int) -> None:
-        self.left -= stages
-        os.write(sys.stdout.fileno(), b"." * stages)
-
-
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.disable()  # nearly all that Numba makes stays alive, so collecting only takes time
-    ticks = _Ticks()
-    with event.install_listener("numba:compile", ticks):
-        module = optimized_module()
+    llvm.add_symbol(ARM_DOT, 1)  # never called: see `products.py`
+    llvm.initialize_native_asmparser()
     machine = target_machine(ISA, TRIPLE)
-    code = machine.emit_assembly(module).encode() if "--assembly" in sys.argv else machine.emit_object(module)
-    ticks.advance(ticks.left)
-    sys.stdout.buffer.write(code)
-    sys.stdout.flush()
+    for line in sys.stdin:
+        module = optimized_module(line.strip())
+        code = machine.emit_assembly(module).encode() if "--assembly" in sys.argv else machine.emit_object(module)
+        sys.stdout.buffer.write(len(code).to_bytes(8, "little") + code)
+        sys.stdout.flush()
     os._exit(0)  # without taking it all apart first
 
 

@@ -2,6 +2,8 @@
 
 A tile keeps a few rows of output in registers and walks the inner dimension once, in order. Each output is
 therefore the same chain of operations whichever rows share its tile, which makes logits independent of the batch.
+
+Given a panel of int32, a tile takes each word of it and of `x` as a pair of int16, and sums their products exactly.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,12 +12,15 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
+from roundhouse.runtime.cpu.kernels.products import pair_products
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
     Value,
     broadcast,
     f32,
     fetch,
+    i16,
+    i32,
     i64,
     lanes,
     multiply_add,
@@ -49,25 +54,31 @@ def offset(b: Any, pointer: Value, *terms: tuple[Value, Value | int]) -> Value:
 def _float_tile(b: Any, element: Any, arguments: Sequence[Value], walk: Callable[[Callable[..., None]], None]) -> None:
     """`walk` emits code that hands each stretch of the inner dimension to the function that it is given."""
     rows, x, x_stride, out, out_stride, resume = arguments
+    paired = element == types.int32
 
     def emit(height: int) -> None:
         outs = [offset(b, out, (out_stride, row)) for row in range(height)]
-        sums = [cgutils.alloca_once_value(b, lanes(f32)(None)) for _ in outs]
+        sums = [cgutils.alloca_once_value(b, lanes(i32 if paired else f32)(None)) for _ in outs]
 
         def stretch(first: Value, panel: Value, depth: Value, ahead: Value) -> None:
             with cgutils.for_range(b, depth) as loop:
                 fetch(b, offset(b, ahead, (loop.index, LANES)))
-                column = widen(b, element, offset(b, panel, (loop.index, LANES)))
+                source = offset(b, panel, (loop.index, LANES))
+                column = read(b, source, lanes(i16, 2 * LANES)) if paired else widen(b, element, source)
                 for row, total in enumerate(sums):
-                    factor = broadcast(b, b.load(offset(b, x, (x_stride, row), (first, 1), (loop.index, 1))))
-                    b.store(multiply_add(b, factor, column, b.load(total)), total)
+                    factor = offset(b, x, (x_stride, row), (first, 1), (loop.index, 1))
+                    if paired:
+                        b.store(b.add(b.load(total), pair_products(b, read(b, factor, i32), column)), total)
+                    else:
+                        b.store(multiply_add(b, broadcast(b, b.load(factor)), column, b.load(total)), total)
 
-        with b.if_then(resume):
-            for total, target in zip(sums, outs, strict=True):
-                b.store(read(b, target, lanes(f32)), total)
+        if not paired:
+            with b.if_then(resume):
+                for total, target in zip(sums, outs, strict=True):
+                    b.store(read(b, target, lanes(f32)), total)
         walk(stretch)
         for total, target in zip(sums, outs, strict=True):
-            write(b, target, b.load(total))
+            write(b, target, b.sitofp(b.load(total), lanes(f32)) if paired else b.load(total))
 
     for_each_height(b, rows, ISA.float_rows, emit)
 
@@ -82,16 +93,19 @@ def float_tile(b: Any, kinds: Any, *arguments: Value) -> None:
 
 @primitive(types.void)
 def paged_tile(b: Any, kinds: Any, *arguments: Value) -> None:
-    """The same for a panel that lies in pieces of 16, at `base` plus `size` times each of `blocks`.
+    """The same for a panel that lies in pieces of one `length`, at `base` plus `size` times each of `blocks`.
 
-    With each piece it prefetches the one that is `ahead` further down the list.
+    With each piece it prefetches the one that `later_base` and `later_blocks` give in its place.
     """
-    rows, x, x_stride, base, blocks, size, depth, out, out_stride, resume, ahead = arguments
+    rows, x, x_stride, base, blocks, size, length, depth, out, out_stride, later_base, later_blocks = arguments
 
     def walk(stretch: Callable[..., None]) -> None:
-        with cgutils.for_range_slice(b, i64(0), depth, i64(LANES)) as (first, index):
-            own, later = (offset(b, base, (b.load(b.gep(blocks, [at])), size)) for at in (index, b.add(index, ahead)))
+        with cgutils.for_range_slice(b, i64(0), depth, length) as (first, index):
+            own, later = (
+                offset(b, start, (b.load(b.gep(listed, [index])), size))
+                for start, listed in ((base, blocks), (later_base, later_blocks))
+            )
             left = b.sub(depth, first)
-            stretch(first, own, b.select(b.icmp_signed("<", left, i64(LANES)), left, i64(LANES)), later)
+            stretch(first, own, b.select(b.icmp_signed("<", left, length), left, length), later)
 
-    _float_tile(b, kinds[3].dtype, (rows, x, x_stride, out, out_stride, resume), walk)
+    _float_tile(b, kinds[3].dtype, (rows, x, x_stride, out, out_stride, cgutils.false_bit), walk)

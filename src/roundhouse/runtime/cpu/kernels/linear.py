@@ -1,16 +1,16 @@
 """Matrix products. A task is a few panels of 16 columns, for all rows, so each weight leaves memory once."""
 
 from collections.abc import Callable
-from typing import Any
 
 from roundhouse.runtime.cpu.kernel_table import INTEGER_PANELS
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile
-from roundhouse.runtime.cpu.kernels.integer_tiles import int4_row, int4_tile, int8_row, int8_tile, mxfp4_row, mxfp4_tile
-from roundhouse.runtime.cpu.kernels.rowwise import integers_of, row_of
+from roundhouse.runtime.cpu.kernels.integer_tiles import FEW_ROWS, integer_tile, unpacker
+from roundhouse.runtime.cpu.kernels.rowwise import integers_of, row_of, rows_of
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
     Pointer,
     Record,
+    as_bytes,
     at,
     brains,
     floats,
@@ -20,23 +20,18 @@ from roundhouse.runtime.cpu.kernels.simd import (
     load,
     store,
 )
-from roundhouse.weights.formats import FORMATS, Format
-from roundhouse.weights.quantize import COLUMNS, LANES
+from roundhouse.runtime.cpu.structs import GROUP_WORDS
+from roundhouse.weights.quantize import COLUMNS, GROUP, INT4, INT6, INT8, LANES, LINE, MXFP4, Integers
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
 _TASK_COLUMNS = _PANELS * LANES
 _LOOKAHEAD, _STREAMS_LOOKAHEAD = 2048, 512  # bytes
-
-
-@kernel
-def rows_of(op: Record, step: Record) -> int:
-    rows: int = step.picked_rows if op.picked else step.rows * max(1, op.top_k)
-    return rows
+_FEW_PANELS = max(2, _PANELS)
 
 
 @kernel
 def task_columns(op: Record, rows: int) -> int:
-    return COLUMNS if rows == 1 and op.split == INTEGER_PANELS else _TASK_COLUMNS
+    return COLUMNS if rows <= FEW_ROWS and op.split == INTEGER_PANELS else _TASK_COLUMNS
 
 
 @kernel
@@ -74,37 +69,43 @@ def _float_product(pointer_to: Callable[[int], Pointer]) -> Callable[..., None]:
     return product
 
 
-def _integer_product(stored: Format, turns: int, row_tile: Any, tile: Any) -> Callable[..., None]:
-    """The tiles take a group in so many `turns` of their inner loop."""
-    group, group_bytes, turn_bytes = stored.group, stored.group_bytes, stored.group_bytes // turns
+def _integer_product(stored: Integers) -> Callable[..., None]:
+    group_bytes, unpacked_bytes, narrow = stored.group_bytes, stored.unpacked.group_bytes, stored.bits < 8
+    pace, unpack = group_bytes // (2 * stored.bits), unpacker(stored)
+    row_tile, few_tile = integer_tile(stored, 1, COLUMNS // LANES), integer_tile(stored, FEW_ROWS, _FEW_PANELS)
+    tile = integer_tile(stored.unpacked, _INT_ROWS, _PANELS)
 
     @kernel
     def product(op: Record, step: Record, task: int, scratch: Pointer) -> None:
         top, rows, left, right, expert = _locate(op, step, task)
-        groups = (op.width + group - 1) // group
+        groups, x_stride = (op.width + GROUP - 1) // GROUP, rows_of(op, step) * GROUP_WORDS
         size, passes = groups * group_bytes, (rows + _INT_ROWS - 1) // _INT_ROWS
-        if rows == 1:
-            panels, x = int8s(op.weight + expert + left // LANES * size), row_of(op.x, op.x_stride, top)
-            out, near = at(row_of(op.out, op.out_stride, top), left), at(panels, _STREAMS_LOOKAHEAD)
-            row_tile(rows, x, op.x_stride, panels, groups, out, op.out_stride, near, turn_bytes)
-        elif rows:
-            pace = (turn_bytes + passes - 1) // passes
-            for column in range(left, right, _TASK_COLUMNS):
-                panels = int8s(op.weight + expert + column // LANES * size)
+        columns = COLUMNS if rows == 1 else _FEW_PANELS * LANES if rows <= FEW_ROWS else _TASK_COLUMNS
+        for column in range(left, right if rows else left, columns):
+            panels = int8s(op.weight + expert + column // LANES * size)
+            x, out = row_of(op.x, GROUP_WORDS, top), at(row_of(op.out, op.out_stride, top), column)
+            near, strip = at(panels, _STREAMS_LOOKAHEAD), as_bytes(scratch) if narrow else panels
+            if rows == 1:
+                row_tile(1, x, x_stride, panels, groups, out, 0, near, pace, size)
+            elif rows <= FEW_ROWS:
+                few_tile(rows, x, x_stride, panels, groups, out, op.out_stride, near, pace, size)
+            else:
+                if narrow:  # once, for all rows
+                    unpack(panels, _PANELS * groups, strip)
+                share = group_bytes * LINE // (unpacked_bytes * passes) + 2
                 for index in range(passes):
                     # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
                     # and each fetches its share of the next panels meanwhile.
-                    far = at(panels, _LOOKAHEAD if passes == 1 else _PANELS * size + index * size // passes)
+                    alone = passes == 1 and not narrow
+                    far = at(panels, _LOOKAHEAD if alone else _PANELS * size + index * size // passes)
                     row = index * rows // passes
-                    height, x = (index + 1) * rows // passes - row, row_of(op.x, op.x_stride, top + row)
-                    out = at(row_of(op.out, op.out_stride, top + row), column)
-                    tile(height, x, op.x_stride, panels, groups, out, op.out_stride, far, pace)
+                    height = (index + 1) * rows // passes - row
+                    own, result = at(x, row * GROUP_WORDS), at(out, row * op.out_stride)
+                    tile(height, own, x_stride, strip, groups, result, op.out_stride, far, share, size)
         _add_bias(op, top, rows, left, right, expert)
 
     return product
 
 
 linear_float32, linear_float16, linear_bfloat16 = map(_float_product, (floats, halves, brains))
-linear_int8 = _integer_product(FORMATS["int8"], 16, int8_row, int8_tile)
-linear_int4 = _integer_product(FORMATS["int4"], 4, int4_row, int4_tile)
-linear_mxfp4 = _integer_product(FORMATS["mxfp4"], 4, mxfp4_row, mxfp4_tile)
+linear_int8, linear_int6, linear_int4, linear_mxfp4 = map(_integer_product, (INT8, INT6, INT4, MXFP4))

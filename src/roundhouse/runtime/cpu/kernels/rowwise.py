@@ -3,25 +3,25 @@
 from roundhouse.runtime.cpu.kernels.simd import (
     Pointer,
     Record,
-    absolute,
     at,
     floats,
     fma,
-    int8s,
-    int16s,
     int32s,
     int64s,
     kernel,
-    lane_max,
     lane_sum,
-    larger,
     load,
-    rounded,
     splat,
     sqrt,
     store,
 )
-from roundhouse.weights.quantize import INT4_GROUP, INT4_GROUP_WORDS, INT8_GROUP, LANES
+from roundhouse.weights.quantize import LANES
+
+
+@kernel
+def rows_of(op: Record, step: Record) -> int:
+    rows: int = step.picked_rows if op.picked else step.rows * max(1, op.top_k)
+    return rows
 
 
 @kernel
@@ -130,39 +130,3 @@ def pick(op: Record, step: Record, row: int, scratch: Pointer) -> None:
     x, out = row_of(op.x, op.x_stride, int64s(step.picked)[row]), row_of(op.out, op.out_stride, row)
     for i in range(0, op.width, LANES):
         store(out, i, load(x, i))
-
-
-@kernel
-def quantize_int16(op: Record, step: Record, row: int, scratch: Pointer) -> None:
-    """Write the row as [scale, unused to 64 bytes][int16 values, zeros to a whole group].
-
-    Sixteen bits keep the few huge activations of a language model from flattening all the others.
-    """
-    x = row_of(op.x, op.x_stride, row)
-    peaks, poison = splat(1e-30), splat(0.0)
-    for i in range(0, op.width, LANES):
-        peaks = larger(absolute(load(x, i)), peaks)
-        poison = poison + load(x, i) * splat(0.0)  # NaN if any input is not finite, which integers would hide
-    peak = lane_max(peaks)
-    row_of(op.out, op.out_stride, row)[0] = peak / 32767.0 + lane_sum(poison)
-    out = int16s(op.out + 4 * (op.out_stride * row + LANES))
-    factor = splat(32767.0 / peak)
-    for i in range(0, op.width, LANES):
-        store(out, i, load(x, i) * factor)
-    for i in range(op.width, op.width + -op.width % INT8_GROUP, LANES):
-        store(out, i, splat(0.0))
-
-
-@kernel
-def quantize_int8(op: Record, step: Record, row: int, scratch: Pointer) -> None:
-    """Write each group as [int8 values][scale][-8 times their sum]. A huge activation flattens only its own group."""
-    x = row_of(op.x, op.x_stride, row)
-    for i in range(0, op.width, INT4_GROUP):
-        low, high = load(x, i), load(x, i + LANES) if i + LANES < op.width else splat(0.0)
-        peak = lane_max(larger(larger(absolute(low), absolute(high)), splat(1e-30)))
-        low, high = low * splat(127.0 / peak), high * splat(127.0 / peak)
-        group = op.out + 4 * (op.out_stride * row + i // INT4_GROUP * INT4_GROUP_WORDS)
-        store(int8s(group), 0, low)
-        store(int8s(group), LANES, high)
-        floats(group)[INT4_GROUP_WORDS - 2] = peak / 127.0 + lane_sum((low + high) * splat(0.0))  # NaN, as above
-        int32s(group)[INT4_GROUP_WORDS - 1] = -8 * int(lane_sum(rounded(low) + rounded(high)))

@@ -4,11 +4,9 @@ A thread first takes tasks from its own stretch, which keeps its reads sequentia
 ends when its tasks are done, not when all threads arrive, so a thread that is late or descheduled holds nobody up.
 """
 
-from importlib import import_module
-
 from roundhouse.runtime.cpu import kernel_table, structs
-from roundhouse.runtime.cpu.kernels.linear import rows_of, task_columns
-from roundhouse.runtime.cpu.kernels.rowwise import row_of
+from roundhouse.runtime.cpu.kernels.linear import task_columns
+from roundhouse.runtime.cpu.kernels.rowwise import row_of, rows_of
 from roundhouse.runtime.cpu.kernels.simd import (
     Record,
     at,
@@ -18,17 +16,13 @@ from roundhouse.runtime.cpu.kernels.simd import (
     observe,
     op_at,
     pause,
+    run_task,
     step_at,
-    switch,
 )
 from roundhouse.weights.quantize import COLUMNS
 
 _OP_BYTES = structs.OP.itemsize
 _SPINS = 20_000  # up to a millisecond
-
-_run_task = switch(
-    [getattr(import_module(f"{__package__}.{each.module}"), name) for name, each in kernel_table.KERNELS.items()]
-)
 
 
 @kernel
@@ -64,12 +58,12 @@ def run_graph(address: int, thread: int, start: int) -> int:
             owner = (thread + turn) % step.threads
             first, stop = tasks * owner // step.threads, tasks * (owner + 1) // step.threads
             claimed, finished = at(int64s(step.claimed), owner * step.ops + index), 0
-            while first + observe(claimed) < stop:
+            while first < stop and first + observe(claimed) < stop:
                 task = first + fetch_add(claimed, 1)
                 if task < stop:
                     for link in range(index, index + op.chain):
                         linked = op_at(step.graph + link * _OP_BYTES)
-                        _run_task(linked.kernel, linked, step, task, scratch)
+                        run_task(linked.kernel, linked, step, task, scratch)
                     finished += 1
             if finished:
                 fetch_add(done, finished)

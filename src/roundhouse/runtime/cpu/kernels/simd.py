@@ -7,7 +7,7 @@ depends only on the order in which the source spells it out.
 import json
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
@@ -53,29 +53,6 @@ def primitive(result: Any) -> Callable[[Callable[..., Value]], Any]:
         return intrinsic(typer)
 
     return define
-
-
-def switch(functions: Sequence[Callable[..., None]]) -> Any:
-    """A function for kernels, which calls the one whose number it is given, with its other arguments."""
-
-    def typer(typing: Any, *arguments: Any) -> Any:
-        callees = [types.Dispatcher(each) for each in functions]
-        signatures = [each.get_call_type(typing, arguments[1:], {}) for each in callees]
-
-        def generate(context: Any, b: Any, _: Any, packed: Any) -> Value:
-            (number, *rest), end = cgutils.unpack_tuple(b, packed[0]), b.append_basic_block()
-            cases = b.switch(number, end)
-            for index, (callee, signature) in enumerate(zip(callees, signatures, strict=True)):
-                cases.add_case(i64(index), case := b.append_basic_block())
-                b.position_at_end(case)
-                context.get_function(callee, signature)(b, rest)
-                b.branch(end)
-            b.position_at_end(end)
-            return context.get_dummy_value()
-
-        return types.void(types.StarArgTuple.from_types(arguments)), generate
-
-    return intrinsic(typer)
 
 
 def lanes(element: Any, count: int = LANES) -> Any:
@@ -137,7 +114,18 @@ int32s = _pointer_to(types.int32, i32)
 op_at, step_at, factors_at = _record_of(OP), _record_of(STEP), _record_of(FACTORS)
 at = primitive(lambda pointer, _: pointer)(lambda b, _, pointer, offset: b.gep(pointer, [offset]))
 as_integers = primitive(types.CPointer(types.int32))(lambda b, _, pointer: b.bitcast(pointer, i32.as_pointer()))
+as_int16s = primitive(types.CPointer(types.int16))(lambda b, _, pointer: b.bitcast(pointer, i16.as_pointer()))
+as_bytes = primitive(types.CPointer(types.int8))(lambda b, _, pointer: b.bitcast(pointer, i8.as_pointer()))
+as_floats = primitive(types.CPointer(types.float32))(lambda b, _, pointer: b.bitcast(pointer, f32.as_pointer()))
 prefetch = primitive(types.void)(lambda b, _, pointer: fetch(b, pointer))
+TASK = (from_dtype(OP), from_dtype(STEP), types.int64, types.CPointer(types.float32))  # what a kernel takes
+
+
+@primitive(types.void)
+def run_task(b: Any, _: Any, address: Value, *arguments: Value) -> None:
+    b.call(
+        b.inttoptr(address, ir.FunctionType(ir.VoidType(), [each.type for each in arguments]).as_pointer()), arguments
+    )
 
 
 # Loads and stores, which convert from and to the pointer's element
@@ -159,16 +147,7 @@ def widen(b: Any, element: Any, pointer: Value) -> Value:
 def _narrow(b: Any, element: Any, x: Value) -> Value:
     if element == types.float32:
         return x
-    if element in (types.int8, types.int16):
-        return b.trunc(_nearest(b, x), lanes(ir.IntType(element.bitwidth)))
-    x = _smaller(b, constant(f32, 65504), _larger(b, constant(f32, -65504), x))
-    if _NATIVE_HALF:
-        return b.fptrunc(x, lanes(ir.HalfType()))
-    bits = b.bitcast(b.fmul(x, constant(f32, 2.0**-112)), lanes(i32))
-    odd = b.and_(b.lshr(bits, constant(i32, 13)), constant(i32, 1))
-    nearest = b.lshr(b.add(b.add(bits, constant(i32, 0xFFF)), odd), constant(i32, 13))
-    sign = b.and_(b.lshr(bits, constant(i32, 16)), constant(i32, 0x8000))
-    return b.trunc(b.or_(sign, b.and_(nearest, constant(i32, 0x7FFF))), lanes(i16))
+    return b.trunc(_nearest(b, x), lanes(ir.IntType(element.bitwidth)))
 
 
 @primitive(VECTOR)
@@ -182,11 +161,12 @@ def store(b: Any, kinds: Any, pointer: Value, offset: Value, x: Value) -> None:
 
 
 @primitive(types.void)
-def scatter(b: Any, kinds: Any, pointer: Value, offset: Value, x: Value) -> None:
-    """Store the lanes a vector's length apart: a column of a 16 by 16 block."""
+def scatter(b: Any, kinds: Any, pointer: Value, offset: Value, x: Value, together: Value, stride: Value) -> None:
+    """Store the lanes in clusters of so many `together`, which begin `stride` apart."""
     stored = _narrow(b, kinds[0].dtype, x)
     for lane in range(LANES):
-        write(b, b.gep(pointer, [b.add(offset, i64(lane * LANES))]), b.extract_element(stored, i32(lane)))
+        place = b.add(b.mul(b.udiv(i64(lane), together), stride), b.urem(i64(lane), together))
+        write(b, b.gep(pointer, [b.add(offset, place)]), b.extract_element(stored, i32(lane)))
 
 
 # Arithmetic
@@ -233,6 +213,19 @@ rounded = primitive(VECTOR)(lambda b, _, x: b.sitofp(_nearest(b, x), lanes(f32))
 lane_sum = _fold(lambda b, x, y: b.fadd(x, y))
 first_lane = primitive(types.float32)(lambda b, _, x: b.extract_element(x, i32(0)))
 lane_max = _fold(_larger)
+
+
+def swap_lanes(distance: int) -> Any:
+    return primitive(VECTOR)(lambda b, _, x: shuffle(b, x, [lane ^ distance for lane in range(LANES)]))
+
+
+@primitive(VECTOR)
+def hadamard(b: Any, _: Any, x: Value) -> Value:
+    """Times Sylvester's matrix of ones and minus ones."""
+    for distance in (1, 2, 4, 8):
+        signs = lanes(f32)([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        x = multiply_add(b, x, signs, shuffle(b, x, [lane ^ distance for lane in range(LANES)]))
+    return x
 
 
 @primitive(VECTOR)
