@@ -72,7 +72,7 @@ def active_bytes(runner: ModelRunner, context: int) -> float:
 
 
 def active_weights(runner: ModelRunner) -> float:
-    """That a prompt's token is multiplied by: neither the head, nor the last layer past its queries, keys and values."""
+    """That a prompt's token is multiplied by. Of the last layer it needs only the queries, keys and values."""
     [plan], (_, chosen) = runner.plan.stages, runner.plan.model.experts
     linears = [[each for each in layer.weights() if isinstance(each, Linear)] for layer in plan.layers]
     used = [*itertools.chain(*linears[:-1]), linears[-1][0]]
@@ -112,13 +112,14 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct", bits: str | None =
                 f"{quantization}, one sequence: {1 / step:.1f} tokens a second, {size / step / 1e9:.1f} GB/s, "
                 f"{size / step / bandwidth:.0%} of the {bandwidth / 1e9:.1f} at which the cores read memory"
             )
-    tokens = (count := runner.plan.prefill) * active_weights(runner)
+    needed = (count := runner.plan.prefill) * active_weights(runner)
     prompt, (products, loop) = Chunk(range(300, 300 + count), 0, range(count), 0, state_source=INITIAL), bare_loop()
     with ThreadPoolExecutor(cores) as pool:
         step, looping = typical(lambda: runner.forward([prompt]), lambda: list(pool.map(loop, range(cores))), tries=5)
+    rate, limit = needed / step / 1e9, cores * products / looping / 1e9
     print(
-        f"{quantization}, a prompt: {count / step:.0f} tokens a second, {tokens / step / 1e9:.0f} G products a second, "
-        f"{tokens / step / (cores * products / looping):.0%} of the {cores * products / looping / 1e9:.0f} of a bare loop"
+        f"{quantization}, a prompt: {count / step:.0f} tokens a second, {rate:.0f} G products a second, "
+        f"{rate / limit:.0%} of the {limit:.0f} of a bare loop"
     )
     if bits:
         return

@@ -75,7 +75,7 @@ class Case:
 _FOUR = ("single", "crowd", "long-prompt", "agent")
 SUITES = {
     "headline": [Case(model, name) for model in (EXPERTS, LARGE) for name in _FOUR],
-    "quick": [Case(SMALL, name, 2) for name in _FOUR[:3]],
+    "quick": [Case(SMALL, name) for name in _FOUR[:3]],
     "more": [
         *(Case(SMALL, name) for name in ("crowd-sampled", "shared-prefix", "rewrite")),
         Case(LARGE, "single", bits=4),
@@ -90,6 +90,13 @@ def _short(work: load.Workload) -> load.Workload:
         return work
     shrink = 4 if work.clients > 1 else 1
     return replace(work, requests=work.clients, words=work.words // shrink, max_tokens=work.max_tokens // shrink)
+
+
+def _trial(peer: Contestant, work: load.Workload) -> dict[str, Any]:
+    try:
+        return peer.run(work, -1, _TRIAL_SECONDS)
+    except ConnectionError as error:  # these settings end its server
+        return {"rate": 0, "error": str(error)}
 
 
 class Benchmark:
@@ -112,7 +119,7 @@ class Benchmark:
         tried, best, settings = case.tried_as, 0.0, {}
         for change in contestants.llama_choices(name, tried.work, speculates=tried.speculates):
             peer = server(tried, settings | change)
-            trial = partial(peer.run, _short(tried.work), -1, _TRIAL_SECONDS)
+            trial = partial(_trial, peer, _short(tried.work))
             if (rate := self._once(f"trial, {tried}, {name}, {peer.flags}", trial)["rate"]) > best:
                 best, settings = rate, settings | change
         return server(case, settings)
