@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 from roundhouse.core.engine import Host
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.prefix_files import Parts, PrefixFiles
-from roundhouse.generation.scheduling.block_tables import DROPPED, BlockTables
+from roundhouse.generation.scheduling.block_tables import DROPPED
 from roundhouse.generation.scheduling.cache_manager import CacheManager
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.runtime.batch import Chunk
-from roundhouse.runtime.cache import BLOCK_SIZE, STATES, first_block
+from roundhouse.runtime.cache import BLOCK_SIZE, STATES
 
 _EARLIER = 1000  # nanoseconds by which each block counts as older than the last, so that a prefix goes from its end
 
@@ -38,7 +38,7 @@ class DiskCache:
         """Bring what the disk has of its start into the prefix cache, as far as there is room."""
         if not sequence.bulk and (length := self._longest(caches, sequence)):
             for kind, tables in caches.kv.items():
-                tables.pool.restore(list(map(sequence.hash, _needed(tables, length))), partial(self._read, kind))
+                tables.pool.restore(list(map(sequence.hash, tables.visible(length))), partial(self._read, kind))
             if caches.states:
                 caches.states.restore(sequence, length, partial(self._read, STATES))
 
@@ -74,7 +74,7 @@ class DiskCache:
         windowed = [(kind, tables) for kind, tables in caches.kv.items() if tables.window]
         for length in range(most - most % step, caches.longest_hit(sequence), -step):
             has_state = not caches.states or self._files.has(_key(STATES, sequence.hash_of_first(length)))
-            if has_state and all(has(kind, at) for kind, each in windowed for at in reversed(_needed(each, length))):
+            if has_state and all(has(kind, at) for kind, each in windowed for at in reversed(each.visible(length))):
                 return length
         return 0
 
@@ -98,7 +98,3 @@ def open_disk_cache(runner: ModelRunner, files: Mapping[str, str], host: Host) -
 
 def _key(kind: int, digest: bytes) -> bytes:
     return bytes([kind]) + digest
-
-
-def _needed(tables: BlockTables, length: int) -> range:
-    return range(first_block(length, tables.window), length // BLOCK_SIZE)

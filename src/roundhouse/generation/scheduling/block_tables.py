@@ -26,9 +26,13 @@ class BlockTables:
             return sequence.unscored // BLOCK_SIZE * BLOCK_SIZE
         return BLOCK_SIZE * sum(1 for _ in takewhile(self.pool.__contains__, sequence.reusable_hashes()))
 
+    def visible(self, length: int) -> range:
+        """The whole blocks that the token after so many sees."""
+        return range(first_block(length, self.window), length // BLOCK_SIZE)
+
     def can_resume(self, sequence: Sequence, length: int) -> bool:
         """For a length in the block after its `reach`, or before: whether all that the next token sees is cached."""
-        needed = range(first_block(length, self.window), length // BLOCK_SIZE) if self.window else range(0)
+        needed = self.visible(length) if self.window else range(0)
         has_end = length % BLOCK_SIZE == 0 or sequence.hash_of_first(length) in self.pool
         return has_end and all(sequence.hash(index) in self.pool for index in reversed(needed))
 

@@ -17,8 +17,7 @@ class CacheManager:
         self._full = BlockTables(blocks, None, rows) if has.blocks else None
         self._windowed = BlockTables(window_blocks, window, rows) if has.window_blocks else None
         self.kv = {kind: each for kind, each in enumerate((self._full, self._windowed)) if each}
-        self._kv = list(self.kv.values())
-        self.states = StateCache(states, BLOCK_SIZE if self._kv else 1) if has.states else None
+        self.states = StateCache(states, BLOCK_SIZE if self.kv else 1) if has.states else None
 
     @property
     def available(self) -> CacheSizes:
@@ -34,16 +33,16 @@ class CacheManager:
     def admit(self, sequence: Sequence) -> bool:
         """Give it whatever of its start is cached, if there is room for all of it."""
         length = self.longest_hit(sequence)
-        takes_over = bool(self._kv and length % BLOCK_SIZE)  # another sequence's last block and state
+        takes_over = bool(self.kv and length % BLOCK_SIZE)  # another sequence's last block and state
         if self.states and not takes_over and not self.states.available(1):
             return False
-        fits = [each.admit(sequence, length) for each in self._kv]
+        fits = [each.admit(sequence, length) for each in self.kv.values()]
         if not all(fits):
-            for each in self._kv:
+            for each in self.kv.values():
                 each.release(sequence)
             return False
         sequence.computed = length
-        for each in self._kv if takes_over else ():
+        for each in self.kv.values() if takes_over else ():
             each.claim_end(sequence)
         if self.states:
             self.states.admit(sequence)
@@ -51,11 +50,13 @@ class CacheManager:
 
     def longest_hit(self, sequence: Sequence) -> int:
         """A prefix is reusable only if every kind of cache has it."""
-        most = min((each.reach(sequence) for each in self._kv), default=sequence.unscored)
+        most = min((each.reach(sequence) for each in self.kv.values()), default=sequence.unscored)
         lengths: Iterable[int] = range(most, 0, -BLOCK_SIZE)
         if self.states:
             lengths = self.states.cached_lengths(sequence, min(most + BLOCK_SIZE - 1, sequence.unscored))
-        return next((length for length in lengths if all(each.can_resume(sequence, length) for each in self._kv)), 0)
+        return next(
+            (length for length in lengths if all(each.can_resume(sequence, length) for each in self.kv.values())), 0
+        )
 
     def slide(self, sequence: Sequence) -> None:
         """Only once its last chunk has run."""
@@ -64,17 +65,17 @@ class CacheManager:
 
     def fit(self, sequence: Sequence, end: int) -> int:
         """How far towards `end` it can grow if nobody gives way."""
-        for each in self._kv:
+        for each in self.kv.values():
             end = each.fit(sequence, end)
         return end
 
     def grow(self, sequence: Sequence, end: int) -> None:
-        for each in self._kv:
+        for each in self.kv.values():
             each.grow(sequence, end)
 
     def book(self, sequence: Sequence, end: int) -> None:
         """Count its tokens up to `end` as computed."""
-        for each in self._kv:
+        for each in self.kv.values():
             each.publish(sequence, end)
         sequence.computed = end
 
@@ -113,7 +114,7 @@ class CacheManager:
 
     def release(self, sequence: Sequence) -> None:
         has_snapshot = self.states and self.states.release(sequence)
-        for each in self._kv:
+        for each in self.kv.values():
             if has_snapshot and sequence.computed % BLOCK_SIZE:
                 each.publish_end(sequence)
             each.release(sequence)
@@ -121,7 +122,7 @@ class CacheManager:
 
     def check(self) -> None:
         """Assert that the books balance."""
-        for each in self._kv:
+        for each in self.kv.values():
             each.check()
         if self.states:
             self.states.check()

@@ -29,7 +29,7 @@ from roundhouse.weights.memory_map import release_code
 
 ENTRY, PREFIX = "run_graph", "roundhouse_"
 _CHECKSUM = 32  # bytes of SHA-256 before the object: LLVM aborts the process on a damaged one
-_COMPILERS = 8  # the most processes, which take 250 MB each; with more, the slowest kernel sets the time
+_COMPILERS = 8  # the most processes: with more, the slowest kernel sets the time
 
 
 class KernelLibrary:

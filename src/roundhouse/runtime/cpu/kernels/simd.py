@@ -109,7 +109,7 @@ def _record_of(dtype: Any) -> Any:
 
 
 floats, halves, brains = _pointer_to(types.float32, f32), _pointer_to(HALF, i16), _pointer_to(BRAIN, i16)
-int8s, int16s, int64s = _pointer_to(types.int8, i8), _pointer_to(types.int16, i16), _pointer_to(types.int64, i64)
+int8s, int64s = _pointer_to(types.int8, i8), _pointer_to(types.int64, i64)
 int32s = _pointer_to(types.int32, i32)
 op_at, step_at, factors_at = _record_of(OP), _record_of(STEP), _record_of(FACTORS)
 at = primitive(lambda pointer, _: pointer)(lambda b, _, pointer, offset: b.gep(pointer, [offset]))
