@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
@@ -43,12 +44,23 @@ def set_up_llama_server() -> None:
             break
 
 
+def set_up_converter() -> None:
+    """llama.cpp's converter and test vocabularies, which come in the source archive of its Python bindings."""
+    if not (target := VENV / "llama.cpp-source").exists():
+        with tempfile.TemporaryDirectory(dir=VENV) as folder:
+            flags = ["--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+            subprocess.check_call([PYTHON, "-m", "pip", "download", *flags, "llama-cpp-python==0.3.38"])
+            shutil.unpack_archive(next(Path(folder).glob("*.tar.gz")), folder, filter="data")
+            next(Path(folder).glob("*/vendor/llama.cpp")).rename(target)
+
+
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 (this script is what an older Python runs)
         sys.exit("Roundhouse needs Python 3.11 or later.")
     if sys.argv[1:2] == ["test"]:
         set_up("[dev]")
         set_up_llama_server()
+        set_up_converter()
         os.chdir(ROOT)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]

@@ -100,7 +100,8 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
             rows[:] = on_int8_grid(matrix, 1 / 256).view_as(rows)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=original)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
+    settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>", "tokenizer_class": "TokenizersBackend"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

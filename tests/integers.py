@@ -46,12 +46,12 @@ def rounded(x, stored):
 
 
 def product(name, packed, x, cache):
-    graph, (panels, groups, _) = Graph(len(x)), packed.shape
+    graph, panels, groups, stored = Graph(len(x)), len(packed), -(-x.shape[1] // 64), FORMATS[name].integers
     rows, out = graph.input(x.shape[1]), graph.new(16 * panels, False, 0)
     narrow = graph.interleaved(rows, groups * GROUP_WORDS)
-    graph.add("quantize_int8", rows, out=narrow, part=FORMATS[name].integers.rotated)
+    graph.add("quantize_int8", rows, out=narrow, part=stored.rotated, parts=stored.needs)
     graph.add(f"linear_{name}", narrow, out=out, span=out.width, weight=address(packed))
-    graph.need_scratch(packed.size)
+    graph.need_scratch(groups * stored.unpacked.group_bytes)
     host = SimpleNamespace(cache=cache, cores=2, threads=lambda: 1, report=lambda _: None)
     library = KernelLibrary(isa.choose(), graph.kernels, host)
     graph.finish(library.addresses, out)

@@ -12,10 +12,10 @@ import openai
 import psutil
 import pytest
 from huggingface_hub import snapshot_download
+from roundhouse.weights.gguf import read_metadata
 
 from roundhouse.core.errors import ModelError
 from roundhouse.engines.external.relayed_calls import RelayedCalls
-from roundhouse.weights.gguf import read_metadata
 from tests.gguf_files import LLAMA_SERVER, convert, needs_llama_server
 from tests.samples import MINI
 from tests.servers import Server, command, free_port, is_gone, wait_for

@@ -20,6 +20,7 @@ from roundhouse.runtime.cpu import compile_ahead, isa, kernel_cache
 from roundhouse.runtime.cpu.attention_tiles import cut_attention
 from roundhouse.runtime.cpu.structs import TILE_FIELDS
 from roundhouse.weights.formats import FORMATS
+from roundhouse.weights.gguf_types import GGUF_TYPES
 from tests.checkpoints import (
     INT8_ERROR,
     files_of,
@@ -96,19 +97,14 @@ def test_experts_in_mxfp4_on_each_path(forced, tmp_path, cache):
     assert median_error(narrow, exact) < INT8_ERROR
 
 
-@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if each.integers])
+@pytest.mark.parametrize("name", ["int8", "int6", "int4"])
 def test_integer_products_are_exact_where_their_sums_are_largest(forced, name, cache):
     """Each row of activations lies along a row of weights, flat or peaked, so that any bound too loose overflows."""
     rng, stored, width = np.random.default_rng(0), FORMATS[name].integers, 176
     shapes = [np.ones(width), *(np.arange(width) % period < 2 for period in (4, 8, 16, 64)), rng.random(width)]
     weights = np.array([each * signs for each in shapes for signs in (1, -1, *rng.choice([-1, 1], (9, width)))])[:64]
     weights = unrotated(np.pad(weights, ((0, 0), (0, 16))), stored).astype(np.float32)
-    source = weights
-    if name == "mxfp4":
-        source = np.dstack([rng.choice([0x77, 0xFF, 0x7F], (64, 6, 1)).repeat(16, 2), rng.integers(120, 128, (64, 6))])
-    packed = FORMATS[name].pack(
-        source.astype(np.uint8 if name == "mxfp4" else np.float32).reshape(4, 16, *source.shape[1:])
-    )
+    packed = FORMATS[name].pack(weights.reshape(4, 16, -1))
     held = decoded(packed, stored)
     for rows in (1, 2, 3, 4, 7, 64):
         x = (held[:rows] + rng.normal(0, 1e-3, (rows, 192))).astype(np.float32)
@@ -116,6 +112,32 @@ def test_integer_products_are_exact_where_their_sums_are_largest(forced, name, c
         expected = rounded(x, stored) @ held.T
         found = product(name, packed, x[:, :width], cache)
         assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()  # a tie may round either way
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=[pytest.mark.long] * (each not in ("Q4_K", "Q6_K", "Q8_0"))) for each in GGUF_TYPES],
+)
+def test_the_kernels_use_the_very_weights_that_the_gguf_package_reads(forced, name, cache):
+    """Random blocks, and some whose codes and scales are all as large as they can be."""
+    rng, kind, stored = np.random.default_rng(0), GGUF_TYPES[name], GGUF_TYPES[name].integers
+    width = 512 if stored.two_levels else 480
+    raw = rng.integers(0, 256, (64, width // kind.size * kind.block.itemsize), np.uint8)
+    raw[:12] = np.array([0, 0xFF, 0x77, 0x7F, 0x80, 0x88], np.uint8).repeat(2)[:, None]
+    for field in {"scale", "minimum", "exponent"} & set(kind.block.names):
+        values = raw.view(kind.block)[field]
+        values[:] = rng.integers(120, 128, values.shape) if field == "exponent" else rng.normal(0, 0.01, values.shape)
+    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType[name])
+    np.testing.assert_allclose(kind.floats(raw), expected, rtol=1e-6, atol=1e-7)
+    packed = kind.pack(raw.reshape(4, 16, -1))
+    assert packed.size < 1.09 * raw.size
+    each_weight = product(name.lower(), packed, np.eye(width, dtype=np.float32), cache).T
+    np.testing.assert_allclose(each_weight, expected, rtol=1e-5, atol=1e-6 * np.abs(expected).max())
+    for rows in (1, 2, 3, 4, 7, 64):
+        x = (np.sign(expected[:rows]) + rng.normal(0, 0.05, (rows, width))).astype(np.float32)
+        wanted = rounded(np.pad(x, ((0, 0), (0, -width % 64))), stored)[:, :width] @ expected.T
+        found = product(name.lower(), packed, x, cache)
+        assert (np.abs(found - wanted).max(0) <= 1e-3 * np.abs(expected).sum(1)).all()
 
 
 @pytest.mark.parametrize(

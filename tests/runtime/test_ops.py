@@ -27,7 +27,8 @@ from tests.checkpoints import host_for
 
 ROWS, SIZE = 21, 64
 NORM, LAYER_NORM, VECTOR = Norm("norm", 32, 1e-5), LayerNorm("layer_norm", SIZE, 1e-5), Vector("vector", SIZE)
-PARTS = Linear(SIZE, tuple((name, 48) for name in FORMATS), bias=True)
+MIXED = ("float32", "float16", "bfloat16", "int8", "int6", "int4", "mxfp4")
+PARTS = Linear(SIZE, tuple((name, 48) for name in MIXED), bias=True)
 ROPE, KV = Rope((1, 0.5, 0.25, 0.1), 1, 99, 16, 99), KVCache(0, 2, 16, 5)
 AVERAGE = Recurrence("average", 4, 2, 16, VECTOR)
 rng = np.random.default_rng(0)
@@ -37,7 +38,7 @@ SINKS, BIAS, EXPERT = Vector("sinks", 4), Vector("bias", 5), Linear(SIZE, (("exp
 WORDS = Embedding("words", 1, SIZE)
 WEIGHTS = [NORM, LAYER_NORM, VECTOR, PARTS, CONVOLUTION.kernel, RULE.settings, SINKS, BIAS, EXPERT]
 W = {name: rng.normal(size=shape) for each in (WORDS, *WEIGHTS) for name, shape in each.tensors()}
-for name in FORMATS:  # values of the 4-bit table, which the other formats hold nearly or exactly too
+for name in MIXED:  # values of the 4-bit table, which the other formats hold nearly or exactly too
     W[f"{name}.weight"] = rng.choice(INT4.table, (48, SIZE)) / 128
     W[f"{name}.weight"][:, ::32] = INT4.table[0] / 128
 W["int6.weight"] = rng.integers(-32, 32, (48, SIZE)) / 64
@@ -233,12 +234,12 @@ def test_an_operation(name, strategy, compute):
     np.testing.assert_allclose(found, expected[2:], atol=2e-5)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", MIXED)
 def test_each_part_of_a_fused_matrix_has_its_own_format(name, compute, monkeypatch):
     monkeypatch.setattr(
         "roundhouse.weights.packed_weights.choose_format", lambda *given: FORMATS.get(given[-1], FORMATS["float32"])
     )
-    found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[list(FORMATS).index(name)])
+    found = compute("cpu fp32", lambda ops, x: ops.linear(x, PARTS)[MIXED.index(name)])
     expected = (X @ W[f"{name}.weight"].T + W[f"{name}.bias"])[2:]
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert 1e-6 < error < 0.012 if FORMATS[name].integers else error < 1e-6

@@ -12,6 +12,7 @@ TEXT_MODULE_CONFIGS = tuple(  # sentence-transformers reads the first that there
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
+LLAMA_SERVER_OPTIONS = ("context", "concurrency")  # which any GGUF file takes, whatever then runs it
 DRAFT = "draft/"  # before the names of a draft model's files, among a model's own
 
 

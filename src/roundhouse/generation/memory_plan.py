@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 
+from roundhouse.chat.gguf_settings import with_gguf_settings
 from roundhouse.core import strategy
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.formats.sizes import parse_size
-from roundhouse.core.spec import ModelSpec
+from roundhouse.core.spec import LLAMA_SERVER_OPTIONS, ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.core.system.extras import require
 from roundhouse.models.registry import load_architecture
@@ -42,13 +43,18 @@ _SAMPLING_BYTES = 6000  # on a GPU, for each token of the vocabulary: the graphs
 class MemoryPlan:
     def __init__(self, spec: ModelSpec, host: Host, blocks: int | None = None) -> None:
         """`blocks` sizes the KV cache in place of the spec."""
-        options = read_options(spec, "custom_cuda", "speculate", "disk_cache")
-        self.paths = host.locate(spec.files)
-        model, checkpoint = load_architecture(self.paths, spec.files)
+        model, checkpoint = load_architecture(paths := host.locate(spec.files), spec.files)
+        known = ("custom_cuda", "speculate", "disk_cache", *LLAMA_SERVER_OPTIONS * bool(checkpoint.gguf))
+        options = read_options(spec, *known)
+        model.context = min(model.context, options.count("context", 2**24))
+        self.paths = with_gguf_settings(paths, spec.files, host.cache)
         self.model, self.vocab_size = model, model.embedding.num_embeddings
-        self.strategy, self.reason = (
-            (spec.strategy, "asked for") if spec.strategy else default_strategy(outgrows_half=model.outgrows_half)
-        )
+        if spec.strategy:
+            self.strategy, self.reason = spec.strategy, "asked for"
+        elif checkpoint.gguf:
+            self.strategy, self.reason = "cpu fp32" + "i8" * checkpoint.is_quantized_gguf, "the file sets the precision"
+        else:
+            self.strategy, self.reason = default_strategy(outgrows_half=model.outgrows_half)
         placed = strategy.place(strategy.parse(self.strategy), len(model.layers) + 1)
         self.stages = [_checked(StagePlan(model, checkpoint, segment, span)) for segment, span in placed]
         self.gpus = {each.resource: gpu_capacity(each.resource) for each in self.stages if each.resource != "ram"}
@@ -157,7 +163,10 @@ class MemoryPlan:
         for plan in self.stages:
             if plan.segment.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
-                shared[packed.key] = packed.resident
+                if packed.in_memory:
+                    private["ram"] += packed.resident
+                else:
+                    shared[packed.key] = packed.resident
             else:
                 sizes = [
                     (math.prod(shape), _element(plan, weight, name)) for name, (weight, shape) in plan.tensors().items()
@@ -186,5 +195,7 @@ def _checked(plan: StagePlan) -> StagePlan:
         name = f"The strategy '{plan.segment.name}'"
         if plan.segment.device == "dml":
             raise ModelError(f"{name} needs DirectML, which Roundhouse does not implement. Use cpu or cuda.")
+        if plan.segment.quantization and plan.checkpoint.is_quantized_gguf:
+            raise ModelError(f"{name} would quantise the file's weights a second time. Leave out the i8.")
         require("torch", "torch", name)
     return plan

@@ -1,11 +1,15 @@
-"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT. A text is one bidirectional chunk, whose embeddings are given."""
+"""BERT, RoBERTa, XLM-RoBERTa, DistilBERT, and from GGUF Nomic's BERT, which has a rope and a gated MLP.
+
+A text is one bidirectional chunk, whose embeddings are given.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from roundhouse.models.common.layers import PlainMlp, SelfAttention
+from roundhouse.models.common.layers import GatedMlp, Mlp, PlainMlp, SelfAttention
+from roundhouse.models.common.rope_config import read_rope
 from roundhouse.runtime.architecture import Architecture, Floats, Head
 from roundhouse.runtime.cache import KVCache
 from roundhouse.runtime.ops import Attention, Ops, T
@@ -27,7 +31,7 @@ _DISTILLED_SIZES = ("dim", "hidden_dim", "n_heads", "n_layers")
 def is_implemented(config: Config, paths: Mapping[str, Path]) -> bool:
     """Whatever is not runs through `transformers`."""
     kind = config.get("model_type")
-    if kind not in ("bert", "distilbert", *_ROBERTAS):
+    if kind not in ("bert", "distilbert", *_ROBERTAS, *["nomic_bert"] * ("config.json" not in paths)):
         return False
     hidden_size, intermediate_size, heads, _ = map(config.count, _DISTILLED_SIZES if kind == "distilbert" else _SIZES)
     tokenizer = str(Config.load(paths, "tokenizer_config.json").get("tokenizer_class", "BertTokenizer"))
@@ -53,7 +57,7 @@ class BertLayer:
 
     mixer: SelfAttention
     mixer_norm: LayerNorm
-    mlp: PlainMlp
+    mlp: Mlp
     mlp_norm: LayerNorm
 
     @property
@@ -75,7 +79,8 @@ class Bert(Architecture):
         distilled = self.kind == "distilbert"
         size, self.intermediate_size, heads, count = map(config.count, _DISTILLED_SIZES if distilled else _SIZES)
         epsilon, positions = config.number("layer_norm_eps", 1e-12), config.count("max_position_embeddings", 512)
-        self._positions = Embedding("embeddings.position_embeddings", positions, size)
+        rope = read_rope(config, size // heads, positions, 1000) if self.kind == "nomic_bert" else None
+        self._positions = None if rope else Embedding("embeddings.position_embeddings", positions, size)
         self._first_position = config.count("pad_token_id", 1, least=0) + 1 if self.kind in _ROBERTAS else 0
         self.type_vocab_size = 0 if distilled else config.count("type_vocab_size", 2)
         self._types = None if distilled else Embedding("embeddings.token_type_embeddings", self.type_vocab_size, size)
@@ -86,13 +91,15 @@ class Bert(Architecture):
             names = (*_DISTILLED, *_DISTILLED_AFTER) if distilled else (*_NAMES, *_NAMES_AFTER)
             prefix, mlp_size = f"{'transformer' if distilled else 'encoder'}.layer.{index}", self.intermediate_size
             *qkv, out, mixer_norm, up, down, mlp_norm = (f"{prefix}.{name}" for name in names)
-            inputs = Linear(size, tuple((name, size) for name in qkv), bias=True)
+            inputs = Linear(size, tuple((name, size) for name in qkv), bias=not rope)
+            narrowing = Linear(mlp_size, ((down, size),), bias=not rope)
+            mlp: Mlp = PlainMlp(Linear(size, ((up, mlp_size),), bias=True), narrowing, "gelu")
+            if rope:
+                mlp = GatedMlp(Linear(size, ((f"{prefix}.intermediate.gate", mlp_size), (up, mlp_size))), narrowing)
             return BertLayer(
-                SelfAttention(inputs, Linear(size, ((out, size),), bias=True), attention),
+                SelfAttention(inputs, Linear(size, ((out, size),), bias=not rope), attention, rope),
                 LayerNorm(mixer_norm, size, epsilon),
-                PlainMlp(
-                    Linear(size, ((up, mlp_size),), bias=True), Linear(mlp_size, ((down, size),), bias=True), "gelu"
-                ),
+                mlp,
                 LayerNorm(mlp_norm, size, epsilon),
             )
 
@@ -105,7 +112,8 @@ class Bert(Architecture):
 
     def embed(self, stage: Stage, ids: Sequence[int], types: Sequence[int]) -> Floats:
         positions = range(self._first_position, self._first_position + len(ids))
-        rows = stage.embed(self.embedding, ids) + stage.embed(self._positions, positions)
+        rows = stage.embed(self.embedding, ids)
+        rows = rows + stage.embed(self._positions, positions) if self._positions else rows
         return rows + stage.embed(self._types, types) if self._types else rows
 
     def before_layers(self, ops: Ops[T], embeddings: T) -> Sequence[T]:

@@ -39,7 +39,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
         attention = sizes.attention(
             index, ropes[index], window, qkv_bias=bias, out_bias=bias, divisor=divisor, sinks=sinks
         )
-        made = sizes.layer(index, attention, _mlp(sizes, index))
+        made = sizes.layer(index, attention, _mlp(sizes, index, joined=not checkpoint.gguf))
         return replace(made, residual_scale=config.number("residual_multiplier", 1))
 
     layers, scale = [layer(*each) for each in enumerate(windows)], config.number("embedding_multiplier", 1)
@@ -66,13 +66,14 @@ def _ropes(sizes: DecoderConfig, usual: Rope) -> list[Rope | None]:
     return [with_theta(theta) if theta else None for theta in thetas]
 
 
-def _mlp(sizes: DecoderConfig, index: int) -> Mlp:
+def _mlp(sizes: DecoderConfig, index: int, *, joined: bool) -> Mlp:
     config, prefix, shared = sizes.config, f"model.layers.{index}.shared_mlp", None
     if "moe" not in config.get("model_type"):
         return sizes.mlp(index, bias=config.flag("mlp_bias"))
     if size := config.count("shared_intermediate_size", 0, least=0):
         gate_up = Linear(sizes.hidden_size, ((f"{prefix}.input_linear", 2 * size),))
         shared = GatedMlp(gate_up, Linear(size, ((f"{prefix}.output_linear", sizes.hidden_size),)))
+        shared = shared if joined else sizes.mlp(index, "shared_mlp", size)
     if shared and not config.get("num_local_experts"):
         return shared
     mixture = sizes.mixture(index, "block_sparse_moe.router", 0, "block_sparse_moe.experts")

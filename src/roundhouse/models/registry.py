@@ -7,6 +7,7 @@ from pathlib import Path
 from roundhouse.core.errors import ModelError
 from roundhouse.models import gemma, gemma4, gpt_oss, granite, lfm, llama, mixtral, phi, qwen3_next, rwkv
 from roundhouse.models.common.decoder import without_wrapper
+from roundhouse.models.gguf.tensors import translate
 from roundhouse.runtime.architecture import Architecture
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config
@@ -29,7 +30,9 @@ _OTHER_PARTS = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_(vision|aud
 def load_architecture(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Architecture, Checkpoint]:
     """It reads only the checkpoint's index. RWKV alone comes without a config, and its types end in a version."""
     config, checkpoint = Config.load(paths, "config.json"), Checkpoint(paths, digests)
-    if "config.json" not in paths or str(config.get("model_type")).startswith("rwkv"):
+    if checkpoint.gguf:
+        config = translate(checkpoint)
+    if not (checkpoint.gguf or "config.json" in paths) or str(config.get("model_type")).startswith("rwkv"):
         model: Architecture = rwkv.Rwkv(config, checkpoint)
     else:
         config = _language_model(config, checkpoint)

@@ -160,10 +160,11 @@ class _Layer:
         for name in ("att.time_maa_x", "ffn.time_maa_k", "ffn.time_maa_r"):
             self._vector(name[:4] + name[-1], self._hidden_size, [name])
         rank = min(self._shape("att.time_maa_w2")[1], self._shape("att.time_maa_w1")[1])
+        dtype = self._checkpoint.dtype(f"{self.prefix}.att.time_maa_w2")
         down, up = (self._checkpoint.take(f"{self.prefix}.att.time_maa_w{each}") for each in "12")
         for at, name in enumerate("wkvrg"):
             factors = lambda at=at: down()[:, at * rank : (at + 1) * rank], lambda at=at: up()[at]
-            self._low_rank(f"mix.{name}", rank, self._hidden_size, *factors, bias=f"att.time_maa_{name}")
+            self._low_rank(f"mix.{name}", rank, self._hidden_size, *factors, bias=f"att.time_maa_{name}", dtype=dtype)
         self._factors("w", "att.time_decay_w", attention_size, "att.time_decay")
 
     def _read_seven(self, attention_size: int) -> None:
@@ -197,9 +198,11 @@ class _Layer:
     def _factors(self, key: str, stem: str, outputs: int, bias: str | None) -> None:
         turned = f"{self.prefix}.{stem}1.weight" in self._checkpoint
         names = [f"{stem}{each}{'.weight' * turned}" for each in "12"]
-        rank = self._shape(names[0])[not turned]
+        rank, dtype = self._shape(names[0])[not turned], self._checkpoint.dtype(f"{self.prefix}.{names[0]}")
         down, up = (self._checkpoint.take(f"{self.prefix}.{name}") for name in names if self._shape(name))
-        self._low_rank(key, rank, outputs, *((lambda: down().T, lambda: up().T) if turned else (down, up)), bias=bias)
+        self._low_rank(
+            key, rank, outputs, *((lambda: down().T, lambda: up().T) if turned else (down, up)), bias=bias, dtype=dtype
+        )
 
     def _low_rank(
         self,
@@ -210,10 +213,10 @@ class _Layer:
         up: Callable[[], Floats],
         *,
         bias: str | None,
+        dtype: np.dtype[Any],
     ) -> None:
         """`x @ down`, and then `@ up + bias`. Zeros in `up` cancel whatever the padding of `down` gives."""
         padded, name, define = rank + -rank % _LANES, f"{self.prefix}.{key}.made", self._checkpoint.define
-        dtype = self._checkpoint.dtype(f"{self.prefix}.att.key.weight")
         define(
             f"{name}1.weight",
             (padded, self._hidden_size),

@@ -1,4 +1,4 @@
-"""A model's safetensors or .pth files, single or sharded, as one set of named tensors."""
+"""A model's safetensors, GGUF or .pth files, single or sharded, as one set of named tensors."""
 
 import hashlib
 import json
@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.gguf_header import GgufHeader, gguf_names
 from roundhouse.core.formats.safetensors_header import read_header
 from roundhouse.weights.bfloat16 import widen
+from roundhouse.weights.gguf_tensors import GgufTensor, read_parts
+from roundhouse.weights.gguf_types import GGUF_TYPES
 from roundhouse.weights.json_config import Config
 from roundhouse.weights.low_bit_floats import MXFP4_GROUP, Fp8, Mxfp4
 from roundhouse.weights.parameters import Linear, Weight
@@ -28,13 +31,13 @@ class _Made(NamedTuple):
     make: Callable[[], NDArray[np.float32]]
 
 
-_Tensor = Stored | Mxfp4 | Fp8 | _Made
+_Tensor = Stored | Mxfp4 | Fp8 | GgufTensor | _Made
 
 
 class Checkpoint:
     def __init__(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> None:
         shards = sorted(name for name in paths if name.endswith(".safetensors") and "/" not in name)
-        shards = shards or sorted(name for name in paths if name.endswith((".pth", ".bin")))
+        shards = shards or gguf_names(paths) or sorted(name for name in paths if name.endswith((".pth", ".bin")))
         if not shards:
             raise ModelError("The model has no file of weights.")
         self.files = {name: digests[name] for name in shards}
@@ -42,12 +45,26 @@ class Checkpoint:
         self.anchor = digests[shards[0]]  # the file with which whatever is derived from these is removed
         self._tensors: dict[str, _Tensor] = {}
         self._spellings: dict[str, str] = {}
-        for shard in shards:
+        self.gguf: GgufHeader | None = None
+        self.gguf_tensors: Mapping[str, GgufTensor] = {}  # as the file has them
+        if shards[0].endswith(".gguf"):
+            self.gguf, self.gguf_tensors = read_parts(paths)
+            self._tensors |= self.gguf_tensors
+        for shard in () if self.gguf else shards:
             self._tensors |= (_read_header if shard.endswith(".safetensors") else read_index)(paths[shard], shard)
+        # Then whoever made the file has chosen each tensor's precision.
+        self.is_quantized_gguf = any(each.is_quantized for each in self.gguf_tensors.values())
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         self._spellings = {new_name(name): self.spelling(name) for name in self._tensors}
         self._tensors = {new_name(name): tensor for name, tensor in self._tensors.items()}
+
+    def translate(self, views: Callable[[str, GgufTensor], Iterable[tuple[str, GgufTensor]]]) -> None:
+        """Put in the place of each GGUF tensor those that `transformers` would have."""
+        self._tensors = {}
+        for name, tensor in self.gguf_tensors.items():
+            for new_name, view in views(name, tensor):
+                self._tensors[new_name], self._spellings[new_name] = view, name
 
     def spelling(self, name: str) -> str:
         """As its file has it."""
@@ -92,11 +109,29 @@ class Checkpoint:
         if name not in self._tensors:
             raise ModelError(f"The weights lack the tensor {name}, which its architecture calls for.")
         if shape not in (None, found := self.shape(name)):
-            raise ModelError(f"The tensor {name} has the shape {found}, but its architecture calls for {shape}.")
+            raise ModelError(
+                f"The tensor {self.spelling(name)} has the shape {found}, but its architecture calls for {shape}."
+            )
 
     def mxfp4(self, name: str) -> Mxfp4 | None:
         """The tensor, if it is stored so."""
         return tensor if isinstance(tensor := self._tensors[name], Mxfp4) else None
+
+    def gguf_tensor(self, name: str) -> GgufTensor | None:
+        return tensor if isinstance(tensor := self._tensors[name], GgufTensor) else None
+
+    def block_type(self, name: str) -> str | None:
+        """One of `GGUF_TYPES`, if the tensor is stored in blocks that the kernels can take."""
+        tensor = self._tensors[name]
+        return tensor.type if isinstance(tensor, Mxfp4 | GgufTensor) and tensor.type in GGUF_TYPES else None
+
+    def blocks(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
+        """Some rows of such a tensor."""
+        tensor = self._tensors[name]
+        assert isinstance(tensor, Mxfp4 | GgufTensor)
+        if not GGUF_TYPES[tensor.type].is_finite(rows := tensor.blocks(start, stop)):
+            raise ModelError(f"The tensor {self.spelling(name)} holds NaN or infinity.")
+        return rows
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -108,15 +143,15 @@ class Checkpoint:
         return self._tensors[name].shape
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        return _dtype(name, self._tensors[name])
+        return _dtype(self.spelling(name), self._tensors[name])
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         """Some rows, or all."""
-        return _read(name, self._tensors[name], start, stop)
+        return _read(self.spelling(name), self._tensors[name], start, stop)
 
     def take(self, name: str) -> Callable[[], NDArray[np.float32]]:
         """Remove a tensor from which another is to be made, and give the way to read it."""
-        return partial(_read, name, self._tensors.pop(name), 0, None)
+        return partial(_read, self.spelling(name), self._tensors.pop(name), 0, None)
 
     def derive(
         self, name: str, shape: tuple[int, ...], sources: Mapping[str, tuple[int, ...]], make: Callable[..., Any]
@@ -150,7 +185,9 @@ class Checkpoint:
             self.dtype(name)
         for name in () if others else sorted(self._tensors.keys() - expected.keys()):
             if not name.endswith("rotary_emb.inv_freq"):  # early Llama files store this, though it follows from config
-                raise ModelError(f"The weights have a tensor {name}, for which its architecture has no use.")
+                raise ModelError(
+                    f"The weights have a tensor {self.spelling(name)}, for which its architecture has no use."
+                )
 
 
 def _read_header(path: Path, shard: str) -> dict[str, Stored]:
@@ -163,7 +200,8 @@ def _read_header(path: Path, shard: str) -> dict[str, Stored]:
 
 def _dtype(name: str, tensor: _Tensor) -> np.dtype[Any]:
     if tensor.dtype not in FLOATS:
-        raise ModelError(f"The tensor {name} is {tensor.dtype}; Roundhouse reads {', '.join(FLOATS)}.")
+        known = [*FLOATS, *(GGUF_TYPES if isinstance(tensor, GgufTensor) else ())]
+        raise ModelError(f"The tensor {name} is {tensor.dtype}; Roundhouse reads {', '.join(known)}.")
     return FLOATS[tensor.dtype]
 
 

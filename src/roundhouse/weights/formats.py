@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
+from roundhouse.weights.gguf_types import GGUF_TYPES
 from roundhouse.weights.quantize import (
     COLUMNS,
     GROUP,
@@ -19,9 +20,7 @@ from roundhouse.weights.quantize import (
     INT6,
     INT8,
     LANES,
-    MXFP4,
     Integers,
-    from_mxfp4,
     to_int4,
     to_int6,
     to_int8,
@@ -51,12 +50,6 @@ def _integers(name: str, stored: Integers, pack: Pack, **more: Any) -> Format:
     return Format(name, GROUP, stored.group_bytes, pack, stored, **more)
 
 
-def _mxfp4_groups(checkpoint: Checkpoint, name: str, start: int, stop: int) -> NDArray[np.uint8]:
-    stored = checkpoint.mxfp4(name)
-    assert stored
-    return stored.groups(start, stop)
-
-
 FORMATS = {
     each.name: each
     for each in (
@@ -66,6 +59,9 @@ FORMATS = {
         _integers("int8", INT8, to_int8),
         _integers("int6", INT6, to_int6),
         _integers("int4", INT4, to_int4),
-        _integers("mxfp4", MXFP4, from_mxfp4, read=_mxfp4_groups),
+        *(
+            _integers(name.lower(), each.integers, each.pack, read=Checkpoint.blocks)
+            for name, each in GGUF_TYPES.items()
+        ),
     )
 }

@@ -1,11 +1,10 @@
-"""Reads a LoRA adapter as PEFT saves it, and holds it against the base's projections."""
+"""Reads a LoRA adapter with PEFT's config and names, and holds it against the base's projections."""
 
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +38,7 @@ class Factors:
 Lora = Mapping[str, Factors]
 
 
-def read_lora(paths: Mapping[str, Path], tensors: Checkpoint, linears: Iterable[Linear]) -> Lora:
-    config = Config.load(paths, "adapter_config.json", required=True)
+def read_lora(config: Config, tensors: Checkpoint, linears: Iterable[Linear]) -> Lora:
     config.only("peft_type", "LORA")
     config.only("task_type", "CAUSAL_LM")
     config.only("bias", "none")
@@ -55,8 +53,11 @@ def read_lora(paths: Mapping[str, Path], tensors: Checkpoint, linears: Iterable[
         """The rank and the scale. Patterns are for the `target` as the adapter's file spells it."""
         spelled = tensors.spelling(_key(name, "A")).removeprefix(_PREFIX).removesuffix(".lora_A.weight")
         spelled = spelled.removesuffix(".base_layer") + target
-        if not 1 <= (rank := int(rank_of(spelled))) <= limits.ADAPTER_RANK:
+        rank = tensors.shape(_key(name, "A"))[0] if tensors.gguf else int(rank_of(spelled))
+        if not 1 <= rank <= limits.ADAPTER_RANK:
             raise ModelError(f"The adapter's rank is {rank}; the limit is {limits.ADAPTER_RANK}.")
+        if tensors.gguf and not config.get("lora_alpha"):
+            return rank, 1
         return rank, alpha_of(spelled) / (math.sqrt(rank) if stabilized else rank)
 
     lora, unused = dict[str, Factors](), set(tensors)

@@ -22,6 +22,7 @@ class Mxfp4:
     """Each group is 16 bytes of two codes, the first in the low half, and a byte for its power of two."""
 
     dtype: ClassVar[str] = "BF16"  # which holds its values exactly
+    type: ClassVar[str] = "MXFP4"
     codes: Stored  # [output][group][16]
     exponents: Stored
 
@@ -32,6 +33,11 @@ class Mxfp4:
     def groups(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """[output][group][its 16 bytes, then its exponent]."""
         return np.dstack([self.codes.read(start, stop), self.exponents.read(start, stop)])
+
+    def blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """As GGUF has them: the exponent first, and the first half of the codes in the low halves of the bytes."""
+        codes = unpack_codes(groups := self.groups(start, stop))
+        return np.dstack([groups[..., -1:], codes[..., :16] | codes[..., 16:] << 4]).reshape(len(groups), -1)
 
     def read(self, start: int, stop: int | None) -> NDArray[np.float32]:
         groups = self.groups(start, stop)

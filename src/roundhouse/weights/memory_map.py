@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 
-def reserve(count: int, dtype: DTypeLike) -> NDArray[Any]:
+def reserve(count: int, dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
     """Zeroed, page-aligned address space, which takes real memory only where it is written."""
     size = max(1, count) * np.dtype(dtype).itemsize
     space = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel built without huge pages
-            space.madvise(mmap.MADV_NOHUGEPAGE)  # or one token would claim 2 MiB in every head of every layer
+            # In a cache, one token would claim 2 MiB in every head of every layer.
+            space.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(space, dtype, count)
 
 

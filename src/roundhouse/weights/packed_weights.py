@@ -1,16 +1,21 @@
-"""Weights in the kernels' layouts (see `formats.py`), in one cached file that workers map and share."""
+"""Weights in the kernels' layouts (see `formats.py`), in one cached file that workers map and share.
+
+A GGUF file's need no rounding, and are repacked so quickly that it is done at each load, into memory. Its embeddings
+are read from the file itself.
+"""
 
 import hashlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import xxhash
@@ -22,19 +27,22 @@ from roundhouse.core.system.files import build_once
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.formats import FORMATS, Format
-from roundhouse.weights.memory_map import address, map_file, round_up, uncache
+from roundhouse.weights.gguf_tensors import GgufTensor
+from roundhouse.weights.memory_map import address, map_file, reserve, round_up, uncache
 from roundhouse.weights.parameters import Embedding, Linear, Weight
 from roundhouse.weights.quantize import (
     COLUMNS,
     LANES,
 )
 
-_FORMAT = 5  # of the packed file; raise it with any change to what is written
+_FORMAT = 6  # of the packed file; raise it with any change to what is written
 _SLAB = 2**18  # weights that a thread converts at a time, which stay in its cache
+_REPACKED_SLAB = 2**21  # the same of those that are quantised already, which take far less work
 _ALIGNMENT = 64
 _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
 
-_Slab = tuple[int | None, Callable[[], NDArray[Any]]]  # where it goes, unless right after the last; how to make it
+_Slab = tuple[int, Callable[[], NDArray[Any]]]  # where it goes, and how to make it
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,9 @@ class _Entry:
 
 def choose_format(checkpoint: Checkpoint, quantization: str | None, linear: Linear, part: str) -> Format:
     """Without `quantization`, a part keeps the checkpoint's own type: the kernels widen it to float32 exactly."""
-    if quantization and checkpoint.mxfp4(f"{part}.weight"):
-        return FORMATS["mxfp4"]
-    if quantization and not linear.exact:
+    if (quantization or checkpoint.gguf) and (stored := checkpoint.block_type(f"{part}.weight")):
+        return FORMATS[stored.lower()]
+    if quantization and not (linear.exact or checkpoint.is_quantized_gguf):
         return FORMATS["int8" if quantization != "i4" else "int6" if linear.keeps_6_bits else "int4"]
     dtype = checkpoint.dtype(f"{part}.weight")
     return FORMATS["bfloat16" if dtype == BFLOAT16 else dtype.name]
@@ -60,8 +68,12 @@ class PackedWeights:
         self._checkpoint, self.size = checkpoint, 0
         self._entries: dict[Weight, _Entry] = {}
         self._matrices: dict[Linear, list[Linear]] = {}
+        self._unpacked: dict[Embedding, GgufTensor] = {}
+        self.in_memory = bool(checkpoint.gguf) and (checkpoint.is_quantized_gguf or not quantization)
         for weight in weights:
-            if isinstance(weight, Linear):
+            if isinstance(weight, Embedding) and (tensor := checkpoint.gguf_tensor(f"{weight.name}.weight")):
+                self._unpacked[weight] = tensor
+            elif isinstance(weight, Linear):
                 self._add_linear(weight, partial(choose_format, checkpoint, quantization, weight))
             else:
                 values = sum(math.prod(shape) for _, shape in weight.tensors())
@@ -95,7 +107,35 @@ class PackedWeights:
         self.size += count * entry.stride
 
     def open(self, host: Host) -> None:
-        checkpoint, total, report = self._checkpoint, self.size, host.report
+        self._sources = {table: each.path.open("rb", buffering=0) for table, each in self._unpacked.items()}
+        for file in self._sources.values():
+            weakref.finalize(self, file.close)
+        self._bytes = self._repacked(host) if self.in_memory else self._mapped(host)
+
+    def _each_slab(self, host: Host, work: Callable[[int, NDArray[Any]], _Result]) -> Iterator[tuple[int, _Result]]:
+        """In their order. NumPy releases the GIL, and only a few slabs for each thread are in memory at once."""
+        threads, running = max(host.threads(), host.cores), deque[tuple[int, Future[_Result]]]()
+        with ThreadPoolExecutor(threads) as pool:
+            for offset, make in (slab for each in self._entries.items() for slab in _slabs(*each, self._checkpoint)):
+                running.append((offset, pool.submit(lambda offset, make: work(offset, make()), offset, make)))
+                if len(running) > 4 * threads:
+                    offset, oldest = running.popleft()
+                    host.report(Progress("Packing weights", offset, self.size))
+                    yield offset, oldest.result()
+            yield from ((offset, each.result()) for offset, each in running)
+        host.report(Progress("Packing weights", self.size, self.size))
+
+    def _repacked(self, host: Host) -> NDArray[np.uint8]:
+        memory = reserve(self.size, np.uint8, huge_pages=True)
+
+        def store(offset: int, slab: NDArray[Any]) -> None:
+            memory[offset : offset + slab.nbytes].view(slab.dtype).reshape(slab.shape)[:] = slab
+
+        deque(self._each_slab(host, store), 0)
+        return memory
+
+    def _mapped(self, host: Host) -> NDArray[np.uint8]:
+        checkpoint, total = self._checkpoint, self.size
         folder, prefix = host.cache / "derived" / checkpoint.anchor, f"packed-{_FORMAT}-"
         streamed = min((entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0)
 
@@ -111,15 +151,12 @@ class PackedWeights:
                 checksum.update(data)
                 file.write(data)
 
-            slabs = (slab for each in self._entries.items() for slab in _slabs(*each, checkpoint))
-            for offset, data in _in_parallel(slabs, max(host.threads(), host.cores)):
-                report(Progress("Packing weights", file.tell(), total))
-                append(bytes(offset - file.tell()) if offset else b"")
+            for offset, data in self._each_slab(host, lambda _, slab: slab.tobytes()):
+                append(bytes(offset - file.tell()))
                 append(data)
             append(bytes(total - file.tell()))
             file.write(checksum.digest())
             uncache(file)
-            report(Progress("Packing weights", total, total))
 
         def is_whole(path: Path) -> bool:
             """The embeddings, which come first, are read and not mapped, so that they never count as this process's."""
@@ -135,7 +172,7 @@ class PackedWeights:
         path = build_once(folder / f"{prefix}{self.key}.bin", is_whole, write)
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        self._bytes = map_file(self._file, streamed)
+        return map_file(self._file, streamed)
 
     def address(self, weight: Weight) -> int:
         return address(self._bytes) + self._entries[weight].offset
@@ -150,8 +187,15 @@ class PackedWeights:
         """Each part has a format of its own. Neighbours that have the same are one matrix, and so one product."""
         return [(each, chosen) for each in self._matrices[linear] if (chosen := self._entries[each].format)]
 
+    def tiling(self, linear: Linear) -> tuple[int, int] | None:
+        """Of the inputs of a matrix whose blocks are a GGUF file's."""
+        name = f"{linear.parts[0][0].format(0)}.weight"
+        return tensor.tiling if (tensor := self._checkpoint.gguf_tensor(name)) and tensor.is_quantized else None
+
     def rows(self, embedding: Embedding, tokens: Sequence[int]) -> NDArray[Any]:
         """Read from the file: through the mapping, each would bring dozens of its neighbours into memory."""
+        if embedding in self._unpacked:
+            return self._unpacked[embedding].gather(self._sources[embedding], tokens)
         rows = np.empty((len(tokens), embedding.hidden_size), _dtype_of(embedding, self._checkpoint))
         offset = self._entries[embedding].offset
         for row, token in zip(rows, tokens, strict=True):
@@ -159,9 +203,13 @@ class PackedWeights:
             self._file.readinto(row)
         return rows
 
-    def table(self, embedding: Embedding) -> NDArray[Any]:
+    def mapped_rows(self, embedding: Embedding, tokens: Sequence[int]) -> NDArray[Any]:
+        """The same, faster, for a table so small that it may all come into memory."""
+        if embedding in self._unpacked:
+            return self.rows(embedding, tokens)
         entry, dtype = self._entries[embedding], _dtype_of(embedding, self._checkpoint)
-        return self._bytes[entry.offset : entry.offset + entry.size].view(dtype).reshape(-1, embedding.hidden_size)
+        table = self._bytes[entry.offset : entry.offset + entry.size].view(dtype).reshape(-1, embedding.hidden_size)
+        return table[list(tokens)]
 
 
 def _dtype_of(weight: Weight, checkpoint: Checkpoint) -> np.dtype[Any]:
@@ -171,23 +219,30 @@ def _dtype_of(weight: Weight, checkpoint: Checkpoint) -> np.dtype[Any]:
 
 def _slabs(weight: Weight, entry: _Entry, checkpoint: Checkpoint) -> Iterator[_Slab]:
     if isinstance(weight, Linear):
+        chosen = entry.format
+        assert chosen
+        panel_bytes = chosen.size(weight.inputs, COLUMNS) // (COLUMNS // LANES)
         for number in range(weight.experts or 1):
             matrix, offset = weight.expert(number) if weight.experts else weight, entry.offset + number * entry.stride
-            yield offset, partial(np.zeros, 0)
-            for name, outputs in matrix.parts:
-                for start, stop in _ranges(outputs, weight.inputs):
-                    yield None, partial(_panels, checkpoint, f"{name}.weight", start, stop, entry.format)
-            for index, (name, _) in enumerate(matrix.parts if weight.bias else ()):
-                yield None if index else offset + entry.size, partial(checkpoint.read, f"{name}.bias")
+            parts = list(zip(matrix.parts, accumulate((size for _, size in matrix.parts), initial=0), strict=False))
+            for (name, outputs), first in parts:
+                slab = _REPACKED_SLAB if chosen.read is Checkpoint.blocks else _SLAB
+                for start, stop in _ranges(outputs, slab // weight.inputs):
+                    place = offset + (first + start) // LANES * panel_bytes
+                    yield place, partial(_panels, checkpoint, f"{name}.weight", start, stop, chosen)
+            for (name, _), first in parts if weight.bias else ():
+                yield offset + entry.size + 4 * first, partial(checkpoint.read, f"{name}.bias")
         return
-    yield entry.offset, partial(np.zeros, 0)
+    offset, dtype = entry.offset, _dtype_of(weight, checkpoint)
     for name, shape in weight.tensors():
-        for start, stop in _ranges(shape[0], math.prod(shape[1:])):
-            yield None, partial(_rows, checkpoint, name, start, stop, _dtype_of(weight, checkpoint))
+        row_bytes = (width := math.prod(shape[1:])) * dtype.itemsize
+        for start, stop in _ranges(shape[0], _SLAB // width):
+            yield offset + start * row_bytes, partial(_rows, checkpoint, name, start, stop, dtype)
+        offset += shape[0] * row_bytes
 
 
-def _ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
-    height = round_up(_SLAB // width + 1, LANES)
+def _ranges(rows: int, about: int) -> Iterator[tuple[int, int]]:
+    height = round_up(max(1, about), LANES)
     return ((start, start + height) for start in range(0, rows, height))
 
 
@@ -195,21 +250,8 @@ def _rows(checkpoint: Checkpoint, name: str, start: int, stop: int, dtype: np.dt
     return narrow(checkpoint.read(name, start, stop), dtype)
 
 
-def _panels(checkpoint: Checkpoint, name: str, start: int, stop: int, chosen: Format | None) -> NDArray[Any]:
-    assert chosen
+def _panels(checkpoint: Checkpoint, name: str, start: int, stop: int, chosen: Format) -> NDArray[Any]:
     rows = chosen.read(checkpoint, name, start, stop)
     if padding := -len(rows) % LANES:
         rows = np.concatenate([rows, np.zeros((padding, *rows.shape[1:]), rows.dtype)])
     return chosen.pack(rows.reshape(-1, LANES, *rows.shape[1:]))
-
-
-def _in_parallel(slabs: Iterable[_Slab], threads: int) -> Iterator[tuple[int | None, bytes]]:
-    """In their order. NumPy releases the GIL, and only a few slabs for each thread are in memory at once."""
-    with ThreadPoolExecutor(threads) as pool:
-        running = deque[tuple[int | None, Future[bytes]]]()
-        for offset, make in slabs:
-            running.append((offset, pool.submit(lambda make: make().tobytes(), make)))
-            if len(running) > 4 * threads:
-                offset, oldest = running.popleft()
-                yield offset, oldest.result()
-        yield from ((offset, each.result()) for offset, each in running)

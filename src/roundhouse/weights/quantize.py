@@ -1,12 +1,16 @@
 """Rounds weights to integers, in the layouts that the kernels multiply with 8-bit activations.
 
     panel = group, group, ...                              16 columns of the matrix
-    group = run, run, then 16 or 32 bfloat16 scales        64 inputs
+    group = run, run, then their scales and minimums       64 inputs
     run   = line * 8                                       32 inputs
     line  = c0[k..k+3] c1[k..k+3] ... c15[k..k+3]          4 inputs; at 8 bits, 64 bytes with 128 added
 
-At 4 bits two lines share those bytes, the first in their low halves. At 6 bits four lines share three times as many:
-the fourth is in the top two bits of the others.
+At 4 or 2 bits two or four lines share those bytes, the first in their low bits. At 5 or 3 bits, a run ends in 64 bytes
+with the top bits of its eight lines. At 6 bits four lines share three times 64: the fourth is in the top two bits of
+the others.
+
+GGUF's K types scale in two levels. A group then has a byte for each scale and minimum, as [pair][16 columns][2], and
+every fourth group is followed by the floats that those count in.
 
 At 8 bits, each group of weights and of activations is first rotated by a Hadamard matrix, which leaves their product as
 it was. That spreads a language model's few huge activations over their group, so they flatten no others. With fewer
@@ -15,19 +19,18 @@ bits the weights' own rounding matters far more, and rotation made that worse.
 Without VNNI, x86 multiplies bytes at full speed only if their products are summed in int16. A run has two such sums
 for each column, each of 16 products. By the Cauchy-Schwarz inequality a sum cannot overflow if both its weights and its
 activations have a length of at most 181, so scales are chosen to keep them within that. Values of at most 45 in size
-always are. The instruction also saturates, so two neighbouring activations must add up to no more than 128.
+always are, and so are eight of at most 63. The instruction also saturates, so two neighbouring activations must add up
+to no more than 128.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roundhouse.core.errors import ModelError
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow, widen
-from roundhouse.weights.low_bit_floats import FP4, unpack_codes
+from roundhouse.weights.low_bit_floats import FP4
 
 Floats = NDArray[np.float32]
 
@@ -36,26 +39,65 @@ COLUMNS = 64  # a packed matrix is padded to a multiple of the widest tile
 GROUP, RUN = 64, 32  # inputs
 LINE = 4 * LANES
 NORM = 179.0  # before rounding, which adds at most 2
+SUPERGROUP = 4  # groups that share a float, where scales have two levels
+NARROW_STARTS, WIDE_STARTS, SUMS = range(3)  # what a group of activations brings: see `GROUP_WORDS` in `structs.py`
 
 
 @dataclass(frozen=True)
 class Integers:
+    """A weight is `scale * code + minimum`. Without minimums, codes count from the middle of their range."""
+
     bits: int
-    scaled: int  # inputs that share a scale: a group, or a run
+    scaled: int  # inputs that share a scale
     table: tuple[int, ...] = ()  # at 4 bits, the value of each code
     rotated: bool = False
-
-    @property
-    def value_bytes(self) -> int:
-        return GROUP * LANES * self.bits // 8
-
-    @property
-    def group_bytes(self) -> int:
-        return self.value_bytes + GROUP // self.scaled * 2 * LANES
+    float16: bool = False  # its scales, or else they are bfloat16
+    minimums: bool = False
+    two_levels: bool = False
+    unbounded: bool = False  # its values are a file's own, and too large for sums in int16
+    is_unpacked: bool = False  # each code has a byte, and each of its `factors` a vector
 
     @property
     def unpacked(self) -> "Integers":
-        return Integers(8, self.scaled, rotated=self.rotated)
+        return replace(self, is_unpacked=True)
+
+    @property
+    def unsigned(self) -> bool:
+        """Its codes are multiplied as they are, with no 128 added."""
+        return self.minimums or (self.two_levels and not self.table)
+
+    @property
+    def needs(self) -> int:
+        return SUMS if self.unsigned else WIDE_STARTS if self.unbounded else NARROW_STARTS
+
+    @property
+    def factors(self) -> list[tuple[str, int]]:
+        """By kind and number, all that a group's sums are multiplied by."""
+        scales = GROUP // self.scaled
+        floats = 1 if self.two_levels else scales
+        counts = {"scale": floats, "minimum": floats * self.minimums}
+        if self.two_levels:
+            counts |= {"small scale": scales, "small pair": scales // 2 * self.unsigned}
+        return [(kind, number) for kind, count in counts.items() for number in range(count)]
+
+    @property
+    def value_bytes(self) -> int:
+        return GROUP * LANES * (8 if self.is_unpacked else self.bits) // 8
+
+    @property
+    def shared_bytes(self) -> int:
+        """After every fourth group."""
+        return 2 * LANES * (1 + self.minimums) * (self.two_levels and not self.is_unpacked)
+
+    @property
+    def own_bytes(self) -> int:
+        if self.is_unpacked:
+            return self.value_bytes + LINE * len(self.factors)
+        return self.value_bytes + GROUP // self.scaled * LANES * (1 + self.minimums) * (1 if self.two_levels else 2)
+
+    @property
+    def group_bytes(self) -> int:
+        return self.own_bytes + self.shared_bytes // SUPERGROUP
 
 
 INT8, INT6 = Integers(8, GROUP, rotated=True), Integers(6, GROUP)
@@ -122,23 +164,29 @@ def _place(doubled: NDArray[np.floating]) -> NDArray[np.int32]:
     return doubled.astype(np.int32)
 
 
-def from_mxfp4(panels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """From [panel][16 columns][run][17 bytes], with no rounding. The table doubles each value, so scales halve."""
-    panels = np.pad(panels, ((0, 0), (0, 0), (0, panels.shape[2] % 2), (0, 0)))
-    exponents = panels[..., -1].astype(np.uint16)
-    if exponents.max() == 255:
-        raise ModelError("A tensor in MXFP4 holds NaN.")
-    scales = np.where(exponents > 1, (exponents - 1) << 7, 32 << exponents).astype(BFLOAT16)
-    return _in_lines(MXFP4, len(panels), np.ascontiguousarray(unpack_codes(panels)), scales)
+def mxfp4_scales(exponents: NDArray[np.uint8]) -> NDArray[np.uint16]:
+    """As bfloat16. The table doubles each value, so scales halve."""
+    wide = exponents.astype(np.uint16)
+    return np.where(wide > 1, (wide - 1) << 7, 32 << wide).astype(BFLOAT16)
 
 
 def _in_lines(stored: Integers, panels: int, codes: NDArray[np.uint8], scales: NDArray[np.uint16]) -> NDArray[np.uint8]:
     """As [panel][group][bytes]. Both come in the order of [panel][16 columns][input]."""
-    fours: NDArray[Any] = codes.reshape(panels, LANES, -1).view(np.uint32).transpose(0, 2, 1)
-    if stored.bits == 4:
-        fours = fours[:, ::2] | fours[:, 1::2] << 4
-    elif stored.bits == 6:
-        fours = np.stack([fours[:, at::4] | (fours[:, 3::4] >> 2 * at & 0x03030303) << 6 for at in range(3)], 2)
+    lines = codes.reshape(panels, LANES, -1).view(np.uint32).transpose(2, 0, 1)
+    fours = pack_lines(stored.bits, lines).swapaxes(0, 1)
     parts = (fours, scales.reshape(panels, LANES, -1).transpose(0, 2, 1))
     groups = scales.size * stored.scaled // (panels * LANES * GROUP)
     return np.dstack([np.ascontiguousarray(each).view(np.uint8).reshape(panels, groups, -1) for each in parts])
+
+
+def pack_lines(bits: int, lines: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Along the first axis. Each word has four codes."""
+    if bits == 6:
+        packed = [lines[at::4] | (lines[3::4] & 0x03030303 << 2 * at) << 6 - 2 * at for at in range(3)]
+        return np.stack(packed, 1).reshape(-1, *lines.shape[1:])
+    if bits in (3, 5):
+        low = pack_lines(bits - 1, lines & 0x01010101 * ((1 << bits - 1) - 1))
+        tops = pack_lines(1, lines >> bits - 1 & 0x01010101)[:, None]
+        return np.concatenate([low.reshape(len(tops), -1, *low.shape[1:]), tops], 1).reshape(-1, *low.shape[1:])
+    together = 8 // bits
+    return reduce(np.bitwise_or, (lines[at::together] << bits * at for at in range(1, together)), lines[::together])

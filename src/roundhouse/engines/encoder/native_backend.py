@@ -1,12 +1,12 @@
 """An encoder on the `cpu` back end. Texts lie end to end with no padding, so a vector is the same in any batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from roundhouse.core import strategy as strategies
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Footprint, ModelInfo
-from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.encoder.heads import bert_head
 from roundhouse.engines.encoder.pooling import Floats, Recipe
 from roundhouse.engines.encoder.text_inputs import Text, Texts, read_tokenizer
@@ -25,11 +25,18 @@ class NativeEncoder:
     capacity = 256  # enough to keep the kernels busy; with more, the rows no longer stay in the processor's cache
 
     def __init__(
-        self, spec: ModelSpec, host: Host, recipe: Recipe, output: str, items: int, strategy: str, reason: str
+        self,
+        paths: Mapping[str, Path],
+        config: Config,
+        checkpoint: Checkpoint,
+        host: Host,
+        recipe: Recipe,
+        output: str,
+        items: int,
+        strategy: str,
+        reason: str,
     ) -> None:
-        paths = host.locate(spec.files)
-        checkpoint = Checkpoint(paths, spec.files)
-        self._model = model = Bert(Config.load(paths, "config.json"), checkpoint)
+        self._model = model = Bert(config, checkpoint)
         self._host, self._strategy, self._reason = host, strategy, reason
         self._head = bert_head(model.kind, checkpoint, output)
         stated = Config.load(paths, "tokenizer_config.json").get("model_max_length")
@@ -42,7 +49,8 @@ class NativeEncoder:
         packed = PackedWeights(checkpoint, model.weights(), segment.quantization)
         buffers = 4 * rows * (9 * model.embedding.hidden_size + 3 * model.intermediate_size)
         growth = {"ram": buffers + caches.dot(self._plan.unit_bytes)}
-        self.footprint = Footprint({"ram": WORKER_BYTES + 600 * vocab_size}, growth, {packed.key: packed.size})
+        private, shared = (packed.size, {}) if packed.in_memory else (0, {packed.key: packed.size})
+        self.footprint = Footprint({"ram": WORKER_BYTES + 600 * vocab_size + private}, growth, shared)
 
     def load(self) -> None:
         self._stage = CpuStage(self._plan, self._host)

@@ -1,19 +1,21 @@
 """The `gguf` engine's entry point: a managed `llama-server`."""
 
 import os
+import re
 import secrets
 import shutil
+import subprocess
 
 from roundhouse.chat.formats import reasoning_format_of
 from roundhouse.core.engine import Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint, ModelInfo
-from roundhouse.core.spec import ModelSpec
+from roundhouse.core.formats.gguf_header import gguf_names, read_gguf
+from roundhouse.core.spec import LLAMA_SERVER_OPTIONS, ModelSpec
 from roundhouse.engines.external.llama_slots import Slots
 from roundhouse.engines.external.relay import Relay
 from roundhouse.engines.external.server_process import Managed
 from roundhouse.engines.options import WORKER_BYTES, only_segment
-from roundhouse.weights.gguf import read_metadata
 from roundhouse.weights.json_config import read_options
 
 _USUAL_CONTEXT = 8192  # at most, unless an option says otherwise: llama-server takes the memory for all of it at once
@@ -22,11 +24,12 @@ _RANKING = 4  # llama.cpp's pooling type for a reranker
 
 
 class GgufBlueprint:
-    def __init__(self, spec: ModelSpec, host: Host) -> None:
-        options, paths = read_options(spec, "context", "concurrency"), host.locate(spec.files)
-        if not (names := sorted(name for name in paths if name.endswith(".gguf"))):
+    def __init__(self, spec: ModelSpec, host: Host, reason: str = "") -> None:
+        """`reason` is why one of the own engines does not run it."""
+        options, paths, self._reason = read_options(spec, *LLAMA_SERVER_OPTIONS), host.locate(spec.files), reason
+        if not (names := gguf_names(paths)):
             raise ModelError("The gguf engine needs a .gguf file.")
-        metadata = read_metadata(paths[names[0]], names[0])
+        metadata = read_gguf(paths[names[0]], names[0]).short_values
         architecture = metadata.get("general.architecture")
 
         def size(key: str, default: int) -> int:
@@ -38,8 +41,6 @@ class GgufBlueprint:
         self._logits = not str(architecture).startswith("qwen3")  # whose reranker gives the chance of "yes"
         pooling = size("pooling_type", 0)
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
-        own = (key for key, value in metadata.items() if key.startswith(f"{architecture}.") and type(value) is int)
-        self._facts = {key: metadata[key] for key in own} | {"general.architecture": str(architecture)}
         thinks = reasoning_format_of(str(metadata.get("tokenizer.chat_template", "")))
         self._abilities = ["tools", *["thinking"] * bool(thinks)] if self._task == "generate" else []
         self._command = [
@@ -78,21 +79,31 @@ class GgufBlueprint:
             placement = ["--device", "none"] if segment.device.endswith("cpu") else ["--n-gpu-layers", "999"]
             placement += [] if segment.gpu is None else ["--device", f"CUDA{segment.gpu}"]
         self._server = Managed([*self._command, *placement], key, environment, quiet=True)
-        [model, *_] = self._server.wait(self._host.report)
+        try:
+            [model, *_] = self._server.wait(self._host.report)
+        except ModelError as error:
+            raise ModelError(f"{self._reason} {error.message}".lstrip()) from None
         strategy = segment.device if segment else "its own"
-        reason, chat = "the file sets the precision", self._task == "generate"
-        tasks, details = [self._task, "tokenize"], {"gguf": self._facts}
-        info = ModelInfo(
-            "gguf", strategy, "llama-server", self._context, chat, reason, {}, tasks, details, self._abilities
-        )
+        reason, chat = self._reason.removesuffix(".") or "asked for", self._task == "generate"
+        tasks = [self._task, "tokenize"]
+        info = ModelInfo("gguf", strategy, "llama-server", self._context, chat, reason, {}, tasks, {}, self._abilities)
         return Relay(self._server.upstream, model, info, Slots(self._slots), logits=self._logits)
+
+
+def has_gpu() -> bool:
+    """Whether a llama-server is installed that finds one."""
+    try:
+        listed = subprocess.run([find_program(), "--list-devices"], capture_output=True, timeout=60).stdout
+    except (ModelError, OSError, subprocess.TimeoutExpired):
+        return False
+    return bool(re.search(rb"^\s+(?!BLAS|CPU)\w+: .*MiB", listed, re.MULTILINE))
 
 
 def find_program() -> str:
     if found := shutil.which(os.environ.get("ROUNDHOUSE_LLAMA_SERVER") or "llama-server"):
         return found
     raise ModelError(
-        "A GGUF file needs llama.cpp's llama-server, which is not on the server's PATH. Install it with "
+        "It needs llama.cpp's llama-server, which is not on the server's PATH. Install it with "
         "'conda install -c conda-forge llama.cpp', 'brew install llama.cpp' or 'winget install llama.cpp', "
         "or give its path in ROUNDHOUSE_LLAMA_SERVER."
     )

@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
-from roundhouse.core.engine import Host
+from roundhouse.core.engine import Blueprint, Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.core.spec import DRAFT, ModelSpec
+from roundhouse.engines.gguf import own_or_llama_server
 from roundhouse.engines.text.engine import TextEngine
 from roundhouse.generation.disk_cache import open_disk_cache
 from roundhouse.generation.engine_core import EngineCore
@@ -18,6 +19,10 @@ from roundhouse.generation.spec_decode.proposer import Proposer
 from roundhouse.runtime.batch import Chunk
 
 _PROBE = "The 2 quick naïve foxes\n\tdef jump(over): 狐 #1234"
+
+
+def plan(spec: ModelSpec, host: Host) -> Blueprint:
+    return own_or_llama_server(TextBlueprint, spec, host)
 
 
 class TextBlueprint:
@@ -41,8 +46,8 @@ class TextBlueprint:
         disk = open_disk_cache(runner, self._files, self._host) if self._plan.disk_cache else None
         return TextEngine(self._processor, runner, self._host, EngineCore(runner, proposer, disk))
 
-    def _warm(self, plan: MemoryPlan) -> ModelRunner:
-        runner = ModelRunner(plan, self._host)
+    def _warm(self, planned: MemoryPlan) -> ModelRunner:
+        runner = ModelRunner(planned, self._host)
         runner.forward([Chunk([0], 0, [0], 1)])  # brings the weights into memory before the first request
         return runner
 

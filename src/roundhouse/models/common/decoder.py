@@ -169,7 +169,7 @@ class Decoder(Architecture):
 
     def add_one_to_norms(self, checkpoint: Checkpoint, but: tuple[str, ...] = ()) -> None:
         """For a family that stores them as differences from 1, `but` for those whose names end so."""
-        for weight in self.weights():
+        for weight in () if checkpoint.gguf else self.weights():  # whose converter has added it
             if isinstance(weight, Norm) and not weight.name.endswith(but):
                 name, shape = next(weight.tensors())
                 checkpoint.derive(name, shape, {name: shape}, lambda stored: stored + 1)

@@ -15,7 +15,7 @@ from roundhouse.weights.json_config import Config
 # What `transformers` passes over in a rope's settings: other types' keys, other engines', and those for pictures.
 _WITHOUT_EFFECT = (
     *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
-    *("finetuned", "attn_factor", "extrapolation_factor", "max_position_embeddings"),
+    *("finetuned", "truncate", "attn_factor", "extrapolation_factor", "max_position_embeddings"),
 )
 
 
@@ -64,6 +64,8 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
         case _:
             known = "linear, dynamic, proportional, llama3, yarn and Phi's longrope"
             raise ModelError(f"{settings.name} has the type {kind!r}; Roundhouse implements {known}.")
+    if settings.get("divisors"):  # which is how a GGUF file has the types llama3 and proportional
+        frequencies /= _factors(settings, "divisors", rotary_dim // 2)
     scales_queries = model == "ministral3" and settings.get("llama_4_scaling_beta")
     settings.refuse_unread([*_WITHOUT_EFFECT, *["mrope_section", "mrope_interleaved"] * partial])
     rope = Rope(tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()))

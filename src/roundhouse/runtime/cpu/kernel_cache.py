@@ -24,7 +24,7 @@ from roundhouse.core.events import Progress
 from roundhouse.core.system.files import replacing
 from roundhouse.runtime import ops
 from roundhouse.runtime.cpu.isa import Isa, runnable, target_machine
-from roundhouse.weights import formats, low_bit_floats, quantize
+from roundhouse.weights import formats, gguf_types, low_bit_floats, quantize
 from roundhouse.weights.memory_map import release_code
 
 ENTRY, PREFIX = "run_graph", "roundhouse_"
@@ -92,7 +92,7 @@ def _cached(folder: Path, kernels: Collection[str]) -> dict[str, bytes]:
 def cache_key(isa: Isa, triple: str, sources: Path = Path(__file__).parent) -> str:
     digest = hashlib.sha256(repr((isa, triple, version("numba"), llvmlite.__version__)).encode())
     shared = [sources / name for name in ("isa.py", "structs.py", "kernel_table.py")]
-    shared += [Path(str(module.__file__)) for module in (ops, formats, low_bit_floats, quantize)]
+    shared += [Path(str(module.__file__)) for module in (ops, formats, gguf_types, low_bit_floats, quantize)]
     for path in (*shared, *sorted(sources.glob("kernels/*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]

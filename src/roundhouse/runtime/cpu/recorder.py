@@ -52,19 +52,21 @@ class Recorder:
 
     def linear(self, x: Matrix, linear: Linear) -> Sequence[Matrix]:
         _check_sizes(x.width)
-        groups, rounded, results = -(-x.width // GROUP), dict[bool, Matrix](), list[Matrix]()
+        groups, rounded, results = -(-x.width // GROUP), dict[object, Matrix](), list[Matrix]()
         for matrix, stored in self._weights.matrices(linear):
-            if stored.integers:
-                self.graph.need_scratch(COLUMNS // LANES * groups * stored.integers.unpacked.group_bytes // 4)
-                if (rotated := stored.integers.rotated) not in rounded:
-                    rounded[rotated] = self.graph.interleaved(x, groups * GROUP_WORDS)
-                    self.graph.add("quantize_int8", x, out=rounded[rotated], part=rotated)
+            operand = x
+            if integers := stored.integers:
+                self.graph.need_scratch(COLUMNS // LANES * groups * integers.unpacked.group_bytes // 4)
+                if (form := (integers.rotated, integers.needs)) not in rounded:
+                    ordered = self._tiled(x, *tiling) if (tiling := self._weights.tiling(matrix)) else x
+                    rounded[form] = self.graph.interleaved(x, groups * GROUP_WORDS)
+                    self.graph.add("quantize_int8", ordered, out=rounded[form], part=form[0], parts=form[1])
+                operand = rounded[form]
             out = self._like(x, round_up(matrix.outputs, COLUMNS))
             fields: dict[str, Any] = {"weight": self._weights.address(matrix), "bias": self._weights.bias(matrix)}
             if matrix.experts:
                 fields |= {"split": EXPERT_PANELS, "y": self._groups, "experts": matrix.experts}
                 fields["expert_stride"] = self._weights.expert_stride(matrix)
-            operand = rounded[stored.integers.rotated] if stored.integers else x
             self.graph.add(f"linear_{stored.name}", operand, out=out, span=out.width, **fields)
             if not x.picked:
                 fields = {"part": self._adapter_entries, "parts": len(matrix.parts), "y": self._routes or 0}
@@ -73,6 +75,15 @@ class Recorder:
                 self.adaptable.append(matrix)
             results += self.split(out, [outputs for _, outputs in matrix.parts])
         return results
+
+    def _tiled(self, x: Matrix, together: int, size: int) -> Matrix:
+        """The first of every so many heads, then each second, and so on."""
+        out = self._like(x, x.width)
+        for head, part in zip(
+            self.split(x, [size] * together), self.split(out, [x.width // together] * together), strict=True
+        ):
+            self.graph.add("copy_heads", head, out=part, width=part.width, span=size, part=together * size)
+        return out
 
     def experts(self, x: Matrix, logits: Matrix, routing: Routing, mlp: Callable[[Matrix], Matrix]) -> Matrix:
         """`kernels/experts.py` describes the lists."""

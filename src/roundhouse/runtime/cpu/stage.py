@@ -64,7 +64,7 @@ class CpuStage:
         return packed.size + (self._usual.nbytes if tuned else 0)
 
     def embed(self, table: Embedding, ids: Sequence[int]) -> Floats:
-        return widen(self._weights.table(table)[list(ids)]) * table.scale
+        return widen(self._weights.mapped_rows(table, ids)) * table.scale
 
     def state(self, entry: int, name: str) -> Floats | None:
         return self._states[entry, self._plan.states[name]].copy() if name in self._plan.states else None

@@ -8,7 +8,8 @@ GROUP_WORDS = GROUP // 4 + 4
 """A group of activations: its int8 values, what each run's sums start from, the same for both, and its scale.
 
 A matrix of them is [group][row], so a tile finds all its rows from one pointer. Weights are stored with 128 added, so
-a sum starts from -128 times the activations that go into it.
+a sum starts from -128 times the activations that go into it. For unsigned weights those three words have sums of the
+activations in their place, as int16: of each 16, and then of each run.
 """
 
 SEGMENT = 256  # tokens that attention takes at a time, whose keys and values stay in a core's own cache

@@ -7,6 +7,7 @@ from typing import Any
 
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX
+from roundhouse.core.formats.gguf_header import gguf_names, read_gguf
 
 # The `ARCHITECTURES` of `models/registry.py`, which the server cannot import.
 NATIVE_TEXT = (
@@ -27,8 +28,9 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     if "config.json" not in present:
         if any(name.endswith(".pth") for name in present):
             return "text"
-        if any(name.endswith(".gguf") for name in present):
-            return "gguf"
+        if names := gguf_names(present):  # either hands it to llama-server if it must
+            header = read_gguf(fetch(names[0]), names[0])
+            return "encoder" if "bert" in header.architecture else "text"
         return "piper" if any(name.endswith(".onnx.json") for name in present) else "onnx"
     config = read_json(fetch("config.json"))
     if not isinstance(config, dict):
@@ -59,6 +61,8 @@ def _needs_transformers(config: Mapping[str, Any]) -> bool:
 
 def is_rwkv(paths: Mapping[str, Path]) -> bool:
     """Of a model that the text engine runs."""
+    if names := gguf_names(paths):
+        return read_gguf(paths[names[0]], names[0]).architecture in RWKV
     return "config.json" not in paths or read_json(paths["config.json"]).get("model_type") in RWKV
 
 

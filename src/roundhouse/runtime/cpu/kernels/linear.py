@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from roundhouse.runtime.cpu.kernel_table import INTEGER_PANELS
 from roundhouse.runtime.cpu.kernels.float_tiles import float_tile
-from roundhouse.runtime.cpu.kernels.integer_tiles import FEW_ROWS, integer_tile, unpacker
+from roundhouse.runtime.cpu.kernels.integer_groups import GROUP_LINES, unpacker
+from roundhouse.runtime.cpu.kernels.integer_tiles import FEW_ROWS, integer_tile
 from roundhouse.runtime.cpu.kernels.rowwise import integers_of, row_of, rows_of
 from roundhouse.runtime.cpu.kernels.simd import (
     ISA,
@@ -21,7 +22,8 @@ from roundhouse.runtime.cpu.kernels.simd import (
     store,
 )
 from roundhouse.runtime.cpu.structs import GROUP_WORDS
-from roundhouse.weights.quantize import COLUMNS, GROUP, INT4, INT6, INT8, LANES, LINE, MXFP4, Integers
+from roundhouse.weights.formats import FORMATS
+from roundhouse.weights.quantize import COLUMNS, GROUP, LANES, Integers
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
 _TASK_COLUMNS = _PANELS * LANES
@@ -70,10 +72,10 @@ def _float_product(pointer_to: Callable[[int], Pointer]) -> Callable[..., None]:
 
 
 def _integer_product(stored: Integers) -> Callable[..., None]:
-    group_bytes, unpacked_bytes, narrow = stored.group_bytes, stored.unpacked.group_bytes, stored.bits < 8
+    group_bytes, narrow = stored.group_bytes, stored.bits < 8
     pace, unpack = group_bytes // (2 * stored.bits), unpacker(stored)
     row_tile, few_tile = integer_tile(stored, 1, COLUMNS // LANES), integer_tile(stored, FEW_ROWS, _FEW_PANELS)
-    tile = integer_tile(stored.unpacked, _INT_ROWS, _PANELS)
+    tile = integer_tile(stored.unpacked if narrow else stored, _INT_ROWS, _PANELS)
 
     @kernel
     def product(op: Record, step: Record, task: int, scratch: Pointer) -> None:
@@ -92,7 +94,7 @@ def _integer_product(stored: Integers) -> Callable[..., None]:
             else:
                 if narrow:  # once, for all rows
                     unpack(panels, _PANELS * groups, strip)
-                share = group_bytes * LINE // (unpacked_bytes * passes) + 2
+                share = group_bytes // (GROUP_LINES * passes) + 1
                 for index in range(passes):
                     # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
                     # and each fetches its share of the next panels meanwhile.
@@ -108,4 +110,4 @@ def _integer_product(stored: Integers) -> Callable[..., None]:
 
 
 linear_float32, linear_float16, linear_bfloat16 = map(_float_product, (floats, halves, brains))
-linear_int8, linear_int6, linear_int4, linear_mxfp4 = map(_integer_product, (INT8, INT6, INT4, MXFP4))
+globals().update({f"linear_{name}": _integer_product(each.integers) for name, each in FORMATS.items() if each.integers})

@@ -10,7 +10,7 @@ from roundhouse.weights.quantize import LANES
 
 SIGNED_DOTS = "dotprod" in ISA.features  # Arm's takes two signed operands, and x86's an unsigned one
 DOTS = bool({"dotprod", "avx512vnni", "avxvnni"} & set(ISA.features)) or ISA.plain_dots  # four products to an int32
-FOUR_SUMS = lanes(i32) if DOTS else lanes(i16, 2 * LANES)  # what `add_four_products` adds to
+PAIRS = lanes(i16, 2 * LANES)
 # Numba also compiles for its own host, which may not know the instruction. So the build gives this name its meaning.
 ARM_DOT = "roundhouse.sdot"
 ONES = 0x10001  # as a pair
@@ -46,21 +46,21 @@ def _add_neighbours(b: Value, x: Value) -> Value:
 
 
 def pair_products(b: Value, pair: Value, weights: Value) -> Value:
-    """pair[0] * weights[2c] + pair[1] * weights[2c + 1], with both int16 of `pair` in an int32."""
-    x = b.bitcast(broadcast(b, pair), lanes(i16, 2 * LANES))
+    """pair[0] * weights[2c] + pair[1] * weights[2c + 1], for two int16 in an int32, or for a pair for each c."""
+    x = b.bitcast(broadcast(b, pair) if pair.type == i32 else pair, PAIRS)
     if "avx2" in ISA.features:  # with VNNI, LLVM fuses this and a following addition into vpdpwssd
         return _x86(b, "avx512.pmaddw.d.512", "avx2.pmadd.wd", lanes(i32), x, weights)
     return _add_neighbours(b, b.mul(b.sext(x, lanes(i32, 2 * LANES)), b.sext(weights, lanes(i32, 2 * LANES))))
 
 
-def add_four_products(b: Value, sums: Value, four: Value, weights: Value) -> Value:
-    """Add the products of four int8 in an int32 with each column's four weights, which have 128 added.
+def add_four_products(b: Value, sums: Value, four: Value, weights: Value, *, unsigned: bool) -> Value:
+    """Add the products of four int8 in an int32 with each column's four weights: `unsigned`, or with 128 added.
 
-    Without `DOTS` a column has two int16 sums, for its first two and its last two products. They wrap around.
+    Without `DOTS` the sums may be `PAIRS`, for a column's first two and its last two products. They wrap around.
     """
     x = b.bitcast(broadcast(b, four), lanes(i8, 4 * LANES))
     if SIGNED_DOTS:
-        signed = b.xor(weights, weights.type([-128] * 4 * LANES))
+        signed = weights if unsigned else b.xor(weights, weights.type([-128] * 4 * LANES))
         return _by_register(b, 4, partial(call, b, ARM_DOT, lanes(i32, 4)), sums, signed, x)
     if DOTS and not ISA.plain_dots:
         return _pinned(b, _x86(b, "avx512.vpdpbusd.512", "avx512.vpdpbusd.256", lanes(i32), sums, weights, x))
@@ -68,7 +68,7 @@ def add_four_products(b: Value, sums: Value, four: Value, weights: Value) -> Val
         pairs = _x86(b, "avx512.pmaddubs.w.512", "avx2.pmadd.ub.sw", lanes(i16, 2 * LANES), weights, x)
     else:
         pairs = _add_neighbours(b, b.mul(b.sext(x, lanes(i16, 4 * LANES)), b.zext(weights, lanes(i16, 4 * LANES))))
-    sums = b.add(sums, pair_products(b, i32(ONES), pairs) if DOTS else pairs)
+    sums = b.add(sums, pair_products(b, i32(ONES), pairs) if sums.type != PAIRS else pairs)
     return _pinned(b, sums) if "avx2" in ISA.features else sums
 
 
