@@ -69,7 +69,7 @@ def load(
 def start(spec: ModelSpec, database: Database, report: Report) -> "Model":
     starting = _submit(_start(spec, database, report))
     try:
-        return Model(starting.result(), spec.version if spec.adapter else None)
+        return Model(starting.result(), spec)
     finally:
         starting.cancel()
 
@@ -77,8 +77,9 @@ def start(spec: ModelSpec, database: Database, report: Report) -> "Model":
 class Model:
     """A loaded model; `load` makes one. Threads may share it, and their calls are batched."""
 
-    def __init__(self, worker: Worker, adapter: str | None) -> None:
-        self._worker, self._adapter, self._owner = worker, adapter, os.getpid()
+    def __init__(self, worker: Worker, spec: ModelSpec) -> None:
+        self._worker, self._spec, self._owner = worker, spec, os.getpid()
+        self._adapter = spec.version if spec.adapter else None
         self._stop = weakref.finalize(self, _stop, worker, self._owner)
 
     @property
@@ -110,7 +111,7 @@ class Model:
         if os.getpid() != self._owner:
             raise Unavailable("A model cannot be used after a fork. Load it in the process that uses it.")
         events: SimpleQueue[Event | None] = SimpleQueue()
-        pump = _submit(_pump(self._worker, request, events.put))
+        pump = _submit(_pump(self._worker, self._spec.applied_to(request), events.put))
         pump.add_done_callback(lambda _: events.put(None))
         pieces, thoughts, reason = [], [], ""
         try:

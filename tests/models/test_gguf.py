@@ -58,7 +58,7 @@ CASES = {
         "gemma3_text",
         GEMMA | {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6},
     ),
-    "granite-swa": changed("granite-swa", layer_rope_theta=[0, 1e4, 1e4]),
+    "granite-swa": changed("granite-swa", layer_rope_theta=None),
     "granite-moe-swa": changed("granite-moe-swa", shared_intermediate_size=32),
     "gpt-oss": changed("gpt-oss", swiglu_limit=7.0),
     "mixtral": changed("mixtral", sliding_window=None),
@@ -146,7 +146,7 @@ def test_a_file_computes_what_its_source_does(name, made, cache):
 
 def test_quantised_columns_in_another_order(made, cache):
     runner = open_runner(made / "tiled.gguf", cache, None)
-    assert runner.plan.checkpoint.gguf_tensor("model.layers.0.linear_attn.out_proj.weight").tiling
+    assert runner.plan.stages[0].checkpoint.gguf_tensor("model.layers.0.linear_attn.out_proj.weight").tiling
     expected = logits_of(open_runner(made / "tiled.gguf", cache, "torch-cpu fp32"), TOKENS)
     assert median_error(expected, logits_of(open_runner(made / "qwen3.5", cache), TOKENS)) < INT8_ERROR
     assert median_error(logits_of(runner, TOKENS), expected) < INT8_ERROR
@@ -209,7 +209,7 @@ def load(folder, cache):
         ({"tokenizer.ggml.tokens": None}, None, "tokenizer.ggml.tokens is empty"),
         ({}, lambda name, data: {}, "lacks? the tensor .*layers.1.mlp.up_proj"),
         ({}, lambda name, data: {name: data, "blk.1.new.weight": data}, "tensor blk.1.new.weight, for which"),
-        ({}, lambda name, data: {name: data * np.inf}, "blk.1.ffn_up.weight holds NaN"),
+        ({}, lambda name, data: {name: data + np.inf}, "blk.1.ffn_up.weight holds NaN"),
     ],
 )
 def test_a_fault_is_named_by_its_key_or_tensor(values, change, cause, made, tmp_path, cache):

@@ -26,8 +26,8 @@ def _cased_words(digits: str, suffix: str) -> str:
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# These take a word that is a token whole, whatever the merges say, and begin a text with a token.
 _LLAMA3, _TEKKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), ("tekken", "pixtral")
+WHOLE_WORDS = (*_LLAMA3, *_TEKKEN)  # take a word that is a token whole, whatever the merges say; and have a first token
 PATTERNS: dict[str, Sequence[str]] = {  # by `tokenizer.ggml.pre`: each cuts the pieces of the one before
     **dict.fromkeys(["smaug-bpe", "dbrx", *_LLAMA3], (_words("{1,3}"),)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen", "stablelm2"], (_words(""),)),
@@ -42,6 +42,14 @@ PATTERNS: dict[str, Sequence[str]] = {  # by `tokenizer.ggml.pre`: each cuts the
 _USUAL_PATTERNS = {"<|start_header_id|>": "llama-bpe", "gptoss": "gpt-4o", "mistral3": "tekken", "lfm2": "lfm2"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _KNOWN_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "bert": {"bos": 101, "seperator": 102, "unknown": 100}}
+
+
+def pre_tokenizer(name: str) -> dict[str, Any]:
+    splits = [
+        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+        for each in PATTERNS[name]
+    ]
+    return {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]}
 
 
 class Vocabulary:
@@ -81,7 +89,7 @@ class Vocabulary:
     @property
     def first(self) -> int | None:
         """The token that is put before a text."""
-        usual = self.kind in ("llama", "gemma4", "bert") or self.pre in (*_LLAMA3, *_TEKKEN)
+        usual = self.kind in ("llama", "gemma4", "bert") or self.pre in WHOLE_WORDS
         wanted = self.kind == "gemma4" or self.keys.flag("tokenizer.ggml.add_bos_token", usual)
         return self.named("bos") if wanted else None
 
@@ -141,18 +149,14 @@ class Vocabulary:
     def _byte_level(self) -> dict[str, Any]:
         if self.pre not in PATTERNS:
             raise self.keys.unsupported("tokenizer.ggml.pre")
-        splits = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in PATTERNS[self.pre]
-        ]
         return {
             "model": {
                 "type": "BPE",
                 "vocab": self.ids,
                 "merges": self._merges(),
-                "ignore_merges": self.pre in (*_LLAMA3, *_TEKKEN),
+                "ignore_merges": self.pre in WHOLE_WORDS,
             },
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+            "pre_tokenizer": pre_tokenizer(self.pre),
             "decoder": _BYTE_LEVEL,
         }
 

@@ -42,14 +42,15 @@ class ChatTemplate:
         usual: str | None = None,
         *,
         as_parts: bool = False,
+        instead: str | None = None,
     ) -> None:
-        """`usual` is the template of a model whose files have none.
+        """`usual` is the template of a model whose files have none, and `instead` is used whatever they have.
 
         The templates of models that see want each content `as_parts`, even if it is only text.
         """
         self._as_parts, self._traits = as_parts, dict[bool, Traits]()
         self.tokenizer, self.named_tokens = tokenizer, {**(named or {}), **read_named_tokens(paths)}
-        templates = read_templates(paths)
+        templates = read_templates(paths, instead)
         self.available = bool("default" in templates or usual)
         self._template = templates.get("default") or Template(usual or _PLAIN)
         self._for_tools, self.source = templates.get("tool_use", self._template), self._template.source

@@ -23,9 +23,11 @@ def read_named_tokens(paths: Mapping[str, Path]) -> dict[str, str]:
     return named
 
 
-def read_templates(paths: Mapping[str, Path]) -> dict[str, Template]:
+def read_templates(paths: Mapping[str, Path], instead: str | None = None) -> dict[str, Template]:
     """Those that it has of `default`, and of `tool_use`, which is for requests with tools."""
     try:
+        if instead:
+            return {"default": Template(instead)}
         sources = {kind: paths[name].read_text("utf-8-sig") for kind, name in _FILES.items() if name in paths}
         if "default" not in sources:
             sources = _in_configs(paths) | sources

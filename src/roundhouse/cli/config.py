@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -66,8 +66,11 @@ def read_config(flags: Mapping[str, Any], path: Path | None = None) -> Config:
     return Config(**values)
 
 
-def read_pairs(pairs: Sequence[str]) -> dict[str, Any]:
-    """`KEY=VALUE` arguments. A value is JSON if it can be, otherwise text; an empty one is null."""
+def read_pairs(pairs: Sequence[str], texts: Collection[str] = ()) -> dict[str, Any]:
+    """`KEY=VALUE` arguments. A value is JSON if it can be, otherwise text; an empty one is null.
+
+    The keys that are `texts` take as JSON only a string, or a list of them.
+    """
     values: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -75,7 +78,9 @@ def read_pairs(pairs: Sequence[str]) -> dict[str, Any]:
             raise InvalidRequest(f"Write {key}=VALUE.")
         values[key := key.replace("-", "_")] = text or None
         with suppress(ValueError):
-            values[key] = json.loads(text)
+            value = json.loads(text)
+            if key not in texts or all(isinstance(each, str) for each in (value if type(value) is list else [value])):
+                values[key] = value
     return values
 
 

@@ -9,9 +9,15 @@ SECTIONS = {
         ("run HuggingFaceTB/SmolLM2-360M-Instruct", "Chat in the terminal."),
         ("serve chat=./model --detach", "Run the server."),
         ("pull Qwen/Qwen3-0.6B", "Download and prepare a model."),
-        ("list", "List every name."),
+        ("list", "List every name. So does ls."),
+        ("show chat", "Show a name's source and settings."),
         ("ps", "Show what is in memory."),
         ("stop", "Stop the server."),
+    ],
+    "Move from Ollama": [
+        ("import ollama", "Take over its models, or a folder's."),
+        ("create mario -f Modelfile", "Make a name from a Modelfile."),
+        ("cp chat backup", "Give a version another name."),
     ],
     "Change a model while it serves": [
         ("swap chat ./new --split 0.1", "Point a name at a model."),

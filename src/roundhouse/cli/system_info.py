@@ -118,7 +118,12 @@ def _engines() -> Iterator[Check]:
             try:
                 yield Check(each.name, True, f"with {find_program()}")
             except RoundhouseError as error:
-                yield Check(each.name, False, "needs llama-server", error.message.partition(". ")[2])
+                yield Check(
+                    each.name,
+                    False,
+                    "GGUF files that the own engines cannot run, or on a GPU: needs llama-server",
+                    error.message.partition(". ")[2],
+                )
         else:
             purpose, extra = _ENGINES.get(each.name, (f"from {each.module}", None))
             lacking = bool(extra and extras.missing(extra))

@@ -14,6 +14,15 @@ from roundhouse.core.tools import Shape, Tools
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+def thinking_settings(wanted: bool | str | None, budget: int | None = None) -> dict[str, Any]:
+    """Of a `Generate`. `wanted` may be an effort. Off is also a budget of 0, since many templates have no switch."""
+    effort = wanted.lower() if isinstance(wanted, str) else "none" if wanted is False or budget == 0 else None
+    options: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    if wanted is not None or budget is not None:
+        options["enable_thinking"] = effort != "none"
+    return {"template_options": options, "thinking_budget": 0 if effort == "none" else None if budget == -1 else budget}
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How the next token is picked. `None` leaves a setting to the model's generation config."""
@@ -112,6 +121,7 @@ class Generate:
     drops_turns: bool = False  # the oldest turns of a conversation that does not fit are left out
     suffix: str | None = None  # the answer is what lies between the prompt and this
     earlier_tokens: Sequence[int] | None = None  # that the last message follows. With any list, `Finish` has `tokens`
+    has_usual_length: bool = False  # `max_tokens` is only its dialect's default
 
     def __post_init__(self) -> None:
         if type(self.max_tokens) is int and (self.max_tokens == -1 or self.max_tokens > limits.TOKENS):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+from roundhouse.core.behaviour import BEHAVIOUR_KEYS, LOADED_KEYS, Behaviour
+
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TEXT_MODULE_CONFIGS = tuple(  # sentence-transformers reads the first that there is
     f"sentence_{kind}_config.json"
@@ -17,7 +19,7 @@ DRAFT = "draft/"  # before the names of a draft model's files, among a model's o
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Behaviour):
     """An immutable model. Files are named by SHA-256, since another machine has other paths."""
 
     engine: str
@@ -31,12 +33,11 @@ class ModelSpec:
     origin: str | None = None  # where a pipeline's file was, beside which its data still is
     labels: Mapping[str, str] | None = None  # that a node of a cluster must have to run it
     gpus: float | None = None  # that each replica is given there
-    system: str | None = None  # the system message of a conversation that has none
 
     @cached_property
     def base(self) -> "ModelSpec":
         """What a worker loads. Adapters on the same base share its workers."""
-        return replace(self, adapter=None, system=None)
+        return replace(self, adapter=None, **{key: None for key in BEHAVIOUR_KEYS if key not in LOADED_KEYS})
 
     @cached_property
     def version(self) -> str:

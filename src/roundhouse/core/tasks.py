@@ -39,6 +39,7 @@ class Embed:
     truncate: int | None = None
     bulk: bool = False
     adapter: str | None = None
+    stays_whole: bool = False  # the caller refuses a cut, whatever the name says
 
     def __post_init__(self) -> None:
         _check_items("input", self.inputs, self.truncate, Tokens)

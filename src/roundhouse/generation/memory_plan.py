@@ -46,7 +46,7 @@ class MemoryPlan:
         model, checkpoint = load_architecture(paths := host.locate(spec.files), spec.files)
         known = ("custom_cuda", "speculate", "disk_cache", *LLAMA_SERVER_OPTIONS * bool(checkpoint.gguf))
         options = read_options(spec, *known)
-        model.context = min(model.context, options.count("context", 2**24))
+        model.context = min(model.context, spec.context or options.count("context", model.context))
         self.paths = with_gguf_settings(paths, spec.files, host.cache)
         self.model, self.vocab_size = model, model.embedding.num_embeddings
         if spec.strategy:

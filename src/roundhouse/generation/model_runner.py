@@ -9,19 +9,15 @@ from typing import Any, cast
 from numpy.typing import NDArray
 
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
 from roundhouse.generation.memory_plan import MAX_RUNNING, MemoryPlan
 from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.scheduler import Scheduler
-from roundhouse.models.gguf.tensors import translate_adapter
+from roundhouse.models.adapters import read_adapter
 from roundhouse.runtime.architecture import Floats
 from roundhouse.runtime.batch import INITIAL, Adapter, Batch, Chunk
 from roundhouse.runtime.devices import gpu_memory_used
 from roundhouse.runtime.stage import HostStage, Logits, SamplingRow, SamplingStage, Stage, StagePlan
-from roundhouse.weights.checkpoint import Checkpoint
-from roundhouse.weights.json_config import Config
-from roundhouse.weights.lora import Lora, read_lora
 
 
 class ModelRunner:
@@ -64,19 +60,9 @@ class ModelRunner:
 
     def attach(self, paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Adapter, Footprint]:
         """Safe while another thread runs steps."""
-        plans, model, tensors = self.plan.stages, self.plan.model, Checkpoint(paths, digests)
-        config = Config.load(paths, "adapter_config.json")
-        if tensors.gguf:
-            config = translate_adapter(tensors, plans[0].checkpoint)
-        tensors.rename(model.tensor_name)
-        tuned = model.tuned_states(tensors)
-        lora: Lora = {}
-        if tensors.gguf or "adapter_config.json" in paths:
-            lora = read_lora(config, tensors, (linear for plan in plans for linear in plan.adaptable()))
-        elif not tuned or list(tensors):
-            raise ModelError(
-                "A .pth adapter must be an RWKV model's tuned state: blocks.N.att.time_state for each layer."
-            )
+        plans = self.plan.stages
+        linears = (linear for plan in plans for linear in plan.adaptable())
+        lora, tuned = read_adapter(paths, digests, self.plan.model, plans[0].checkpoint, linears)
         adapter, sizes = Adapter(hashlib.sha256(repr(sorted(digests.items())).encode()).digest()), Counter[str]()
         for plan, stage in zip(plans, self._stages, strict=True):
             sizes[plan.resource] += stage.attach(adapter, lora, tuned)

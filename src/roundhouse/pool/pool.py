@@ -20,7 +20,7 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
-from roundhouse.pool.names.changes import Change, is_same_model, store_version
+from roundhouse.pool.names.changes import Change, behaving, is_same_model, store_version
 from roundhouse.pool.names.declarations import Declaration
 from roundhouse.pool.names.history import rolled_back, trimmed, with_chosen_strategy, with_version
 from roundhouse.pool.names.name import Name
@@ -30,7 +30,7 @@ from roundhouse.pool.replicas.fleet import Fleet
 from roundhouse.pool.replicas.supervisor import Supervisor
 from roundhouse.pool.replicas.tickets import Ticket
 from roundhouse.pool.routing.requests import Requests
-from roundhouse.pool.settings import Settings, check_name, check_options
+from roundhouse.pool.settings import Settings, check_name, check_options, in_place_of_all, known_as
 from roundhouse.pool.telemetry.metrics import Metrics
 from roundhouse.store import garbage
 from roundhouse.store.files import blobs
@@ -85,10 +85,9 @@ class Pool:
         return self.names[name]
 
     def resolved(self, model: str) -> str:
-        """A client's `NAME` or `NAME@VERSION`, as it is known here. Ollama's clients add or drop the tag `latest`."""
+        """A client's `NAME` or `NAME@VERSION`, as it is known here."""
         name, at, version = model.partition("@")
-        spellings = (name, name.removesuffix(":latest"), f"{name}:latest")
-        return next((each for each in spellings if each in self.names), name) + at + version
+        return known_as(name, self.names) + at + version
 
     def current(self, model: str) -> Version | None:
         """What a name serves, if it is there and has a version. During a split, the settled one."""
@@ -106,18 +105,28 @@ class Pool:
         name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
         return self._in_turn(name, lambda: (self._declare if change.declared else self._apply)(name, change))
 
-    def copy(
-        self, source: Name, model: str, system: str | None = None, sampling: Mapping[str, Any] | None = None
-    ) -> asyncio.Task[None]:
-        """Give another name the version and the settings that `source` has, but for those that are given."""
+    def copy(self, source: Name, model: str, change: Change | None = None) -> asyncio.Task[None]:
+        """Give another name the version and the settings that `source` has, with a change's settings and adapter."""
         check_name(model)
-        version, settings = source.serving[0], asdict(source.settings.changed({"sampling": sampling or {}}))
-        if system:
-            version = replace(version, spec=replace(version.spec, system=system), created=int(time.time()))
+        if not source.record:
+            raise InvalidRequest(f"{source.name} has no version yet.", "source")
+        change, version = change or Change(), source.serving[0]
+        settings = source.settings.changed(change.settings)
+        if change.adapter:
+            whole = in_place_of_all(asdict(settings))
+            return self.change(model, replace(change, source=version.source, base=version.spec.base, settings=whole))
+        if (spec := behaving(version.spec, settings)) != version.spec:
+            version = replace(version, spec=spec, created=int(time.time()))
         name = self.names.setdefault(model, Name(model))
-        return self._in_turn(
-            name, lambda: self._record(name, replace(with_version(name.record, version, None), settings=settings))
-        )
+
+        def take_over() -> Awaitable[None]:
+            """What would take over requests, or may not load, is tried first."""
+            record = replace(with_version(name.record, version, None), settings=settings.stored)
+            return (
+                self._swap if self._is_loaded(name) or settings.template != source.settings.template else self._record
+            )(name, record)
+
+        return self._in_turn(name, take_over)
 
     def keep_alive(self, model: str, seconds: float | None) -> None:
         """Until it is next unloaded, a name's model idles for this long; with None, as its settings say."""
@@ -190,7 +199,9 @@ class Pool:
     async def resolve(self, hold: Hold, change: Change, settings: Settings, name: Name | None = None) -> Version:
         """Store a change's files, and give the version that they make. A `name` shows the progress."""
         version = await store_version(hold, change, partial(setattr, name, "progress") if name else lambda _: None)
-        return version if change.base else replace(version, spec=self._placed(version.spec, settings))
+        return replace(
+            version, spec=behaving(version.spec if change.base else self._placed(version.spec, settings), settings)
+        )
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -269,15 +280,23 @@ class Pool:
                 raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "source")
             spec = old.versions[-1].spec
             spec = spec if settings.placement == name.settings.placement else self._placed(spec, settings)
-            return await self._reconfigure(name, replace(old, settings=asdict(settings)), spec, load=settings.pinned)
+            spec = spec if settings.behaviour == name.settings.behaviour else behaving(spec, settings)
+            record = replace(old, settings=settings.stored)
+            return await self._reconfigure(name, record, spec, load=settings.pinned, split=change.split)
         with Hold(self.instance.database) as hold:
             version = await self.resolve(hold, change, settings, name)
-            if old and change.options is None and not change.base and is_same_model(old.versions[-1], version):
+            same = old and is_same_model(old.versions[-1], version)
+            if old and same and change.options is None and not change.base:
                 version = replace(version, spec=replace(version.spec, options=old.versions[-1].spec.options))
+            if not same and "license" not in change.settings:  # which was the other weights'
+                version = replace(version, spec=replace(version.spec, license=None))
             record = with_version(old, version, None if change.split == 1 else change.split)
             declared = declarations.after_swap(record.declared, change, version.spec)
-            record = replace(record, settings=asdict(settings), declared=declared)
-            return await (self._swap if change.load else self._record)(name, record)
+            record = replace(record, settings=settings.stored, declared=declared)
+            return await (self._swap if change.load or self._is_loaded(name) else self._record)(name, record)
+
+    def _is_loaded(self, name: Name) -> bool:
+        return any(self.fleet.deployment(each.spec).resident for each in name.serving)
 
     async def _declare(self, name: Name, change: Change) -> None:
         old, strategy, version = name.record, self._options.strategy, None
@@ -290,26 +309,30 @@ class Pool:
                 now = Declaration.of(change, version.spec, strategy)
                 before = before or declarations.recovered(stored, now, version.spec)
             settings = name.settings.changed(now.setting_edits(before))
-            keys: dict[str, Any] = {"settings": asdict(settings), "declared": asdict(now)}
+            keys: dict[str, Any] = {"settings": settings.stored, "declared": asdict(now)}
             if not (old and before and now.names_model_of(before)):
                 assert version
-                version = replace(version, spec=self._placed(version.spec, settings))
+                version = replace(version, spec=behaving(self._placed(version.spec, settings), settings))
                 return await self._swap(name, replace(with_version(old, version, None), **keys))
             spec = now.edited(before, old.versions[-1].spec)
             if settings.placement != name.settings.placement or strategy != before.strategy:
                 spec = self._placed(spec, settings)
+            spec = spec if settings.behaviour == name.settings.behaviour else behaving(spec, settings)
             return await self._reconfigure(name, replace(old, **keys), spec, load=True)
 
-    async def _reconfigure(self, name: Name, record: NameRecord, spec: ModelSpec, *, load: bool) -> None:
+    async def _reconfigure(
+        self, name: Name, record: NameRecord, spec: ModelSpec, *, load: bool, split: float | None = None
+    ) -> None:
         """`spec` is the record's last version as its new settings have it."""
         if spec == (last := record.versions[-1]).spec:
+            if split is not None:
+                raise InvalidRequest("A split needs a new version, and these settings make none.", "split")
             self._commit(name, record)
             return await self._load(name) if load else None
         if record.split is not None:
-            raise InvalidRequest("End the split before changing options, strategy, kv_cache, labels or gpus.", "split")
-        return await self._swap(
-            name, with_version(record, replace(last, spec=spec, created=int(time.time()), chosen_strategy=None), None)
-        )
+            raise InvalidRequest("End the split before changing what is part of a version.", "split")
+        version = replace(last, spec=spec, created=int(time.time()), chosen_strategy=None)
+        return await self._swap(name, with_version(record, version, None if split == 1 else split))
 
     async def _record(self, name: Name, record: NameRecord) -> None:
         adapter = record.versions[-1].spec.adapter or {}

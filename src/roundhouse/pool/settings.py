@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from roundhouse.core import limits, strategy
+from roundhouse.core.behaviour import BEHAVIOUR_KEYS, Behaviour
 from roundhouse.core.checks import check_flag, check_keys, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.sizes import parse_size
@@ -21,6 +22,19 @@ SAMPLING_KEYS = tuple(each.name for each in fields(Sampling) if each.name != "lo
 
 def is_name(name: str) -> bool:
     return len(name) <= limits.NAME_LENGTH and bool(_NAME.fullmatch(name))
+
+
+def plain_name(name: str) -> str:
+    """Without what Ollama's clients add to one."""
+    return name.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
+
+
+def known_as(name: str, names: Collection[str]) -> str:
+    """Its spelling among `names`, if it has one. To Ollama, the letters' case does not matter."""
+    if name in names:
+        return name
+    alike = [each for each in names if plain_name(each).lower() == plain_name(name).lower()]
+    return next((each for each in alike if plain_name(each) == plain_name(name)), alike[0] if len(alike) == 1 else name)
 
 
 def check_name(name: str) -> None:
@@ -65,8 +79,8 @@ def check_gpus(gpus: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """They outlast swaps. Those in `placement` are part of a version, so changing them makes a new one."""
+class Settings(Behaviour):
+    """They outlast swaps. Changing those in `placement` or `behaviour` makes a new version."""
 
     strategy: str | None = None
     kv_cache: int | None = None
@@ -85,6 +99,7 @@ class Settings:
         if self.strategy is not None:
             check_text("strategy", self.strategy)
             strategy.parse(self.strategy)
+        self.check_behaviour()
         check_labels(self.labels)
         check_gpus(self.gpus)
         check_whole("workers", self.workers, 0, limits.WORKERS, required=True)
@@ -101,12 +116,20 @@ class Settings:
     def placement(self) -> tuple[object, ...]:
         return self.strategy, self.kv_cache, self.labels, self.gpus
 
+    @property
+    def stored(self) -> dict[str, Any]:
+        """A version holds the others."""
+        return {key: value for key, value in asdict(self).items() if key not in BEHAVIOUR_KEYS}
+
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """A null puts a setting, or one key of `sampling`, back to its default."""
         check_keys("", changes, SETTING_KEYS)
         values = asdict(self) | dict(changes)
         if changes.get("kv_cache") is not None:
             values["kv_cache"] = parse_size("kv_cache", changes["kv_cache"])
+        if isinstance(stop := values["stop"], str) and stop:
+            values["stop"] = [stop]
+        values |= {key: None for key in BEHAVIOUR_KEYS if values[key] in ("", [])}
         if "labels" in changes:
             values["labels"] = read_labels(changes["labels"])
         if changes.get("sampling") is not None:
@@ -121,3 +144,9 @@ class Settings:
 
 
 SETTING_KEYS = tuple(each.name for each in fields(Settings))
+
+
+def in_place_of_all(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes that leave a name with no behaviour or sampling but what is among these."""
+    sampling = dict.fromkeys(SAMPLING_KEYS) | dict(settings.get("sampling", {}))
+    return dict.fromkeys(BEHAVIOUR_KEYS) | dict(settings) | {"sampling": sampling}

@@ -37,7 +37,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "changing": name.changes > 0,
         "error": error.message if error else None,
         "progress": asdict(progress) if progress else None,
-        "engine": current.spec.engine if current else None,
+        "engine": "gguf" if info and info.engine == "gguf" else current and current.spec.engine,
         "strategy": info.strategy if info else current and current.spec.strategy,
         "backend": info.backend if info else None,
         "reason": info.reason if info else None,

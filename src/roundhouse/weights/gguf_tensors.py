@@ -35,6 +35,10 @@ class GgufTensor:
         return self.type in GGUF_TYPES and len(self.shape) > 1
 
     @property
+    def is_readable(self) -> bool:
+        return self.is_quantized or self.type in FLOATS
+
+    @property
     def dtype(self) -> str:
         """That holds its values exactly."""
         return "F32" if self.is_quantized else self.type

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -36,13 +37,13 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         body = validate(Preview, await read_json(request))
         check_whole("count", body.count, 0, _MOST_SHOWN)
         Options.read(body.options)
-        upload, files = uploads.find(database, body.file, "file"), None
+        upload, spec = uploads.find(database, body.file, "file"), None
         if body.base is not None:
             serving = pool.find(body.base).serving
             if not serving or serving[0].spec.engine != "text":
                 raise InvalidRequest(f"{body.base} is not served by the text engine.", "base")
-            files = dict(serving[0].spec.files)
-        order = {"path": str(uploads.path_of(database, upload.id)), "label": upload.filename, "files": files}
+            spec = asdict(serving[0].spec)
+        order = {"path": str(uploads.path_of(database, upload.id)), "label": upload.filename, "spec": spec}
         order |= {"home": str(database.home.path)}
         async with turn:
             report = await _read(order | body.model_dump(include={"count", "options"}))

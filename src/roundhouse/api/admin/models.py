@@ -12,6 +12,8 @@ from roundhouse.api.dispatch import dump
 from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.api.http.errors import error_body, error_response, status_of
 from roundhouse.api.http.streaming import Stream
+from roundhouse.api.ollama import creating
+from roundhouse.api.ollama.schema import Create
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_text, check_whole
 from roundhouse.core.errors import ModelError, RoundhouseError
@@ -35,6 +37,19 @@ class Split(Named):
     weight: float
 
 
+class Trial(AdminBody):
+    split: float | None = None
+
+
+class Creation(Create):
+    """With `files`, `from` only says where they came from, as `adapter` does for `adapters`."""
+
+    model_config = AdminBody.model_config
+    adapter: str | None = None
+    truncate: bool | None = None
+    load: bool = True
+
+
 class Prune(AdminBody):
     keep: int | None = None
 
@@ -55,7 +70,7 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
 
     @app.get("/admin/models/{name:path}")
     async def show(name: str) -> Response:
-        return JSONResponse(status.describe(pool, pool.find(name)))
+        return JSONResponse(status.describe(pool, pool.find(pool.resolved(name))))
 
     @app.put("/admin/models/{name:path}")
     async def swap(name: str, request: Request) -> Response:
@@ -78,7 +93,16 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
 
     @app.patch("/admin/models/{name:path}")
     async def configure(name: str, request: Request) -> Response:
-        return await _answer(pool, request, name, pool.change(name, Change(settings=await read_json(request))))
+        body = await read_json(request)
+        change = Change(settings=body, split=validate(Trial, {"split": body.pop("split", None)}).split)
+        return await _answer(pool, request, name, pool.change(name, change))
+
+    @app.post("/admin/create")
+    async def create(request: Request) -> Response:
+        asked = validate(Creation, await read_json(request))
+        more = Change(None, asked.adapter, {"truncate": True} if asked.truncate else {}, load=asked.load)
+        change, notes = await creating.create(pool, asked.name, asked, more)
+        return await _answer(pool, request, asked.name, change, notes=notes)
 
     @app.delete("/admin/models/{name:path}")
     async def remove(name: str) -> Response:
@@ -116,11 +140,11 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
         return JSONResponse({"status": "stopping"}, 202)
 
 
-async def _answer(pool: Pool, request: Request, model: str, change: asyncio.Task[None]) -> Response:
+async def _answer(pool: Pool, request: Request, model: str, change: asyncio.Task[None], **more: Any) -> Response:
     """Wait for a change. It goes on if the client hangs up, so that none is left half made."""
     name = pool.find(model)
     result: asyncio.Future[dict[str, Any]] = asyncio.Future()
-    change.add_done_callback(lambda _: result.set_result(status.describe(pool, name)))  # before the next change
+    change.add_done_callback(lambda _: result.set_result(status.describe(pool, name) | more))  # before the next change
 
     async def lines() -> AsyncGenerator[bytes, None]:
         shown = None

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from roundhouse.api.dispatch import begin, dump, iso_time, note, reply
 from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.http.streaming import Stream
+from roundhouse.api.ollama import creating
 from roundhouse.api.ollama.descriptions import listed, shown
 from roundhouse.api.ollama.schema import (
     Asking,
@@ -26,25 +27,29 @@ from roundhouse.api.ollama.schema import (
 )
 from roundhouse.api.ollama.writer import LINES, OllamaWriter
 from roundhouse.api.replies import converse
-from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound
+from roundhouse.core.errors import Forbidden, NotFound
 from roundhouse.core.events import Usage
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
+from roundhouse.pool.settings import plain_name
+from roundhouse.store.files import blobs
+from roundhouse.store.resolving import sources
 
 _VERSION = "0.24.0"  # of Ollama's API. Clients compare it to decide what they may ask.
 _FOR_EVER = 100 * 365 * 86400
 
 
-def _plain_name(model: str) -> str:
-    return model.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
-
-
 def add_routes(app: FastAPI, pool: Pool) -> None:
+    home = pool.instance.database.home
+
+    def new(model: str) -> str:
+        return known if (known := pool.resolved(model)) in pool.names else plain_name(model)
+
     def named(model: str) -> str:
-        return pool.find(known if (known := pool.resolved(model)) in pool.names else _plain_name(model)).name
+        return pool.find(new(model)).name
 
     def asked(model: str) -> str:
         name, at, version = model.partition("@")
@@ -105,7 +110,9 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
             return reply({"model": body.model, "embeddings": []})
         inputs = [body.input] if isinstance(body.input, str) else body.input
         rows, usage, headers = await vectors(
-            request, body, Embed(inputs, body.dimensions or None, None, -1 if body.truncate else None)
+            request,
+            body,
+            Embed(inputs, body.dimensions or None, None, -1 if body.truncate else None, stays_whole=not body.truncate),
         )
         counts = {"prompt_eval_count": usage.prompt_tokens, "truncated_tokens": usage.truncated_tokens}
         return reply(
@@ -121,7 +128,11 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/api/embeddings")
     async def embeddings(request: Request) -> Response:
         body = validate(OllamaEmbeddings, await read_json(request))
-        [row], _, headers = await vectors(request, body, Embed([body.prompt], truncate=-1 if body.truncate else None))
+        [row], _, headers = await vectors(
+            request,
+            body,
+            Embed([body.prompt], truncate=-1 if body.truncate else None, stays_whole=body.truncate is False),
+        )
         return reply({"embedding": row}, headers)
 
     @app.get("/api/tags")
@@ -147,42 +158,52 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     async def show(request: Request) -> Response:
         body = validate(Named, await read_json(request))
         name = pool.find(named(body.model or body.name))
-        return reply(shown(pool, name, await pool.info(name.name)))
+        return reply(await shown(pool, name))
 
     @app.post("/api/pull")
     async def pull(request: Request) -> Response:
         body = validate(Named, await read_json(request))
-        given = body.model or body.name
-        model = given if given in pool.names else _plain_name(given)
+        model = new(body.model or body.name)
         if (known := pool.names.get(model)) and known.record:
             change = pool.load(model)  # a name's source is changed by a swap, not by a client's habit of pulling
-        elif model.count("/") == 1 and ":" not in model and not model.startswith((".", "/", "~")):
+        elif sources.is_hub_id(model):
             change = pool.change(model, Change(model, refresh=True))
         else:
             raise NotFound(
-                f"Roundhouse pulls from Hugging Face, not from Ollama's library. Write org/name, not {model!r:.100}."
+                f"Roundhouse pulls from Hugging Face, not from Ollama's library. Write org/name or org/name:Q4_K_M, "
+                f"not {model!r:.100}. 'roundhouse import ollama' takes over what Ollama has downloaded."
             )
         if body.stream:
-            return Stream(_progress(pool, pool.find(model), change), LINES)
+            return Stream(_progress(pool, pool.find(model), change, ["pulling manifest"]), LINES)
         await asyncio.shield(change)
         return reply({"status": "success"})
-
-    async def derive(source: str, field: str, model: str, **changes: Any) -> None:
-        if not (name := pool.find(named(source))).record:
-            raise InvalidRequest(f"{name.name} has no version yet.", field)
-        await asyncio.shield(pool.copy(name, model.removesuffix(":latest"), **changes))
 
     @app.post("/api/copy")
     async def copy(request: Request) -> Response:
         body = validate(Copy, await read_json(request))
-        await derive(body.source, "source", body.destination)
+        await asyncio.shield(pool.copy(pool.find(named(body.source)), new(body.destination)))
         return Response()
 
     @app.post("/api/create")
     async def create(request: Request) -> Response:
         body = validate(Create, await read_json(request))
-        await derive(body.source, "from", body.model or body.name, system=body.system, sampling=body.sampling())
-        return Response(dump({"status": "success"}) + b"\n", media_type=LINES if body.stream else "application/json")
+        if body.source and not body.files and not sources.is_hub_id(body.source):
+            named(body.source)
+        change, notes = await creating.create(pool, model := new(body.model or body.name), body, Change())
+        if body.stream:
+            return Stream(_progress(pool, pool.find(model), change, notes), LINES)
+        await asyncio.shield(change)
+        return reply({"status": "success"})
+
+    @app.head("/api/blobs/{digest}")
+    async def has_blob(digest: str) -> Response:
+        is_there = await asyncio.to_thread(blobs.is_intact, home, blobs.read_digest("digest", digest))
+        return Response(status_code=200 if is_there else 404)
+
+    @app.post("/api/blobs/{digest}")
+    async def add_blob(digest: str, request: Request) -> Response:
+        await creating.receive(home, request, blobs.read_digest("digest", digest))
+        return Response(status_code=201)
 
     @app.delete("/api/delete")
     async def delete(request: Request) -> Response:
@@ -200,8 +221,11 @@ def _unit(vector: list[float]) -> list[float]:
     return vector if abs(length - 1) < 1e-6 else [each / length for each in vector]
 
 
-async def _progress(pool: Pool, name: Name, change: asyncio.Task[None]) -> AsyncGenerator[bytes, None]:
-    yield dump({"status": "pulling manifest"}) + b"\n"
+async def _progress(
+    pool: Pool, name: Name, change: asyncio.Task[None], notes: list[str]
+) -> AsyncGenerator[bytes, None]:
+    for line in notes:
+        yield dump({"status": line}) + b"\n"
     while not (await asyncio.wait([change], timeout=0.2))[0]:
         if each := status.progress_of(pool, name):
             yield dump({"status": each.task, "digest": each.task, "completed": each.done, "total": each.total}) + b"\n"

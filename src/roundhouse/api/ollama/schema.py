@@ -13,12 +13,14 @@ from roundhouse.api.http.ignored import ignore
 from roundhouse.api.openai.tools import CallBody, ToolBody, read_tools
 from roundhouse.api.thinking import thinking_fields
 from roundhouse.core import limits
+from roundhouse.core.behaviour import is_jinja
 from roundhouse.core.calls.translation import generate_fields
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.uris import read_base64
 from roundhouse.core.messages import Image, Message, Part
 from roundhouse.core.requests import Generate
 from roundhouse.core.tools import Shape, Tools
+from roundhouse.pool.settings import Settings
 
 _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
     name: name
@@ -34,6 +36,7 @@ _OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
         "repeat_last_n",
     )
 }
+_OF_A_NAME = {"stop": "stop", "num_predict": "max_tokens"}  # which are no part of its sampling
 _REPEAT_LAST_N = 64  # Ollama's default
 _OFF = {"mirostat": (0,), "typical_p": (0, 1), "tfs_z": (0, 1)}
 _UNSET = {"num_predict": (0, -1, -2), "seed": (-1,), "repeat_penalty": (0,)}
@@ -158,7 +161,7 @@ class OllamaEmbed(Asking):
 
 class OllamaEmbeddings(Asking):
     prompt: str = ""
-    truncate: bool = False  # its reply has no place to report a cut
+    truncate: bool | None = None  # its reply has no place to report a cut
 
 
 class Named(Body):
@@ -172,20 +175,47 @@ class Copy(Body):
     destination: str
 
 
+class Turn(Body):
+    role: str
+    content: str = ""
+
+
 class Create(Named):
-    """Another name for a model that is served, with a system message and sampling of its own."""
+    """A name from another name, a Hugging Face id, or uploaded `files`, with the behaviour that a Modelfile gives."""
 
-    source: str = Field(alias="from")
-    system: str = ""
+    source: str = Field("", alias="from")
+    files: dict[str, str] = Field(default_factory=dict)  # digests by name
+    adapters: dict[str, str] = Field(default_factory=dict)
+    system: str | None = None
+    template: str = ""
+    license: str | list[str] = ""
+    messages: list[Turn] = Field(default_factory=list, fail_fast=True, max_length=limits.MESSAGES)
     parameters: dict[str, Any] = Field(default_factory=dict)
-    template: Annotated[str, only("")] = ""
     quantize: Annotated[str, only("")] = ""
-    files: Annotated[Any, only({})] = None
-    adapters: Annotated[Any, only({})] = None
-    messages: Annotated[Any, only([])] = None
 
-    def sampling(self) -> Json:
-        options = read_options(self.parameters, "parameters")
-        for key in (key for key in ("stop", "num_predict") if options.pop(_OPTIONS[key], None)):
-            raise InvalidRequest(f"A name cannot carry {key}. Send it with each request.", f"parameters.{key}")
-        return options
+    def settings(self) -> tuple[Json, list[str]]:
+        """Those that it gives, and a note on each part that has no effect."""
+        known = {key: value for key, value in self.parameters.items() if key in _OPTIONS}
+        unused = [f"parameters.{key}" for key in self.parameters if key not in known and key != "num_ctx"]
+        sampling = read_options(known, "parameters")
+        settings = {key: sampling.pop(key, None) for each, key in _OF_A_NAME.items() if each in known}
+        given = {
+            "context": whole(self.parameters.get("num_ctx")),
+            "template": is_jinja(self.template) and self.template,
+            "license": self.license if isinstance(self.license, str) else "\n\n".join(self.license),
+            "messages": [{"role": each.role.lower(), "content": each.content} for each in self.messages],
+        }
+        settings |= {key: value for key, value in given.items() if value} | {"sampling": sampling}
+        notes = [f"The parameter {each.partition('.')[2]:.100} has no effect." for each in unused]
+        if self.template and not given["template"]:
+            unused.append("template")
+            notes.append("Its Go template is replaced by the model's own.")
+        ignore(*unused)
+        return settings | ({} if self.system is None else {"system": self.system}), notes
+
+
+def parameters_of(settings: Settings) -> Json:
+    """By Ollama's names."""
+    ours = {**settings.sampling, **{key: getattr(settings, key) for key in _OF_A_NAME.values()}}
+    named = {theirs: ours.get(key) for theirs, key in _OPTIONS.items()} | {"num_ctx": settings.context}
+    return {key: value for key, value in named.items() if value is not None}

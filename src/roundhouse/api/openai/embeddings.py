@@ -49,7 +49,9 @@ class EmbeddingsBody(EncoderBody):
                 "set own_token_ids to true.",
                 "input",
             )
-        return Embed(inputs, self.dimensions or None, self.prompt_name, **self.options())
+        return Embed(
+            inputs, self.dimensions or None, self.prompt_name, stays_whole=self.truncate is False, **self.options()
+        )
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:

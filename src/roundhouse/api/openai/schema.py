@@ -294,4 +294,5 @@ class CompletionBody(Common):
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if several else [self.prompt]
         scoring = {"top_logprobs": self.logprobs, "echo": self.echo}
+        scoring["has_usual_length"] = "max_tokens" not in self.model_fields_set
         return self._generate(prompts=prompts, max_tokens=self.max_tokens, suffix=self.suffix or None, **scoring)

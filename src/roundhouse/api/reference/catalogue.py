@@ -122,7 +122,12 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             {"source": "HuggingFaceTB/SmolLM2-360M-Instruct"},
             answers=_LINES,
         ),
-        "PATCH /admin/models/{name}": Entry("Change a name's settings.", Settings, {"pinned": True}, answers=_LINES),
+        "PATCH /admin/models/{name}": Entry(
+            "Change a name's settings.", (Settings, admin.Trial), {"pinned": True}, answers=_LINES
+        ),
+        "POST /admin/create": _change(
+            "Make a name from what a Modelfile says.", admin.Creation, name="b", **{"from": "chat"}
+        ),
         "DELETE /admin/models/{name}": Entry("Remove a name, and the files that only it used."),
         "POST /admin/load": _change("Load a name now."),
         "POST /admin/unload": _change("Free a name's memory, once its requests have ended."),
@@ -200,11 +205,13 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "POST /api/pull": Entry("Fetch from Hugging Face.", ollama.Named, {"model": "chat"}, answers=_LINES),
         "POST /api/copy": Entry("Give a version another name.", ollama.Copy, {"source": "chat", "destination": "b"}),
         "POST /api/create": Entry(
-            "Give a version another name, with a system message and sampling of its own.",
+            "Make a name from what a Modelfile says.",
             ollama.Create,
             {"model": "b", "from": "chat", "system": "Answer in French."},
             answers=_LINES,
         ),
+        "HEAD /api/blobs/{digest}": Entry("Ask whether the file with this digest, sha256:HEX, is stored."),
+        "POST /api/blobs/{digest}": Entry("Store the body as that file, for /api/create."),
         "DELETE /api/delete": Entry("Remove a name.", ollama.Named, {"model": "b"}),
         "GET /api/version": Entry("The version of Ollama whose API this is."),
     },

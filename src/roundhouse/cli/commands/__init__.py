@@ -1,6 +1,19 @@
 """A file for each group of commands. Importing one registers its commands with `app`."""
 
 from roundhouse.cli.app import app
-from roundhouse.cli.commands import data, doctor, keys, models, modules, paddlehub, pipelines, run, serve, train
+from roundhouse.cli.commands import data, doctor, keys, models, modules, moving, paddlehub, pipelines, run, serve, train
 
-__all__ = ["app", "data", "doctor", "keys", "models", "modules", "paddlehub", "pipelines", "run", "serve", "train"]
+__all__ = [
+    "app",
+    "data",
+    "doctor",
+    "keys",
+    "models",
+    "modules",
+    "moving",
+    "paddlehub",
+    "pipelines",
+    "run",
+    "serve",
+    "train",
+]

@@ -71,20 +71,14 @@ def _plainly(example: dict[str, Any]) -> str:
 
 
 def _render(dataset: Any, base: str, longest: int, count: int) -> tuple[list[str], str]:
-    from roundhouse.generation.inputs.input_processor import load_input_processor
-    from roundhouse.models.registry import load_architecture
-    from roundhouse.store.files import blobs
+    from roundhouse.core.spec import ModelSpec
     from roundhouse.store.files.holds import Hold
     from roundhouse.store.resolving import sources
-    from roundhouse.training.data.tokenized import tokenize
+    from roundhouse.training.data.tokenized import Tokenizing
 
     with Hold(home_database()) as hold, Bars() as bars:
-        found = sources.resolve(hold, base, None, bars.report)
-        paths = blobs.verified(hold.home, found.files)
-        model, _ = load_architecture(paths, found.files)
-        processor = load_input_processor(paths, model)
-    tokenizer = processor.tokenizer
-    examples = [segments for _, segments in tokenize(dataset, processor, min(longest, model.context))]
+        tokenize = Tokenizing(hold.home, ModelSpec("text", sources.resolve(hold, base, None, bars.report).files))
+    tokenizer, examples = tokenize.processor.tokenizer, [segments for _, segments in tokenize(dataset, longest)]
 
     def marked(segment: Any) -> str:
         labels, text = set(segment.labels), ""

@@ -1,6 +1,8 @@
 """The commands that manage models. All but `ps`, `load` and `unload` also work while no server runs."""
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,8 +12,11 @@ from roundhouse.cli.display import print_table
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system.logs import printable
 
+Share = Annotated[float | None, typer.Option(help="Send the new version only this share of the requests, such as 0.1.")]
+_TEXTS = ("system", "template", "license", "stop")
 
-def _report(model: dict[str, Any], as_json: bool) -> None:
+
+def report(model: dict[str, Any], as_json: bool) -> None:
     split = (
         model["split"] and f", with {model['split']['weight']:.0%} of its requests going to {model['split']['version']}"
     )
@@ -42,9 +47,13 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download a model or its latest revision, prepare it for this machine, and give it a name."""
+    from roundhouse.store.resolving.model_files import USUAL_TAG
     from roundhouse.store.resolving.sources import default_name
 
-    _report(_put(port, name or default_name(source), source, None, strategy=strategy, refresh=True), as_json)
+    model = _put(port, name or default_name(source), source, None, strategy=strategy, refresh=True)
+    if not as_json and f":{USUAL_TAG}" in model["source"] and ":" not in source:
+        print(printable(f"{source} has only GGUF files. With no tag after a colon, {USUAL_TAG} is taken."))
+    report(model, as_json)
 
 
 @app.command()
@@ -53,7 +62,7 @@ def swap(
     source: Source,
     adapter: Adapter = None,
     strategy: Strategy = None,
-    split: Annotated[float | None, typer.Option(help="Send it only this share of the requests, such as 0.1.")] = None,
+    split: Share = None,
     engine: Annotated[str | None, typer.Option(help="Instead of the one that its files call for.")] = None,
     option: Annotated[list[str] | None, typer.Option("--option", "-o", help="KEY=VALUE, for the engine.")] = None,
     port: Port = None,
@@ -65,7 +74,7 @@ def swap(
 
     options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
     options = options and anchored_options(options)
-    _report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
+    report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
 
 
 @app.command()
@@ -77,7 +86,7 @@ def rollback(
 ) -> None:
     """Go back to a name's previous version. The one that is undone is kept."""
     model = call(port, "POST", "/admin/rollback", {"name": name, "to": to})
-    _report(model, as_json)
+    report(model, as_json)
     if model["undone"] and not (as_json or to):
         print(f"'roundhouse rollback {name} --to {model['undone'][0]['version']}' undoes this.")
 
@@ -90,33 +99,69 @@ def split(
     as_json: Json = False,
 ) -> None:
     """Move or end a split between two versions."""
-    _report(call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
+    report(call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
 
 
 @app.command("set")
 def configure(
     name: Name,
     settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="An empty value restores the default.")],
+    split: Share = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
-    """Change a name's settings: pinned=true, workers=2, idle_timeout=300, temperature=0.7, ..."""
+    """Change a name's settings: system='Be brief.', temperature=0.7, context=8192, pinned=true, ..."""
     from roundhouse.cli.config import read_pairs
     from roundhouse.core.checks import check_keys
+    from roundhouse.core.formats.text import read_text
     from roundhouse.pool.settings import SAMPLING_KEYS, SETTING_KEYS
 
     body: dict[str, Any] = {}
-    for key, value in read_pairs(settings).items():
+    for key, value in read_pairs(settings, _TEXTS).items():
         check_keys("", {key: value}, [*(each for each in SETTING_KEYS if each != "sampling"), *SAMPLING_KEYS])
         (body.setdefault("sampling", {}) if key in SAMPLING_KEYS else body)[key] = value
-    model = call(port, "PATCH", f"/admin/models/{name}", body)
-    print(json.dumps(model) if as_json else json.dumps(model["settings"], indent=2))
+    if isinstance(template := body.get("template"), str) and os.path.isfile(template):
+        body["template"] = read_text(Path(template))
+    model = call(port, "PATCH", f"/admin/models/{name}", body | {"split": split})
+    if as_json or model["split"]:
+        report(model, as_json)
+    else:
+        print(json.dumps(model["settings"], indent=2))
+
+
+@app.command()
+def show(name: Name, port: Port = None, as_json: Json = False) -> None:
+    """Show where a name's version came from, and the settings that it was given."""
+    from dataclasses import asdict
+
+    from roundhouse.pool.settings import Settings
+
+    report(model := call(port, "GET", f"/admin/models/{name}"), as_json)
+    usual, settings = asdict(Settings()), model["settings"]
+    given = {key: value for key, value in settings.items() if value != usual[key] and key != "sampling"}
+    facts = {key: model[key] for key in ("state", "engine", "strategy", "reason", "context", "error") if model[key]}
+    rows = (facts | settings["sampling"] | given).items()
+    for key, value in () if as_json else rows:
+        text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        print(printable(f"  {key:<20}{text}".replace("\n", "\n" + " " * 22)))
+
+
+@app.command()
+def cp(
+    name: Name, new: Annotated[str, typer.Argument(help="Its other name.")], port: Port = None, as_json: Json = False
+) -> None:
+    """Give a name's version and settings to another name. No file is copied."""
+    from roundhouse.cli.client import connect
+
+    with connect(port) as client:
+        known = client.call("GET", f"/admin/models/{name}")["name"]
+        report(client.call("POST", "/admin/create", {"name": new, "from": known}), as_json)
 
 
 @app.command()
 def load(name: Name, port: Port = None, as_json: Json = False) -> None:
     """Load a model now, rather than at its next request."""
-    _report(call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
+    report(call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
 
 
 @app.command()
@@ -147,6 +192,7 @@ def prune(
 
 
 @app.command("list")
+@app.command("ls", hidden=True)
 def list_names(port: Port = None, as_json: Json = False) -> None:
     """List every name."""
     answer = call(port, "GET", "/admin/models")

@@ -1,8 +1,9 @@
 """`roundhouse run`: an answer or a conversation in the terminal."""
 
 import io
+import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -40,7 +41,8 @@ def run(
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     history = [{"role": "system", "content": system}] if system else []
     with Bars() as bars:
-        model = _open(source, adapter, strategy, bars)
+        model, sampling = _open(source, adapter, strategy, bars)
+    options = {**sampling, **{key: value for key, value in options.items() if value is not None}}
 
     def answer(text: str) -> None:
         turn = {"role": "user", "content": text}
@@ -68,19 +70,21 @@ def run(
         print()
 
 
-def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) -> "Model":
-    """A name's present version, or else a source."""
+def _open(source: str, adapter: str | None, strategy: str | None, bars: Bars) -> tuple["Model", Mapping[str, Any]]:
+    """A name's present version and its sampling, or else a source."""
     from roundhouse import local
     from roundhouse.cli.config import read_config
+    from roundhouse.pool.settings import known_as
     from roundhouse.store.instance import read_names
 
     config, database = read_config({"strategy": strategy}), home_database()
-    record = read_names(database, config.instance or "default").get(source)
+    names = read_names(database, config.instance or "default")
+    record = names.get(source if os.path.exists(source) else known_as(source, names))
     if not record or adapter:
-        return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update)
+        return local.load(source, adapter=adapter, strategy=config.strategy, progress=bars.update), {}
     spec = record.serving[0].spec
     spec = replace(spec, strategy=strategy or spec.strategy)
-    return local.start(spec, database, lambda event: bars.update(event.task, event.done, event.total))
+    return local.start(spec, database, bars.report), record.settings.get("sampling", {})
 
 
 def _print(pieces: Generator[str, None, Any], interruptible: bool) -> str:

@@ -190,21 +190,30 @@ def rm(job: JobId, port: Port = None, as_json: Json = False) -> None:
 @app.command()
 def export(
     name: Name,
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    target: Annotated[Path, typer.Argument(help="A new or empty folder, or a new .gguf file.")],
     merged: Annotated[bool, typer.Option("--merged", help="Merge the adapter into its base.")] = False,
-    dtype: Annotated[str, typer.Option(help="Of merged weights: float32, float16 or bfloat16.")] = "float32",
+    dtype: Annotated[
+        str, typer.Option(help="Of merged weights in a folder: float32, float16 or bfloat16.")
+    ] = "float32",
     port: Port = None,
 ) -> None:
-    """Write a name's adapter for PEFT, or merged weights for transformers."""
+    """Write a name's adapter or merged weights: for PEFT and transformers, or for llama.cpp and Ollama."""
+    from roundhouse.cli.display import Bars
     from roundhouse.core.spec import ModelSpec
     from roundhouse.store.files.holds import Hold
     from roundhouse.training.text.export import export as write
+    from roundhouse.training.text.export_gguf import export_gguf
 
     if dtype not in ("float32", "float16", "bfloat16"):
         raise InvalidRequest("--dtype must be float32, float16 or bfloat16.")
     if not (spec := call(port, "GET", f"/admin/models/{name}")["spec"]):
         raise InvalidRequest(f"{name} has no version.")
-    with Hold(home_database()) as hold:
+    with Hold(home_database()) as hold, Bars() as bars:
         hold.keep((version := ModelSpec(**spec)).digests)
-        write(hold.home, version, folder.absolute(), dtype if merged else None)
-    print(f"Wrote {folder}.")
+        if target.suffix.lower() == ".gguf":
+            export_gguf(hold.home, version, target.absolute(), bars.report, merged=merged)
+        else:
+            write(hold.home, version, target.absolute(), dtype if merged else None)
+    print(f"Wrote {target}.")
+    if left := [key for key, value in version.behaviour.items() if value is not None and key != "template"]:
+        print(f"It does not hold the name's {', '.join(left)}.")

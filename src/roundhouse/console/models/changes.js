@@ -3,7 +3,7 @@
 import { call, send, values } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { ago, link, percent, size } from "../lib/format.js";
-import { check, confirm, dialog, field, form, input, numeric } from "../lib/forms.js";
+import { check, confirm, dialog, field, form, input, numeric, offer } from "../lib/forms.js";
 import { changed, find } from "../lib/server.js";
 import { button, chip, progress, toast } from "../lib/widgets.js";
 
@@ -53,6 +53,41 @@ export function splitControls({ name, version, split }) {
       h("a.button", { href: both }, "Compare"),
       button("", () => move(0, `Dropped the trial of ${name}.`), "Drop"),
       button("primary", () => move(1, `The new version of ${name} gets every request.`), "Promote")));
+}
+
+/** What a name adds to its requests. Changing that makes a version. */
+export function openBehaviour(model) {
+  const { name, settings } = model;
+  const text = (key, rows, value, placeholder) => h("textarea", { name: key, rows, placeholder }, value ?? "");
+  const count = (key, placeholder) => numeric(key, { min: 1, step: 1, placeholder, value: settings[key] });
+  const choices = [["", "As the model does"], ["true", "On"], ["false", "Off"], ["low"], ["medium"], ["high"]];
+  const thinking = String(settings.thinking ?? "");
+  if (!choices.some(([value]) => value === thinking)) choices.push([thinking]);
+  const stops = (settings.stop ?? []).map((stop) => stop.replaceAll("\n", "\\n")).join("\n");
+  const content = [
+    field("System prompt", text("system", 4, settings.system, "None"), "For a conversation that has none."),
+    h(".fields",
+      field("Most tokens", count("max_tokens", "No limit")),
+      field("Context", count("context", "The model's")),
+      field("Thinking", offer(h("select", { name: "thinking" }), choices, thinking))),
+    field("Stops", text("stop", 2, stops, "None"), "One on each line. \\n is a line break."),
+    h("details", h("summary", "More"), h(".stack",
+      field("Chat template", text("template", 4, settings.template, "The model's own"), "In Jinja."),
+      field("Percent of the requests", numeric("split", { min: 0, max: 100, placeholder: "100" }),
+        "Less than 100 puts it on trial beside the present version."))),
+  ];
+
+  async function submit({ stop = "", thinking, split, ...given }) {
+    const body = { system: null, max_tokens: null, context: null, template: null, ...given };
+    if (stop !== stops) body.stop = stop.split("\n").filter(Boolean).map((each) => each.replaceAll("\\n", "\n"));
+    body.thinking = { true: true, false: false }[thinking] ?? thinking ?? null;
+    await call("PATCH", `/admin/models/${name}`, { ...body, split: split && split / 100 }).finally(changed);
+    element.close();
+    toast(`Changed ${name}.`);
+  }
+
+  const buttons = h(".row.end", button("", () => element.close(), "Cancel"), h("button.primary", "Save"));
+  const element = dialog(`Behaviour of ${name}`, () => form(submit, content, buttons));
 }
 
 /** What `roundhouse serve` would call it, within the grammar of names. */

@@ -4,7 +4,7 @@ import { h } from "../lib/dom.js";
 import { NONE, ago, count, duration, link, number, size, sum } from "../lib/format.js";
 import { server, tasksOf } from "../lib/server.js";
 import { badge, button, chip, facts, failure, iconButton, progress, table } from "../lib/widgets.js";
-import { load, openSource, remove, restore, rollBack, splitControls, unload } from "./changes.js";
+import { load, openBehaviour, openSource, remove, restore, rollBack, splitControls, unload } from "./changes.js";
 import { traffic } from "./traffic.js";
 
 const figure = (label, value) => h(".figure", h("small", label), h("span.number", value));
@@ -60,6 +60,7 @@ function details(model) {
       Engine: [model.engine, model.backend].filter(Boolean).join(", "),
       Strategy: [model.strategy, model.reason && `(${model.reason})`].filter(Boolean).join(" "),
       Context: model.context ? count(model.context, "token") : null,
+      "System prompt": settings.system && h("span.clip", { title: settings.system }, settings.system),
       "First token": firstToken ? duration(firstToken) : null,
       Workers: replicas.length ? replicas.map(worker) : null,
       Pinned: settings.pinned && "It is never unloaded to make room.",
@@ -70,7 +71,9 @@ function details(model) {
         : h("small", "No earlier version. After a swap, the old one is kept here to roll back to."),
       undone.length > 0 &&
         table(`Undone versions of ${name}`, ["Undone", "Source", "Made", ""], undone.map(restorable)),
-      h(".row.end", button("quiet danger", () => remove(model), "Remove"))));
+      h(".row.end",
+        model.version && tasksOf(model).includes("generate") && button("quiet", () => openBehaviour(model), "Behaviour"),
+        button("quiet danger", () => remove(model), "Remove"))));
 }
 
 export function modelRow(model, open, toggle) {

@@ -14,7 +14,7 @@ function settingsForm() {
   return h("form.settings", { hidden: true, onsubmit: () => false },
     field("System prompt", h("textarea", { name: "system", rows: 1, placeholder: "The model's own" })),
     field("Temperature", numeric("temperature", { min: 0, max: 2, placeholder: "Default" })),
-    field("Most tokens", whole("max_tokens", "No limit")),
+    field("Most tokens", whole("max_tokens", "Default")),
     field("Seed", seed()));
 }
 

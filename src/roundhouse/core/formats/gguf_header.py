@@ -100,6 +100,11 @@ class GgufHeader:
         return self.values.get("general.type") == "adapter"
 
     @property
+    def is_projector(self) -> bool:
+        """The part of a model that sees or hears."""
+        return self.architecture == "clip" or self.values.get("general.type") in ("mmproj", "projector")
+
+    @property
     def short_values(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if not isinstance(value, _LongArray)}
 
@@ -129,7 +134,7 @@ def read_gguf(path: Path, name: str) -> GgufHeader:
     return _read(path, name, status.st_size, status.st_mtime_ns)
 
 
-@lru_cache(64)
+@lru_cache(256)
 def _read(path: Path, name: str, size: int, _: int) -> GgufHeader:
     with _opened(path, name) as reader:
         if reader.number("4s") != b"GGUF" or reader.number("I") not in (2, 3):

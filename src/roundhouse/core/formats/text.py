@@ -2,7 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
+
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What spreadsheets save a table as. A guess among these needs more letters than a caption or a config has.
@@ -18,6 +22,17 @@ def encoding_of(raw: bytes, *, code_pages: bool = False) -> str:
         raw, max_bytes=len(raw) or 1, include_encodings=among, no_match_encoding=None, compat_names=False
     )
     return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def read_text(path: Path) -> str:
+    """Of a file as small as a config."""
+    try:
+        with path.open("rb") as file:
+            if len(raw := file.read(limits.CONFIG_BYTES + 1)) > limits.CONFIG_BYTES:
+                raise InvalidRequest(f"{path} has more than {limits.CONFIG_BYTES} bytes.")
+        return raw.decode(encoding_of(raw))
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
 
 def whole_characters(data: Any) -> Any:

@@ -40,8 +40,8 @@ class EncoderBlueprint:
         if pooling := options.get("pooling"):
             self._output, recipe.modes = ("pooler", ["cls"]) if pooling == "pooler" else ("hidden", [pooling])
         self._items = options.count("batch_size", 16 if self._output == "picture" else 64, most=limits.ITEMS)
-        if options.get("context"):
-            recipe.longest = options.count("context")
+        if spec.context or options.get("context"):
+            recipe.longest = min(spec.context or options.count("context"), recipe.longest or limits.TOKENS)
         if checkpoint and not spec.strategy:
             segment, reason = only_segment(spec, "cpu fp32"), "the file sets the precision"
         else:

@@ -37,11 +37,12 @@ class GgufBlueprint:
 
         self._host, self._segment = host, only_segment(spec, "cpu fp32") if spec.strategy else None
         self._context = options.count("context", min(size("context_length", 2048), _USUAL_CONTEXT))
+        self._context = min(spec.context, size("context_length", spec.context)) if spec.context else self._context
         self._slots = options.count("concurrency", 4, most=256)
         self._logits = not str(architecture).startswith("qwen3")  # whose reranker gives the chance of "yes"
         pooling = size("pooling_type", 0)
         self._task = "generate" if not pooling else "rerank" if pooling == _RANKING else "embed"
-        thinks = reasoning_format_of(str(metadata.get("tokenizer.chat_template", "")))
+        thinks = reasoning_format_of(spec.template or str(metadata.get("tokenizer.chat_template", "")))
         self._abilities = ["tools", *["thinking"] * bool(thinks)] if self._task == "generate" else []
         self._command = [
             *(
@@ -57,6 +58,7 @@ class GgufBlueprint:
             *("--parallel", str(self._slots), "--no-webui", "--no-slots"),
             *("--cache-ram", "0"),  # or it keeps up to 8 GiB of old prompts, outside the budget
             *self._task_flags(),
+            *(("--chat-template", spec.template) if spec.template else ()),
         ]
         heads = size("attention.head_count", 1)
         width = size("attention.key_length", size("embedding_length", 0) // heads) * size(

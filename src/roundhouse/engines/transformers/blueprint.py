@@ -22,6 +22,7 @@ class TransformersBlueprint:
 
         positions = size("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", default=_USUAL_CONTEXT)
         self._context = options.count("context", min(positions, _USUAL_CONTEXT), least=2)
+        self._context, self._template = min(positions, spec.context) if spec.context else self._context, spec.template
         # Some vision models keep a request's positions on the model itself, so two cannot take turns.
         self._running = options.count("concurrency", 1 if self._sees else 4, most=1 if self._sees else 64)
         heads = size("num_attention_heads", "n_head", default=1)
@@ -35,4 +36,6 @@ class TransformersBlueprint:
     def load(self) -> Engine:
         from roundhouse.engines.transformers.engine import TransformersEngine
 
-        return TransformersEngine(self._pretrained, self._host, self._context, self._running, self._sees)
+        return TransformersEngine(
+            self._pretrained, self._host, self._context, self._running, self._sees, self._template
+        )

@@ -37,7 +37,9 @@ _TAKEN_OVER = (
 
 
 class TransformersEngine:
-    def __init__(self, pretrained: Pretrained, host: Host, context: int, running: int, sees: bool) -> None:
+    def __init__(
+        self, pretrained: Pretrained, host: Host, context: int, running: int, sees: bool, template: str | None
+    ) -> None:
         self._pretrained, self._context = pretrained, context
         self._continues = not pretrained.config.get("is_encoder_decoder")
         kind = "ImageTextToText" if sees else "CausalLM" if self._continues else "Seq2SeqLM"
@@ -45,7 +47,9 @@ class TransformersEngine:
         self._processor = pretrained.part("AutoProcessor") if sees else None
         tokenizer = _tokenizer(self._processor.tokenizer if self._processor else pretrained.part("AutoTokenizer"))
         defaults = GenerationConfig(pretrained.paths, strict=False)
-        self._inputs = InputProcessor(pretrained.paths, tokenizer, defaults, continues=self._continues, sees=sees)
+        self._inputs = InputProcessor(
+            pretrained.paths, tokenizer, defaults, continues=self._continues, sees=sees, own_template=template
+        )
         self._vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         settings = self._model.generation_config
         if (settings.num_beams or 1) > 1:

@@ -64,11 +64,13 @@ class InputProcessor:
         template: str | None = None,
         turn_starts: Sequence[str] = (),
         sees: bool = False,
+        own_template: str | None = None,
     ) -> None:
-        """`template` and `turn_starts` are those of `ChatDefaults`."""
+        """`template` and `turn_starts` are those of `ChatDefaults`. A name's `own_template` replaces any other."""
         self.tokenizer, self._continues = tokenizer, continues
         self._adapter: Adapter | None = None
-        self.turn_starts, self.chat = turn_starts, ChatTemplate(paths, self.tokenizer, usual=template, as_parts=sees)
+        self.turn_starts, self._own_template = () if own_template else turn_starts, own_template
+        self.chat = ChatTemplate(paths, self.tokenizer, usual=template, as_parts=sees, instead=own_template)
         self._infill, self._sees = infill_of(tokenizer), sees
         self._defaults = defaults or GenerationConfig(paths)
 
@@ -94,8 +96,10 @@ class InputProcessor:
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
         processor = copy.copy(self)
         processor._adapter = adapter
-        if (chat := ChatTemplate(paths, self.tokenizer, self.chat.named_tokens)).available and (
-            chat.source != self.chat.source or TOOL_TEMPLATE in paths
+        if (
+            not self._own_template
+            and (chat := ChatTemplate(paths, self.tokenizer, self.chat.named_tokens)).available
+            and (chat.source != self.chat.source or TOOL_TEMPLATE in paths)
         ):
             processor.chat = chat
         return processor
@@ -243,12 +247,14 @@ def _overflow(size: str, context: int, field: str) -> ContextOverflow:
     )
 
 
-def load_input_processor(paths: Mapping[str, Path], model: Architecture) -> InputProcessor:
+def load_input_processor(paths: Mapping[str, Path], model: Architecture, template: str | None = None) -> InputProcessor:
     usual, vocab_size = model.chat_defaults, model.embedding.num_embeddings
     tokenizer = find_rwkv_tokenizer(paths, vocab_size) if usual.tokenizer == "rwkv" else Tokenizer(paths)
     defaults = GenerationConfig(paths)
     defaults.end_tokens = [*usual.end_tokens, *defaults.end_tokens]
-    return InputProcessor(paths, tokenizer, defaults, template=usual.template, turn_starts=usual.turn_starts)
+    return InputProcessor(
+        paths, tokenizer, defaults, template=usual.template, turn_starts=usual.turn_starts, own_template=template
+    )
 
 
 def _check_ids(field: str, tokens: Iterable[int], vocab_size: int) -> None:

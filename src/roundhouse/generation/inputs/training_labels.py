@@ -25,7 +25,7 @@ def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: 
     messages, segments = conversation_of(example["messages"]), list[Segment]()
     for index, message in enumerate(example["messages"]):
         if message["role"] == "assistant" and message.get("weight") != 0:
-            prompt, answer = _turn(messages[: index + 1], processor)
+            prompt, answer = _turn(messages[: index + 1], example.get("template_options", {}), processor)
             labels = list(range(len(prompt), len(prompt) + len(answer)))
             # Turns share a segment unless the template rewrites earlier ones, as those that drop reasoning do.
             if segments and prompt[: len(segments[-1].tokens)] == segments[-1].tokens:
@@ -36,10 +36,15 @@ def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: 
     return segments
 
 
-def _turn(messages: Sequence[Message], processor: InputProcessor) -> tuple[list[int], list[int]]:
+def _turn(
+    messages: Sequence[Message], options: Mapping[str, Any], processor: InputProcessor
+) -> tuple[list[int], list[int]]:
     """The tokens that a server would be given for the last turn, and those it should answer with, through the end."""
     chat, ends = processor.chat, processor.answer_ends
-    before, whole = chat.render(messages[:-1], {}), chat.render(messages, {"add_generation_prompt": False})
+    before, whole = (
+        chat.render(messages[:-1], options),
+        chat.render(messages, {**options, "add_generation_prompt": False}),
+    )
     prompt, tokens = chat.encode(before), chat.encode(whole)
     if tokens[: len(prompt)] == prompt:
         answer = tokens[len(prompt) :]

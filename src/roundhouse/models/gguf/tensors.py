@@ -43,6 +43,8 @@ def translate_adapter(adapter: Checkpoint, base: Checkpoint) -> Config:
     """The same for a LoRA. Returns PEFT's config."""
     assert adapter.gguf
     keys, pairs = Config(adapter.gguf.name, adapter.gguf.short_values), adapter.gguf_tensors
+    if not adapter.gguf.is_adapter:
+        raise ModelError(f"{keys.name} is a whole model, not an adapter.")
     if not base.gguf or base.gguf.architecture != adapter.gguf.architecture:
         raise ModelError(
             f"{keys.name} needs a base that is a GGUF file of the architecture {adapter.gguf.architecture:.80}."

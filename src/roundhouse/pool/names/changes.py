@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from roundhouse.core.behaviour import LOADED_KEYS, Behaviour
 from roundhouse.core.calls.progress import reporting
 from roundhouse.core.checks import check_text
 from roundhouse.core.engine import Report
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Progress
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store.files.holds import Hold
@@ -25,12 +27,13 @@ class Change:
     settings: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None
     refresh: bool = False  # ask the hub for newer files
-    load: bool = True  # otherwise the name is only recorded
+    load: bool = True  # otherwise a name that is not loaded is only recorded
     base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since
     declared: bool = False  # it comes from the command line or the config file, so only what was edited there applies
     engine: str | None = None  # instead of the one that the source's files call for
     options: Mapping[str, Any] | None = None  # None keeps the last version's, if that is of the same model
     command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
+    stored: Mapping[str, sources.Files] = field(default_factory=dict)  # by a source or adapter that is only a label
 
 
 async def store_version(hold: Hold, change: Change, show: Callable[[Progress | None], None]) -> Version:
@@ -44,7 +47,7 @@ async def store_version(hold: Hold, change: Change, show: Callable[[Progress | N
         check_text(f"options.{name}", "" if source is None else source)
 
     def work(report: Report) -> None:
-        known = dict(change.base.files) if change.base else None
+        known = {**change.stored, **({change.source: dict(change.base.files)} if change.base else {})}
         asked = {"refresh": change.refresh, "known": known, "engine": change.engine, **beside}
         found.append(sources.resolve(hold, change.source or "", change.adapter, report, **asked))
 
@@ -59,6 +62,18 @@ async def store_version(hold: Hold, change: Change, show: Callable[[Progress | N
         stored.engine, stored.files, options=options or None, url=stored.url, origin=stored.origin
     )
     return Version(replace(base, adapter=stored.adapter), stored.source, stored.adapter_source, int(time.time()))
+
+
+def behaving(spec: ModelSpec, wanted: Behaviour) -> ModelSpec:
+    for key in LOADED_KEYS:
+        if getattr(wanted, key) and spec.engine not in (
+            "text",
+            "transformers",
+            "gguf",
+            *["encoder"] * (key == "context"),
+        ):
+            raise InvalidRequest(f"The {spec.engine} engine takes no {key}. Clear it, with '{key}=' or a null.", key)
+    return replace(spec, **wanted.behaviour)
 
 
 def is_same_model(one: Version, other: Version) -> bool:

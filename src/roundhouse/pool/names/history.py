@@ -1,7 +1,7 @@
 """A name's record after a swap, a rollback or a prune. Only a limit or a prune ever makes it forget a version."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from roundhouse.core import limits
 from roundhouse.core.spec import ModelSpec
@@ -24,7 +24,7 @@ def rolled_back(record: NameRecord, target: Version) -> NameRecord:
     changes: dict[str, object] = {"kv_cache": spec.kv_cache, "labels": spec.labels, "gpus": spec.gpus}
     if spec.strategy != last.strategy:
         changes["strategy"] = spec.strategy
-    record = replace(record, settings=asdict(Settings(**record.settings).changed(changes)))
+    record = replace(record, settings=Settings(**record.settings).changed(changes).stored)
     places = [index for index, each in enumerate(record.versions) if each.spec == spec]
     return (
         _with_versions(record, record.versions[: places[-1] + 1], None)

@@ -16,6 +16,10 @@ from roundhouse.store.instance import NameRecord, Version
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
+def settings_of(record: NameRecord | None) -> Settings:
+    return Settings(**{**record.settings, **record.serving[0].spec.behaviour}) if record else Settings()
+
+
 class Name:
     def __init__(self, name: str, record: NameRecord | None = None) -> None:
         self.name = name
@@ -31,10 +35,14 @@ class Name:
         self.required = False  # named at start, so readiness waits for it
         self.has_served = False
         self._draws = 0
+        self._settings: tuple[NameRecord | None, Settings] = None, Settings()
 
     @property
     def settings(self) -> Settings:
-        return Settings(**self.record.settings) if self.record else Settings()
+        """With the behaviour of its version; during a split, of the settled one."""
+        if (record := self.record) is not self._settings[0]:
+            self._settings = record, settings_of(record)
+        return self._settings[1]
 
     @property
     def serving(self) -> tuple[Version, ...]:

@@ -13,8 +13,7 @@ from roundhouse.core.calls.translation import Translation
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import Forbidden, InvalidRequest, NodeLost, Overloaded
 from roundhouse.core.events import ModelInfo
-from roundhouse.core.messages import Message
-from roundhouse.core.requests import Generate, Question, Request, Tokenize
+from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Call
 from roundhouse.pool.names.name import Name
@@ -113,9 +112,8 @@ class Requests:
         request = ticket.request
         assert request
         if isinstance(request, Generate):
-            request = _with_system(name.settings.apply(request), lease.spec.system)
-        elif isinstance(request, Tokenize) and isinstance(request.given, Generate):
-            request = replace(request, given=_with_system(request.given, lease.spec.system))
+            request = name.settings.apply(request)
+        request = lease.spec.applied_to(request)
         if hasattr(request, "adapter") and request.adapter != lease.adapter:
             request = replace(request, adapter=lease.adapter)  # type: ignore[arg-type]
         if max_time := _max_time(request):
@@ -200,12 +198,6 @@ class Requests:
         return Ticket(
             name.name, wants, bulk, callers=scope.pipelines if scope else (), patience=max_time or limits.QUEUE_SECONDS
         )
-
-
-def _with_system(request: Generate, system: str | None) -> Generate:
-    if not (system and request.messages) or request.messages[0].role == "system":
-        return request
-    return replace(request, messages=[Message("system", [system]), *request.messages])
 
 
 def _max_time(request: Question) -> float | None:

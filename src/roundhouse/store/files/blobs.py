@@ -7,14 +7,14 @@ import secrets
 import shutil
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roundhouse.core.engine import Report
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.system.files import flush, make_folder, replacing
 from roundhouse.store.home import Home
@@ -76,26 +76,63 @@ def add_from_hub(hold: "Hold", path: Path, report: Report) -> str | None:
     None if that file is damaged.
     """
     # Only the first link has that name. It may lead on to a file that several repositories share.
-    home, sha256 = hold.home, path.readlink().name if path.is_symlink() else ""
-    if not _DIGEST.fullmatch(sha256):
-        return add(hold, path, report)
-    hold.keep([sha256])
-    if is_intact(home, sha256):
-        return sha256
+    sha256 = path.readlink().name if path.is_symlink() else ""
+    return link(hold, path, sha256, report) if _DIGEST.fullmatch(sha256) else add(hold, path, report)
+
+
+def link(hold: "Hold", path: Path, sha256: str | None, report: Report) -> str | None:
+    """Store a file without copying it, if a link will do. None if it does not have the `sha256` that is given."""
+    home, told = hold.home, _telling(report, path.name)
+    identity = _identity(path)
+    hold.keep([known := sha256 or digest(home, path, told=told)])
+    if is_intact(home, known):
+        return known
     make_folder(home.blobs)
-    incoming = home.blobs / f"{secrets.token_hex(8)}.part"
-    for link in (incoming.hardlink_to, incoming.symlink_to):
+    incoming, was_read = home.blobs / f"{secrets.token_hex(8)}.part", not sha256 and _identity(path) == identity
+    for make in (incoming.hardlink_to, incoming.symlink_to):
         with suppress(OSError):
-            link(path.resolve())
+            make(path.resolve())
             break
     else:
-        return sha256 if add(hold, path, report) == sha256 else None
+        return known if add(hold, path, report) == known else None
     try:
-        incoming.replace(path_of(home, sha256))
+        incoming.replace(path_of(home, known))
     finally:
         incoming.unlink(missing_ok=True)  # a rename onto another name of the same file leaves both
+    sync(home, [known])
+    for each in (path, path_of(home, known)) if was_read else ():  # to the file system, a new link is a change
+        _remember(home, _identity(each), known)
+    return known if is_intact(home, known, told=told) else None
+
+
+@contextmanager
+def receiving(home: Home, sha256: str) -> Iterator[Callable[[bytes], None]]:
+    """Gives the function that takes a file's pieces. It is stored if they have that digest."""
+    make_folder(home.blobs)
+    incoming, hasher = home.blobs / f"{secrets.token_hex(8)}.part", hashlib.sha256()
+    try:
+        with incoming.open("wb") as file:
+
+            def write(piece: bytes) -> None:
+                hasher.update(piece)
+                file.write(piece)
+
+            yield write
+        if hasher.hexdigest() != sha256:
+            raise InvalidRequest(f"The file has the SHA-256 {hasher.hexdigest()}, not {sha256}.", "digest")
+        flush(incoming)
+        incoming.replace(path_of(home, sha256))
+    finally:
+        incoming.unlink(missing_ok=True)
     sync(home, [sha256])
-    return sha256 if is_intact(home, sha256, told=_telling(report, path.name)) else None
+    _remember(home, _identity(path_of(home, sha256)), sha256)
+
+
+def read_digest(field: str, text: object) -> str:
+    """With or without `sha256:` before it."""
+    if not _DIGEST.fullmatch(found := re.sub(r"^sha256[:-]", "", str(text).lower())):
+        raise InvalidRequest(f"{field} must be 'sha256:' and 64 hexadecimal digits, not {text!r:.100}.", field)
+    return found
 
 
 def add(hold: "Hold", path: Path, report: Report, *, wait: bool = True) -> str:

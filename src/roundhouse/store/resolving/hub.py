@@ -31,13 +31,18 @@ from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.resolving.kinds import engine_for
-from roundhouse.store.resolving.model_files import all_files, diffusion_configs, model_files, single_file
+from roundhouse.store.resolving.model_files import (
+    WEIGHTS,
+    all_files,
+    chosen_files,
+    diffusion_configs,
+)
 
 
 def pull(
     hold: Hold, repository: str, file: str | None, revision: str | None, report: Report
 ) -> tuple[dict[str, str], str]:
-    """Store a repository's model, or one `file` of it. Gives the files and their commit."""
+    """Store a repository's model, or the `file` that a path or a tag names. Gives the files and their commit."""
     with _lock(hold.database, repo_folder_name(repo_id=repository, repo_type="model")):
         paths, commit = _download(hold.database, repository, file, revision, report)
         files = {}
@@ -72,9 +77,11 @@ def _download(
             database.query("REPLACE INTO downloads VALUES (?, NULL)", os.path.abspath(path))
         return path
 
-    names = _choose(repository, file, {sibling.rfilename for sibling in info.siblings or ()}, fetch)
-    awaited = any(name.endswith(".safetensors") and not is_there(name) for name in names)
-    is_text = awaited and "config.json" in names and engine_for(repository, names, fetch) == "text"
+    names = chosen_files(repository, file, {sibling.rfilename for sibling in info.siblings or ()}, fetch)
+    awaited = any(name.endswith((".safetensors", ".gguf")) and not is_there(name) for name in names)
+    is_text = awaited and (
+        names[0].endswith(".gguf") or ("config.json" in names and engine_for(repository, names, fetch) == "text")
+    )
     with _compiling(database.home.cache) if is_text else nullcontext():
         return {name: fetch(name) for name in names}, info.sha or ""
 
@@ -109,10 +116,6 @@ def configs(repository: str, revision: str | None, report: Report) -> dict[str, 
     except Exception as error:
         raise _explain(repository, error) from error
     return {name: folder / name for name in names}
-
-
-def _choose(repository: str, file: str | None, present: set[str], fetch: Callable[[str], Path]) -> list[str]:
-    return single_file(f"{repository}/{file}", file, present) if file else model_files(repository, present, fetch)
 
 
 def forget(database: Database, is_needless: Callable[[str | None], bool]) -> int:
@@ -160,13 +163,10 @@ def _lock(database: Database, repository: str) -> BaseFileLock:
 def _cached(repository: str, file: str | None, revision: str | None) -> tuple[dict[str, Path], str] | None:
     """What another tool has downloaded, for a machine that is offline."""
     try:
-        folder = Path(
-            snapshot_download(
-                repository, revision=revision, local_files_only=True, allow_patterns=[file or "config.json"]
-            )
-        )
+        wanted = [file if file and file.endswith(WEIGHTS) else "config.json"]
+        folder = Path(snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=wanted))
         present = set(all_files(folder))
-        paths = {name: folder / name for name in _choose(repository, file, present, folder.joinpath)}
+        paths = {name: folder / name for name in chosen_files(repository, file, present, folder.joinpath)}
         return paths, folder.name
     except (OSError, ValueError, ModelError):
         return None

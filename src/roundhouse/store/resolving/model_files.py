@@ -15,6 +15,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 PROVENANCE = "roundhouse.json"
 SINGLE_FILES = (".gguf", ".onnx", ".pth")
 WEIGHTS = (".safetensors", *SINGLE_FILES)
+GGUF_NAME = "model.gguf"  # for one that comes without a name
+USUAL_TAG = "Q4_K_M"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
 _TEMPLATE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE)
@@ -43,7 +45,7 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     config = read_json(fetch("config.json")) if "config.json" in present else None
     if isinstance(config, dict) and config.get("model_type") in RWKV:
         return _rwkv_files(source, present, fetch)
-    singles = sorted(filter(_stands_alone, present))
+    singles = standalone(present)
     if not singles and config is None:  # a diffusion model's checkpoint, or its LoRA
         singles = sorted(name for name in present if name.endswith(".safetensors") and "/" not in name)
     if not whole and singles:
@@ -119,6 +121,46 @@ def single_file(source: str, name: str, present: Collection[str]) -> list[str]:
     return [name, *(each for each in beside if each in present)]
 
 
+def chosen_files(
+    repository: str, choice: str | None, present: Collection[str], fetch: Callable[[str], Path]
+) -> list[str]:
+    """Of a repository. The `choice` is a file, or the tag by which llama.cpp and Ollama choose a GGUF file."""
+    if choice and choice.endswith(WEIGHTS):
+        return single_file(f"{repository}/{choice}", choice, present)
+    models = [name for name in standalone(present) if name.endswith(".gguf")]
+    if choice in (None, "latest"):
+        if len(models) < 2 or any(name.endswith(".safetensors") for name in present) or not tagged(models, USUAL_TAG):
+            return model_files(repository, present, fetch)
+        choice = USUAL_TAG
+    if not (found := tagged(models, choice or "")):
+        tags = ", ".join(sorted({quantization_of(name) for name in models})) or "no GGUF file"
+        raise ModelError(f"{repository} has no file with the tag {choice}. It has {tags:.1000}.")
+    if len(plainest := [name for name in found if len(name) == len(found[0])]) > 1:
+        raise ModelError(f"{repository} has {len(plainest)} such files. Name one, such as {repository}/{found[0]}.")
+    return single_file(repository, found[0], present)
+
+
+def tagged(names: Collection[str], tag: str) -> list[str]:
+    """The GGUF files whose names end in it, the shortest first."""
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d+)?\.gguf$", re.IGNORECASE)
+    return sorted(filter(pattern.search, names), key=lambda name: (len(name), name))
+
+
+def stem_of(name: str) -> str:
+    """Of a GGUF file, or of any of its parts."""
+    return _PART.sub("", name.rpartition("/")[2]).removesuffix(".gguf")
+
+
+def quantization_of(name: str) -> str:
+    return re.split(r"[-.]", stem_of(name))[-1]
+
+
+def standalone(names: Collection[str]) -> list[str]:
+    """The files that are a model each, or a model's first part."""
+    firsts = (name for name in names if not _PART.search(name) or "-00001-of-" in name)
+    return sorted(name for name in firsts if name.endswith(SINGLE_FILES) and "mmproj" not in name)
+
+
 def list_folder(folder: Path) -> set[str]:
     """What is in it, and one level below."""
     names = {path.name for path in folder.iterdir() if path.is_file()}
@@ -147,11 +189,6 @@ def _rwkv_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     elif not (weights := sorted(name for name in present if re.fullmatch(r"pytorch_model[\w-]*\.bin", name))):
         raise ModelError(f"{source} has no model.safetensors or pytorch_model.bin.")
     return [*(name for name in (*_SETTINGS, "rwkv_vocab_v20230424.txt") if name in present), *weights]
-
-
-def _stands_alone(name: str) -> bool:
-    later_part = _PART.search(name) and "-00001-of-" not in name
-    return name.endswith(SINGLE_FILES) and not later_part and "mmproj" not in name
 
 
 def _shards(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:

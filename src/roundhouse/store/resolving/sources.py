@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,27 +14,32 @@ from urllib.parse import urlsplit
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX, LORA, TITLES, Header
+from roundhouse.core.formats.gguf_header import gguf_names, is_gguf
 from roundhouse.core.spec import DRAFT
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
-from roundhouse.store.resolving import modules
+from roundhouse.store.resolving import modules, ollama_store
 from roundhouse.store.resolving.kinds import engine_for
 from roundhouse.store.resolving.model_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
+    GGUF_NAME,
     SINGLE_FILES,
+    USUAL_TAG,
     WEIGHTS,
     all_files,
     diffusion_configs,
     folder_files,
     list_folder,
     single_file,
+    tagged,
 )
 from roundhouse.store.resolving.scripts import files_of
 
 _HUB_ID = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth|safetensors)))?"
+    r"(?:(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/(?P<file>(?:\w[\w.+-]*/)*\w[\w.+-]*\.(?:gguf|onnx|pth|safetensors))|:(?P<tag>\w[\w.-]*))?"
     r"(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
@@ -81,7 +86,7 @@ def default_name(source: str) -> str:
         raise InvalidRequest("A URL needs a name of your choice. Write NAME=URL.", "name")
     hub_id = _hub_id(source)
     if hub_id and not hub_id["file"]:
-        return hub_id["repository"]
+        return f"{hub_id['repository']}:{hub_id['tag'] or 'latest'}".removesuffix(":latest")
     if not _is_local(source) and (module := modules.REFERENCE.fullmatch(source)):
         return module["name"]
     path = Path(hub_id["file"] if hub_id else os.path.abspath(os.path.expanduser(source)))
@@ -98,6 +103,10 @@ def model_of(source: str) -> str:
 def can_change(source: str) -> bool:
     """Whether it may give other files than before without being told to: what is on disk, or a module's name."""
     return _is_local(source) or bool(modules.REFERENCE.fullmatch(source))
+
+
+def is_hub_id(source: str) -> bool:
+    return bool(_hub_id(source))
 
 
 def is_url(source: str) -> bool:
@@ -124,20 +133,31 @@ def resolve(
     report: Report,
     *,
     refresh: bool = False,
-    known: Files | None = None,
+    known: Mapping[Any, Files] | None = None,
     engine: str | None = None,
     tokenizer: str | None = None,
     draft: str | None = None,
     config: str | None = None,
 ) -> Resolved:
-    """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names."""
-    hold.keep((known or {}).values())
-    if not known and (other := _not_a_model(hold, source, engine, report)):
+    """Once pulled, a hub model needs no network until `refresh`. An adapter alone brings the base that it names.
+
+    `known` are sources whose files are stored already.
+    """
+    known = known or {}
+    hold.keep(digest for files in known.values() for digest in files.values())
+
+    @cache
+    def store(each: str) -> Files:
+        return known.get(each) or _store_whole(hold, each, report, refresh)
+
+    if not known.get(source) and (other := _not_a_model(hold, source, engine, report)):
         found = replace(other, adapter_source=adapter)
     else:
-        found = _model(hold, source, adapter, cache(partial(_store_whole, hold, report=report, refresh=refresh)), known)
+        found = _model(hold, source, adapter, store)
         paths = blobs.locate(hold.home, found.files)
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
+        if (hub_id := _hub_id(source)) and source not in known and not (hub_id["file"] or hub_id["tag"]):
+            found = _with_usual_tag(found)
     if config is not None or (CHECKPOINT in found.files and INDEX not in found.files):
         found = replace(found, files=_with_configs(hold, found, config, report))
     if tokenizer is not None:
@@ -149,12 +169,22 @@ def resolve(
             raise ModelError(f"The draft model {draft} has an adapter, which a draft model cannot take.")
         found = replace(found, files=found.files | {DRAFT + name: digest for name, digest in files.items()})
     if found.adapter_source and found.engine != ("image" if LORA in (found.adapter or {}) else "text"):
-        takes = {"text": "a PEFT adapter", "image": "a LoRA in one .safetensors file"}.get(found.engine)
+        takes = {"text": "an adapter in PEFT's format or GGUF's", "image": "a LoRA in one .safetensors file"}.get(
+            found.engine
+        )
         raise ModelError(
             f"{found.source} runs on the {found.engine} engine, "
             + (f"which takes {takes}." if takes else "and only the text and image engines take adapters.")
         )
     return found
+
+
+def _with_usual_tag(found: Resolved) -> Resolved:
+    """Which says what was chosen of a repository's GGUF files."""
+    if not tagged(gguf_names(found.files), USUAL_TAG):
+        return found
+    repository, at, revision = found.source.partition("@")
+    return replace(found, source=f"{repository}:{USUAL_TAG}{at}{revision}")
 
 
 def _with_configs(hold: Hold, found: Resolved, config: str | None, report: Report) -> Files:
@@ -237,10 +267,8 @@ def _checked_url(source: str) -> str:
     return source.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
 
 
-def _model(
-    hold: Hold, source: str, adapter: str | None, store: Callable[[str], Files], known: Files | None
-) -> Resolved:
-    files = known or store(source)
+def _model(hold: Hold, source: str, adapter: str | None, store: Callable[[str], Files]) -> Resolved:
+    files = store(source)
     if LORA in files:
         raise ModelError(f"{source} is a LoRA. Give its base as the source, and it as the adapter.")
     if ADAPTER_CONFIG in files and "config.json" in files:
@@ -259,7 +287,7 @@ def _model(
         return Resolved(source, files)
     if ADAPTER_CONFIG in (adapter_files := store(adapter)) and "config.json" in adapter_files:
         adapter_files = {name: adapter_files[name] for name in ADAPTER_FILES}
-    if LORA in adapter_files or all(name.endswith(".pth") for name in adapter_files):  # or RWKV's tuned state
+    if LORA in adapter_files or all(name.endswith((".gguf", ".pth")) for name in adapter_files):  # or a tuned state
         return Resolved(source, files, adapter, adapter_files)
     if ADAPTER_CONFIG not in adapter_files:
         raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter; nor is it a LoRA's file.")
@@ -300,7 +328,7 @@ def _named_base(hold: Hold, files: Files) -> str | None:
 
 def _is_another(hold: Hold, named: str, source: str, files: Files) -> bool:
     """Whether it is certain that `named` is not this base. Otherwise only the tensors' shapes can tell."""
-    if named == source:
+    if named == source or gguf_names(files):  # which was converted from some other files
         return False
     theirs, ours = _hub_id(named), _hub_id(source)
     if theirs and ours and _model_name(theirs["repository"]) == _model_name(ours["repository"]):
@@ -346,7 +374,7 @@ def _store(hold: Hold, source: str, report: Report, refresh: bool) -> Files:
         if not _is_local(source):
             raise ModelError(
                 f"{source!r:.300} is neither a folder, a file, an installed module, a URL, "
-                "nor a Hugging Face id such as org/name[@revision]."
+                f"nor a Hugging Face id such as org/name[@revision].{ollama_store.advice(source)}"
             )
         folder = Path(source).expanduser()
         if folder.is_dir():
@@ -357,6 +385,8 @@ def _store(hold: Hold, source: str, report: Report, refresh: bool) -> Files:
             raise ModelError(f"{source} is pickled, and so could run code. Convert it to .safetensors.")
         elif source.endswith(SINGLE_FILES):
             folder, names = folder.parent, single_file(source, folder.name, os.listdir(folder.parent))
+        elif folder.is_file() and is_gguf(folder):  # as Ollama stores one
+            return {GGUF_NAME: blobs.add(hold, folder, report)}
         else:
             raise ModelError(
                 f"{source} is a file, but not .gguf, .onnx, .pth, .safetensors or .py. Name the folder that holds "
@@ -385,7 +415,7 @@ def _is_local(source: str) -> bool:
 def _pull(hold: Hold, hub_id: re.Match[str], report: Report) -> Files:
     from roundhouse.store.resolving import hub  # slow to import
 
-    files, commit = hub.pull(hold, hub_id["repository"], hub_id["file"], hub_id["revision"], report)
+    files, commit = hub.pull(hold, hub_id["repository"], hub_id["file"] or hub_id["tag"], hub_id["revision"], report)
     query = hold.database.query
     with hold.database.transaction():
         for old_files, old_commit in query("SELECT files, commit_hash FROM pulls WHERE source = ?", hub_id[0]):

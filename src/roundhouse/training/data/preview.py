@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.spec import ModelSpec
 from roundhouse.training.data.examples import Dataset, Example, read_dataset
 from roundhouse.training.options import Options
 
@@ -19,8 +20,8 @@ def preview(order: Mapping[str, Any]) -> dict[str, Any]:
     options, problem, tokens = Options.read(order["options"]), None, None
     try:
         dataset = read_dataset(Path(order["path"]), options, order["label"])
-        if order["files"]:
-            tokens = _count_tokens(dataset, Path(order["home"]), order["files"], options.max_length)
+        if order["spec"]:
+            tokens = _count_tokens(dataset, Path(order["home"]), ModelSpec(**order["spec"]), options.max_length)
     except RoundhouseError as error:
         problem = {"message": error.message, "param": error.field}
         dataset = Dataset("line", [], error.details.get("columns", []), error.details.get("sheets", []))
@@ -35,16 +36,11 @@ def preview(order: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _count_tokens(dataset: Dataset, home: Path, files: Mapping[str, str], longest: int) -> int:
-    from roundhouse.generation.inputs.input_processor import load_input_processor
-    from roundhouse.models.registry import load_architecture
-    from roundhouse.store.files import blobs
+def _count_tokens(dataset: Dataset, home: Path, spec: ModelSpec, longest: int) -> int:
     from roundhouse.store.home import Home
-    from roundhouse.training.data.tokenized import tokenize
+    from roundhouse.training.data.tokenized import Tokenizing
 
-    paths = blobs.verified(Home(home), files)
-    model, _ = load_architecture(paths, files)
-    examples = tokenize(dataset, load_input_processor(paths, model), min(longest, model.context))
+    examples = Tokenizing(Home(home), spec)(dataset, longest)
     return sum(len(segment.tokens) for _, segments in examples for segment in segments)
 
 

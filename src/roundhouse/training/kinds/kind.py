@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -68,8 +68,13 @@ class Kind(ABC):
 
     async def _serve(self, job: Job, adapter: Path, split: float | None) -> None:
         """Give the job's name to its result. A name's first version gets all of its requests."""
-        change = Change(job.source, str(adapter), base=job.base, split=split if self._pool.current(job.name) else None)
+        change = replace(self._change(job, adapter), split=split if self._pool.current(job.name) else None)
         await asyncio.shield(self._pool.change(job.name, change))
+
+    def _change(self, job: Job, adapter: Path) -> Change:
+        """A name that is there keeps its behaviour, and a new one gets its base's."""
+        behaving = version.spec if (version := self._pool.current(job.name)) else job.base
+        return Change(job.source, str(adapter), behaving.behaviour | {"license": job.base.license}, base=job.base)
 
     async def _check(self, module: str, job: Job) -> dict[str, Any]:
         """Run the module that prepares a built-in trainer's job, and tell it what GPUs that will find."""

@@ -13,10 +13,10 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
+from roundhouse.core.formats.gguf_header import gguf_names
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
-from roundhouse.pool.names.changes import Change
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
@@ -57,7 +57,15 @@ class TextKind(Kind):
                 f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
                 "model",
             )
-        spec = replace(version.spec, system=None)  # the examples are learned and judged without it
+        if gguf_names(version.spec.files):
+            raise InvalidRequest(
+                f"{base} is a GGUF file, which the trainer cannot read. Train on the model that it was made from; "
+                "the adapter then runs on the file too.",
+                "model",
+            )
+        spec = replace(
+            version.spec, **(self._pool.current(name) or version).spec.behaviour | {"license": version.spec.license}
+        )
         job = Job(identity, name, version.source, spec, dict(given), int(time.time()), labels)
         return Draft(job, partial(self._write_order, job, data))
 
@@ -67,6 +75,7 @@ class TextKind(Kind):
             shutil.copyfile(path, folder / f"{part}-data{suffix[:10]}")
         revision = sources.commit_of(self._pool.instance.database, job.base.files)
         order = {"files": job.base.files, "source": job.source, "revision": revision, "options": job.options}
+        order["behaviour"] = job.base.behaviour
         (folder / "order.json").write_text(
             json.dumps(order | {"data": {part: label for part, (_, label) in data.items()}})
         )
@@ -87,9 +96,9 @@ class TextKind(Kind):
         if not self._result(job).is_dir():
             raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
         held = [json.loads(line) for line in (self._store.folder(job) / "heldout.jsonl").read_bytes().splitlines()]
-        kept = Change(job.source, str(self._result(job)), base=job.base, load=False)
+        kept = replace(self._change(job, self._result(job)), load=False)
         with Hold(pool.instance.database) as hold:
-            candidate = (await pool.resolve(hold, kept, Settings())).spec
+            candidate = (await pool.resolve(hold, kept, Settings(**kept.settings))).spec
             job.served_as = _kept_name(job.name, candidate.version)
             await pool.change(job.served_as, kept)
 

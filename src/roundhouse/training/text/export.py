@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.gguf_header import gguf_names
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.core.system.files import new_folder
@@ -39,6 +40,8 @@ def export(home: Home, spec: ModelSpec, target: Path, merged_dtype: str | None) 
 def _merge(home: Home, spec: ModelSpec, target: Path, dtype: str) -> None:
     if spec.engine == "image":
         raise InvalidRequest("Merging is not implemented for diffusion models. Export the LoRA by itself.")
+    if gguf_names(spec.files):
+        raise InvalidRequest("Its base is a GGUF file, so name a .gguf file to merge it into.")
     if is_rwkv(blobs.locate(home, spec.files)):
         raise InvalidRequest("Merging is not implemented for RWKV. Export the adapter by itself.")
     require("peft", "train", "Merging an adapter")

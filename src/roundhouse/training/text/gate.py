@@ -102,7 +102,7 @@ async def compare(
 
 def _scoring(example: Example) -> Callable[[Lease], Awaitable[Any]]:
     async def score(lease: Lease) -> Event | None:
-        return next(iter(await _events(lease, Score(example, lease.adapter))), None)
+        return next(iter(await _events(lease, Score(lease.spec.as_served(example), lease.adapter))), None)
 
     return score
 
@@ -113,7 +113,9 @@ def _sampling(messages: Sequence[Any]) -> Callable[[Lease], Awaitable[Any]]:
         request = Generate(
             conversation_of(messages[:-1]), max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter
         )
-        return "".join(event.text for event in await _events(lease, request) if isinstance(event, Delta))
+        return "".join(
+            event.text for event in await _events(lease, lease.spec.applied_to(request)) if isinstance(event, Delta)
+        )
 
     return sample
 

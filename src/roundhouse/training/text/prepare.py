@@ -16,17 +16,15 @@ from typing import Any
 import tomli_w
 
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.files import replacing
-from roundhouse.generation.inputs.input_processor import load_input_processor
-from roundhouse.models.registry import load_architecture
 from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
-from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
 from roundhouse.training.data.examples import read_dataset
 from roundhouse.training.data.holdout import hold_out, identity
-from roundhouse.training.data.tokenized import tokenize
+from roundhouse.training.data.tokenized import Tokenizing
 from roundhouse.training.options import Options
 from roundhouse.training.processes.devices import choose_gpus
 from roundhouse.weights.parameters import Linear
@@ -38,14 +36,15 @@ _CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomput
 
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
-    options, paths = Options.read(order["options"]), blobs.verified(home, order["files"])
-    model, _ = load_architecture(paths, order["files"])
+    options = Options.read(order["options"])
+    tokenize = Tokenizing(home, ModelSpec("text", order["files"], **order.get("behaviour", {})))
+    model, processor = tokenize.model, tokenize.processor
     if "rwkv" in model.details and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
-    processor, notes, tokenized = load_input_processor(paths, model), [], {}
+    notes, tokenized = [], {}
     for part, label in order["data"].items():
         dataset = read_dataset(next(folder.glob(f"{part}-data*")), options, label)
-        tokenized[part] = tokenize(dataset, processor, min(options.max_length, model.context))
+        tokenized[part] = tokenize(dataset, options.max_length)
         if dataset.rejects:
             listed = (
                 f"{label}: {len(dataset.rejects)} of its examples cannot be used: {'; '.join(dataset.complaints())}."
