@@ -34,13 +34,12 @@ def set_up(extras: str) -> None:
     stamp.write_text(wanted)
 
 
-def set_up_llama_server() -> None:
+def set_up_peer(package: str, program: str) -> None:
     """The GGUF tests need it. Without it and without a conda program, they are skipped and say so."""
-    program = VENV / "llama.cpp" / "bin" / "llama-server"
-    if not (program.exists() or shutil.which("llama-server")):
+    if not ((VENV / package / "bin" / program).exists() or shutil.which(program)):
         for conda in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
             options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-            subprocess.call([conda, "create", *options, "--prefix", program.parents[1], "llama.cpp=*=cpu*"])
+            subprocess.call([conda, "create", *options, "--prefix", VENV / package, f"{package}=*=cpu*"])
             break
 
 
@@ -59,7 +58,8 @@ def main() -> None:
         sys.exit("Roundhouse needs Python 3.11 or later.")
     if sys.argv[1:2] == ["test"]:
         set_up("[dev]")
-        set_up_llama_server()
+        set_up_peer("llama.cpp", "llama-server")
+        set_up_peer("ollama", "ollama")
         set_up_converter()
         os.chdir(ROOT)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -8,16 +8,22 @@ from pathlib import Path
 
 import gguf
 import pytest
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+from tests.checkpoints import SMALL, download
+from tests.samples import MINI
 
 _OWN = Path(sys.prefix, "llama.cpp", "bin", "llama-server")  # where `run.py test` puts it
 LLAMA_SERVER = str(_OWN) if _OWN.exists() else shutil.which("llama-server")
 needs_llama_server = pytest.mark.skipif(not LLAMA_SERVER, reason="llama.cpp's llama-server is not installed")
+OLLAMA = shutil.which("ollama", path=Path(sys.prefix, "ollama", "bin")) or shutil.which("ollama")
 SOURCE = Path(sys.prefix, "llama.cpp-source")
 
 
 def run_tool(name, *arguments):
     command = [Path(LLAMA_SERVER).with_name(f"llama-{name}"), *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(command, check=True, capture_output=True, errors="replace", text=True).stdout
 
 
 def convert_all(*commands):
@@ -26,9 +32,13 @@ def convert_all(*commands):
     subprocess.run([sys.executable, "-P", Path(__file__).with_name("gguf_converter.py"), SOURCE, jobs], check=True)
 
 
-def convert(folder, path, *flags):
-    convert_all([folder, path, *flags])
-    return path
+def converted(cache):
+    """Real models, once for all of a run's processes."""
+    files = {name: cache.parent / f"{name}.gguf" for name in ("smol", "mini")}
+    with FileLock(cache.parent / "converting"):
+        if not files["mini"].exists():
+            convert_all([download(SMALL), files["smol"], "--outtype", "q8_0"], [snapshot_download(MINI), files["mini"]])
+    return files
 
 
 def quantize(path, kind, *flags):

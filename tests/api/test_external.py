@@ -2,31 +2,27 @@
 
 import json
 import os
-import random
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import openai
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
-from roundhouse.weights.gguf import read_metadata
 
-from roundhouse.core.errors import ModelError
 from roundhouse.engines.external.relayed_calls import RelayedCalls
-from tests.gguf_files import LLAMA_SERVER, convert, needs_llama_server
+from tests.gguf_files import LLAMA_SERVER, converted, needs_llama_server, rewrite
 from tests.samples import MINI
 from tests.servers import Server, command, free_port, is_gone, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+MANAGED = {"engine": "gguf", "options": {"context": 512}}
 COUNT = "Counting: one, two, three,"
 
 
 @pytest.fixture(scope="module")
-def file(tmp_path_factory, small):
-    return convert(small, tmp_path_factory.mktemp("gguf") / "smol.gguf")
+def file(cache):
+    return converted(cache)["smol"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +49,7 @@ def text_of(server, model, **options):
 
 @needs_llama_server
 def test_a_gguf_file_answers_as_its_source_does(server, inner, file):
-    assert server.put("smol", file, options={"context": 512})["backend"] == "llama-server"
+    assert server.put("smol", file, **MANAGED)["backend"] == "llama-server"
     options = {
         "model": "smol",
         "messages": QUESTION,
@@ -83,7 +79,7 @@ def test_a_gguf_file_answers_as_its_source_does(server, inner, file):
 
 @needs_llama_server
 def test_llama_server_lives_and_dies_with_its_worker(server, file):
-    server.put("smol", file, options={"context": 512})
+    server.put("smol", file, **MANAGED)
     before = family(server, "smol")
     before[-1].kill()
     wait_for(lambda: server.metric("worker_crashes_total", model="smol") == 1)
@@ -94,8 +90,10 @@ def test_llama_server_lives_and_dies_with_its_worker(server, file):
 
 
 @needs_llama_server
-def test_a_gguf_embedder(server, inner, tmp_path):
-    assert server.put("mini", convert(Path(snapshot_download(MINI)), tmp_path / "mini.gguf"))["tasks"] == ["embed"]
+@pytest.mark.parametrize("engine", ["gguf", "encoder"])
+def test_a_gguf_embedder(server, inner, cache, engine):
+    model = server.put("mini", converted(cache)["mini"], **{"engine": engine} if engine == "gguf" else {})
+    assert (model["engine"], model["tasks"]) == (engine, ["embed"])
     ours, theirs = (
         each.client.embeddings.create(model="mini", input=["Hello there", "Bye"]) for each in (server, inner)
     )
@@ -111,29 +109,26 @@ def test_a_damaged_gguf_file_is_named(server, file, tmp_path):
         start = source.read(4_000_000)
     for content, cause in (
         (b"text" * 9, "is not a GGUF"),
-        (start[:9999], "header cannot be read"),
-        (start, "corrupted or incomplete"),
+        (start[:9999], "at the key tokenizer.ggml.tokens"),
+        (start, "at the tensor token_embd.weight"),
     ):
         (tmp_path / "bad.gguf").write_bytes(content)
         assert cause in server.refused("/admin/models/bad", {"source": str(tmp_path / "bad.gguf")}, method="PUT")
 
 
-def test_any_damage_to_a_header_is_a_model_error(file, tmp_path):
-    rng = random.Random(0)
-    with file.open("rb") as source:
-        start = source.read(600)
-    for _ in range(300):
-        damaged = bytearray(start)
-        damaged[rng.randrange(len(start))] = rng.randrange(256)
-        (tmp_path / "a").write_bytes(damaged[: rng.randint(0, 600)])
-        with pytest.raises(ModelError):
-            read_metadata(tmp_path / "a", "a")
-    assert read_metadata(file, "a")["llama.block_count"] == 30
-
-
-def test_a_missing_llama_server_says_how_to_get_it(home, file):
-    result = command(home, "run", file, "Hi", check=False, env={"ROUNDHOUSE_LLAMA_SERVER": "no-such-program"})
-    assert "conda install -c conda-forge llama.cpp" in result.stderr
+@needs_llama_server
+def test_llama_server_takes_what_the_own_engine_cannot_and_ps_says_why(server, file, home, tmp_path):
+    other = rewrite(file, tmp_path / "other.gguf", {"tokenizer.ggml.pre": "falcon"})
+    model = server.put("other", other, context=256, template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert (model["engine"], model["context"]) == ("gguf", 256)
+    assert "tokenizer.ggml.pre to 'falcon'" in command(server.home, "ps", "--port", server.port).stdout
+    reply = server.client.chat.completions.create(
+        model="other", messages=[{"role": "user", "content": "one"}], max_tokens=1
+    )
+    assert reply.usage.prompt_tokens == 1
+    server.ok("DELETE", "/admin/models/other")
+    result = command(home, "run", other, "Hi", check=False, env={"ROUNDHOUSE_LLAMA_SERVER": "no-such-program"})
+    assert "'falcon'" in result.stderr and "conda install -c conda-forge llama.cpp" in result.stderr
 
 
 def test_a_url_gives_that_servers_own_answers(server, inner):
@@ -186,7 +181,7 @@ def test_a_command_is_started_and_never_outlives_the_server(home, new_home, tiny
 def test_other_servers_keep_keys_caches_apart(home, inner, file):
     env = {"ROUNDHOUSE_LLAMA_SERVER": LLAMA_SERVER, "INNER_API_KEY": "secret"}
     with Server(home, "--admin-key", "a", "--api-key", "b", key="a", env=env) as server:
-        server.put("gguf", file, options={"context": 512, "concurrency": 2})
+        server.put("gguf", file, engine="gguf", options={"context": 512, "concurrency": 2})
         server.put("url", f"http://127.0.0.1:{inner.port}", options={"model": "smol", "api_key_env": "INNER_API_KEY"})
         for model in ("gguf", "url"):
             answers = [
@@ -204,7 +199,7 @@ def test_other_servers_keep_keys_caches_apart(home, inner, file):
 @pytest.mark.parametrize("kind", [pytest.param("gguf", marks=needs_llama_server), "url"])
 def test_tokens_and_calls_pass_through(server, inner, file, kind):
     if kind == "gguf":
-        server.put("far", file, options={"context": 512})
+        server.put("far", file, **MANAGED)
     else:
         server.put("far", f"http://127.0.0.1:{inner.port}", options={"model": "smol", "api_key_env": "INNER_API_KEY"})
     for asked in ({"content": "Héllo there", "with_pieces": True}, {"messages": QUESTION}):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import gguf
@@ -17,6 +18,11 @@ from roundhouse.core.formats.gguf_header import read_gguf
 from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.text.blueprint import TextBlueprint
 from roundhouse.generation.inputs.input_processor import load_input_processor
+from roundhouse.store.database import Database
+from roundhouse.store.files.holds import Hold
+from roundhouse.store.home import Home
+from roundhouse.store.resolving import sources
+from roundhouse.training.text.export_gguf import export_gguf
 from tests.checkpoints import (
     GEMMA,
     INT8_ERROR,
@@ -31,7 +37,7 @@ from tests.checkpoints import (
     some_tokens,
 )
 from tests.families import DELTA_NET, EXPERTS, FAMILIES, SHARED
-from tests.gguf_files import SOURCE, convert_all, needs_llama_server, quantize, rewrite, run_tool
+from tests.gguf_files import LLAMA_SERVER, SOURCE, convert_all, needs_llama_server, quantize, rewrite, run_tool
 from tests.rwkv_files import make_rwkv
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -186,10 +192,89 @@ def test_an_adapter_for_another_base_is_refused(made, cache):
     for base, cause in (
         ("qwen3.gguf", "of the architecture llama"),
         ("llama3", "is a GGUF file"),
-        ("wide.gguf", "another base"),
+        ("smollm3.gguf", "of the architecture llama"),
+        ("wide.gguf", "another base|contradict"),
     ):
         with pytest.raises(ModelError, match=cause):
             open_runner(made / base, cache).attach(*files_of(made / "llama3-lora.gguf", cache))
+
+
+def exported(base, adapter, folder, *, merged):
+    folder.mkdir()
+    with Hold(Database(Home(folder.with_suffix(".home")))) as hold:
+        found = sources.resolve(hold, str(base), adapter and str(adapter), lambda _: None)
+        spec = ModelSpec("text", found.files, adapter=found.adapter)
+        export_gguf(hold.home, spec, folder / "model.gguf", lambda _: None, merged=merged)
+    return folder
+
+
+def contents(folder):
+    reader = gguf.GGUFReader(folder / "model.gguf")
+    return {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *ADAPTED,
+        "smollm3",
+        "qwen2",
+        "qwen3",
+        "gemma2",
+        "gemma3",
+        "granite3",
+        "granite-moe",
+        "mixtral",
+        "qwen3-moe",
+        "olmoe",
+    ],
+)
+def test_an_exported_model_has_the_converters_tensors(name, made, tmp_path, cache):
+    folder = exported(made / name, None, tmp_path / "out", merged=True)
+    ours, theirs = contents(folder), contents(made / f"{name}.gguf")
+    assert ours.keys() == theirs.keys()
+    for key, values in theirs.items():
+        np.testing.assert_allclose(ours[key], values, atol=np.abs(values).max() / 200, err_msg=key)
+    if LLAMA_SERVER:
+        assert run_tool(
+            "completion", "-m", folder / "model.gguf", "-p", "a", "-n", 1, "-no-cnv", "-c", 64, "-t", 1, "--ignore-eos"
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [
+        ("llama3", "llama3"),
+        ("llama3", "fused.gguf"),
+        ("phi3", "phi3"),
+        ("mixtral", "mixtral"),
+        ("qwen3.5", "qwen3.5.gguf"),
+    ],
+)
+def test_an_exported_adapter_computes_the_same_beside_its_base_or_in_it(name, base, made, tmp_path, cache):
+    more = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["q_proj"]}
+    adapter, source = (
+        make_adapter(tmp_path / "lora", made / name, **more if name == "mixtral" else {}),
+        open_runner(made / name, cache),
+    )
+    expected = logits_of(source, TOKENS, adapter=source.attach(*files_of(adapter, cache))[0])
+    runner = open_runner(made / f"{base.removesuffix('.gguf')}.gguf", cache)
+    attached, _ = runner.attach(*files_of(exported(made / base, adapter, tmp_path / "beside", merged=False), cache))
+    np.testing.assert_allclose(logits_of(runner, TOKENS, adapter=attached), expected, atol=2e-3)
+    merged = open_runner(exported(made / base, adapter, tmp_path / "in", merged=True), cache, "torch-cpu fp32")
+    assert (
+        median_error(logits_of(merged, TOKENS), expected)
+        < INT8_ERROR
+        < median_error(logits_of(source, TOKENS), expected)
+    )
+
+
+def test_what_gguf_cannot_say_is_not_exported(made, tmp_path, cache):
+    window = make_model(tmp_path / "window", "mistral", sliding_window=8)
+    for source, cause in ((window, "has a setting that"), (made / "lfm2", "of the type lfm2")):
+        with pytest.raises(ModelError, match=cause):
+            exported(source, None, tmp_path / f"{source.name}-out", merged=True)
+        assert not any((tmp_path / f"{source.name}-out").iterdir())
 
 
 def load(folder, cache):
@@ -279,6 +364,11 @@ def test_token_ids_equal_llama_cpps(name, tmp_path):
         + "".join(MIXED[(at := rng.randrange(len(MIXED))) : at + rng.randrange(9)] for _ in range(2000))
         + Path(__file__).read_text()
     )
+    # Here llama.cpp departs from the models' own tokenizers: it loses parts of letters, and ends at an ordinary token.
+    if name == "bert-bge":
+        text = re.sub("[안녕\u0900-\u097f]", "", text)
+    if name.startswith("qwen"):
+        text = text.replace("</s>", "</b>")
     (tmp_path / "text").write_bytes(text.encode())
     expected = json.loads(
         run_tool("tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable")

@@ -16,6 +16,7 @@ TEXT_MODULE_CONFIGS = tuple(  # sentence-transformers reads the first that there
 )
 LLAMA_SERVER_OPTIONS = ("context", "concurrency")  # which any GGUF file takes, whatever then runs it
 DRAFT = "draft/"  # before the names of a draft model's files, among a model's own
+_PER_REQUEST: dict[str, Any] = {key: None for key in BEHAVIOUR_KEYS if key not in LOADED_KEYS}
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ModelSpec(Behaviour):
     @cached_property
     def base(self) -> "ModelSpec":
         """What a worker loads. Adapters on the same base share its workers."""
-        return replace(self, adapter=None, **{key: None for key in BEHAVIOUR_KEYS if key not in LOADED_KEYS})
+        return replace(self, adapter=None, **_PER_REQUEST)
 
     @cached_property
     def version(self) -> str:

@@ -68,7 +68,7 @@ async def shown(pool: Pool, name: Name) -> Json:
         kind = ["completion"] if "generate" in info.tasks else ["embedding"] * ("embed" in info.tasks)
         context, abilities = info.context, [*kind, *info.abilities]
     entry, facts, settings = listed(pool, name), _facts(pool, name), name.settings
-    fields = {key: getattr(settings, key) or "" for key in ("system", "template", "license")}
+    fields: Json = {key: getattr(settings, key) or "" for key in ("system", "template", "license")}
     fields |= {"messages": settings.messages or [], "parameters": parameters_of(settings)}
     return {
         **{key: entry[key] for key in ("details", "modified_at")},

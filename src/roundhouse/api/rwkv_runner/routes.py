@@ -205,7 +205,8 @@ def _change(body: Switch) -> Change:
     if source.endswith(".gguf"):  # whose strategy is a device and a context
         device, _, context = strategy.strip().partition(" ")
         options = {"context": int(context)} if context.isdecimal() and len(context) < 10 else {}
-        strategy = (None if device == "cpu" else f"{device} fp32") if options or not context else strategy
+        if options or not context:  # on a CPU, the file says what its precision is
+            return Change(source, settings={"strategy": None if device == "cpu" else f"{device} fp32"}, options=options)
     elif not os.path.exists(source) and os.path.exists(f"{source}.pth"):
         source += ".pth"
     return Change(source, settings={"strategy": strategy}, options=options)

@@ -105,9 +105,8 @@ def _shapes(model: Architecture, architecture: str) -> dict[str, tuple[int, ...]
 
 def computes_alike(one: Architecture, other: Architecture) -> bool:
     """Given the same weights. A file has its numbers in float32, and GGUF lacks keys for some settings."""
-    return _are_close(
-        *([astuple(each) for each in (model.embedding, *model.layers, model.head)] for model in (one, other))
-    )  # type: ignore[call-overload]
+    parts: list[Any] = [(model.embedding, *model.layers, model.head) for model in (one, other)]
+    return _are_close(*(list(map(astuple, each)) for each in parts))
 
 
 def _are_close(one: Any, other: Any) -> bool:

@@ -47,7 +47,7 @@ async def store_version(hold: Hold, change: Change, show: Callable[[Progress | N
         check_text(f"options.{name}", "" if source is None else source)
 
     def work(report: Report) -> None:
-        known = {**change.stored, **({change.source: dict(change.base.files)} if change.base else {})}
+        known = {**change.stored, **({change.source or "": dict(change.base.files)} if change.base else {})}
         asked = {"refresh": change.refresh, "known": known, "engine": change.engine, **beside}
         found.append(sources.resolve(hold, change.source or "", change.adapter, report, **asked))
 

@@ -133,7 +133,7 @@ def resolve(
     report: Report,
     *,
     refresh: bool = False,
-    known: Mapping[Any, Files] | None = None,
+    known: Mapping[str, Files] | None = None,
     engine: str | None = None,
     tokenizer: str | None = None,
     draft: str | None = None,

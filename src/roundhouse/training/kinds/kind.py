@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, read_labels
@@ -72,9 +73,11 @@ class Kind(ABC):
         await asyncio.shield(self._pool.change(job.name, change))
 
     def _change(self, job: Job, adapter: Path) -> Change:
-        """A name that is there keeps its behaviour, and a new one gets its base's."""
-        behaving = version.spec if (version := self._pool.current(job.name)) else job.base
-        return Change(job.source, str(adapter), behaving.behaviour | {"license": job.base.license}, base=job.base)
+        return Change(job.source, str(adapter), self._behaviour(job.name, job.base), base=job.base)
+
+    def _behaviour(self, name: str, base: ModelSpec) -> dict[str, Any]:
+        """A name that is there keeps its own, and a new one gets its base's."""
+        return (version.spec if (version := self._pool.current(name)) else base).behaviour | {"license": base.license}
 
     async def _check(self, module: str, job: Job) -> dict[str, Any]:
         """Run the module that prepares a built-in trainer's job, and tell it what GPUs that will find."""

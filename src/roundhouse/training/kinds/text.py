@@ -63,9 +63,7 @@ class TextKind(Kind):
                 "the adapter then runs on the file too.",
                 "model",
             )
-        spec = replace(
-            version.spec, **(self._pool.current(name) or version).spec.behaviour | {"license": version.spec.license}
-        )
+        spec = replace(version.spec, **self._behaviour(name, version.spec))
         job = Job(identity, name, version.source, spec, dict(given), int(time.time()), labels)
         return Draft(job, partial(self._write_order, job, data))
 
