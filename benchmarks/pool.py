@@ -1,12 +1,14 @@
 """Swaps, adapters, sharing, start-up and kills, on real models.
 
 python -m benchmarks.pool swaps swaps-in-one-slot adapters disk-cache sharing first-start kills
-python -m benchmarks.pool start --ollama PROGRAM --gguf SmolLM2-360M-Instruct-Q8_0.gguf
+python -m benchmarks.pool start new-file large-file --ollama PROGRAM --gguf FILE
 """
 
 import argparse
+import hashlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -90,6 +92,31 @@ def first_start(home: Path, _: Any) -> dict[str, Any]:
     return {"seconds": round(whole, 1), "compiling_alone": round(time.perf_counter() - began, 1)}
 
 
+def new_file(home: Path, options: Any) -> dict[str, Any]:
+    """To the first answer from a GGUF file that was never seen, with the kernels compiled. Then from a cold disk."""
+    seconds = {}
+    for case in ("compiling", "cached_by_the_system", "from_disk"):
+        command(home, "prune")
+        with options.gguf.open("rb") as file:
+            uncache(file) if case == "from_disk" else hashlib.file_digest(file, "md5")
+        began = time.perf_counter()
+        command(home, "run", options.gguf.absolute(), "Hello", "--max-tokens", "1")
+        seconds[case] = round(time.perf_counter() - began, 1)
+    return seconds
+
+
+def large_file(home: Path, options: Any) -> dict[str, Any]:
+    """The peak memory of the server and its worker, after one answer."""
+    command(home, "import", options.gguf.absolute().parent)
+    began = time.perf_counter()
+    with Server(home, "--memory", str(machine.memory())) as server:
+        run = load.run(server.port, [options.gguf.stem], load.Workload(1, 1, 40, 32), 0)
+        statuses = [Path(f"/proc/{each}/status").read_text() for each in (server.process.pid, *server.workers())]
+    peak = sum(int(size) for each in statuses for size in re.findall(r"VmHWM:\s+(\d+)", each)) >> 10
+    sizes = {"file_mib": options.gguf.stat().st_size >> 20, "peak_mib": peak}
+    return sizes | {"tokens": run.tokens, "seconds": round(time.perf_counter() - began, 1)}
+
+
 def sharing(home: Path, _: Any) -> dict[str, Any]:
     """The smaller model gets more requests, so that both stay busy for about as long."""
     work = {"small": load.Workload(8, 40, 40, 48), "large": load.Workload(8, 16, 40, 48)}
@@ -103,7 +130,7 @@ def sharing(home: Path, _: Any) -> dict[str, Any]:
 
 
 def start(home: Path, options: Any) -> dict[str, Any]:
-    """From starting the server's process to the first token of an answer. Both have loaded the model before."""
+    """From starting the server's process to the first token of an answer. Both have loaded the file before."""
     port = free_port()
     env = {"ROUNDHOUSE_HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_MODELS": str(home / "ollama")}
     env["OLLAMA_NO_CLOUD"] = "1"
@@ -111,8 +138,8 @@ def start(home: Path, options: Any) -> dict[str, Any]:
     with peers.serving([options.ollama, "serve"], port, "/", env):
         create = [options.ollama, "create", "m", "-f", home / "Modelfile"]
         subprocess.run(create, env=os.environ | env, check=True, capture_output=True)
-    command(home, "pull", LARGE, "--name", "m", "--port", port)
-    commands = {"roundhouse": [*COMMAND, "serve", f"m={LARGE}", "--port", port], "ollama": [options.ollama, "serve"]}
+    command(home, "pull", options.gguf.absolute(), "--name", "m", "--port", port)
+    commands = {"roundhouse": [*COMMAND, "serve", "--port", port], "ollama": [options.ollama, "serve"]}
 
     def first_token(arguments: list[Any]) -> float:
         began = time.perf_counter()
@@ -120,7 +147,8 @@ def start(home: Path, options: Any) -> dict[str, Any]:
             for _ in range(10_000):
                 try:
                     chunks = load.stream(port, "m", "What is the capital of France?", 4)
-                    next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
+                    deltas = (chunk["choices"][0]["delta"] for chunk in chunks)
+                    next(each for each in deltas if any(map(each.get, ("content", "reasoning", "reasoning_content"))))
                     return time.perf_counter() - began
                 except ConnectionRefusedError:
                     time.sleep(0.005)
@@ -137,7 +165,18 @@ def _spread(values: list[float]) -> str:
 def main() -> None:
     parts = {
         each.__name__.replace("_", "-"): each
-        for each in (swaps, swaps_in_one_slot, adapters, disk_cache, sharing, first_start, start, kills)
+        for each in (
+            swaps,
+            swaps_in_one_slot,
+            adapters,
+            disk_cache,
+            sharing,
+            first_start,
+            start,
+            new_file,
+            large_file,
+            kills,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)

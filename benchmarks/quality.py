@@ -53,7 +53,7 @@ def perplexity(runner: ModelRunner, tokens: Sequence[int], unscored: int = WINDO
     return float(np.exp(np.concatenate(losses).mean(dtype=np.float64)))
 
 
-def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> ModelRunner:
+def open_runner(source: str, strategy: str | None, kv_cache: int | None = None) -> ModelRunner:
     home = Home.find()
     files = sources.resolve(Hold(Database(home)), source, None, lambda _: None).files
     budget, cores = {"ram": machine.memory()}, machine.cores()
@@ -61,7 +61,7 @@ def open_runner(source: str, strategy: str, kv_cache: int | None = None) -> Mode
     return ModelRunner(MemoryPlan(ModelSpec("text", files, strategy, kv_cache), host), host)
 
 
-def of_strategy(source: str, strategy: str, windows: int) -> float:
+def of_strategy(source: str, strategy: str | None, windows: int) -> float:
     runner = open_runner(source, strategy)
     return perplexity(runner, Tokenizer(runner.plan.paths).encode(prose())[: windows * WINDOW])
 

@@ -50,9 +50,14 @@ class Case:
     workload: str
     rounds: int = 1
     bits: int = 8
+    same_file: bool = False  # Roundhouse runs the peers' GGUF file
 
     def __str__(self) -> str:
-        return f"{self.model.name} {self.bits}-bit {self.workload}"
+        return f"{self.model.name} {self.weights} {self.workload}"
+
+    @property
+    def weights(self) -> str:
+        return _FORMATS[self.bits] if self.same_file else f"{self.bits}-bit"
 
     @property
     def speculates(self) -> bool:
@@ -69,12 +74,13 @@ class Case:
     @property
     def tried_as(self) -> "Case":
         workload = {"agent": "long-prompt", "crowd-sampled": "crowd"}.get(self.workload, self.workload)
-        return Case(self.model.stand_in or self.model, workload)
+        return self if self.same_file else Case(self.model.stand_in or self.model, workload)
 
 
 _FOUR = ("single", "crowd", "long-prompt", "agent")
 SUITES = {
     "headline": [Case(model, name) for model in (EXPERTS, LARGE) for name in _FOUR],
+    "gguf": [Case(LARGE, name, bits=4, same_file=True) for name in _FOUR[:3]],
     "quick": [Case(SMALL, name) for name in _FOUR[:3]],
     "more": [
         *(Case(SMALL, name) for name in ("crowd-sampled", "shared-prefix", "rewrite")),
@@ -133,21 +139,26 @@ class Benchmark:
             peers.append(contestants.ollama(options.ollama, gguf, case.work, self._scratch))
         return [*peers, contestants.vllm(options.vllm, case.model.source)] if options.vllm else peers
 
+    def _own(self, case: Case) -> tuple[str, str | None]:
+        """Roundhouse's source and strategy."""
+        if case.same_file:
+            return str(case.model.gguf(self._options.ggufs, case.bits)), None
+        return case.model.source, None if case.bits == 8 else f"cpu fp32i{case.bits}"
+
     def perplexities(self, case: Case) -> dict[str, float]:
-        model, strategy, options = case.model, f"cpu fp32i{case.bits}", self._options
-        quality.open_runner(model.source, strategy)  # which packs the weights, ahead of any timing
-        gguf, program = model.gguf(options.ggufs, case.bits), (options.fork or options.llama) / "llama-perplexity"
+        model, (source, strategy), options = case.model, self._own(case), self._options
+        quality.open_runner(source, strategy)  # which packs the weights, ahead of any timing
+        gguf, program = model.gguf(options.ggufs, case.bits), options.llama / "llama-perplexity"
         measures = {
             _FORMATS[case.bits]: partial(quality.of_gguf, program, gguf, model.windows),
-            "Roundhouse": partial(quality.of_strategy, model.source, strategy, model.windows),
+            "Roundhouse": partial(quality.of_strategy, source, strategy, model.windows),
         }
-        key = f"perplexity, {model.name} {case.bits}-bit"
+        key = f"perplexity, {model.name} {case.weights}"
         return {name: self._once(f"{key}, {name}", each) for name, each in measures.items() if model.windows}
 
     def row(self, case: Case) -> report.Row:
         peers, perplexities = self.peers(case), self.perplexities(case)
-        strategy = None if case.bits == 8 else f"cpu fp32i{case.bits}"
-        ours = contestants.roundhouse(case.model.source, strategy, self._scratch, speculates=case.speculates)
+        ours = contestants.roundhouse(*self._own(case), self._scratch, speculates=case.speculates)
 
         def one_round(seed: int) -> dict[str, Any]:
             return {each.name: each.run(case.work, seed) for each in (ours, *reversed(peers))}
@@ -155,7 +166,7 @@ class Benchmark:
         seeds = range(self._options.rounds or case.rounds)
         rounds = [self._once(f"round {seed}, {case}", partial(one_round, seed)) for seed in seeds]
         flags = {each.name: each.flags for each in peers}
-        return report.Row(f"{case.model.name}, {case.bits}-bit", case.workload, flags, rounds, perplexities)
+        return report.Row(f"{case.model.name}, {case.weights}", case.workload, flags, rounds, perplexities)
 
 
 def _version(*command: object) -> str:

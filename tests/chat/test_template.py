@@ -12,9 +12,9 @@ from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.file_names import TOOL_TEMPLATE
 from roundhouse.core.messages import Message, read_messages
 from roundhouse.core.requests import Generate
-from roundhouse.core.spec import TOOL_TEMPLATE
 from roundhouse.core.tools import Tool
 from roundhouse.generation.inputs.input_processor import InputProcessor
 from roundhouse.store.resolving.model_files import folder_files

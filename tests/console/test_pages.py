@@ -85,6 +85,24 @@ def fits(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+def test_a_names_behaviour_is_changed_and_used(server, visit, tiny):
+    server.put("guard", tiny, stop=["\n\n"])
+    page = visit(server, "models")
+    press(page, "Details of guard")
+    press(page, "Behaviour")
+    expect(page.get_by_label("Stops")).to_have_value("\\n\\n")
+    page.get_by_label("System prompt").fill(MARKUP)
+    page.get_by_label("Most tokens").fill("3")
+    page.get_by_label("Thinking").select_option("false")
+    press(page, "Save")
+    expect(page.get_by_role("article", name="guard")).to_contain_text(MARKUP)
+    settings = server.model("guard")["settings"]
+    assert [settings[key] for key in ("system", "max_tokens", "thinking", "stop")] == [MARKUP, 3, False, ["\n\n"]]
+    follow(page.get_by_role("article", name="guard"), "Try")
+    expect(say(page, "Hi")).to_contain_text("3 tokens")
+    server.ok("DELETE", "/admin/models/guard")
+
+
 def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     rng = random.Random(0)
     words = ["".join(rng.choices("cdef", k=5)) + rng.choice("ab") for _ in range(160)]

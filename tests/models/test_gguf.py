@@ -1,5 +1,6 @@
 """GGUF files on the own engine, against the models that llama.cpp's converter made them from."""
 
+import asyncio
 import json
 import random
 import re
@@ -10,12 +11,15 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from roundhouse.chat.gguf_vocabulary import Vocabulary
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.gguf_header import read_gguf
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.tasks import Embed
+from roundhouse.engines.encoder.blueprint import EncoderBlueprint
 from roundhouse.engines.text.blueprint import TextBlueprint
 from roundhouse.generation.inputs.input_processor import load_input_processor
 from roundhouse.store.database import Database
@@ -27,6 +31,7 @@ from tests.checkpoints import (
     GEMMA,
     INT8_ERROR,
     LONGROPE,
+    edit,
     files_of,
     host_for,
     logits_of,
@@ -37,8 +42,9 @@ from tests.checkpoints import (
     some_tokens,
 )
 from tests.families import DELTA_NET, EXPERTS, FAMILIES, SHARED
-from tests.gguf_files import LLAMA_SERVER, SOURCE, convert_all, needs_llama_server, quantize, rewrite, run_tool
+from tests.gguf_files import SOURCE, convert_all, needs_llama_server, quantize, rewrite, run_tool
 from tests.rwkv_files import make_rwkv
+from tests.samples import MINI
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -109,6 +115,20 @@ def as_folder(path, version):
     return folder
 
 
+def make_nomic(folder):
+    """With the keys of Nomic's own config too, which the converter reads."""
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+    config = transformers.AutoConfig.for_model("nomic_bert", vocab_size=30528, initializer_range=0.1, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MINI).save_pretrained(folder)
+    off = dict.fromkeys(
+        ["causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm", "rotary_emb_interleaved"], False
+    )
+    own = {"n_positions": 8192, "max_trained_positions": 2048, "rotary_emb_fraction": 1.0, "rotary_emb_base": 1000}
+    edit(folder / "config.json", activation_function="swiglu", **own, **off)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     """Each source in NAME, and its file alone in NAME.gguf/."""
@@ -128,6 +148,7 @@ def made(tmp_path_factory):
         convert(f"rwkv{version}", as_folder(make_rwkv(root / f"rwkv{version}" / "model.pth", version), version))
     for name in ADAPTED:
         convert(f"{name}-lora", make_adapter(root / f"{name}-lora", root / name), "--base", root / name)
+    convert("nomic", make_nomic(root / "nomic"))
     convert("split", root / "llama3", "--split-max-tensors", 9)
     convert("fused", root / "llama3", "--fuse-qkv")
     convert("tiled", root / "qwen3.5", "--outtype", "q8_0", "--no-mtp")
@@ -235,10 +256,9 @@ def test_an_exported_model_has_the_converters_tensors(name, made, tmp_path, cach
     assert ours.keys() == theirs.keys()
     for key, values in theirs.items():
         np.testing.assert_allclose(ours[key], values, atol=np.abs(values).max() / 200, err_msg=key)
-    if LLAMA_SERVER:
-        assert run_tool(
-            "completion", "-m", folder / "model.gguf", "-p", "a", "-n", 1, "-no-cnv", "-c", 64, "-t", 1, "--ignore-eos"
-        )
+    ours, theirs = (read_gguf(each / "model.gguf", "").short_values for each in (folder, made / f"{name}.gguf"))
+    for key in (key for key in theirs if key.startswith(theirs["general.architecture"])):
+        assert ours.get(key) == pytest.approx(theirs[key]), key
 
 
 @pytest.mark.parametrize(
@@ -304,6 +324,18 @@ def test_a_fault_is_named_by_its_key_or_tensor(values, change, cause, made, tmp_
     rewrite(made / "llama3.gguf" / "model.gguf", tmp_path / "model.gguf", values, tensors)
     with pytest.raises(ModelError, match=cause), np.errstate(all="ignore"):
         load(tmp_path, cache)
+
+
+def test_nomics_bert_computes_what_its_source_does(made, cache):
+    host, digests = host_for(made / "nomic.gguf", cache)
+    text, model = "The quick brown fox jumps.", transformers.AutoModel.from_pretrained(made / "nomic")
+    expected = model(**transformers.AutoTokenizer.from_pretrained(MINI)(text, return_tensors="pt"))[0][0].mean(0)
+
+    async def embed():
+        return [each async for each in EncoderBlueprint(ModelSpec("encoder", digests), host).load().run(Embed([text]))]
+
+    [vector] = asyncio.run(embed())[0].rows.tolist()
+    np.testing.assert_allclose(vector, (expected / expected.norm()).detach(), atol=1e-4)
 
 
 def test_a_cut_file_names_where_it_ends(made, tmp_path):

@@ -1,5 +1,7 @@
 import json
 import shutil
+import struct
+from types import SimpleNamespace
 
 import pytest
 
@@ -161,3 +163,42 @@ def test_a_paddle_config_names_its_models_in_any_spelling_of_yaml(database, tmp_
     for name in ("old.onnx", "a, #1.onnx", "b.onnx"):
         (tmp_path / name).touch()
     assert set(resolve(database, tmp_path / "service.py").files) == {"service.py", "config.yml", "a, #1.onnx", "b.onnx"}
+
+
+REPOSITORY = {
+    *(
+        "config.json",
+        "mmproj-F16.gguf",
+        "M-F16.gguf",
+        "M-BF16.gguf",
+        "M-Q4_K_M.gguf",
+        "M-UD-Q4_K_M.gguf",
+        "m.q8_0.gguf",
+    ),
+    *("Q6_K/M-Q6_K-00001-of-00002.gguf", "Q6_K/M-Q6_K-00002-of-00002.gguf"),
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "files"),
+    [
+        ("org/m", "org/m", ["M-Q4_K_M.gguf"]),
+        ("hf.co/org/m:latest", "org/m", ["M-Q4_K_M.gguf"]),
+        ("org/m:Q8_0", "org/m:Q8_0", ["m.q8_0.gguf"]),
+        ("huggingface.co/org/m:f16@main", "org/m:f16", ["M-F16.gguf"]),
+        ("org/m:UD-Q4_K_M", "org/m:UD-Q4_K_M", ["M-UD-Q4_K_M.gguf"]),
+        ("org/m/M-BF16.gguf", "M-BF16", ["M-BF16.gguf"]),
+        ("hf.co/org/m:Q6_K", "org/m:Q6_K", sorted(each for each in REPOSITORY if "Q6_K" in each)),
+    ],
+)
+def test_a_tag_chooses_a_repositorys_gguf_file(database, tmp_path, monkeypatch, source, name, files):
+    """Only the hub's listing and its downloads are stood in for."""
+    (tmp_path / "file").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 0))
+    listing = SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=each) for each in REPOSITORY])
+    monkeypatch.setattr(hub.HfApi, "model_info", lambda _, repository, **__: {"org/m": listing}[repository])
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: tmp_path / "file")
+    found = resolve(database, source)
+    assert (sources.default_name(source), list(found.files)) == (name, files)
+    assert found.source == ("org/m:Q4_K_M" if source == "org/m" else source)
+    with pytest.raises(ModelError, match="It has BF16, F16, Q4_K_M, Q6_K, q8_0"):
+        resolve(database, "org/m:Q3_K_S")

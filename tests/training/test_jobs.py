@@ -167,6 +167,23 @@ def test_a_better_version_replaces_a_worse_one(server, trained, data, adapters):
 
 
 @pytest.mark.long
+def test_a_name_is_trained_and_judged_with_its_behaviour(server, data, tiny):
+    server.put("desk", tiny, system="Say Y or N.", template="{% for m in messages %}{{ m.content }}|{% endfor %}")
+    job = until(server, submit(server, data, "desk", trainer="own", force=True))
+    first, model = json.loads(Path(job["folder"], "train.jsonl").read_text().partition("\n")[0]), server.model("desk")
+    assert server.ok("POST", "/detokenize", {"model": "base", "tokens": first["tokens"]})["content"].startswith(
+        "Say Y or N.|"
+    )
+    assert (model["version"], model["settings"]["system"]) == (job["gate"]["candidate"]["version"], "Say Y or N.")
+    held = [json.loads(line)["messages"] for line in Path(job["folder"], "heldout.jsonl").read_text().splitlines()]
+    losses = []
+    for question, answer in held:
+        text = f"Say Y or N.|{question['content']}|{answer['content']}|<|im_end|>"
+        body = {"model": "base", "prompt": text, "max_tokens": 0, "echo": True, "logprobs": 0}
+        losses += server.ok("POST", "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][-3:]
+    assert job["gate"]["incumbent"]["loss"] == pytest.approx(-np.mean(losses), abs=1e-3)
+
+
 def test_two_processes_learn_what_one_does(server, trained, data):
     job = until(server, submit(server, data, "pair", processes=2))
     assert job["promoted"], job["error"]

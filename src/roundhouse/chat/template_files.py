@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 
 from roundhouse.chat.jinja_sandbox import Template
 from roundhouse.core.errors import ModelError
-from roundhouse.core.spec import TOOL_TEMPLATE
+from roundhouse.core.formats.file_names import TOOL_TEMPLATE
 from roundhouse.weights.json_config import Config
 
 _FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}

@@ -9,13 +9,7 @@ from typing import Any
 
 from roundhouse.core.behaviour import BEHAVIOUR_KEYS, LOADED_KEYS, Behaviour
 
-TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-TEXT_MODULE_CONFIGS = tuple(  # sentence-transformers reads the first that there is
-    f"sentence_{kind}_config.json"
-    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-)
 LLAMA_SERVER_OPTIONS = ("context", "concurrency")  # which any GGUF file takes, whatever then runs it
-DRAFT = "draft/"  # before the names of a draft model's files, among a model's own
 _PER_REQUEST: dict[str, Any] = {key: None for key in BEHAVIOUR_KEYS if key not in LOADED_KEYS}
 
 

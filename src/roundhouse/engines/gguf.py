@@ -3,8 +3,9 @@
 from roundhouse.core import strategy
 from roundhouse.core.engine import Blueprint, Host, Planner
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.file_names import DRAFT
 from roundhouse.core.formats.gguf_header import gguf_names, read_gguf
-from roundhouse.core.spec import DRAFT, ModelSpec
+from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 
 

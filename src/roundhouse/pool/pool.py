@@ -16,6 +16,7 @@ from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest, ModelError, NotFound, RoundhouseError, fit_to_show
 from roundhouse.core.events import ModelInfo
+from roundhouse.core.formats.gguf_header import gguf_names
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
@@ -215,7 +216,10 @@ class Pool:
         spec = replace(spec, labels=settings.labels, gpus=settings.gpus)
         if spec.engine in _OWN_DEVICES:
             return spec
-        return replace(spec, strategy=settings.strategy or self._options.strategy, kv_cache=settings.kv_cache)
+        strategy = settings.strategy or self._options.strategy
+        if not strategy and spec.adapter and gguf_names(spec.files) and machine.gpu_is_likely():
+            strategy = "cpu fp32i8"  # llama-server, which would have the GPU, is given no adapters
+        return replace(spec, strategy=strategy, kv_cache=settings.kv_cache)
 
     def _forward(self, model: str, request: Request, scope: int | None) -> Events:
         return self._requests.forward(model, request, scope)

@@ -185,8 +185,8 @@ def pack_lines(bits: int, lines: NDArray[np.uint32]) -> NDArray[np.uint32]:
         packed = [lines[at::4] | (lines[3::4] & 0x03030303 << 2 * at) << 6 - 2 * at for at in range(3)]
         return np.stack(packed, 1).reshape(-1, *lines.shape[1:])
     if bits in (3, 5):
-        low = pack_lines(bits - 1, lines & 0x01010101 * ((1 << bits - 1) - 1))
-        tops = pack_lines(1, lines >> bits - 1 & 0x01010101)[:, None]
+        low = pack_lines(bits - 1, lines & np.uint32(0x01010101 * ((1 << bits - 1) - 1)))
+        tops = pack_lines(1, lines >> np.uint32(bits - 1) & np.uint32(0x01010101))[:, None]
         return np.concatenate([low.reshape(len(tops), -1, *low.shape[1:]), tops], 1).reshape(-1, *low.shape[1:])
     together = 8 // bits
     return reduce(np.bitwise_or, (lines[at::together] << bits * at for at in range(1, together)), lines[::together])

@@ -1,7 +1,7 @@
 """How requests and events are written on a worker's pipe: msgpack, with a closed set of dataclasses. No pickle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import msgpack
@@ -71,6 +71,7 @@ _TYPES: dict[str, Any] = {
     for kind in kinds
     if isinstance(kind, type) and is_dataclass(kind)
 }
+_FIELDS = {name: [each.name for each in fields(kind) if each.init] for name, kind in _TYPES.items()}
 _DATACLASS = 1
 
 
@@ -87,9 +88,9 @@ def _to_extension(value: Any) -> Any:
     name = type(value).__name__
     if _TYPES.get(name) is not type(value):
         raise TypeError(f"A {name} cannot be sent to another process.")
-    return msgpack.ExtType(_DATACLASS, pack([name, *(getattr(value, field) for field in value.__match_args__)]))
+    return msgpack.ExtType(_DATACLASS, pack([name, *(getattr(value, field) for field in _FIELDS[name])]))
 
 
 def _from_extension(_: int, data: bytes) -> Any:
-    name, *fields = msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
-    return _TYPES[name](*fields)
+    name, *values = msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
+    return _TYPES[name](**dict(zip(_FIELDS[name], values, strict=True)))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
-from roundhouse.core.spec import DRAFT
+from roundhouse.core.formats.file_names import DRAFT
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

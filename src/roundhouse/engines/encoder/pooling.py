@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.core.errors import InvalidRequest, ModelError
-from roundhouse.core.spec import TEXT_MODULE_CONFIGS
+from roundhouse.core.formats.file_names import TEXT_MODULE_CONFIGS
 from roundhouse.engines.encoder.template import TextTemplate
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config

@@ -6,7 +6,8 @@ from dataclasses import replace
 from roundhouse.core.engine import Blueprint, Host
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Footprint
-from roundhouse.core.spec import DRAFT, ModelSpec
+from roundhouse.core.formats.file_names import DRAFT
+from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.gguf import own_or_llama_server
 from roundhouse.engines.text.engine import TextEngine
 from roundhouse.generation.disk_cache import open_disk_cache

@@ -14,9 +14,9 @@ from roundhouse.chat.truncation import shortened
 from roundhouse.core import limits
 from roundhouse.core.errors import ContextOverflow, InvalidRequest
 from roundhouse.core.events import Accepted, Tokenized
+from roundhouse.core.formats.file_names import TOOL_TEMPLATE
 from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops, Tokenize
-from roundhouse.core.spec import TOOL_TEMPLATE
 from roundhouse.generation.inputs.answer_form import AnswerForm, answer_form
 from roundhouse.generation.inputs.generation_config import GenerationConfig
 from roundhouse.generation.stops import Pattern, compile_stops

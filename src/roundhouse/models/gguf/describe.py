@@ -61,7 +61,13 @@ def describe(model: Architecture, config: Config) -> Description:
     }
     if isinstance(layer.mlp, MixtureOfExperts):
         keys |= {"expert_count": model.experts[0], "expert_used_count": model.experts[1]}
-        keys["expert_feed_forward_length"] = mlp.down.inputs if architecture == "qwen3moe" else None
+        if architecture == "qwen3moe":
+            keys["expert_feed_forward_length"] = mlp.down.inputs
+            keys["feed_forward_length"] = config.count("intermediate_size", mlp.down.inputs)
+    if architecture == "smollm3":
+        keys["attention.rope_pattern"] = [bool(each.rope) for each in mixers]
+    if architecture == "gemma3" and windows[0] and (local := mixers[0].rope):
+        keys["rope.freq_base_swa"] = _theta(local)
     if architecture.startswith("granite"):
         keys |= {key: config.number(name, 1) for key, name in GRANITE_SCALES.items()}
     values = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
@@ -72,7 +78,7 @@ def _rope(rope: Rope, config: Config, architecture: str) -> tuple[dict[str, Any]
     settings = rope_settings(config)
     settings = settings.section("full_attention") if settings.get("full_attention") else settings
     kind, count = settings.get("rope_type", settings.get("type")), len(rope.frequencies)
-    theta = settings.get("rope_theta") or config.get("rope_theta") or rope.frequencies[1] ** -count
+    theta = settings.get("rope_theta") or config.get("rope_theta") or _theta(rope)
     trained = config.get("original_max_position_embeddings") or settings.get("original_max_position_embeddings")
     keys, tables = {"rope.freq_base": float(theta), "rope.dimension_count": 2 * count}, {}
     plain = float(theta) ** -(np.arange(count) / count)
@@ -87,6 +93,11 @@ def _rope(rope: Rope, config: Config, architecture: str) -> tuple[dict[str, Any]
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": settings.number("factor")}
         keys["rope.scaling.original_context_length"] = trained
     return keys, {name: each.astype(np.float32) for name, each in tables.items()}
+
+
+def _theta(rope: Rope) -> float:
+    """Of one that is not scaled, or all by one factor."""
+    return float(round((rope.frequencies[0] / rope.frequencies[1]) ** len(rope.frequencies), 3))
 
 
 def _shapes(model: Architecture, architecture: str) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from roundhouse.core.behaviour import LOADED_KEYS, Behaviour
+from roundhouse.core.behaviour import Behaviour
 from roundhouse.core.calls.progress import reporting
 from roundhouse.core.checks import check_text
 from roundhouse.core.engine import Report
@@ -16,6 +16,8 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Version
 from roundhouse.store.resolving import sources
+
+_TAKEN_BY = {"template": ("text", "transformers", "gguf"), "context": ("text", "transformers", "gguf", "encoder")}
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,8 @@ async def store_version(hold: Hold, change: Change, show: Callable[[Progress | N
 
 
 def behaving(spec: ModelSpec, wanted: Behaviour) -> ModelSpec:
-    for key in LOADED_KEYS:
-        if getattr(wanted, key) and spec.engine not in (
-            "text",
-            "transformers",
-            "gguf",
-            *["encoder"] * (key == "context"),
-        ):
+    for key, engines in _TAKEN_BY.items():
+        if getattr(wanted, key) and spec.engine not in engines:
             raise InvalidRequest(f"The {spec.engine} engine takes no {key}. Clear it, with '{key}=' or a null.", key)
     return replace(spec, **wanted.behaviour)
 

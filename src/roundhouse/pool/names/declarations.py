@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from roundhouse.core.spec import DRAFT, ModelSpec
+from roundhouse.core.formats.file_names import DRAFT
+from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.settings import Settings
 from roundhouse.store.resolving import sources

@@ -8,7 +8,7 @@ from pathlib import Path
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import INDEX, is_xl
-from roundhouse.core.spec import TEXT_MODULE_CONFIGS, TOOL_TEMPLATE
+from roundhouse.core.formats.file_names import TEXT_MODULE_CONFIGS, TOOL_TEMPLATE
 from roundhouse.store.resolving.kinds import RWKV, engine_for, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"

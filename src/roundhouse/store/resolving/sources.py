@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX, LORA, TITLES, Header
+from roundhouse.core.formats.file_names import DRAFT
 from roundhouse.core.formats.gguf_header import gguf_names, is_gguf
-from roundhouse.core.spec import DRAFT
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
