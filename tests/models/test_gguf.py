@@ -125,7 +125,7 @@ def make_nomic(folder):
         ["causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm", "rotary_emb_interleaved"], False
     )
     own = {"n_positions": 8192, "max_trained_positions": 2048, "rotary_emb_fraction": 1.0, "rotary_emb_base": 1000}
-    edit(folder / "config.json", activation_function="swiglu", **own, **off)
+    edit(folder / "config.json", activation_function="swiglu", rotary_emb_scale_base=None, **own, **off)
     return folder
 
 
@@ -195,7 +195,7 @@ def test_a_quantised_file_runs_in_its_own_values_and_size(kind, made, tmp_path, 
     logits = logits_of(runner, TOKENS)
     assert median_error(logits, logits_of(open_runner(tmp_path / "floats", cache, None), TOKENS)) < INT8_ERROR
     assert logits_of(runner, TOKENS, 1).tobytes() == logits.tobytes()
-    assert runner._stages[0]._weights.size < 1.1 * (folder / "model.gguf").stat().st_size
+    assert runner._stages[0]._weights.size < (1.2 if kind == "Q2_K" else 1.1) * (folder / "model.gguf").stat().st_size
     assert set(cache.glob("derived/*/packed-*")) == before
 
 

@@ -130,7 +130,7 @@ def test_the_kernels_use_the_very_weights_that_the_gguf_package_reads(forced, na
     expected = gguf.dequantize(raw, gguf.GGMLQuantizationType[name])
     np.testing.assert_allclose(kind.floats(raw), expected, rtol=1e-6, atol=1e-7)
     packed = kind.pack(raw.reshape(4, 16, -1))
-    assert packed.size < 1.09 * raw.size
+    assert packed.size / 512 < (1.2 if name == "Q2_K" else 1.06) * raw.size / width  # whose 4-bit scales get a byte
     each_weight = product(name.lower(), packed, np.eye(width, dtype=np.float32), cache).T
     np.testing.assert_allclose(each_weight, expected, rtol=1e-5, atol=1e-6 * np.abs(expected).max())
     for rows in (1, 2, 3, 4, 7, 64):
