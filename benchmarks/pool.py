@@ -26,6 +26,8 @@ from roundhouse.weights.memory_map import uncache
 from tests.servers import COMMAND, Server, command, free_port
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+# SmolLM3's template adds 250 tokens unless it is told not to, and Ollama does not use that template.
+QUESTION = [{"role": "system", "content": "/no_think /system_override"}, {"role": "user", "content": "Where is Paris?"}]
 DECODING = load.Workload(clients=8, requests=8, words=5, max_tokens=96)
 
 
@@ -142,11 +144,12 @@ def start(home: Path, options: Any) -> dict[str, Any]:
     commands = {"roundhouse": [*COMMAND, "serve", "--port", port], "ollama": [options.ollama, "serve"]}
 
     def first_token(arguments: list[Any]) -> float:
+        time.sleep(5)  # a virtual machine hands freed memory back, and whoever starts before that gets it far quicker
         began = time.perf_counter()
         with peers.started(arguments, env):
             for _ in range(10_000):
                 try:
-                    chunks = load.stream(port, "m", "What is the capital of France?", 4)
+                    chunks = load.stream(port, "m", QUESTION, 4)
                     deltas = (chunk["choices"][0]["delta"] for chunk in chunks)
                     next(each for each in deltas if any(map(each.get, ("content", "reasoning", "reasoning_content"))))
                     return time.perf_counter() - began
@@ -154,7 +157,7 @@ def start(home: Path, options: Any) -> dict[str, Any]:
                     time.sleep(0.005)
         raise TimeoutError(arguments)
 
-    rounds = [{name: first_token(arguments) for name, arguments in commands.items()} for _ in range(8)][1:]
+    rounds = [{name: first_token(arguments) for name, arguments in commands.items()} for _ in range(6)][1:]
     return {f"{name}_seconds": _spread([each[name] for each in rounds]) for name in commands}
 
 

@@ -41,7 +41,7 @@ from tests.servers import COMMAND, environment
 HERE = [each.name for each in isa.runnable()]
 # AVX-512's tile shapes and VNNI's way of summing, in this processor's instructions, so that they run on every machine.
 WIDE = dataclasses.replace(
-    isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=4, float_rows=8, plain_dots=True
+    isa.runnable()[0], name="wide-tiles", int_rows=6, int_panels=2, float_rows=8, plain_dots=True
 )
 
 

@@ -32,8 +32,8 @@ _X86 = platform.machine().lower() in ("x86_64", "amd64")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-vnni", "x86-64", (*_AVX512, "avx512vnni"), int_rows=6, int_panels=4, float_rows=8),
-        Isa("avx512", "x86-64", _AVX512, int_rows=6, int_panels=4, float_rows=8),
+        Isa("avx512-vnni", "x86-64", (*_AVX512, "avx512vnni"), int_rows=6, int_panels=2, float_rows=8),
+        Isa("avx512", "x86-64", _AVX512, int_rows=6, int_panels=2, float_rows=8),
         Isa("avx-vnni", "x86-64", (*_AVX2, "avxvnni"), int_rows=6, int_panels=1, float_rows=6),
         Isa("avx2", "x86-64", _AVX2, int_rows=6, int_panels=1, float_rows=6),
         Isa("neon-dot", "generic", ("neon", "dotprod"), int_rows=4, int_panels=1, float_rows=6),

@@ -14,6 +14,7 @@ from roundhouse.runtime.cpu.kernels.float_tiles import for_each_height, offset
 from roundhouse.runtime.cpu.kernels.integer_groups import GROUP_LINES, Group, sums_in_int32
 from roundhouse.runtime.cpu.kernels.products import ONES, PAIRS, add_four_products, pair_products
 from roundhouse.runtime.cpu.kernels.simd import (
+    ISA,
     Value,
     broadcast,
     constant,
@@ -31,6 +32,7 @@ from roundhouse.runtime.cpu.kernels.simd import (
 from roundhouse.runtime.cpu.structs import GROUP_WORDS
 from roundhouse.weights.quantize import GROUP, LANES, RUN, Integers
 
+_Cells = dict[tuple[int, int], Value]  # by row and panel
 FEW_ROWS = 3  # so few wait on memory, which gives a core more if it reads several panels at once
 
 
@@ -43,34 +45,38 @@ def _tile(stored: Integers, most: int, across: int, b: Any, _: Any, *arguments: 
     panel_bytes, wide, bits = b.mul(groups, i64(stored.group_bytes)), sums_in_int32(stored), stored.value_bytes // 128
     stretch = stored.scaled if wide else min(RUN, stored.scaled)  # the inputs that one sum takes
     kind = lanes(i32) if wide else PAIRS
+    together = [range(across)[first : first + ISA.int_panels] for first in range(0, across, ISA.int_panels)]
     fetched = [cgutils.alloca_once_value(b, offset(b, ahead, (ahead_stride, panel))) for panel in range(across)]
 
-    def add_line(sums: dict[tuple[int, int], Value], inputs: list[Value], panel: int, line: Value, ws: Value) -> None:
+    def add_lines(sums: _Cells, inputs: list[Value], line: Value, weights: dict[int, Value]) -> None:
+        """Of some panels. Each input is read once for them all, or else on AVX-512 the loads would set the pace."""
         for row, each in enumerate(inputs):
             four = read(b, b.gep(each, [line]), i32)
-            added = add_four_products(b, b.load(sums[row, panel]), four, ws, unsigned=stored.unsigned)
-            b.store(added, sums[row, panel])
+            for panel, ws in weights.items():
+                added = add_four_products(b, b.load(sums[row, panel]), four, ws, unsigned=stored.unsigned)
+                b.store(added, sums[row, panel])
 
-    def prefetch(panel: int) -> None:
-        fetch(b, b.load(fetched[panel]))
-        b.store(b.gep(b.load(fetched[panel]), [pace]), fetched[panel])
+    def prefetch(some: range) -> None:
+        for panel in some:
+            fetch(b, b.load(fetched[panel]))
+            b.store(b.gep(b.load(fetched[panel]), [pace]), fetched[panel])
 
-    def add_stretch(sums: dict[tuple[int, int], Value], inputs: list[Value], weights: list[Group], first: int) -> None:
+    def add_stretch(sums: _Cells, inputs: list[Value], weights: list[Group], first: int) -> None:
         lines = range(first // 4, (first + stretch) // 4)
         for (row, _), each in sums.items():
             word = b.gep(inputs[row], [i64(GROUP_LINES + (first // RUN if stretch == RUN else 2))])
             b.store(kind(None) if stored.unsigned else b.bitcast(broadcast(b, read(b, word, i32)), kind), each)
-        # A tile of one panel has so little work in a line that a loop's own instructions would show.
-        if across == 1 or bits < 8:
-            for panel, line in product(range(across), lines):
+        # A narrow tile has so little work in a line that a loop's own instructions would show.
+        if len(together) == 1 or bits < 8:
+            for some, line in product(together, lines):
                 if (line + 1) * bits // 8 > line * bits // 8:
-                    prefetch(panel)
-                add_line(sums, inputs, panel, i64(line), weights[panel].line(line))
+                    prefetch(some)
+                add_lines(sums, inputs, i64(line), {panel: weights[panel].line(line) for panel in some})
             return
         with cgutils.for_range_slice(b, i64(lines.start), i64(lines.stop), i64(2)) as (base, _index):
-            for further, panel in product(range(2), range(across)):
-                prefetch(panel)
-                add_line(sums, inputs, panel, number := b.add(base, i64(further)), weights[panel].stored_line(number))
+            for number, some in product((base, b.add(base, i64(1))), together):
+                prefetch(some)
+                add_lines(sums, inputs, number, {panel: weights[panel].stored_line(number) for panel in some})
 
     def emit(height: int) -> None:
         cells = [(row, panel) for row in range(height) for panel in range(across)]
@@ -83,13 +89,14 @@ def _tile(stored: Integers, most: int, across: int, b: Any, _: Any, *arguments: 
             for word in range(0, height * GROUP_WORDS + LANES if height > FEW_ROWS else 0, LANES):
                 fetch(b, offset(b, inputs[0], (x_stride, 2), (i64(word), 1)))
             for part in range(GROUP // span):
-                exact: dict[tuple[int, int], list[Value]] = {cell: [] for cell in cells}
+                exact: _Cells = {}
                 for first in range(part * span, (part + 1) * span, stretch):
                     add_stretch(sums, inputs, weights, first)
                     for (row, panel), each in sums.items():
-                        exact[row, panel].append(_widened(b, stored, weights[panel], first // stretch, b.load(each)))
+                        more = _widened(b, stored, weights[panel], first // stretch, b.load(each))
+                        exact[row, panel] = b.add(exact[row, panel], more) if (row, panel) in exact else more
                 for (row, panel), total in totals.items():
-                    whole = reduce(b.add, exact[row, panel])
+                    whole = exact[row, panel]
                     b.store(_add_scaled(b, stored, weights[panel], inputs[row], part, whole, b.load(total)), total)
         for (row, panel), total in totals.items():
             write(b, offset(b, out, (out_stride, row), (i64(panel), LANES)), b.load(total))
@@ -102,6 +109,8 @@ def _widened(b: Any, stored: Integers, weights: Group, number: int, sums: Value)
     if not stored.two_levels:
         return pair_products(b, i32(ONES), sums) if sums.type == PAIRS else sums
     scale = weights.factor("small scale", number)
+    if sums.type != PAIRS and stored.bits <= 4 and not stored.table:  # its sum fits the lower half
+        return pair_products(b, b.and_(scale, constant(i32, 0xFFFF)), b.bitcast(sums, PAIRS))
     return pair_products(b, scale, sums) if sums.type == PAIRS else b.mul(scale, sums)
 
 
