@@ -45,6 +45,7 @@ def _tile(stored: Integers, most: int, across: int, b: Any, _: Any, *arguments: 
     panel_bytes, wide, bits = b.mul(groups, i64(stored.group_bytes)), sums_in_int32(stored), stored.value_bytes // 128
     stretch = stored.scaled if wide else min(RUN, stored.scaled)  # the inputs that one sum takes
     kind = lanes(i32) if wide else PAIRS
+    streams = most <= FEW_ROWS and across > 1  # it waits on memory, and reads just ahead of itself
     together = [range(across)[first : first + ISA.int_panels] for first in range(0, across, ISA.int_panels)]
     fetched = [cgutils.alloca_once_value(b, offset(b, ahead, (ahead_stride, panel))) for panel in range(across)]
 
@@ -60,6 +61,12 @@ def _tile(stored: Integers, most: int, across: int, b: Any, _: Any, *arguments: 
         for panel in some:
             fetch(b, b.load(fetched[panel]))
             b.store(b.gep(b.load(fetched[panel]), [pace]), fetched[panel])
+
+    def aim(place: Value) -> None:
+        """From a panel's end, go on in the one that takes its place in the next tile, not in its neighbour."""
+        beyond = b.icmp_unsigned(">=", place, b.gep(panels, [panel_bytes]))
+        for panel, each in enumerate(fetched):
+            b.store(offset(b, place, (panel_bytes, b.select(beyond, i64(panel + across - 1), i64(panel)))), each)
 
     def add_stretch(sums: _Cells, inputs: list[Value], weights: list[Group], first: int) -> None:
         lines = range(first // 4, (first + stretch) // 4)
@@ -84,6 +91,8 @@ def _tile(stored: Integers, most: int, across: int, b: Any, _: Any, *arguments: 
         sums = {cell: cgutils.alloca_once(b, kind) for cell in cells}
         span = GROUP if stored.two_levels else stored.scaled  # the inputs that share a float
         with cgutils.for_range(b, groups) as group:
+            if streams:
+                aim(offset(b, ahead, (group.index, stored.group_bytes)))
             inputs = [offset(b, x, (x_stride, group.index), (i64(row), GROUP_WORDS)) for row in range(height)]
             weights = [Group(b, stored, offset(b, panels, (panel_bytes, each)), group.index) for each in range(across)]
             for word in range(0, height * GROUP_WORDS + LANES if height > FEW_ROWS else 0, LANES):

@@ -27,7 +27,7 @@ from roundhouse.weights.quantize import COLUMNS, GROUP, LANES, Integers
 
 _PANELS, _INT_ROWS, _FLOAT_ROWS = ISA.int_panels, ISA.int_rows, ISA.float_rows
 _TASK_COLUMNS = _PANELS * LANES
-_LOOKAHEAD, _STREAMS_LOOKAHEAD = 2048, 512  # bytes
+_LOOKAHEAD = 2048  # bytes
 _FEW_PANELS = max(2, _PANELS)
 
 
@@ -86,7 +86,7 @@ def _integer_product(stored: Integers) -> Callable[..., None]:
         for column in range(left, right if rows else left, columns):
             panels = int8s(op.weight + expert + column // LANES * size)
             x, out = row_of(op.x, GROUP_WORDS, top), at(row_of(op.out, op.out_stride, top), column)
-            near, strip = at(panels, _STREAMS_LOOKAHEAD), as_bytes(scratch) if narrow else panels
+            near, strip = at(panels, _LOOKAHEAD), as_bytes(scratch) if narrow else panels
             if rows == 1:
                 row_tile(1, x, x_stride, panels, groups, out, 0, near, pace, size)
             elif rows <= FEW_ROWS:
@@ -99,7 +99,7 @@ def _integer_product(stored: Integers) -> Callable[..., None]:
                     # One pass waits on memory, and reads just ahead of itself. Several wait on arithmetic,
                     # and each fetches its share of the next panels meanwhile.
                     alone = passes == 1 and not narrow
-                    far = at(panels, _LOOKAHEAD if alone else _PANELS * size + index * size // passes)
+                    far = near if alone else at(panels, _PANELS * size + index * size // passes)
                     row = index * rows // passes
                     height = (index + 1) * rows // passes - row
                     own, result = at(x, row * GROUP_WORDS), at(out, row * op.out_stride)
