@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ import transformers
 from safetensors.torch import save_file
 
 from roundhouse.chat.gguf_vocabulary import Vocabulary
+from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.gguf_header import read_gguf
 from roundhouse.core.spec import ModelSpec
@@ -27,6 +29,7 @@ from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
 from roundhouse.store.resolving import sources
 from roundhouse.training.text.export_gguf import export_gguf
+from roundhouse.weights import repacked_copies
 from tests.checkpoints import (
     GEMMA,
     INT8_ERROR,
@@ -191,12 +194,30 @@ def test_a_quantised_file_runs_in_its_own_values_and_size(kind, made, tmp_path, 
     }
     (tmp_path / "floats").mkdir()
     rewrite(folder / "model.gguf", tmp_path / "floats" / "model.gguf", tensors=lambda name, _: {name: tensors[name]})
-    runner, before = open_runner(folder, cache, None), set(cache.glob("derived/*/packed-*"))
+    runner = open_runner(folder, cache, None)
     logits = logits_of(runner, TOKENS)
     assert median_error(logits, logits_of(open_runner(tmp_path / "floats", cache, None), TOKENS)) < INT8_ERROR
     assert logits_of(runner, TOKENS, 1).tobytes() == logits.tobytes()
     assert runner._stages[0]._weights.size < (1.2 if kind == "Q2_K" else 1.1) * (folder / "model.gguf").stat().st_size
-    assert set(cache.glob("derived/*/packed-*")) == before
+
+
+def test_repacked_copies_stay_within_their_limit(made, home, monkeypatch):
+    def load_and_list(name):
+        repacked_copies.has_room.cache_clear()
+        runner = open_runner(made / f"{name}.gguf", home / "cache")
+        return (
+            logits_of(runner, TOKENS).tobytes(),
+            bool(runner.plan.footprint().shared),
+            [*home.glob("cache/*/*/repacked-*.bin")],
+        )
+
+    _, _, [first] = load_and_list("llama3")
+    monkeypatch.setattr(limits, "REPACKED_BYTES", 1.5 * first.stat().st_size)
+    in_memory, shared, copies = load_and_list("qwen2")
+    assert (shared, copies) == (False, [first])
+    os.utime(first, (0, 0))
+    mapped, shared, [second] = load_and_list("qwen2")
+    assert (mapped, shared) == (in_memory, True) and second != first
 
 
 @pytest.mark.parametrize("name", ADAPTED)

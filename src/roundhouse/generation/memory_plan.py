@@ -47,6 +47,7 @@ class MemoryPlan:
         known = ("custom_cuda", "speculate", "disk_cache", *LLAMA_SERVER_OPTIONS * bool(checkpoint.gguf))
         options = read_options(spec, *known)
         model.context = min(model.context, spec.context or options.count("context", model.context))
+        self._host = host
         self.paths = with_gguf_settings(paths, spec.files, host.cache)
         self.model, self.vocab_size = model, model.embedding.num_embeddings
         if spec.strategy:
@@ -163,7 +164,7 @@ class MemoryPlan:
         for plan in self.stages:
             if plan.segment.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
-                if packed.in_memory:
+                if packed.is_in_memory(self._host):
                     private["ram"] += packed.resident
                 else:
                     shared[packed.key] = packed.resident

@@ -1,7 +1,7 @@
 """Weights in the kernels' layouts (see `formats.py`), in one cached file that workers map and share.
 
-A GGUF file's need no rounding, and are repacked so quickly that it is done at each load, into memory. Its embeddings
-are read from the file itself.
+A GGUF file's need no rounding. They are repacked so quickly that where the cache has no room for them, it is done at
+each load, into memory. Its embeddings are read from the file itself.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Progress
 from roundhouse.core.system.files import build_once
+from roundhouse.weights import repacked_copies
 from roundhouse.weights.bfloat16 import BFLOAT16, narrow
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.formats import FORMATS, Format
@@ -37,7 +38,7 @@ from roundhouse.weights.quantize import (
 
 _FORMAT = 6  # of the packed file; raise it with any change to what is written
 _SLAB = 2**18  # weights that a thread converts at a time, which stay in its cache
-_REPACKED_SLAB = 2**21  # the same of those that are quantised already, which take far less work
+_REPACKED_SLAB = 2**20  # the same of those that are quantised already, which take far less work
 _ALIGNMENT = 64
 _CHECKSUM = 8  # bytes of XXH3 at the file's end, which is checked at about the speed of memory
 
@@ -69,7 +70,7 @@ class PackedWeights:
         self._entries: dict[Weight, _Entry] = {}
         self._matrices: dict[Linear, list[Linear]] = {}
         self._unpacked: dict[Embedding, GgufTensor] = {}
-        self.in_memory = bool(checkpoint.gguf) and (checkpoint.is_quantized_gguf or not quantization)
+        self._only_repacks = bool(checkpoint.gguf) and (checkpoint.is_quantized_gguf or not quantization)
         for weight in weights:
             if isinstance(weight, Embedding) and (tensor := checkpoint.gguf_tensor(f"{weight.name}.weight")):
                 self._unpacked[weight] = tensor
@@ -88,6 +89,13 @@ class PackedWeights:
     def resident(self) -> int:
         """The bytes that decoding keeps in memory. An embedding's `rows` are read from the file."""
         return self.size - sum(entry.size for each, entry in self._entries.items() if isinstance(each, Embedding))
+
+    def is_in_memory(self, host: Host) -> bool:
+        return self._only_repacks and not repacked_copies.has_room(self._path(host), self.size)
+
+    def _path(self, host: Host) -> Path:
+        prefix = repacked_copies.PREFIX if self._only_repacks else "packed-"
+        return host.cache / "derived" / self._checkpoint.anchor / f"{prefix}{_FORMAT}-{self.key}.bin"
 
     def _add_linear(self, linear: Linear, format_of: Callable[[str], Format]) -> None:
         """A part that ends within a panel ends its matrix, so that each begins with a panel of its own."""
@@ -110,7 +118,7 @@ class PackedWeights:
         self._sources = {table: each.path.open("rb", buffering=0) for table, each in self._unpacked.items()}
         for file in self._sources.values():
             weakref.finalize(self, file.close)
-        self._bytes = self._repacked(host) if self.in_memory else self._mapped(host)
+        self._bytes = self._repacked(host) if self.is_in_memory(host) else self._mapped(host)
 
     def _each_slab(self, host: Host, work: Callable[[int, NDArray[Any]], _Result]) -> Iterator[tuple[int, _Result]]:
         """In their order. NumPy releases the GIL, and only a few slabs for each thread are in memory at once."""
@@ -136,15 +144,15 @@ class PackedWeights:
 
     def _mapped(self, host: Host) -> NDArray[np.uint8]:
         checkpoint, total = self._checkpoint, self.size
-        folder, prefix = host.cache / "derived" / checkpoint.anchor, f"packed-{_FORMAT}-"
         streamed = min((entry.offset for each, entry in self._entries.items() if isinstance(each, Linear)), default=0)
 
         def write(file: BinaryIO) -> None:
-            for old in folder.glob("packed-*.bin"):
-                if not old.name.startswith(prefix):  # of another release, and as large as this one
+            for old in self._path(host).parent.glob("*packed-*.bin"):
+                if f"packed-{_FORMAT}-" not in old.name:  # of another release, and as large as this one
                     with suppress(OSError):
                         old.unlink()
-            host.reread(checkpoint.files)
+            if not self._only_repacks:  # whose first answer would wait a good part longer
+                host.reread(checkpoint.files)
             checksum = xxhash.xxh3_64()
 
             def append(data: bytes) -> None:
@@ -169,7 +177,7 @@ class PackedWeights:
             checksum.update(content[streamed:total])
             return content[total:] == checksum.digest()
 
-        path = build_once(folder / f"{prefix}{self.key}.bin", is_whole, write)
+        path = build_once(self._path(host), is_whole, write)
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         return map_file(self._file, streamed)

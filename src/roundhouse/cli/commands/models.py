@@ -201,10 +201,19 @@ def list_names(port: Port = None, as_json: Json = False) -> None:
         return
     rows = []
     for model in answer["models"]:
-        rows.append([model["name"], model["version"], model["state"], _origin(model)])
+        rows.append([model["name"], model["version"], model["state"], _packed_size(model["spec"]), _origin(model)])
         if trial := model["split"]:
-            rows.append([model["name"], trial["version"], f"{trial['weight']:.0%} split", _origin(trial)])
-    print_table(["NAME", "VERSION", "STATE", "SOURCE"], rows)
+            rows.append([model["name"], trial["version"], f"{trial['weight']:.0%} split", "", _origin(trial)])
+    print_table(["NAME", "VERSION", "STATE", "PACKED", "SOURCE"], rows)
+
+
+def _packed_size(spec: dict[str, Any] | None) -> str:
+    """Of the copies of its weights in the cache."""
+    from roundhouse.store.home import Home
+
+    folders = (Home.find().cache / "derived" / digest for digest in set(spec["files"].values() if spec else ()))
+    size = sum(each.stat().st_size for folder in folders for each in folder.glob("*packed-*.bin"))
+    return show_size(size) if size else ""
 
 
 @app.command()

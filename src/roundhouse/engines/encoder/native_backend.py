@@ -49,7 +49,7 @@ class NativeEncoder:
         packed = PackedWeights(checkpoint, model.weights(), segment.quantization)
         buffers = 4 * rows * (9 * model.embedding.hidden_size + 3 * model.intermediate_size)
         growth = {"ram": buffers + caches.dot(self._plan.unit_bytes)}
-        private, shared = (packed.size, {}) if packed.in_memory else (0, {packed.key: packed.size})
+        private, shared = (packed.size, {}) if packed.is_in_memory(host) else (0, {packed.key: packed.size})
         self.footprint = Footprint({"ram": WORKER_BYTES + 600 * vocab_size + private}, growth, shared)
 
     def load(self) -> None:
