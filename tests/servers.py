@@ -98,7 +98,7 @@ class Server:
             text = response.read().decode()
         finally:
             connection.close()
-        is_json = response.getheader("content-type") == "application/json"
+        is_json = response.getheader("content-type") == "application/json" and method != "HEAD"
         return response.status, json.loads(text) if is_json else text, response.headers
 
     def ok(self, method, path, body=None):

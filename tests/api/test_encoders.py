@@ -140,6 +140,7 @@ def test_text_scores_are_the_pipelines(server):
     assert server.predict("mood", data=[[inputs[0]]])["results"] == {"data": [{"POSITIVE": data[0]["score"]}]}
 
 
+@pytest.mark.long
 def test_entities_are_the_pipelines(server):
     text = "The Zürich office of the United Nations Environment Programme moved to New York City."
     server.put("each", NAMES)

@@ -102,6 +102,7 @@ def test_each_kind_of_file_is_heard(server, spoken, form):
     assert share_heard(SHORT, hear(server, recording(spoken, *form), response_format="text", language="en")) > 0.75
 
 
+@pytest.mark.long
 def test_a_long_recording_has_every_sentence_once_at_its_time(server):
     parts = [np.pad(each, (0, 9 * 16_000 - len(each))) for each in (samples_of(say(server, text)) for text in STORY)]
     data = recording(np.concatenate([*parts, np.zeros(40 * 16_000, np.int16)]))

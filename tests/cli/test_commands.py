@@ -38,6 +38,7 @@ def test_run_takes_a_name(home, tiny, adapters):
     assert named == tuned != base
 
 
+@pytest.mark.long
 def test_run_chats_on_a_terminal_with_progress_bars(home):
     terminal, other_end = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], other_end)
@@ -66,6 +67,7 @@ def test_run_chats_on_a_terminal_with_progress_bars(home):
         os.close(terminal)
 
 
+@pytest.mark.long
 def test_pull_downloads_and_rm_frees_all_of_it(home, tmp_path):
     options = {"env": {"HF_HUB_CACHE": str(tmp_path)}}
     pulled = command(home, "pull", SMALL, "--port", port := free_port(), **options)
@@ -182,7 +184,9 @@ def test_a_second_server_takes_an_instance_of_its_own(home, tiny):
 def test_the_help_shows_every_command_by_an_example_that_parses(home):
     shown, root = command(home, "--help").stdout, typer.main.get_command(app)
     examples = [example for rows in SECTIONS.values() for example, _ in rows]
-    assert sorted(each.split()[0] for each in examples) == sorted(root.commands)
+    assert (
+        sorted(each.split()[0] for each in examples) == sorted(root.commands.keys() - {"ls"}) and "So does ls." in shown
+    )
     for example in examples:
         found, words = root, example.split()
         while hasattr(found, "commands"):

@@ -210,6 +210,7 @@ def test_uploads(server, tiny):
 
 
 @needs_llama_server
+@pytest.mark.long
 def test_an_exported_file_answers_in_llama_server_as_it_did(server, tuned):
     ours(server, "export", "tuned", tuned / "whole.gguf", "--merged")
     server.put("far", tuned / "whole.gguf", engine="gguf", context=256)

@@ -85,6 +85,7 @@ def test_a_request_keeps_its_models_version_through_a_swap(server, tmp_path, tin
     assert server.ok("POST", "/pipelines/flow", RAW) == {"texts": [server.ask("m")[1]] * 2}
 
 
+@pytest.mark.long
 def test_a_graph_whose_models_do_not_all_fit_finishes(home, tmp_path, tiny, other):
     body = f"""
     both = [ModelOp(name, read, arguments={ASKED}) for name in "ab"]

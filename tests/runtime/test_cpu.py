@@ -192,7 +192,6 @@ def test_logits_are_bit_identical_in_any_batch(forced, strategy, adapted, cache)
             assert runner.forward([chunk for _, chunk in batch]).tobytes() == expected.tobytes()
 
 
-FOREIGN = "neon-dot" if "avx512-vnni" in HERE else "avx512-vnni"
 TARGETS = {
     "avx2": ("x86_64-unknown-linux-gnu", ["vpmaddwd", "vpmaddubsw", "%ymm", "vcvtph2ps", "vfmadd", "vpshufb"]),
     "avx-vnni": ("x86_64-unknown-linux-gnu", ["{vex}\tvpdpwssd", "{vex}\tvpdpbusd", "%ymm"]),
@@ -202,7 +201,8 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each != FOREIGN)) for each in TARGETS])
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.long
 def test_every_path_compiles_to_its_instructions(name):
     triple, instructions = TARGETS[name]
     if triple.startswith("x86") and "avx2" not in HERE:

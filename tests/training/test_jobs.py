@@ -184,6 +184,7 @@ def test_a_name_is_trained_and_judged_with_its_behaviour(server, data, tiny):
     assert job["gate"]["incumbent"]["loss"] == pytest.approx(-np.mean(losses), abs=1e-3)
 
 
+@pytest.mark.long
 def test_two_processes_learn_what_one_does(server, trained, data):
     job = until(server, submit(server, data, "pair", processes=2))
     assert job["promoted"], job["error"]

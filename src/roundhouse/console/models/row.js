@@ -72,7 +72,8 @@ function details(model) {
       undone.length > 0 &&
         table(`Undone versions of ${name}`, ["Undone", "Source", "Made", ""], undone.map(restorable)),
       h(".row.end",
-        model.version && tasksOf(model).includes("generate") && button("quiet", () => openBehaviour(model), "Behaviour"),
+        model.version && tasksOf(model).includes("generate") &&
+          button("quiet", () => openBehaviour(model), "Behaviour"),
         button("quiet danger", () => remove(model), "Remove"))));
 }
 
