@@ -74,7 +74,7 @@ def llama_choices(name: str, workload: load.Workload, *, speculates: bool) -> It
     if workload.shared and workload.clients > 1:  # a slot that has read the prefix keeps it, but no other has it
         yield from ({"-np": slots} for slots in (1, 2))
     if name == MAINLINE:
-        yield {"-fa": "off"}
+        yield from ({"-fa": "off"}, {"--no-repack": ""})
     elif workload.words > 1000:  # the fork then multiplies queries and keys as integers
         yield from ({"-ctk": "q8_0"}, {"-ctk": "q8_0", "-ctv": "q8_0"})
     if speculates and workload.clients == 1 and workload.max_tokens > 32:

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-from roundhouse.core.system import machine
 from tests.checkpoints import REAL, SMALL, download, make_adapter, make_model
 
 pytest.register_assert_rewrite("tests.servers")
@@ -36,11 +35,6 @@ _LONGEST = (
 
 def pytest_addoption(parser):
     parser.addoption("--long-share", metavar="TEXT", help="also run the share of the long tests that this text picks")
-
-
-def pytest_xdist_auto_num_workers():
-    """Tests spend a third of their time waiting for processes, so one more keeps the cores busy."""
-    return machine.cores() + 1
 
 
 def pytest_configure(config):
