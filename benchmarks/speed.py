@@ -80,7 +80,7 @@ class Case:
 _FOUR = ("single", "crowd", "long-prompt", "agent")
 SUITES = {
     "headline": [Case(model, name) for model in (EXPERTS, LARGE) for name in _FOUR],
-    "gguf": [Case(LARGE, name, bits=4, same_file=True) for name in _FOUR[:3]],
+    "gguf": [Case(LARGE, name, 5 if name == "single" else 1, bits=4, same_file=True) for name in _FOUR[:3]],
     "quick": [Case(SMALL, name) for name in _FOUR[:3]],
     "more": [
         *(Case(SMALL, name) for name in ("crowd-sampled", "shared-prefix", "rewrite")),

@@ -178,6 +178,7 @@ def test_a_command_is_started_and_never_outlives_the_server(home, new_home, tiny
 
 
 @needs_llama_server
+@pytest.mark.long
 def test_other_servers_keep_keys_caches_apart(home, inner, file):
     env = {"ROUNDHOUSE_LLAMA_SERVER": LLAMA_SERVER, "INNER_API_KEY": "secret"}
     with Server(home, "--admin-key", "a", "--api-key", "b", key="a", env=env) as server:

@@ -174,6 +174,7 @@ def test_everything_comes_back_after_a_kill(home, tiny, other, adapters):
         assert server.ask("tuned") == tuned and server.ask("m")
 
 
+@pytest.mark.long
 def test_a_second_server_takes_an_instance_of_its_own(home, tiny):
     with Server(home, f"m={tiny}"), Server(home, f"n={tiny}") as second:
         assert f"takes '{second.port}'" in second.output()

@@ -103,6 +103,7 @@ def test_a_names_behaviour_is_changed_and_used(server, visit, tiny):
     server.ok("DELETE", "/admin/models/guard")
 
 
+@pytest.mark.long
 def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     rng = random.Random(0)
     words = ["".join(rng.choices("cdef", k=5)) + rng.choice("ab") for _ in range(160)]

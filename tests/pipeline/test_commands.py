@@ -116,6 +116,7 @@ def test_two_thousand_items_survive_killed_workers_and_a_killed_command(home):
     assert json.loads(command(home, "list", "--json").stdout)["models"] == []
 
 
+@pytest.mark.long
 def test_odd_lines_poison_and_outputs_that_are_not_ours(home):
     file = write(home, "last = op(read)(lambda r: os._exit(1) if 'poison' in r and not os.path.exists('cured') else r)")
     (home / "in.jsonl").write_text('{"a": "é"}\r\n\r\n{"poison": 1}\n[1]\n{"a"\n{"a": 2}', "utf-16")

@@ -46,7 +46,7 @@ WIDE = dataclasses.replace(
 
 
 # Each takes a while to compile. The usual run takes those whose tiles and instructions differ most.
-PATHS = [pytest.param(each, marks=[pytest.mark.long] * (each not in (HERE[0], "avx2"))) for each in HERE]
+PATHS = [pytest.param(each, marks=[pytest.mark.long] * (each != HERE[0])) for each in HERE]
 
 
 @pytest.fixture(params=[*PATHS, *[WIDE.name] * ("avx512" not in HERE)])
