@@ -27,7 +27,8 @@ def own_or_llama_server(own: Planner, spec: ModelSpec, host: Host) -> Blueprint:
 
 def _why_on_a_gpu(spec: ModelSpec) -> str | None:
     segments = strategy.parse(spec.strategy) if spec.strategy else []
-    if len(segments) > 1 or not (not segments[0].device.endswith("cpu") if segments else machine.gpu_is_likely()):
+    on_a_gpu = not segments[0].device.endswith("cpu") if segments else machine.gpu_is_likely()
+    if len(segments) > 1 or not on_a_gpu:
         return None
     from roundhouse.engines.external.llama_server import has_gpu  # slow to import
 

@@ -123,9 +123,9 @@ class Pool:
         def take_over() -> Awaitable[None]:
             """What would take over requests, or may not load, is tried first."""
             record = replace(with_version(name.record, version, None), settings=settings.stored)
-            return (
-                self._swap if self._is_loaded(name) or settings.template != source.settings.template else self._record
-            )(name, record)
+            if self._is_loaded(name) or settings.template != source.settings.template:
+                return self._swap(name, record)
+            return self._record(name, record)
 
         return self._in_turn(name, take_over)
 

@@ -151,8 +151,7 @@ class PackedWeights:
                 if f"packed-{_FORMAT}-" not in old.name:  # of another release, and as large as this one
                     with suppress(OSError):
                         old.unlink()
-            if not self._only_repacks:  # whose first answer would wait a good part longer
-                host.reread(checkpoint.files)
+            host.reread(checkpoint.files)
             checksum = xxhash.xxh3_64()
 
             def append(data: bytes) -> None:

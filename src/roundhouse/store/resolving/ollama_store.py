@@ -11,6 +11,7 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.store.files.blobs import read_digest
 from roundhouse.store.resolving.kinds import read_json
+from roundhouse.store.resolving.model_files import WEIGHTS
 
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,79}(:[\w.-]{1,80})?")
@@ -62,7 +63,7 @@ def layers(store: Path, manifest: Path) -> list[Layer]:
 
 def advice(source: str) -> str:
     """What to add to the refusal of a source that may be a name from Ollama's library."""
-    if not _NAME.fullmatch(source) or source.endswith((".gguf", ".onnx", ".pth", ".safetensors")):
+    if not _NAME.fullmatch(source) or source.endswith(WEIGHTS):
         return ""
     with suppress(InvalidRequest, OSError):
         if source.lower().removesuffix(":latest") in (name.lower() for name, _ in manifests(find())):
