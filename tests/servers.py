@@ -59,11 +59,19 @@ def command(home, *arguments, check=True, env=None, **options):
 
 
 class Server:
-    def __init__(self, home, *arguments, port=None, key=None, ready=True, env=None, verb=("serve",)):
+    def __init__(self, home, *arguments, port=None, key=None, ready=True, env=None, verb=("serve",), setup=None):
+        """`setup` is Python that its process runs first, with `limits` imported."""
         self.home, self.port, self.key = home, port or free_port(), key
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        script = f"from roundhouse.core import limits\n{setup}\nfrom roundhouse.cli import main\nmain()"
         self.process = subprocess.Popen(
-            [*COMMAND, *verb, "--port", str(self.port), *map(str, arguments)],
+            [
+                *([sys.executable, "-c", script] if setup else COMMAND),
+                *verb,
+                "--port",
+                str(self.port),
+                *map(str, arguments),
+            ],
             env=environment(home, **env or {}),
             cwd=home,
             stdout=self._output,
@@ -129,6 +137,10 @@ class Server:
         status, answer, headers = self.http("POST", "/v1/completions", body)
         assert status == 200, answer
         return headers["X-Roundhouse-Version"], answer["choices"][0]["text"]
+
+    def run(self, *arguments, **options):
+        """A command, for this server."""
+        return command(self.home, *arguments, env={"ROUNDHOUSE_PORT": str(self.port)}, **options)
 
     def metric(self, name, **labels):
         from prometheus_client.parser import text_string_to_metric_families

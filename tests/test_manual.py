@@ -56,6 +56,7 @@ _RESULTS = {  # in what each page prints
     "running.md": r"(?s)chat +\w+ +ready.*Stopped the server",
     "security.md": r"(?s)shop +inference +600.*Revoked shop",
     "training.md": r"(?s)\[\[yes.*too few rows to judge by.*kept as support:",
+    "upkeep.md": r"(?s)DAY +KEY +MODEL.*Wrote home.zip",
 }
 
 

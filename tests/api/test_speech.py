@@ -50,7 +50,7 @@ def say(server, text, kind="wav", **options):
 
 
 def samples_of(data):
-    list(decode(data, 16_000, file := io.BytesIO()))
+    decode(data, 16_000, file := io.BytesIO())
     return np.frombuffer(file.getvalue(), np.int16)
 
 

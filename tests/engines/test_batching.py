@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from roundhouse.core import callers
 from roundhouse.engines.batching import Batcher
 
 pytestmark = pytest.mark.anyio
@@ -63,3 +64,18 @@ async def test_any_mix_keeps_order_limits_and_groups():
         assert len(batch) <= 5 and len(set("".join(batch))) == 1
         assert len(batch) == 1 or len("".join(batch)) <= 20
     assert max(map(len, work.batches)) > 1
+
+
+async def test_keys_take_turns_before_their_requests_do():
+    work = Work()
+    batcher = Batcher(work, nullcontext, 4)
+    first = asyncio.create_task(batcher.run(["first"]))
+    await asyncio.to_thread(work.started.wait)
+    tasks = []
+    for owner, items in [*[("loud", ["x"])] * 20, ("quiet", ["q", "q"])]:
+        callers.current.set(callers.Caller(owner))
+        tasks.append(asyncio.create_task(batcher.run(items)))
+    await asyncio.sleep(0)
+    work.go.set()
+    await asyncio.gather(first, *tasks)
+    assert work.batches[1] == ["x", "q", "x", "q"]

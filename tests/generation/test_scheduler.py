@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import pytest
 
@@ -51,6 +52,8 @@ def test_every_query_sees_exactly_its_own_history(seed, kinds, monkeypatch):
             bulk=rng.random() < 0.3,
             adapter=rng.choice(adapters),
             turn_ends=[2],
+            owner=(owner := rng.choice("abc")),
+            request=rng.choice([None, owner]),
         )
         for _ in range(25)
     ]
@@ -136,7 +139,7 @@ def test_a_long_prompt_does_not_hold_up_decoding():
     scheduler.add(talking)
     step(scheduler)
     scheduler.add(Sequence([2] * 100))
-    assert [len(chunk.tokens) for _, chunk in step(scheduler)] == [1, 17]
+    assert [len(chunk.tokens) for _, chunk in step(scheduler)] == [12, 1]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -167,3 +170,81 @@ def test_bulk_work_barely_lengthens_a_chats_steps_but_still_advances():
     assert [sum(len(chunk.tokens) for _, chunk in step(scheduler)) for _ in range(2)] == [33, 33]
     scheduler.add(Sequence([99] * 5))
     assert [[len(chunk.tokens) for _, chunk in step(scheduler)] for _ in range(2)] == [[5, 3], [1, 3]]
+
+
+def choices(count, length, owner="", first=0):
+    request = object()
+    return [Sequence(list(range(first, first + length)), owner=owner, request=request) for _ in range(count)]
+
+
+HOGS = {
+    "a long prompt": lambda: choices(1, 8000),
+    "long prompts that fill the cache": lambda: [each for n in range(9) for each in choices(1, 4090, first=n)],
+    "many choices": lambda: choices(128, 40) + choices(128, 40, first=1),
+    "many requests": lambda: [each for n in range(1000) for each in choices(1, 100, first=n)],
+}
+
+
+@pytest.mark.parametrize(
+    ("hog", "owner"), [(hog, owner) for hog in HOGS for owner in ("", "polite") if owner or hog != "many requests"]
+)
+@pytest.mark.parametrize("before", [1, 30, 300])
+def test_a_short_chat_has_its_first_token_within_two_short_steps(hog, owner, before):
+    scheduler = Scheduler(Allowance(CacheSizes(2048 if "cache" in hog else 8192)), 128, 256)
+    for sequence in HOGS[hog]():
+        scheduler.add(sequence)
+    for _ in range(before):
+        step(scheduler)
+    scheduler.add(chat := Sequence([9999] * 40, owner=owner))
+    rows = sum(len(chunk.tokens) for _, chunk in step(scheduler))  # after the one that was under way
+    assert len(chat.tokens) == 41 and rows <= (256 + 64 if hog == "many requests" else 128 + 16)
+
+
+def test_keys_get_equal_rows_however_many_requests_they_send():
+    scheduler, rows = Scheduler(Allowance(CacheSizes(10**5)), 128, 256), Counter()
+    for owner, count in (("many", 50), ("one", 1), ("wide", 1)):
+        for number in range(count):
+            for sequence in choices(
+                128 if owner == "wide" else 1, 40 if owner == "wide" else 9000, owner, number + 100 * len(owner)
+            ):
+                scheduler.add(sequence)
+    for _ in range(150):
+        for sequence, chunk in step(scheduler):
+            rows[sequence.owner] += len(chunk.tokens)
+    assert rows["many"] == pytest.approx(rows["one"], rel=0.1) and rows["one"] < rows["wide"] < 1.5 * rows["one"]
+
+
+def test_a_prompt_alone_has_every_row_and_equal_ones_end_one_after_another():
+    scheduler, prompts = Scheduler(Allowance(CacheSizes(1000)), 128, 8), [Sequence([n] * 1280) for n in range(4)]
+    scheduler.add(prompts[0])
+    assert [len(chunk.tokens) for _, chunk in step(scheduler)] == [128]
+    for each in prompts[1:]:
+        scheduler.add(each)
+    while not prompts[0].is_decoding:
+        step(scheduler)
+    assert all(0 < each.computed < 300 for each in prompts[1:])
+
+
+@pytest.mark.parametrize("blocks", [70, 1000])
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(blocks):
+    scheduler, long = Scheduler(Allowance(CacheSizes(blocks)), 128, 256), Sequence([0] * 1000)
+    for number in range(1, 1000):
+        for extra in range(16 - len(scheduler.running) - len(scheduler.waiting)):
+            scheduler.add(Sequence([16 * number + extra] * 30))
+        if number == 2:
+            scheduler.add(long)
+        for sequence, _ in step(scheduler):
+            if sequence is not long and len(sequence.tokens) > 30:
+                scheduler.remove(sequence)
+        if len(long.tokens) > 1000:
+            break
+    assert len(long.tokens) > 1000
+
+
+def test_a_long_start_that_requests_share_is_computed_once():
+    scheduler, rows = Scheduler(Allowance(CacheSizes(1000)), 128, 8), 0
+    for last in range(4):
+        scheduler.add(Sequence([7] * 1024 + [last]))
+    while scheduler.waiting:
+        rows += sum(len(chunk.tokens) for _, chunk in step(scheduler))
+    assert rows == 1024 + 4

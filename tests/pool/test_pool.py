@@ -148,7 +148,7 @@ async def test_a_model_stops_yielding_when_the_waiter_hangs_up(pools, tiny, othe
         await until(lambda: states(pool)["a"] == "draining")
         waiter.cancel()
         await ask(pool, "a")
-    assert (show(pool, "a")["pids"], pool.names["b"].open_requests, pool.fleet.tickets) == (pids, 0, [])
+    assert (show(pool, "a")["pids"], pool.names["b"].queue.total, pool.fleet.tickets) == (pids, 0, [])
 
 
 async def test_bulk_work_does_not_push_out_a_busy_model(pools, tiny, other):

@@ -153,3 +153,13 @@ def test_a_home_is_private(tmp_path, existing):
     keys.create(Database(home), "app", "inference", None)
     paths = [home.path, *home.path.glob("roundhouse.db*"), home.blobs, *home.path.glob("logs/*")]
     assert [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+def test_a_migration_first_keeps_a_copy(tmp_path):
+    with sqlite3.connect(tmp_path / "roundhouse.db") as connection:
+        connection.executescript(Path(__file__).with_name("schema-3.sql").read_text())
+        before = list(connection.iterdump())
+    history = Instance.take(Database(Home(tmp_path)), "default").history("team/support:v2")
+    assert [(each.version, each.split) for each in history] == [("036410dbf815", 0.25), ("99391a5bf322", None)]
+    with sqlite3.connect(tmp_path / "backups" / "schema-3.db") as copy:
+        assert list(copy.iterdump()) == before and copy.execute("PRAGMA user_version").fetchone() == (3,)

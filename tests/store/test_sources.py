@@ -1,9 +1,11 @@
+import hashlib
 import json
 import shutil
 import struct
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.spec import ModelSpec
@@ -13,7 +15,9 @@ from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
 from roundhouse.store.resolving import hub, modules, sources
+from roundhouse.workers.cluster.actors import NodeAgent
 from tests.checkpoints import REAL, SMALL, edit
+from tests.samples import MINI
 
 
 @pytest.fixture
@@ -202,3 +206,36 @@ def test_a_tag_chooses_a_repositorys_gguf_file(database, tmp_path, monkeypatch, 
     assert found.source == ("org/m:Q4_K_M" if source == "org/m" else source)
     with pytest.raises(ModelError, match="It has BF16, F16, Q4_K_M, Q6_K, q8_0"):
         resolve(database, "org/m:Q3_K_S")
+
+
+def test_a_pulled_model_is_found_offline_by_other_libraries_until_it_is_removed(database, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    resolve(database, MINI)
+    assert (
+        transformers.AutoModel.from_pretrained(MINI, cache_dir=tmp_path, local_files_only=True).config.hidden_size
+        == 384
+    )
+    assert not hub.scan_cache_dir(tmp_path).warnings
+    garbage.collect(database)
+    assert not list(tmp_path.glob("models--*"))
+
+
+def test_a_file_that_the_cache_shares_under_its_xet_hash_has_its_true_digest(database, tmp_path):
+    sha256, xet = hashlib.sha256(b"weights").hexdigest(), "ab" * 32
+    (tmp_path / xet).write_bytes(b"weights")
+    (tmp_path / sha256).symlink_to(xet)
+    (tmp_path / "model.safetensors").symlink_to(sha256)
+    with Hold(database) as hold:
+        assert blobs.add_from_hub(hold, tmp_path / "model.safetensors", lambda _: None) == sha256
+
+
+def test_a_blob_that_an_earlier_release_named_by_its_xet_hash_passes_a_nodes_check(database, tmp_path):
+    home, xet = database.home, "ab" * 32
+    home.aliases.mkdir()
+    (home.aliases / xet).touch()
+    blobs.path_of(home, xet).write_bytes(b"weights")
+    agent = object.__new__(NodeAgent)
+    agent._home = Home(tmp_path)
+    agent._home.make_private()
+    agent.write("transfer", 0, b"weights")
+    assert agent.finish("transfer", xet, blobs.sha256_of(home, xet)) and agent.missing([xet]) == []

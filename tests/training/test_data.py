@@ -210,3 +210,35 @@ def test_a_table_in_any_usual_encoding(read, encoding, question, answer):
     assert examples(read("a.csv", f"question;answer\n{question};{answer}\n".encode(encoding))) == [
         chat(question, answer)
     ]
+
+
+_POOLS = []  # which must outlive what they gave out
+
+
+@pytest.mark.parametrize("shape", ["column", "list", "prefixes", "nulls"])
+def test_a_small_parquet_file_that_unfolds_is_refused_without_unfolding(tmp_path, shape):
+    import pyarrow.parquet
+
+    options = {"store_schema": False, "compression": "zstd"}
+    values = pyarrow.DictionaryArray.from_arrays([0] * 2000, ["a" * 2**20])
+    if shape == "list":
+        values = pyarrow.ListArray.from_arrays(
+            [0, 1998, 1999, 2000], pyarrow.StructArray.from_arrays([values], ["content"])
+        )
+    elif shape == "prefixes":
+        values = pyarrow.chunked_array([pyarrow.array(["a" * 2**20] * 10)] * 60)
+        options |= {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    elif shape == "nulls":
+        values = pyarrow.chunked_array(
+            [pyarrow.ListArray.from_arrays([0, 10**6], pyarrow.nulls(10**6, pyarrow.int8()))] * 70
+        )
+    pyarrow.parquet.write_table(pyarrow.table({"text": values}), path := tmp_path / "a.parquet", **options)
+    pool, usual = pyarrow.proxy_memory_pool(pyarrow.default_memory_pool()), pyarrow.default_memory_pool()
+    pyarrow.set_memory_pool(pool)
+    _POOLS.append(pool)
+    try:
+        with pytest.raises(InvalidRequest, match="holds at least"):
+            read_dataset(path, Options(), path.name)
+    finally:
+        pyarrow.set_memory_pool(usual)
+    assert path.stat().st_size < 20_000 and pool.max_memory() < 2**28

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api import llama_server, lora_scripts, pipelines, scoring
-from roundhouse.api.admin import console, datasets, jobs
+from roundhouse.api.admin import config, console, datasets, jobs, usage
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import routes as anthropic
 from roundhouse.api.http import ignored
@@ -27,23 +27,28 @@ from roundhouse.api.paddle import pipeline as paddle_pipeline
 from roundhouse.api.reference import routes as reference
 from roundhouse.api.rwkv_runner import routes as rwkv_runner
 from roundhouse.bulk.batches import Batches
+from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
 from roundhouse.training.queue import Queue
 
 
-def create_app(pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None]) -> FastAPI:
-    app = _guarded(guard, FOR_INFERENCE, console.PAGES)
+def create_app(
+    pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None], reread: config.Reread
+) -> FastAPI:
+    app = _guarded(pool, guard, FOR_INFERENCE, console.PAGES)
     dialects = (openai, embeddings, scoring, audio, images, paddlehub, responses, anthropic, ollama, llama_server)
     for dialect in (pipelines, *dialects):
         dialect.add_routes(app, pool)
     files.add_routes(app, pool.instance.database)
     batches.add_routes(app, bulk, pool.instance.database)
     fine_tuning.add_routes(app, queue, pool)
-    jobs.add_routes(app, queue)
+    jobs.add_routes(app, queue, pool)
     lora_scripts.add_routes(app, queue, pool.instance.database.home)
     admin.add_routes(app, pool, stop)
+    config.add_routes(app, pool, guard, reread)
+    usage.add_routes(app, pool)
     datasets.add_routes(app, pool)
     console.add_routes(app)
     reference.add_routes(app)
@@ -78,13 +83,13 @@ def with_short_cut(app: FastAPI, pool: Pool) -> ASGIApp:
 
 def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> FastAPI:
     """For a port that a Paddle Serving pipeline asks for."""
-    app = _guarded(guard, () if protocol == "metrics" else ("/",))
+    app = _guarded(pool, guard, () if protocol == "metrics" else ("/",))
     _add_metrics(app, pool) if protocol == "metrics" else paddle_pipeline.add_routes(app, pool, model)
     return app
 
 
 def create_runner_app(pool: Pool, guard: Guard, first: str | None, stop: Callable[[], None]) -> FastAPI:
-    app = _guarded(guard, rwkv_runner.FOR_INFERENCE)
+    app = _guarded(pool, guard, rwkv_runner.FOR_INFERENCE)
     rwkv_runner.add_routes(app, pool, first, stop)
     return app
 
@@ -95,8 +100,14 @@ def _add_metrics(app: FastAPI, pool: Pool) -> None:
         return Response(await status.exposition(pool), media_type=CONTENT_TYPE_LATEST)
 
 
-def _guarded(guard: Guard, for_inference: tuple[str, ...], pages: Collection[str] = ()) -> FastAPI:
-    guards = [Middleware(Exchange), Middleware(Access, guard, for_inference, pages)]
+def _guarded(pool: Pool, guard: Guard, for_inference: tuple[str, ...], pages: Collection[str] = ()) -> FastAPI:
+    def refused(scope: Scope) -> None:
+        """A name that is not one is the client's own text, and is not kept."""
+        asked = scope.get("asked")
+        model = pool.resolved(asked[: 2 * limits.NAME_LENGTH]).partition("@")[0] if isinstance(asked, str) else None
+        pool.accounts.count(scope["facts"].get("key"), model if model in pool.names else None, 0, 0, failed=True)
+
+    guards = [Middleware(Exchange, refused), Middleware(Access, guard, for_inference, pages)]
     if origins := guard.options.allowed_origins:
         methods, exposed = (
             ["GET", "POST", "PUT", "PATCH", "DELETE"],

@@ -36,8 +36,7 @@ async def begin(
         and (kept := without_billing_line(request.messages)) is not request.messages
     ):
         request = replace(request, messages=kept)
-    facts["model"] = pool.named(model).name
-    running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed)
+    running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed, facts=facts)
     facts["version"], events = await resources.enter_async_context(running)
     return events, {"X-Roundhouse-Version": facts["version"]}
 
@@ -88,7 +87,7 @@ def note(http: Request, event: Event) -> None:
     if isinstance(event, Accepted):
         ignore(*event.ignored)
     elif isinstance(event, Usage):
-        http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__})
+        http.scope["facts"].update({name: getattr(event, name) for name in event.__match_args__ if "tokens" in name})
 
 
 def noted(http: Request, error: Exception) -> RoundhouseError:

@@ -60,8 +60,8 @@ class InfillBody(Common):
 def add_routes(app: FastAPI, pool: Pool) -> None:
     async def read(request: Request) -> Json:
         """llama-server's clients name no model, which will do where there is only one."""
-        given = await read_json(request)
-        return given if given.get("model") or len(pool.names) != 1 else given | {"model": next(iter(pool.names))}
+        given, names = await read_json(request), pool.visible(request.scope["caller"])
+        return given if given.get("model") or len(names) != 1 else given | {"model": next(iter(names))}
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -74,6 +74,9 @@ class Writer:
         """For an event that has just been added. `Usage` is the last."""
         raise NotImplementedError
 
+    async def conclude(self) -> None:
+        """The last pieces are made, and the client cannot yet know that it is done."""
+
     def whole(self) -> Any:
         raise NotImplementedError
 
@@ -100,7 +103,11 @@ async def converse(
         while event:
             writer.add(event)
             note(http, event)
-            for piece in writer.pieces(event):
+            made = writer.pieces(event)
+            if isinstance(event, Usage):
+                made = list(made)
+                await writer.conclude()
+            for piece in made:
                 yield piece
             event = await anext(events, None)
 

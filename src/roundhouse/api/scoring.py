@@ -43,7 +43,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         if body.documents:
             (relevance, usage), headers = await ask(pool, request, body.model, body.request())
         else:  # a search that found nothing
-            pool.named(pool.resolved(body.model))
+            pool.named(pool.resolved(body.model), request.scope["caller"])
             relevance, usage, headers = Relevance([], []), Usage(0, 0, 0, 0), {}
         results = []
         for index in sorted(range(len(body.documents)), key=lambda index: -relevance.scores[index])[

@@ -25,10 +25,11 @@ class Attempts:
             async with self._turn(alone=deaths >= 2):
                 status, body = await ask()
             died = status != 200 and body["error"]["code"] in _PASSING
-            deaths, refusals = deaths + died, refusals + (status == 429)
-            if not (died or status == 429) or deaths == _DEATHS or refusals == _REFUSALS:
+            full = status == 429 and body["error"]["code"] != "insufficient_quota"
+            deaths, refusals = deaths + died, refusals + full
+            if not (died or full) or deaths == _DEATHS or refusals == _REFUSALS:
                 return status, body
-            await asyncio.sleep(1 if status == 429 else 0.1 * deaths)
+            await asyncio.sleep(1 if full else 0.1 * deaths)
 
     @contextlib.asynccontextmanager
     async def _turn(self, alone: bool) -> AsyncIterator[None]:

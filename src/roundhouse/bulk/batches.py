@@ -16,8 +16,8 @@ from roundhouse.bulk.attempts import Answer, Attempts
 from roundhouse.bulk.lines import read_lines
 from roundhouse.core import limits
 from roundhouse.core.callers import Caller
-from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, fit_to_show
-from roundhouse.core.system.files import flush
+from roundhouse.core.errors import InvalidRequest, NotFound, Overloaded, StorageError, fit_to_show
+from roundhouse.core.system.files import flush, replacing, writing_to
 from roundhouse.store import uploads
 from roundhouse.store.instance import Instance
 
@@ -27,7 +27,9 @@ Json = dict[str, Any]
 Execute = Callable[[Caller, str, bytes], Awaitable[Answer]]  # from a route and a line to its answer
 
 _OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+_BEFORE = dict.fromkeys(("in_progress", "finalizing", "cancelling"), _OPEN[:2])
 _AT_ONCE = 32
+_LONGEST_PAUSE = 10  # seconds between two tries at storing
 _NOTE_VERSIONS = "UPDATE batches SET record = json_set(record, '$.versions', json(?)) WHERE id = ?"
 
 
@@ -39,6 +41,7 @@ class Batches:
         rows = self._database.query("SELECT record FROM batches WHERE instance = ? ORDER BY rowid", instance.name)
         self.records: dict[str, Json] = {record["id"]: record for record in (json.loads(text) for (text,) in rows)}
         self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+        self._moving = asyncio.Lock()
         self._answering: dict[str, asyncio.Task[None]] = {}
 
     def resume(self) -> None:
@@ -64,17 +67,21 @@ class Batches:
         total = await asyncio.to_thread(self._take_input, upload, self._input(batch))
         batch["request_counts"] = {"total": total, "completed": 0, "failed": 0}
         row = (batch["id"], self._instance, json.dumps(batch), owner)
-        self._database.query("INSERT INTO batches VALUES (?, ?, ?, ?)", *row)
+        try:
+            await self._database.write(self._database.query, "INSERT INTO batches VALUES (?, ?, ?, ?)", *row)
+        except StorageError:
+            self._input(batch).unlink()
+            raise
         self.records[batch["id"]] = batch
         self._start(batch)
         return batch
 
-    def cancel(self, batch: Json) -> None:
+    async def cancel(self, batch: Json) -> None:
         """What has been answered is kept."""
         if batch["status"] not in ("validating", "in_progress", "cancelling", "cancelled"):
             raise InvalidRequest(f"The batch is {batch['status']}, so it cannot be cancelled.", "id")
         if batch["status"] in ("validating", "in_progress"):
-            self._move(batch, "cancelling")
+            await self._move(batch, "cancelling")
             if answering := self._answering.get(batch["id"]):
                 answering.cancel()
 
@@ -89,7 +96,8 @@ class Batches:
         try:
             path.hardlink_to(source)
         except OSError:
-            shutil.copyfile(source, path)
+            with source.open("rb") as original, replacing(path) as copy:
+                shutil.copyfileobj(original, copy)
         for each in (path, path.parent):
             flush(each)
         return total
@@ -98,38 +106,59 @@ class Batches:
         self._tasks.add(task := asyncio.create_task(self._run(batch)))
         task.add_done_callback(self._tasks.discard)
 
-    def _move(self, batch: Json, status: str, **fields: Any) -> None:
-        changes = {"status": status, f"{status}_at": batch.get(f"{status}_at") or int(time.time()), **fields}
-        self._database.query("UPDATE batches SET record = ? WHERE id = ?", json.dumps(batch | changes), batch["id"])
-        batch |= changes
+    async def _move(self, batch: Json, status: str, **fields: Any) -> None:
+        """On disk first. A move that another has overtaken is not made."""
+        async with self._moving:
+            if batch["status"] not in _BEFORE.get(status, _OPEN):
+                return
+            changes = {"status": status, f"{status}_at": batch.get(f"{status}_at") or int(time.time()), "errors": None}
+            await self._database.write(self._write, batch["id"], json.dumps(batch | changes | fields), status in _OPEN)
+            batch |= changes | fields
+
+    def _write(self, identity: str, record: str, is_open: bool) -> None:
+        with self._database.transaction():
+            self._database.query("UPDATE batches SET record = ? WHERE id = ?", record, identity)
+            if not is_open:
+                self._database.query("DELETE FROM batch_rows WHERE batch = ?", identity)
 
     async def _run(self, batch: Json) -> None:
-        query, counts = self._database.query, batch["request_counts"]
-        tally = dict(query("SELECT ok, count(*) FROM batch_rows WHERE batch = ? GROUP BY ok", batch["id"]))
-        counts |= {"completed": tally.get(1, 0), "failed": tally.get(0, 0)}
-        try:
-            if batch["status"] in ("validating", "in_progress"):
-                answering = self._answering[batch["id"]] = asyncio.create_task(self._answer_all(batch))
-                try:
-                    await asyncio.wait([answering])
-                finally:
-                    self._answering.pop(batch["id"]).cancel()
-                if not answering.cancelled():
-                    answering.result()
-            if batch["status"] != "cancelling":
-                self._move(batch, "finalizing")
-            await asyncio.to_thread(self._finish, batch)
-        except Exception as error:  # such as a full disk. On disk it stays open, so the next start goes on with it.
-            problem = {"code": (shown := fit_to_show(error)).code, "message": shown.message}
-            batch |= {
-                "status": "failed",
-                "failed_at": int(time.time()),
-                "errors": {"object": "list", "data": [problem]},
-            }
+        """While nothing can be stored, it stays open and its `errors` say why. Any other fault ends it for good."""
+        fault, pause = None, 1
+        while batch["status"] in _OPEN:
+            try:
+                await (self._move(batch, "failed", errors=fault) if fault else self._advance(batch))
+            except Exception as error:
+                shown = fit_to_show(error)
+                batch["errors"] = {"object": "list", "data": [{"code": shown.code, "message": shown.message}]}
+                fault = fault if isinstance(shown, StorageError) else batch["errors"]
+                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+        self._input(batch).unlink(missing_ok=True)
+
+    async def _advance(self, batch: Json) -> None:
+        self._recount(batch)
+        if batch["status"] in ("validating", "in_progress"):
+            answering = self._answering[batch["id"]] = asyncio.create_task(self._answer_all(batch))
+            try:
+                await asyncio.wait([answering])
+            finally:
+                self._answering.pop(batch["id"]).cancel()
+            if not answering.cancelled():
+                answering.result()
+        await self._move(batch, "finalizing")
+        await self._database.write(lambda: None)  # behind the rows that were on their way when it was cancelled
+        self._recount(batch)
+        files = await asyncio.to_thread(self._write_files, batch)
+        await self._move(batch, "cancelled" if batch["status"] == "cancelling" else "completed", **files)
+
+    def _recount(self, batch: Json) -> None:
+        tally = dict(
+            self._database.query("SELECT ok, count(*) FROM batch_rows WHERE batch = ? GROUP BY ok", batch["id"])
+        )
+        batch["request_counts"] |= {"completed": tally.get(1, 0), "failed": tally.get(0, 0)}
 
     async def _answer_all(self, batch: Json) -> None:
         async with self._turn, asyncio.TaskGroup() as group:
-            self._move(batch, "in_progress")
+            await self._move(batch, "in_progress")
             done = {
                 line for (line,) in self._database.query("SELECT line FROM batch_rows WHERE batch = ?", batch["id"])
             }
@@ -141,13 +170,15 @@ class Batches:
                 for number, line, custom_id, repeated in left:
                     if number not in done:
                         ask = partial(self._execute, caller, batch["endpoint"], line)
-                        self._keep(batch, number, custom_id, _REPEATED if repeated else await attempts.answer(ask))
+                        await self._keep(
+                            batch, number, custom_id, _REPEATED if repeated else await attempts.answer(ask)
+                        )
                     await asyncio.sleep(0)
 
             for _ in range(_AT_ONCE):
                 group.create_task(work())
 
-    def _keep(self, batch: Json, number: int, custom_id: str | None, answer: Answer) -> None:
+    async def _keep(self, batch: Json, number: int, custom_id: str | None, answer: Answer) -> None:
         status, body = answer
         identity = f"batch_req_{batch['id'][6:]}_{number}"
         error = (
@@ -157,17 +188,22 @@ class Batches:
         )
         row = {"id": identity, "custom_id": custom_id, "error": error}
         row["response"] = {"status_code": status, "request_id": identity, "body": body}
-        with self._database.transaction(durable=False):
-            self._database.query(
-                "INSERT INTO batch_rows VALUES (?, ?, ?, ?)", batch["id"], number, not error, json.dumps(row)
-            )
-            self._database.query(_NOTE_VERSIONS, json.dumps(batch["versions"]), batch["id"])
+        text, versions = json.dumps(row), json.dumps(batch["versions"])
+
+        def write() -> None:
+            with self._database.transaction(durable=False):
+                self._database.query(
+                    "REPLACE INTO batch_rows VALUES (?, ?, ?, ?)", batch["id"], number, not error, text
+                )
+                self._database.query(_NOTE_VERSIONS, versions, batch["id"])
+
+        await self._database.write(write)
         batch["request_counts"]["failed" if error else "completed"] += 1
 
-    def _finish(self, batch: Json) -> None:
-        files = {}
+    def _write_files(self, batch: Json) -> dict[str, str]:
+        files, folder, seconds = {}, self._input(batch).parent, (batch.get("output_expires_after") or {}).get("seconds")
         for ok, kind in ((True, "output"), (False, "error")):
-            with tempfile.TemporaryFile(dir=self._input(batch).parent) as file:
+            with writing_to(folder), tempfile.TemporaryFile(dir=folder) as file:
                 last, page = (
                     0,
                     "SELECT line, row FROM batch_rows WHERE batch = ? AND ok = ? AND line > ? ORDER BY line LIMIT 500",
@@ -178,11 +214,10 @@ class Batches:
                 if last:
                     file.seek(0)
                     name, identity = f"{batch['id']}_{kind}.jsonl", f"file-{batch['id'][6:]}{kind}"
-                    files[f"{kind}_file_id"] = uploads.add(self._database, file, name, "batch_output", identity).id
-        with self._database.transaction():
-            self._database.query("DELETE FROM batch_rows WHERE batch = ?", batch["id"])
-            self._move(batch, "cancelled" if batch["status"] == "cancelling" else "completed", **files)
-        self._input(batch).unlink(missing_ok=True)
+                    files[f"{kind}_file_id"] = uploads.add(
+                        self._database, file, name, "batch_output", identity, seconds
+                    ).id
+        return files
 
 
 _REPEATED = 400, {"error": {"code": "duplicate_custom_id", "message": "An earlier line has this custom_id."}}

@@ -19,6 +19,7 @@ Name = Annotated[str, typer.Argument(help="A model's name.")]
 Port = Annotated[int | None, typer.Option("--port", "-p", help="The server's port.  [default: 8866]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Strategy = Annotated[str | None, typer.Option(help="Where and how a model runs, such as 'cpu fp32i8' or 'cuda fp16'.")]
+Expect = Annotated[str | None, typer.Option(metavar="VERSION", help="Change nothing unless the name serves this.")]
 Adapter = Annotated[str | None, typer.Option(help="A LoRA adapter for it, in PEFT's format.")]
 
 

@@ -34,7 +34,7 @@ class Client:
         headers = {"Authorization": f"Bearer {self.server.token}", "Accept": "application/x-ndjson"}
         try:
             with contextlib.closing(self._connect()) as connection, Bars() as bars:
-                connection.request(method, quote(path, "/?="), None if body is None else json.dumps(body), headers)
+                connection.request(method, quote(path, "/?=&"), None if body is None else json.dumps(body), headers)
                 for line in connection.getresponse():
                     answer = json.loads(line)
                     if answer.keys() == {"error"}:

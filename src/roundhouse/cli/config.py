@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from roundhouse.core.formats.sizes import parse_memory
 from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
 from roundhouse.store.resolving.sources import anchored, anchored_options
 from roundhouse.training.processes.launch import Program
+
+# Kubernetes sets NAME_PORT to such an address for each Service, and so for one named roundhouse or roundhouse-rwkv.
+_LINK = re.compile(r"(tcp|udp|sctp)://")
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,26 @@ class Config:
     tls_key: str | None = None
     trainers: Mapping[str, Program] = field(default_factory=dict)
     models: Mapping[str, Declared] = field(default_factory=dict)  # and the pipelines
+    file: Path | None = None  # that it was read from
+    flags: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def needs_restart_for(self, other: "Config") -> list[str]:
+        return [key for key in (*_CONVERTERS, "trainers") if getattr(self, key) != getattr(other, key)]
+
+
+def config_file() -> Path | None:
+    """The one that is read unless another is given."""
+    named = os.environ.get("ROUNDHOUSE_CONFIG")
+    return Path(named or "roundhouse.toml").absolute() if named or Path("roundhouse.toml").exists() else None
 
 
 def read_config(flags: Mapping[str, Any], path: Path | None = None) -> Config:
-    named = path or os.environ.get("ROUNDHOUSE_CONFIG")
-    values = _read_file(Path(named or "roundhouse.toml")) if named or Path("roundhouse.toml").exists() else {}
+    values = _read_file(path) if (path := path or config_file()) else {}
+    values |= {"file": path and path.absolute(), "flags": flags}
     for key, convert in _CONVERTERS.items():
         if flags.get(key) is not None:
             values[key] = convert(f"--{key.replace('_', '-')}", flags[key])
-        elif text := os.environ.get(variable := f"ROUNDHOUSE_{key.upper()}"):
+        elif (text := os.environ.get(variable := f"ROUNDHOUSE_{key.upper()}")) and not _LINK.match(text):
             values[key] = convert(variable, text)
     return Config(**values)
 
@@ -96,7 +111,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             elif key == "pipelines":
                 values[key] = _pipelines(value, folder, where)
             elif key not in _CONVERTERS:
-                raise unknown_key(key, key, [*(each.name for each in fields(Config)), "pipelines"])
+                raise unknown_key(key, key, [*_CONVERTERS, "trainers", "models", "pipelines"])
             else:
                 converted = _CONVERTERS[key](key, value)
                 values[key] = anchored(converted, folder) if key.startswith("tls_") else converted

@@ -23,6 +23,7 @@ def detach(config: Config, names: Collection[str], command: list[str], environme
     with bind(config, Database(home)) as bound:
         port = bound.getsockname()[1]
     command.insert(command.index("serve") + 1, f"--detached-on={port}")
+    patient_until = time.monotonic() + 3
     alone: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
         alone = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -30,7 +31,7 @@ def detach(config: Config, names: Collection[str], command: list[str], environme
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **alone
         )
-        while (failures := _poll(home, port, names, bars)) is None:
+        while (failures := _poll(home, port, names, bars, is_slow=time.monotonic() > patient_until)) is None:
             if process.poll() is not None:
                 output.seek(0)
                 cause = output.read().decode(errors="replace").strip().removeprefix("Error: ")
@@ -48,7 +49,7 @@ def detach(config: Config, names: Collection[str], command: list[str], environme
     print(f"Serving on {url_of(config, port)}. Stop it with 'roundhouse stop --port {port}'.")
 
 
-def _poll(home: Home, port: int, names: Collection[str], bars: Bars) -> list[str] | None:
+def _poll(home: Home, port: int, names: Collection[str], bars: Bars, *, is_slow: bool) -> list[str] | None:
     """None while it is starting; then what failed."""
     try:
         server = daemon.find(home, port)
@@ -59,7 +60,9 @@ def _poll(home: Home, port: int, names: Collection[str], bars: Bars) -> list[str
         return None
     awaited = [model for model in models if model["name"] in names or model["settings"]["pinned"]]
     for model in awaited:
-        if progress := model["progress"]:
+        if progress := model["progress"] or (
+            is_slow and model["changing"] and {"task": "Loading", "done": 0, "total": 0}
+        ):
             bars.update(f"{model['name']}: {progress['task']}", progress["done"], progress["total"])
     if any(model["changing"] for model in awaited):
         return None

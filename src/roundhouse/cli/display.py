@@ -45,9 +45,9 @@ class Bars:
         if task not in self._tasks:
             for earlier in self._live.tasks:  # its last report may have been skipped
                 if earlier.description.partition(": ")[0] == task.partition(": ")[0] or ": " not in task:
-                    self._live.update(earlier.id, completed=earlier.total)
-            self._tasks[task] = self._live.add_task(printable(task))
-        self._live.update(self._tasks[task], completed=done, total=total)
+                    self._live.update(earlier.id, completed=earlier.total or 1, total=earlier.total or 1)
+            self._tasks[task] = self._live.add_task(printable(task), total=total or None)
+        self._live.update(self._tasks[task], completed=done, total=total or None)
 
     def report(self, progress: "Progress") -> None:
         self.update(progress.task, progress.done, progress.total)

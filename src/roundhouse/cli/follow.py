@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from roundhouse.cli.client import Client
-from roundhouse.cli.display import print_table
+from roundhouse.cli.display import Bars, print_table
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.system.logs import printable
 
@@ -36,7 +36,7 @@ def follow(client: Client, identity: str, as_json: bool) -> None:
     losses: dict[int, float] = {}
     after, tenths = 0, -1
     try:
-        with Live(console=console) if console.is_terminal else nullcontext() as live:
+        with Live(console=console) if console.is_terminal else nullcontext() as live, Bars() as bars:
             while True:
                 job = client.call("GET", f"/admin/jobs/{identity}?after={after}")
                 events, over = job.pop("events"), job["phase"] is None
@@ -51,6 +51,8 @@ def follow(client: Client, identity: str, as_json: bool) -> None:
                         console.print(printable(event["message"]))
                 if live:
                     live.update(_panel(job, list(losses.values())))
+                elif job["phase"] not in (None, "training"):
+                    bars.update(job["phase"].capitalize(), 0, 0)
                 if over:
                     break
                 time.sleep(0.5)
@@ -72,7 +74,7 @@ def _status(progress: Mapping[str, Any]) -> str:
     if {"examples_per_second", "seconds_left"} <= progress.keys():
         left = timedelta(seconds=round(progress["seconds_left"]))
         text += f"  {progress['examples_per_second']:.1f} examples/s  {left} left"
-    return text
+    return text + "  giving way to requests" * bool(progress.get("giving_way"))
 
 
 def _panel(job: Mapping[str, Any], losses: Sequence[float]) -> Group:

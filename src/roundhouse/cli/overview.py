@@ -23,6 +23,8 @@ SECTIONS = {
         ("swap chat ./new --split 0.1", "Point a name at a model."),
         ("split chat 1", "Move or end a split."),
         ("rollback chat", "Go back a version."),
+        ("history chat", "List its versions: when, who, why."),
+        ("apply --dry-run", "Bring names to the config file."),
         ("set chat temperature=0.2", "Change a name's settings."),
     ],
     "Fine-tune": [
@@ -46,6 +48,9 @@ SECTIONS = {
     ],
     "Look after the server": [
         ("keys create shop", "Make, list and revoke API keys."),
+        ("usage", "Show who used what, by day."),
+        ("backup home.zip", "Save what cannot be made again."),
+        ("restore home.zip", "Bring that into an empty home."),
         ("logs --follow", "Show the server's log."),
         ("doctor", "Say what this machine can do."),
     ],

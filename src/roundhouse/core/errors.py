@@ -1,6 +1,8 @@
 """The errors that may reach a user. Each dialect maps them once."""
 
+import errno
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -78,6 +80,30 @@ class NotFound(RoundhouseError):
     code = "model_not_found"
 
 
+class Conflict(RoundhouseError):
+    """The name serves another version than the change expects."""
+
+    code = "version_conflict"
+
+
+class StorageError(RoundhouseError):
+    """Nothing can be stored for now. What was stored is whole."""
+
+    code = "storage_error"
+
+
+class DiskFull(StorageError):
+    code = "disk_full"
+
+    @classmethod
+    def under(cls, path: object) -> "DiskFull":
+        return cls(f"No space is left on the disk that holds {path}. Free some: 'roundhouse prune' may.")
+
+
+class DatabaseBusy(StorageError):
+    code = "database_locked"
+
+
 class Overloaded(RoundhouseError):
     """The queue is full; the same request can succeed later."""
 
@@ -89,6 +115,12 @@ class RateLimited(Overloaded):
 
     code = "rate_limit_exceeded"
     retry_after = 1  # seconds
+
+
+class QuotaSpent(RateLimited):
+    """The key has used its tokens for the day."""
+
+    code = "insufficient_quota"
 
 
 class ModelError(RoundhouseError):
@@ -125,9 +157,19 @@ def from_code(code: str, message: str, field: str | None, details: Mapping[str, 
     return RoundhouseError(message, field)
 
 
+def is_full(error: object) -> bool:
+    """Whether an error, or its text, says that a disk is full. Libraries in Rust and C++ give only the text."""
+    numbers = (errno.ENOSPC, errno.EDQUOT)
+    return getattr(error, "errno", None) in numbers or any(os.strerror(each) in str(error) for each in numbers)
+
+
 def fit_to_show(error: BaseException) -> RoundhouseError:
     """An unexpected error may hold paths or other users' text. So the client gets an id, the log its place, and only
     an admin its message, which is the detail `unexpected`."""
+    if isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(cause := error.__cause__ if isinstance(error, ModelError) else error, OSError) and is_full(cause):
+        return DiskFull.under(cause.filename or "the home")
     if isinstance(error, RoundhouseError):
         return error
     error_id, kind = secrets.token_hex(4), type(error).__name__

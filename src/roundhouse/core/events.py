@@ -104,6 +104,8 @@ class Usage:
     reasoning_tokens: int = 0  # of the completion's
     drafted_tokens: int = 0  # by speculative decoding
     accepted_tokens: int = 0  # of those, the right ones
+    queue_seconds: float = field(default=0, compare=False)  # in the engine, before its first step
+    decoding_seconds: float = field(default=0, compare=False)  # from its first token on, if the engine knows
 
 
 @dataclass(frozen=True, slots=True)

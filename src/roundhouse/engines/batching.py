@@ -3,13 +3,14 @@
 import asyncio
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from roundhouse.core import limits
-from roundhouse.core.errors import Overloaded
+from roundhouse.core import callers, limits
+from roundhouse.core.fairness import Capacity
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -21,13 +22,14 @@ class _Job(Generic[Item, Answer]):
     left: list[int]  # the items not yet taken, the next one last
     group: object
     bulk: bool
+    owner: str
     done: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
     arrived: float = field(default_factory=time.monotonic)
     answers: dict[int, Answer] = field(default_factory=dict)
 
 
 class Batcher(Generic[Item, Answer]):
-    """Requests take turns item by item, so a query never waits behind a whole re-index.
+    """Keys, and then their requests, take turns item by item, so a query never waits behind a whole re-index.
 
     A batch has at most `limit` items, whose `size`s add up to at most `capacity` unless one alone is larger.
     """
@@ -45,25 +47,23 @@ class Batcher(Generic[Item, Answer]):
         self._work, self._working, self._limit, self._wait = work, working, limit, wait
         self._size, self._capacity = size, capacity
         self._jobs: list[_Job[Item, Answer]] = []
+        self._served: dict[str, None] = {}  # keys, the latest last
         self._changed = threading.Condition()
-        self._open = 0
+        self._open = Capacity(limits.OPEN_ITEMS, "items")
         threading.Thread(target=self._serve, name="batches", daemon=True).start()
 
     async def run(self, items: Sequence[Item], *, group: object = None, bulk: bool = False) -> list[Answer]:
         """Only items of equal `group`s share a batch. `bulk` ones get the room that others leave."""
-        if self._open + len(items) > limits.OPEN_ITEMS:
-            raise Overloaded(f"The model's queue is full: it holds {limits.OPEN_ITEMS} items. Try again shortly.")
         order = sorted(range(len(items)), key=lambda index: self._size(items[index]))
-        job = _Job[Item, Answer](items, order[::-1], group, bulk)
-        self._open += len(items)
-        try:
-            with self._changed:
-                self._jobs.append(job)
-                self._changed.notify()
-            await job.done
-        finally:
-            self._open -= len(items)
-            self._drop(job)
+        job = _Job[Item, Answer](items, order[::-1], group, bulk, callers.current.get().owner)
+        with self._open.taken(job.owner, len(items)):
+            try:
+                with self._changed:
+                    self._jobs.append(job)
+                    self._changed.notify()
+                await job.done
+            finally:
+                self._drop(job)
         return [job.answers[index] for index in range(len(items))]
 
     def _drop(self, job: _Job[Item, Answer]) -> None:
@@ -91,19 +91,26 @@ class Batcher(Generic[Item, Answer]):
 
     def _take(self) -> list[tuple[_Job[Item, Answer], int]]:
         batch, total = list[tuple[_Job[Item, Answer], int]](), 0
-        group = min(self._jobs, key=lambda job: job.bulk).group
+        places = {owner: place for place, owner in enumerate(self._served)}
+        jobs = sorted(self._jobs, key=lambda job: (job.bulk, places.get(job.owner, -1)))
         for bulk in (False, True):
-            turn = [job for job in self._jobs if job.bulk == bulk and job.group == group]
-            for job in turn:  # which grows: a job with more to give queues again
-                size = self._size(job.items[job.left[-1]])
+            by_key = defaultdict[str, deque[_Job[Item, Answer]]](deque)
+            for job in (job for job in jobs if job.bulk == bulk and job.group == jobs[0].group):
+                by_key[job.owner].append(job)
+            turn = list(by_key.values())
+            for own in turn:  # which grows: a key with more to give queues again, and so does its job
+                size = self._size((job := own.popleft()).items[job.left[-1]])
                 if len(batch) == self._limit or (batch and total + size > self._capacity):
                     break
                 batch.append((job, job.left.pop()))
                 total += size
+                self._served[job.owner] = self._served.pop(job.owner, None)
                 self._jobs.remove(job)
                 if job.left:
                     self._jobs.append(job)
-                    turn.append(job)
+                    own.append(job)
+                if own:
+                    turn.append(own)
         return batch
 
     def _answer(self, batch: list[tuple[_Job[Item, Answer], int]]) -> list[tuple[_Job[Item, Answer], Exception | None]]:

@@ -2,13 +2,21 @@
 
 import io
 import warnings
+from functools import partial
 from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.system import sandbox
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # and none that Pillow hands to another program
 _ASPECT = 200  # a model scales the short side up, and the long one with it
+
+
+def read_sent_picture(data: bytes, field: str) -> Any:
+    """For a worker, which a decoder's crash must not end."""
+    crashed = InvalidRequest(f"{field} is a damaged picture: its decoder gave up.", field)
+    return sandbox.call(partial(read_picture, data, field), limits.MEDIA_SECONDS, limits.MEDIA_BYTES, crashed)
 
 
 def read_picture(data: bytes, field: str) -> Any:

@@ -59,6 +59,8 @@ class EngineCore:
             self._close(self.scheduler.waiting[0].generation).emit(error)
 
     def _run(self, work: Work[Choice]) -> None:
+        for choice, _ in work:
+            choice.generation.start()
         if self._disk:
             self._disk.save_states(work)
         drafted, began = self._add_drafts(work), time.perf_counter()

@@ -1,8 +1,10 @@
 """A request while it runs: its choices turn logits into events."""
 
+import time
 from collections.abc import Callable
 
 from roundhouse.chat.tokenizer import Tokenizer
+from roundhouse.core import callers
 from roundhouse.core.events import Event, FinishReason, Logprob, Usage
 from roundhouse.generation.inputs.input_processor import ProcessedRequest, Prompt
 from roundhouse.generation.outputs.output_processor import OutputProcessor
@@ -20,6 +22,8 @@ class RequestState:
         arrived: float,
         emit: Callable[[Event | Exception], None],
     ):
+        self.owner, self._ready = callers.current.get().owner, time.monotonic()
+        self._started = self._answered = 0.0
         self.processed, self.tokenizer, self.emit = processed, tokenizer, emit
         max_time, n = processed.request.stops.max_time, processed.request.n
         self.deadline = None if max_time is None else arrived + max_time
@@ -32,10 +36,20 @@ class RequestState:
         ]
         self.unfinished = len(self.choices)
 
+    def start(self) -> None:
+        """A step is about to compute some of it."""
+        self._started = self._started or time.monotonic()
+
+    def answer(self) -> None:
+        """A prompt of it has been read."""
+        self._answered = self._answered or time.monotonic()
+
     def usage(self) -> Usage:
         """Each prompt counts once, however many choices share it."""
         prompts, firsts = self.processed.prompts, self.choices[:: self.processed.request.n]
         return Usage(
+            queue_seconds=max(0, self._started - self._ready),
+            decoding_seconds=self._answered and time.monotonic() - self._answered,
             prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
             completion_tokens=sum(choice.generated for choice in self.choices),
             cached_tokens=sum(choice.cached or 0 for choice in firsts),
@@ -57,6 +71,8 @@ class Choice(Sequence):
             adapter=processed.adapter,
             salt=repr((request.cache_owner, request.cache_salt)),
             turn_ends=processed.turn_ends,
+            owner=generation.owner,
+            request=generation,
         )
         self.generation, self.finished = generation, False
         self._prompt, self._top = prompt, request.top_logprobs
@@ -97,6 +113,7 @@ class Choice(Sequence):
         if position + 1 < len(self.tokens):
             self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
             return
+        self.generation.answer()
         self._echo()
         if self._prompt.max_tokens == 0:
             self.finish("length")

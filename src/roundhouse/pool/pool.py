@@ -2,20 +2,31 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from roundhouse.core import limits
+from roundhouse.core import callers, limits
+from roundhouse.core.callers import TRUSTED, Caller
 from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import InvalidRequest, ModelError, NotFound, RoundhouseError, fit_to_show
-from roundhouse.core.events import ModelInfo
+from roundhouse.core.errors import (
+    Conflict,
+    DatabaseBusy,
+    Forbidden,
+    InvalidRequest,
+    ModelError,
+    NotFound,
+    RoundhouseError,
+    fit_to_show,
+)
+from roundhouse.core.events import ModelInfo, Progress
 from roundhouse.core.formats.gguf_header import gguf_names
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
@@ -23,8 +34,8 @@ from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
 from roundhouse.pool.names.changes import Change, behaving, is_same_model, store_version
 from roundhouse.pool.names.declarations import Declaration
-from roundhouse.pool.names.history import rolled_back, trimmed, with_chosen_strategy, with_version
-from roundhouse.pool.names.name import Name
+from roundhouse.pool.names.history import entry_for, rolled_back, trimmed, with_chosen_strategy, with_version
+from roundhouse.pool.names.name import Name, settings_of
 from roundhouse.pool.names.rolling import rolling
 from roundhouse.pool.replicas.deployment import Demand, Deployment
 from roundhouse.pool.replicas.fleet import Fleet
@@ -33,7 +44,8 @@ from roundhouse.pool.replicas.tickets import Ticket
 from roundhouse.pool.routing.requests import Requests
 from roundhouse.pool.settings import Settings, check_name, check_options, in_place_of_all, known_as
 from roundhouse.pool.telemetry.metrics import Metrics
-from roundhouse.store import garbage
+from roundhouse.pool.telemetry.usage import Accounts
+from roundhouse.store import garbage, uploads
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Instance, NameRecord, Version
@@ -72,18 +84,31 @@ class Pool:
             instance.database.home, memory, options.hang_timeout, self._forward, self.metrics, cores, cluster
         )
         self.fleet = Fleet(instance, supervisor)
-        self.names = {name: Name(name, record) for name, record in instance.read_names().items()}
+        self.names = {name: Name(name, record, options.max_queue) for name, record in instance.read_names().items()}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._requests = Requests(self.fleet, self.find, self.metrics, options.max_queue)
+        self.accounts = Accounts(instance.database)
+        self.progress: Progress | None = None  # of files that are stored for no name
+        self._requests = Requests(self.fleet, self.find, self.metrics, self.accounts)
         self.run, self.info, self.named = self._requests.run, self._requests.info, self._requests.named
         self.ports: Ports | None = None
         self._configure()
+        self._closing = asyncio.Event()
+        self._housekeeping = asyncio.create_task(self._keep_house())
 
-    def find(self, name: str) -> Name:
-        if name not in self.names:
-            known = f"There is: {', '.join(sorted(self.names)[:20])}." if self.names else "This server has none yet."
+    def visible(self, caller: Caller) -> dict[str, Name]:
+        """The names that a key may ask."""
+        if caller.models is None:
+            return self.names
+        allowed = (known_as(each, self.names) for each in caller.models)
+        return {each: self.names[each] for each in allowed if each in self.names}
+
+    def find(self, name: str, caller: Caller = TRUSTED) -> Name:
+        if name not in (names := self.visible(caller)):
+            if caller.models is not None and known_as(name, caller.models) not in caller.models:
+                raise Forbidden(f"This key may ask only {', '.join(caller.models):.1000}.", "model")
+            known = f"There is: {', '.join(sorted(names)[:20])}." if names else "This server has none yet."
             raise NotFound(f"There is no model {name!r:.{limits.NAME_LENGTH + 2}}. {known}", "model")
-        return self.names[name]
+        return names[name]
 
     def resolved(self, model: str) -> str:
         """A client's `NAME` or `NAME@VERSION`, as it is known here."""
@@ -103,8 +128,13 @@ class Pool:
         check_number("split", change.split, 0, 1)
         if change.split is not None and not self.current(model):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
-        name = self.find(model) if change.source is None else self.names.setdefault(model, Name(model))
-        return self._in_turn(name, lambda: (self._declare if change.declared else self._apply)(name, change))
+        name = self.find(model) if change.source is None else self._name(model)
+        work = self._enforce if change.enforced else self._declare if change.declared else self._apply
+        reason = change.reason or ("set" if change.source is None else "pull" if change.refresh else "swap")
+        return self._in_turn(name, lambda: work(name, change), reason, change.expect)
+
+    def _name(self, model: str) -> Name:
+        return self.names.setdefault(model, Name(model, None, self._options.max_queue))
 
     def copy(self, source: Name, model: str, change: Change | None = None) -> asyncio.Task[None]:
         """Give another name the version and the settings that `source` has, with a change's settings and adapter."""
@@ -118,23 +148,23 @@ class Pool:
             return self.change(model, replace(change, source=version.source, base=version.spec.base, settings=whole))
         if (spec := behaving(version.spec, settings)) != version.spec:
             version = replace(version, spec=spec, created=int(time.time()))
-        name = self.names.setdefault(model, Name(model))
+        name = self._name(model)
 
         def take_over() -> Awaitable[None]:
             """What would take over requests, or may not load, is tried first."""
-            record = replace(with_version(name.record, version, None), settings=settings.stored)
+            record = replace(with_version(name.record, version, None), settings=settings.stored, made_for=())
             if self._is_loaded(name) or settings.template != source.settings.template:
                 return self._swap(name, record)
             return self._record(name, record)
 
-        return self._in_turn(name, take_over)
+        return self._in_turn(name, take_over, f"copy of {source.name}", change.expect)
 
     def keep_alive(self, model: str, seconds: float | None) -> None:
         """Until it is next unloaded, a name's model idles for this long; with None, as its settings say."""
         for version in self.named(model).serving:
             self.fleet.deployment(version.spec).keep_alive = seconds
 
-    def rollback(self, model: str, to: str | None = None) -> asyncio.Task[None]:
+    def rollback(self, model: str, to: str | None = None, expect: str | None = None) -> asyncio.Task[None]:
         """To the version before the last, or to any that the name has kept."""
         name = self.find(model)
 
@@ -145,9 +175,9 @@ class Pool:
                 name, rolled_back(name.record, name.record.versions[-2] if to is None else name.version(to))
             )
 
-        return self._in_turn(name, go_back)
+        return self._in_turn(name, go_back, "rollback", expect)
 
-    def split(self, model: str, weight: float) -> asyncio.Task[None]:
+    def split(self, model: str, weight: float, expect: str | None = None) -> asyncio.Task[None]:
         """Move a split. At 1 the newer version has won, and at 0 it is dropped."""
         name = self.find(model)
         check_number("weight", weight, 0, 1, required=True)
@@ -156,40 +186,75 @@ class Pool:
             if not name.record or name.record.split is None:
                 raise InvalidRequest(f"{model} has no split. A swap with a split starts one.", "name")
             moved = replace(name.record, split=weight if weight < 1 else None)
-            self._commit(name, moved if weight else rolled_back(moved, moved.versions[-2]))
+            await self._commit(name, moved if weight else rolled_back(moved, moved.versions[-2]))
 
-        return self._in_turn(name, move)
+        return self._in_turn(name, move, "split", expect)
 
-    def load(self, model: str) -> asyncio.Task[None]:
+    def load(self, model: str, expect: str | None = None) -> asyncio.Task[None]:
         name = self.find(model)
-        return self._in_turn(name, lambda: self._load(name))
+        return self._in_turn(name, lambda: self._load(name), "load", expect)
 
-    def unload(self, model: str) -> asyncio.Task[None]:
+    def unload(self, model: str, expect: str | None = None) -> asyncio.Task[None]:
         name = self.find(model)
-        return self._in_turn(name, lambda: self._drain(name, name.serving))
+        return self._in_turn(name, lambda: self._drain(name, name.serving), "unload", expect)
 
-    async def remove(self, model: str) -> int:
+    async def remove(self, model: str, expect: str | None = None) -> int:
         """Forget a name once its running requests end. Returns the bytes freed on disk."""
-        name, versions = self.find(model), list[Version]()
+        name, freed = self.find(model), list[int]()
 
         async def forget() -> None:
-            serving = name.serving
-            versions.extend(name.record.kept if name.record else ())
+            serving, versions = name.serving, name.record.kept if name.record else ()
+            await self._commit(name, None)
             name.error, name.required = None, False
-            self._commit(name, None)
-            self.metrics.timings.forget(model)
             await self._drain(name, serving)
+            freed.append(await self._remove_brought(model))
+            freed.append(await self._collect(garbage.digests_of(version.spec for version in versions)))
 
-        await asyncio.shield(self._in_turn(name, forget))
-        digests = garbage.digests_of(version.spec for version in versions)
-        return await self._collect(digests)
+        await asyncio.shield(self._in_turn(name, forget, "rm", expect))
+        return sum(freed)
 
     async def prune(self, keep: int | None) -> int:
         """Free all that no name needs, after cutting each name's earlier and undone versions to `keep`."""
-        for name in self.names.values():
+        for name in list(self.names.values()):
             if keep is not None and name.record and not name.changes:
-                self._commit(name, trimmed(name.record, keep))
+                await self._edit(name, partial(trimmed, keep=keep))
         return await self._collect(None)
+
+    def _edit(self, name: Name, edited: Callable[[NameRecord], NameRecord]) -> Awaitable[None]:
+        """For what does not change who answers."""
+        return asyncio.shield(
+            self._in_turn(name, lambda: self._commit(name, name.record and edited(name.record)), "edit")
+        )
+
+    async def _remove_brought(self, pipeline: str) -> int:
+        """The names that were made for a pipeline go with it, unless another has them too, or a person changed them."""
+
+        def without(record: NameRecord) -> NameRecord:
+            return replace(record, made_for=tuple(each for each in record.made_for if each != pipeline))
+
+        freed = 0
+        for name in list(self.names.values()):
+            if name.record and name.record.made_for == (pipeline,):
+                freed += await self.remove(name.name)
+            elif name.record and pipeline in name.record.made_for:
+                await self._edit(name, without)
+        return freed
+
+    async def _keep_house(self) -> None:
+        """Each second, and once more at the end."""
+        database = self.instance.database
+        for second in itertools.count(1):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), 1)
+            last = self._closing.is_set()
+            try:
+                await self.accounts.flush()
+                if second % 60 == 0:
+                    await database.write(uploads.expire, database)
+            except Exception as error:
+                fit_to_show(error)
+            if last:
+                return
 
     async def _collect(self, among: set[str] | None) -> int:
         freed = await asyncio.to_thread(garbage.collect, self.instance.database, among)
@@ -199,7 +264,7 @@ class Pool:
 
     async def resolve(self, hold: Hold, change: Change, settings: Settings, name: Name | None = None) -> Version:
         """Store a change's files, and give the version that they make. A `name` shows the progress."""
-        version = await store_version(hold, change, partial(setattr, name, "progress") if name else lambda _: None)
+        version = await store_version(hold, change, partial(setattr, name or self, "progress"))
         return replace(
             version, spec=behaving(version.spec if change.base else self._placed(version.spec, settings), settings)
         )
@@ -209,6 +274,8 @@ class Pool:
             task.cancel()
         await self.fleet.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._closing.set()
+        await self._housekeeping
         await asyncio.to_thread(self.metrics.timings.close)
 
     def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
@@ -239,20 +306,31 @@ class Pool:
                 f"The pipeline calls the unknown model {model!r:.{limits.NAME_LENGTH}}. "
                 "Serve it first, or give its op a source=."
             )
+        brought = Change(reason=f"pipeline {name.name}", made_for=name.name)
         await asyncio.gather(
-            *(self.change(model, Change(wanted[model], load=wanted[model].endswith(".py"))) for model in absent)
+            *(
+                self.change(each, replace(brought, source=wanted[each], load=wanted[each].endswith(".py")))
+                for each in absent
+            )
         )
+        for other in filter(None, map(self.names.get, wanted)):
+            if other is not name and other.record and other.record.made_for and name.name not in other.record.made_for:
+                await self._edit(other, lambda record: replace(record, made_for=(*record.made_for, name.name)))
         if self.ports:
             await self.ports.open(name.name, details.get("ports", {}))
 
-    def _in_turn(self, name: Name, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+    def _in_turn(
+        self, name: Name, work: Callable[[], Awaitable[None]], reason: str, expect: str | None = None
+    ) -> asyncio.Task[None]:
         async def take_turn() -> None:
             try:
                 async with name.lock:
+                    name.check_serves(expect)
+                    name.reason = reason
                     await work()
             except Exception as error:
                 shown = fit_to_show(error)
-                if not isinstance(shown, InvalidRequest | NotFound):
+                if not isinstance(shown, InvalidRequest | NotFound | Conflict | DatabaseBusy):
                     name.error = shown
                 raise shown from None
             finally:
@@ -262,8 +340,9 @@ class Pool:
                     self.ports.keep(
                         name.name, [port for info in infos if info for port in info.details.get("ports", {}).values()]
                     )
-                if not (name.record or name.changes or name.error):
+                if not (name.record or name.changes or (name.error and name.required)):
                     del self.names[name.name]
+                    self.metrics.forget(name.name)
                 self.fleet.reconcile()
 
         def done(task: asyncio.Task[None]) -> None:
@@ -285,9 +364,9 @@ class Pool:
             spec = old.versions[-1].spec
             spec = spec if settings.placement == name.settings.placement else self._placed(spec, settings)
             spec = spec if settings.behaviour == name.settings.behaviour else behaving(spec, settings)
-            record = replace(old, settings=settings.stored)
+            record = replace(old, settings=settings.stored, made_for=())
             return await self._reconfigure(name, record, spec, load=settings.pinned, split=change.split)
-        with Hold(self.instance.database) as hold:
+        async with self._storing(name, change) as hold:
             version = await self.resolve(hold, change, settings, name)
             same = old and is_same_model(old.versions[-1], version)
             if old and same and change.options is None and not change.base:
@@ -296,8 +375,23 @@ class Pool:
                 version = replace(version, spec=replace(version.spec, license=None))
             record = with_version(old, version, None if change.split == 1 else change.split)
             declared = declarations.after_swap(record.declared, change, version.spec)
-            record = replace(record, settings=settings.stored, declared=declared)
+            made_for = (change.made_for,) if change.made_for else ()
+            record = replace(record, settings=settings.stored, declared=declared, made_for=made_for)
             return await (self._swap if change.load or self._is_loaded(name) else self._record)(name, record)
+
+    @contextlib.asynccontextmanager
+    async def _storing(self, name: Name, change: Change) -> AsyncIterator[Hold]:
+        """A new name that fails leaves nothing of what was copied or made for it."""
+        try:
+            with Hold(self.instance.database) as hold:
+                yield hold
+        except Exception as error:
+            if not name.record and not isinstance(error, DatabaseBusy):
+                given = (files.values() for files in change.stored.values())
+                with contextlib.suppress(RoundhouseError):
+                    await self._remove_brought(name.name)
+                    await asyncio.to_thread(garbage.discard, hold.database, hold.digests.difference(*given))
+            raise
 
     def _is_loaded(self, name: Name) -> bool:
         return any(self.fleet.deployment(each.spec).resident for each in name.serving)
@@ -324,6 +418,24 @@ class Pool:
             spec = spec if settings.behaviour == name.settings.behaviour else behaving(spec, settings)
             return await self._reconfigure(name, replace(old, **keys), spec, load=True)
 
+    async def declared_record(self, hold: Hold, name: Name, change: Change) -> NameRecord:
+        """The name's record once all that the change declares holds."""
+        version, old = await self.resolve(hold, change, Settings().changed(change.settings), name), name.record
+        now = Declaration.of(change, version.spec, self._options.strategy)
+        settings, spec = declarations.enforced(
+            now, declarations.read(old.declared if old else None), version.spec, name
+        )
+        if spec is version.spec or settings.placement != name.settings.placement:
+            spec = self._placed(spec, settings)
+        record = with_version(old, replace(version, spec=behaving(spec, settings)), None)
+        return replace(record, settings=settings.stored, declared=asdict(now), made_for=())
+
+    async def _enforce(self, name: Name, change: Change) -> None:
+        async with self._storing(name, change) as hold:
+            record = await self.declared_record(hold, name, change)
+            is_same = name.record and record.serving[0].spec == name.serving[0].spec
+            await (self._commit if is_same and not settings_of(record).pinned else self._swap)(name, record)
+
     async def _reconfigure(
         self, name: Name, record: NameRecord, spec: ModelSpec, *, load: bool, split: float | None = None
     ) -> None:
@@ -331,7 +443,7 @@ class Pool:
         if spec == (last := record.versions[-1]).spec:
             if split is not None:
                 raise InvalidRequest("A split needs a new version, and these settings make none.", "split")
-            self._commit(name, record)
+            await self._commit(name, record)
             return await self._load(name) if load else None
         if record.split is not None:
             raise InvalidRequest("End the split before changing what is part of a version.", "split")
@@ -341,7 +453,7 @@ class Pool:
     async def _record(self, name: Name, record: NameRecord) -> None:
         adapter = record.versions[-1].spec.adapter or {}
         await asyncio.to_thread(blobs.sync, self.instance.database.home, adapter.values())
-        self._commit(name, record)
+        await self._commit(name, record)
 
     async def _swap(self, name: Name, record: NameRecord) -> None:
         """Load and warm the record's last version, then flip to it. What it replaces drains by itself."""
@@ -351,7 +463,7 @@ class Pool:
         name.incoming = spec
         try:
             with Hold(self.instance.database) as hold:
-                hold.keep(spec.digests)
+                await hold.database.write(hold.keep, spec.digests)
                 async with (
                     rolling(self.fleet, name, spec, record.split),
                     self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease,
@@ -380,7 +492,7 @@ class Pool:
             raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
         for version in name.serving:
             await self._provide(name, version.spec, info := await self._touch(name, version.spec))
-            self._commit(name, _note_strategy(name, name.record, version.spec, info))
+            await self._commit(name, _note_strategy(name, name.record, version.spec, info))
         name.error, name.has_served = None, True
 
     async def _touch(self, name: Name, spec: ModelSpec) -> ModelInfo | None:
@@ -404,10 +516,14 @@ class Pool:
         if lives:
             await asyncio.wait(lives)
 
-    def _commit(self, name: Name, record: NameRecord | None) -> None:
+    async def _commit(self, name: Name, record: NameRecord | None) -> None:
         """On disk first, so that whatever a client has seen comes back after a crash."""
-        if record != name.record:
-            self.instance.write_name(name.name, record)
+        if record != (old := name.record):
+            entry = entry_for(old, record, callers.current.get().key, name.reason)
+            await self.instance.database.write(self.instance.write_name, name.name, record, entry)
+            before, after = ({each.spec.version for each in one.kept} if one else set() for one in (old, record))
+            for version in before - after:
+                self.metrics.forget(name.name, version)
         name.record = record
         self._configure()
 

@@ -46,7 +46,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "replicas": _replicas(deployment) if deployment and state != "unloaded" else [],
         "memory": dict(budget.by_kind(budget.usage(deployment.claims(grown=True)))) if deployment else {},
-        "requests": name.open_requests,
+        "requests": name.queue.total,
         "spec": asdict(current.spec) if current else None,
         "settings": asdict(name.settings),
         "split": {**_version(name.serving[1]), "weight": record.split} if record and record.split is not None else None,
@@ -60,6 +60,26 @@ def progress_of(pool: Pool, name: Name) -> Progress | None:
     specs = [name.incoming] if name.incoming else [version.spec for version in name.serving]
     deployments = (pool.fleet.deployments.get(spec.base.version) for spec in specs)
     return name.progress or next((each.progress for each in deployments if each and each.progress), None)
+
+
+def awaited(pool: Pool, name: Name) -> str:
+    """What a change that reports no progress is waiting for."""
+    if pool.instance.database.waiting:
+        return "Waiting for the database"
+    if name.changes > 1:
+        return f"Waiting for the changes to {name.name}"
+    if spec := name.incoming or (name.serving[0].spec if name.record and name.reason == "load" else None):
+        deployment = pool.fleet.deployments.get(spec.base.version)
+        if deployment and not (deployment.loading or deployment.serving):
+            return "Waiting for other models' requests to end, to have their memory"
+        return f"Loading {name.name}"
+    return f"Waiting for {name.queue.total} requests to end" if name.queue.total else f"Changing {name.name}"
+
+
+def history(pool: Pool, name: Name) -> dict[str, Any]:
+    kept = {each.spec.version for each in name.record.kept} if name.record else set()
+    entries = [asdict(each) | {"kept": each.version in kept} for each in pool.instance.history(name.name)]
+    return {"name": name.name, "serving": [each.spec.version for each in name.serving], "history": entries}
 
 
 def overview(pool: Pool) -> dict[str, Any]:

@@ -1,24 +1,40 @@
 """The home's SQLite file."""
 
+import asyncio
+import random
+import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from roundhouse.core.errors import RoundhouseError
+from roundhouse.core import limits
+from roundhouse.core.errors import DatabaseBusy, DiskFull, RoundhouseError, StorageError
+from roundhouse.core.system.files import draft_of, has_no_room, rename
 from roundhouse.store.home import Home
 from roundhouse.store.migrations import MIGRATIONS, Migrations
 
+T = TypeVar("T")
+
+_RESERVE = 2**22  # bytes of the disk that are kept back, so that what frees a full one can still be recorded
+
 
 class Database:
-    """Shared by threads, each on its own connection, and by processes."""
+    """Shared by threads, each on its own connection, and by processes.
+
+    Reading never waits. Writing may, so an event loop does that only through `write` and `insist`.
+    """
 
     def __init__(self, home: Home, migrations: Migrations = MIGRATIONS) -> None:
         self.home, self._local = home, threading.local()
-        self._path = home.database
+        self._path, self._writer = home.database, ThreadPoolExecutor(1, "database")
+        self.waiting = 0  # calls of `write`
         try:
             home.make_private()
             if self._version() != len(migrations):
@@ -29,7 +45,8 @@ class Database:
             ) from None
 
     def query(self, statement: str, *values: object) -> list[Any]:
-        return self._connection.execute(statement, values).fetchall()
+        with self._explained(self.home.path):
+            return self._connection.execute(statement, values).fetchall()
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
@@ -37,38 +54,116 @@ class Database:
 
         What only matters while a server runs need not be `durable`, and then does not wait for the disk.
         """
-        if not durable:
+        if durable:
+            self._tend_reserve()
+        else:
             self.query("PRAGMA synchronous = NORMAL")
-        self.query("BEGIN IMMEDIATE")
         try:
+            self.query("BEGIN IMMEDIATE")
             yield
             self.query("COMMIT")
         finally:
             self._connection.rollback()
             self.query("PRAGMA synchronous = FULL")
 
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """What is read inside is of one moment."""
+        self.query("BEGIN")
+        try:
+            yield
+        finally:
+            self._connection.rollback()
+
+    async def write(self, work: Callable[..., T], *arguments: object) -> T:
+        """In one thread, so in the order of the calls. The wait for that counts towards the wait for the lock."""
+        deadline = time.monotonic() + limits.DATABASE_SECONDS
+
+        def run() -> T:
+            self.query(f"PRAGMA busy_timeout = {max(100, round(1000 * (deadline - time.monotonic())))}")
+            return work(*arguments)
+
+        self.waiting += 1
+        try:
+            return await asyncio.wrap_future(self._writer.submit(run))
+        finally:
+            self.waiting -= 1
+
+    async def insist(self, work: Callable[..., T], *arguments: object) -> T:
+        """For what has happened, and so must be written: it is tried until the lock is free and the disk has room."""
+        while True:
+            with suppress(StorageError):
+                return await self.write(work, *arguments)
+            await asyncio.sleep(1)
+
+    def copy_to(self, path: Path) -> None:
+        """As it is at one moment, in one file, while others go on writing."""
+        draft = draft_of(path)
+        try:
+            draft.touch(0o600)
+            with self._explained(path.parent), closing(sqlite3.connect(draft)) as copy:
+                self._connection.backup(copy)
+            rename(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Once the writes have ended, the file itself holds them all."""
+        self._writer.shutdown()
+        with suppress(StorageError):
+            self.query("PRAGMA busy_timeout = 1000")
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._connection.close()
+        del self._local.connection
+
     @property
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._local, "connection"):
-            self._local.connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+            self._local.connection = sqlite3.connect(self._path, limits.DATABASE_SECONDS, isolation_level=None)
             self.query("PRAGMA foreign_keys = ON")
         connection: sqlite3.Connection = self._local.connection
         return connection
+
+    @contextmanager
+    def _explained(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            code = error.sqlite_errorcode & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise DatabaseBusy(
+                    f"Another program has held the write lock of {self._path} for over "
+                    f"{limits.DATABASE_SECONDS} seconds. End its transaction, and try again."
+                ) from None
+            if code == sqlite3.SQLITE_FULL or (code == sqlite3.SQLITE_IOERR and has_no_room(folder)):
+                raise DiskFull.under(folder) from None
+            raise
+
+    def _tend_reserve(self) -> None:
+        path = self.home.path / "reserve"
+        with suppress(OSError):
+            if has_no_room(self.home.path):
+                path.unlink()
+            elif not path.exists() and shutil.disk_usage(self.home.path).free > 2 * _RESERVE:
+                path.touch(0o600)
+                path.write_bytes(random.randbytes(_RESERVE))  # which no file system compresses
 
     def _version(self) -> int:
         return int(self.query("PRAGMA user_version")[0][0])
 
     def _migrate(self, migrations: Migrations) -> None:
-        # SQLite does not wait for the lock that this change needs.
+        # SQLite does not wait for the lock that a change of its journal needs.
         with FileLock(self.home.path / "run" / "migration.lock"):
-            self.query("PRAGMA journal_mode = WAL")
-        with self.transaction():
             if (version := self._version()) > len(migrations):
                 raise RoundhouseError(
                     f"{self._path} was written by a newer Roundhouse (schema {version}; this one knows "
                     f"{len(migrations)}). Upgrade, or set ROUNDHOUSE_HOME to another folder."
                 )
-            for migration in migrations[version:]:
-                for step in migration:
-                    self.query(step) if isinstance(step, str) else step(self._connection, self.home)
-            self.query(f"PRAGMA user_version = {len(migrations)}")
+            if 0 < version < len(migrations):
+                self.copy_to(self.home.path / "backups" / f"schema-{version}.db")
+            self.query("PRAGMA journal_mode = WAL")
+            with self.transaction():
+                for migration in migrations[version:]:
+                    for step in migration:
+                        self.query(step) if isinstance(step, str) else step(self._connection, self.home)
+                self.query(f"PRAGMA user_version = {len(migrations)}")

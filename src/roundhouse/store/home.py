@@ -10,8 +10,8 @@ import platformdirs
 
 from roundhouse.core.system.files import flush, make_folder
 
-_FOLDERS = ("batches", "blobs", "cache", "guests", "jobs", "logs", "run", "trash", "uploads")
-_FILES = ("closed", "identity", "roundhouse.db", "roundhouse.db-shm", "roundhouse.db-wal")
+_FOLDERS = ("backups", "batches", "blobs", "cache", "guests", "jobs", "logs", "run", "trash", "uploads")
+_FILES = ("closed", "identity", "reserve", "roundhouse.db", "roundhouse.db-shm", "roundhouse.db-wal")
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock
 
+from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.spec import ModelSpec
 from roundhouse.store import locks
@@ -33,6 +36,7 @@ class NameRecord:
     split: float | None = None  # the share of traffic that the last version gets, while the one before has the rest
     declared: Mapping[str, Any] | None = None  # what the command line or the config file last said about this name
     undone: tuple[Version, ...] = ()  # rolled back, or dropped from a split; the latest last
+    made_for: tuple[str, ...] = ()  # the pipelines that brought it, with the last of which it goes
 
     @property
     def serving(self) -> tuple[Version, ...]:
@@ -44,10 +48,23 @@ class NameRecord:
         return (*self.versions, *self.undone)
 
 
+@dataclass(frozen=True)
+class Entry:
+    """Of a name's history: from then on the version served, or was on trial with a `split`."""
+
+    time: int
+    version: str
+    split: float | None
+    source: str
+    adapter: str | None
+    key: str | None
+    reason: str | None
+
+
 class Instance:
     def __init__(self, database: Database, name: str, lock: BaseFileLock) -> None:
         self.database, self.name, self._lock = database, name, lock
-        self._forget_claims()
+        self._claims_of(name).unlink(missing_ok=True)
 
     @classmethod
     def take(cls, database: Database, name: str) -> "Instance | None":
@@ -58,19 +75,24 @@ class Instance:
         return cls(database, name, lock) if lock else None
 
     def release(self) -> None:
-        self._forget_claims()
+        self._claims_of(self.name).unlink(missing_ok=True)
         self._lock.release()
 
     def read_names(self) -> dict[str, NameRecord]:
         return read_names(self.database, self.name)
 
-    def write_name(self, name: str, record: NameRecord | None) -> None:
-        query = self.database.query
+    def write_name(self, name: str, record: NameRecord | None, entry: Entry | None = None) -> None:
+        query, own = self.database.query, "instance = ? AND name = ?"
         with self.database.transaction():
-            query("DELETE FROM names WHERE instance = ? AND name = ?", self.name, name)
+            query(f"DELETE FROM names WHERE {own}", self.name, name)
+            if entry:
+                query("INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *astuple(entry))
+            older = f"SELECT rowid FROM history WHERE {own} ORDER BY rowid DESC LIMIT -1 OFFSET ?"
+            query(f"DELETE FROM history WHERE rowid IN ({older})", self.name, name, limits.CHANGES if record else 0)
             if record:
                 settings, declared = json.dumps(record.settings), record.declared and json.dumps(record.declared)
-                query("INSERT INTO names VALUES (?, ?, ?, ?, ?)", self.name, name, settings, record.split, declared)
+                values = (settings, record.split, declared, json.dumps(record.made_for))
+                query("INSERT INTO names VALUES (?, ?, ?, ?, ?, ?)", self.name, name, *values)
                 for position, each in enumerate(record.kept):
                     undone = position >= len(record.versions)
                     row = (
@@ -84,28 +106,50 @@ class Instance:
                     )
                     query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
 
+    def history(self, name: str) -> list[Entry]:
+        """The latest first."""
+        rows = self.database.query(
+            "SELECT * FROM history WHERE instance = ? AND name = ? ORDER BY rowid DESC", self.name, name
+        )
+        return [Entry(*row[2:]) for row in rows]
+
     def others_claims(self) -> Claims:
-        rows = self.database.query("SELECT * FROM reservations WHERE instance != ?", self.name)
-        running = running_instances(self.database, (row[0] for row in rows))
-        return {key: (resource, size) for instance, key, resource, size in rows if instance in running}
+        """They are files, so that loading a model never waits for the database."""
+        claims, home = dict[str, Any](), self.database.home
+        for other in {path.stem for path in self._claims_of(self.name).parent.glob("*.json")} - {self.name}:
+            with suppress(FileNotFoundError):
+                if locks.is_held(home.instance_lock(other)):
+                    claims |= {
+                        key: tuple(each) for key, each in json.loads(self._claims_of(other).read_bytes()).items()
+                    }
+        return claims
+
+    @contextmanager
+    def claiming(self) -> Iterator[bool]:
+        """Whether the block has the home's memory to itself. Another server keeps it only for a moment."""
+        lock = locks.take(self.database.home.path / "run" / "claims.lock")
+        try:
+            yield bool(lock)
+        finally:
+            if lock:
+                lock.release()
 
     def reserve(self, claims: Claims) -> None:
-        """Replace this instance's reservations. Call it inside a transaction."""
-        self.database.query("DELETE FROM reservations WHERE instance = ?", self.name)
-        for key, (resource, size) in claims.items():
-            self.database.query("INSERT INTO reservations VALUES (?, ?, ?, ?)", self.name, key, resource, size)
+        """Replace this instance's claims."""
+        (path := self._claims_of(self.name)).parent.mkdir(exist_ok=True)
+        (draft := path.with_suffix(".new")).write_text(json.dumps(claims))
+        draft.replace(path)
 
-    def _forget_claims(self) -> None:
-        with self.database.transaction(durable=False):
-            self.reserve({})
+    def _claims_of(self, instance: str) -> Path:
+        return self.database.home.path / "run" / "claims" / f"{instance}.json"
 
 
 def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
     """Also while a server holds the instance."""
-    with database.transaction(durable=False):
+    with database.snapshot():
         query, records = database.query, {}
-        for name, settings, split, declared in query(
-            "SELECT name, settings, split, declared FROM names WHERE instance = ? ORDER BY name", instance
+        for name, settings, split, declared, made_for in query(
+            "SELECT name, settings, split, declared, made_for FROM names WHERE instance = ? ORDER BY name", instance
         ):
             rows = query(
                 "SELECT undone, spec, source, adapter, created, chosen_strategy FROM versions "
@@ -116,9 +160,12 @@ def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
                 tuple(Version(ModelSpec(**json.loads(spec)), *rest) for mark, spec, *rest in rows if mark == wanted)
                 for wanted in (False, True)
             )
-            records[name] = NameRecord(versions, json.loads(settings), split, declared and json.loads(declared), undone)
+            records[name] = NameRecord(
+                versions,
+                json.loads(settings),
+                split,
+                declared and json.loads(declared),
+                undone,
+                tuple(json.loads(made_for)),
+            )
         return records
-
-
-def running_instances(database: Database, names: Iterable[str]) -> set[str]:
-    return {name for name in set(names) if locks.is_held(database.home.instance_lock(name))}

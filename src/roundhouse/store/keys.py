@@ -1,11 +1,13 @@
 """API keys. Only their hashes are stored; they are random and long, so a fast hash is enough."""
 
 import hashlib
+import json
 import re
 import secrets
 import sqlite3
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from roundhouse.core.checks import check_whole
@@ -15,6 +17,8 @@ from roundhouse.store.database import Database
 
 Role = Literal["inference", "admin"]
 
+_COLUMNS = "name, hash, role, rate, created, models, tokens_per_day, expires"
+
 
 @dataclass(frozen=True)
 class Key:
@@ -23,29 +27,43 @@ class Key:
     role: Role
     rate: int | None = None  # requests a minute
     created: int = 0
+    models: Sequence[str] | None = None  # the only names that it may ask
+    tokens_per_day: int | None = None
+    expires: int | None = None  # the first second in which it is refused
 
 
 def fingerprint(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
-def create(database: Database, name: str, role: Role, rate: int | None) -> str:
+def create(
+    database: Database,
+    name: str,
+    role: Role,
+    rate: int | None,
+    models: Sequence[str] | None = None,
+    tokens_per_day: int | None = None,
+    expires: int | None = None,
+) -> str:
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise InvalidRequest("A key's name has up to 64 letters, digits, dots, dashes and @.", "name")
     check_whole("rate", rate, 1, 10**7)
+    check_whole("tokens-per-day", tokens_per_day, 1, 10**15)
+    if models is not None and role == "admin":
+        raise InvalidRequest("An admin key can point any name at any model, so it cannot be limited to some.", "models")
     secret = f"rh-{secrets.token_urlsafe(32)}"
     _close(database)
     try:
-        database.query(
-            "INSERT INTO keys VALUES (?, ?, ?, ?, ?)", name, fingerprint(secret), role, rate, int(time.time())
-        )
+        row = (name, fingerprint(secret), role, rate, int(time.time()), models and json.dumps(models))
+        database.query(f"INSERT INTO keys ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row, tokens_per_day, expires)
     except sqlite3.IntegrityError:
         raise InvalidRequest(f"There is a key named {name} already. Revoke it first.", "name") from None
     return secret
 
 
 def read(database: Database) -> list[Key]:
-    return [Key(*row) for row in database.query("SELECT name, hash, role, rate, created FROM keys ORDER BY name")]
+    found = [Key(*row) for row in database.query(f"SELECT {_COLUMNS} FROM keys ORDER BY name")]
+    return [replace(each, models=json.loads(str(each.models))) if each.models else each for each in found]
 
 
 def revoke(database: Database, name: str) -> None:

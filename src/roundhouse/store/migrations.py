@@ -89,6 +89,18 @@ def _items_of(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
+def _begin_history(connection: sqlite3.Connection, _: Home) -> None:
+    """With the versions that each name has. Nothing says who made them, or why."""
+    versions = connection.execute(
+        """SELECT instance, name, created, spec, source, adapter, iif(position = (
+            SELECT max(position) FROM versions WHERE instance = names.instance AND name = names.name AND NOT undone
+        ), split, NULL) FROM versions JOIN names USING (instance, name) ORDER BY NOT undone, position"""
+    )
+    for instance, name, created, spec, source, adapter, split in versions.fetchall():
+        row = (instance, name, created, ModelSpec(**json.loads(spec)).version, split, source, adapter)
+        connection.execute("INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL)", row)
+
+
 # The schema's version is the number of migrations applied. Add to the end; never edit one that was released.
 MIGRATIONS: Migrations = [
     [
@@ -167,5 +179,23 @@ MIGRATIONS: Migrations = [
         "CREATE INDEX responses_by_age ON responses (created) WHERE NOT hidden",
         "CREATE INDEX responses_by_previous ON responses (previous)",
         "ALTER TABLE batches ADD COLUMN owner TEXT NOT NULL DEFAULT ''",
+    ],
+    [
+        "DROP TABLE reservations",
+        "ALTER TABLE keys ADD COLUMN models TEXT",
+        "ALTER TABLE keys ADD COLUMN tokens_per_day INTEGER",
+        "ALTER TABLE keys ADD COLUMN expires INTEGER",
+        "ALTER TABLE uploads ADD COLUMN expires INTEGER",
+        "ALTER TABLE names ADD COLUMN made_for TEXT NOT NULL DEFAULT '[]'",
+        # A `key` or a `model` is empty for requests that had none.
+        """CREATE TABLE usage (
+            day TEXT NOT NULL, key TEXT NOT NULL, model TEXT NOT NULL, requests INTEGER NOT NULL,
+            prompt_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, errors INTEGER NOT NULL,
+            PRIMARY KEY (day, key, model)) WITHOUT ROWID""",
+        """CREATE TABLE history (
+            instance TEXT NOT NULL, name TEXT NOT NULL, time INTEGER NOT NULL, version TEXT NOT NULL, split REAL,
+            source TEXT NOT NULL, adapter TEXT, key TEXT, reason TEXT)""",
+        "CREATE INDEX history_by_name ON history (instance, name)",
+        _begin_history,
     ],
 ]

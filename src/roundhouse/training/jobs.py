@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.store.instance import Instance
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+
+_NOTE = "INSERT INTO job_events VALUES (NULL, ?, ?, ?, ?, ?)"
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Job:
     kind: Literal["text", "image", "script"] = "text"
     trained: bool = False  # its trainer has run to the end
     samples: list[dict[str, Any]] = field(default_factory=list)  # pictures: each one's `name`, `step` and `prompt`
+    key: str | None = None  # that submitted it
 
     @property
     def open(self) -> bool:
@@ -53,24 +56,45 @@ class Jobs:
         jobs = [Job(**json.loads(record), base=ModelSpec(**json.loads(base))) for base, record in rows]
         return {job.id: job for job in jobs}
 
-    def save(self, job: Job) -> None:
-        record = json.dumps({key: value for key, value in asdict(job).items() if key != "base"})
-        self._database.query(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET status = excluded.status, record = excluded.record",
-            *(job.id, self._instance.name, job.status, job.base.to_json(), record),
-        )
+    async def add(self, job: Job) -> None:
+        await self._database.write(self._write, self._row(job), None)
 
-    def delete(self, job: Job) -> None:
-        self._database.query("DELETE FROM jobs WHERE id = ?", job.id)
+    async def save(self, job: Job, message: str | None = None, **changes: Any) -> None:
+        """The job has the changes only once they are on disk, which is waited for however long it takes."""
+        await self._database.insist(self._write, self._row(replace(job, **changes)), message)
+        vars(job).update(changes)
 
-    def note(self, job: Job, message: str, metrics: dict[str, Any] | None = None) -> None:
+    async def check(self) -> None:
+        """Before what cannot be undone: raises if it could not be recorded now."""
+        await self._database.write(self._run, "SELECT 1")
+
+    async def delete(self, job: Job) -> None:
+        await self._database.write(self._run, "DELETE FROM jobs WHERE id = ?", job.id)
+
+    async def note(self, job: Job, message: str, metrics: dict[str, Any] | None = None) -> None:
         row = (job.id, int(time.time()), message, metrics and metrics["step"], metrics and json.dumps(metrics))
-        with self._database.transaction(durable=False):
-            self._database.query("INSERT INTO job_events VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+        await self._database.insist(self._run, _NOTE, *row)
 
-    def forget_steps_after(self, job: Job, step: int) -> None:
-        self._database.query("DELETE FROM job_events WHERE job = ? AND step > ?", job.id, step)
+    async def forget_steps_after(self, job: Job, step: int) -> None:
+        await self._database.insist(self._run, "DELETE FROM job_events WHERE job = ? AND step > ?", job.id, step)
+
+    def _row(self, job: Job) -> tuple[str, ...]:
+        record = json.dumps({key: value for key, value in asdict(job).items() if key != "base"})
+        return job.id, self._instance.name, job.status, job.base.to_json(), record
+
+    def _write(self, row: tuple[str, ...], message: str | None) -> None:
+        with self._database.transaction():
+            self._database.query(
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET status = excluded.status, record = excluded.record",
+                *row,
+            )
+            if message is not None:
+                self._database.query(_NOTE, row[0], int(time.time()), message, None, None)
+
+    def _run(self, statement: str, *values: object) -> None:
+        with self._database.transaction():
+            self._database.query(statement, *values)
 
     def events(self, job: Job, after: int = 0) -> list[dict[str, Any]]:
         rows = self._database.query(

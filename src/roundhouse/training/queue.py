@@ -1,19 +1,31 @@
 """Takes jobs from checking their data to serving their result. One trains at a time, in order."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import limits
-from roundhouse.core.errors import InvalidRequest, NoRoom, NotFound, Overloaded, fit_to_show
+from roundhouse.core import callers, limits
+from roundhouse.core.callers import Caller
+from roundhouse.core.errors import (
+    DiskFull,
+    InvalidRequest,
+    NoRoom,
+    NotFound,
+    Overloaded,
+    StorageError,
+    fit_to_show,
+    is_full,
+)
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system import machine
-from roundhouse.core.system.files import flush_tree, make_folder
+from roundhouse.core.system.files import flush_tree, has_no_room, make_folder, writing_to
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.replicas import budget
 from roundhouse.pool.replicas.budget import Need
@@ -36,6 +48,8 @@ log = logging.getLogger(__name__)
 
 _CRASHES = 3  # in a row without a new checkpoint, after which a job fails
 _AFTER_RECALL_SECONDS = 60  # for which the model that took the memory must be idle before training takes it back
+_BUSY_SECONDS = 3  # of requests without a break, after which a job says that it gives way
+_NOTE_SECONDS = 600  # between two events that say so
 _STEP_EVENTS = 1000  # kept for a job
 
 
@@ -49,7 +63,7 @@ class Queue:
         self._pool, self._cores = pool, cores
         self._home = pool.instance.database.home
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._checking = asyncio.Lock()
+        self._checking, self._managing = asyncio.Lock(), asyncio.Lock()
         for job in self.jobs.values():
             if job.open and job.status != "paused":  # whatever was at work on it has ended
                 job.status, job.phase = "queued", "waiting for a server"
@@ -85,11 +99,13 @@ class Queue:
         if sum(job.open for job in self.jobs.values()) >= limits.OPEN_JOBS:
             raise Overloaded(f"The queue is full: it holds {limits.OPEN_JOBS} jobs.")
         job, folder = draft.job, self.store.folder(draft.job)
+        job.key = callers.current.get().key
 
         def fill() -> None:
-            make_folder(folder)
-            draft.fill(folder)
-            flush_tree(folder)
+            with writing_to(folder.parent):
+                make_folder(folder)
+                draft.fill(folder)
+                flush_tree(folder)
 
         filling = asyncio.ensure_future(asyncio.to_thread(fill))
         try:
@@ -97,54 +113,69 @@ class Queue:
         except BaseException:  # also if the client hangs up, which does not stop the thread
             filling.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
             raise
-        self.store.save(job)
+        await asyncio.shield(self._add(job))
+        return job
+
+    async def _add(self, job: Job) -> None:
+        try:
+            await self.store.add(job)
+        except StorageError:
+            shutil.rmtree(self.store.folder(job), ignore_errors=True)
+            raise
         self.jobs[job.id] = job
         self._begin(job)
-        return job
 
     async def cancel(self, job: Job) -> None:
         """Returns once its processes are gone."""
-        await self._interrupt(job)
-        if job.open:
-            self._finish(job, "cancelled", "Cancelled.")
-        elif job.status != "cancelled":
-            raise InvalidRequest(f"The job has already {job.status}.", "id")
+        await asyncio.shield(self._cancel(job))
+
+    async def _cancel(self, job: Job) -> None:
+        async with self._interrupted(job):
+            if job.open:
+                await self._finish(job, "cancelled", "Cancelled.")
+            elif job.status != "cancelled":
+                raise InvalidRequest(f"The job has already {job.status}.", "id")
 
     async def pause(self, job: Job) -> None:
         """It gives up its memory and its place, and stays paused through restarts."""
         if job.open and not self._kinds[job.kind].resumes:
             raise InvalidRequest("This job's script keeps no checkpoints, so it cannot be paused.", "id")
-        await self._interrupt(job)
-        if not job.open:
-            raise InvalidRequest(f"Only an open job can be paused, and this one's status is {job.status}.", "id")
-        if job.status != "paused":
-            self.store.note(job, "Paused.")
-            self._enter(job, "paused", "paused")
+        async with self._interrupted(job):
+            if not job.open:
+                raise InvalidRequest(f"Only an open job can be paused, and this one's status is {job.status}.", "id")
+            if job.status != "paused":
+                await self.store.save(job, "Paused.", status="paused", phase="paused")
 
-    def unpause(self, job: Job) -> None:
+    async def unpause(self, job: Job) -> None:
         """It goes on from its last checkpoint, after the jobs that are open now."""
-        if not job.open:
-            raise InvalidRequest(f"Only a paused job can be resumed, and this one's status is {job.status}.", "id")
-        if job.status == "paused":
-            self.store.note(job, "Resumed.")
-            self._enter(job, "queued", "waiting for its turn")
-            self._begin(job)
+        async with self._managing:
+            if not job.open:
+                raise InvalidRequest(f"Only a paused job can be resumed, and this one's status is {job.status}.", "id")
+            if job.status == "paused":
+                await self.store.check()
+                await self.store.save(job, "Resumed.", status="queued", phase="waiting for its turn")
+                self._begin(job)
 
-    async def _interrupt(self, job: Job) -> None:
-        if task := self._tasks.get(job.id):
-            task.cancel()
-            await asyncio.wait([task])
+    @contextlib.asynccontextmanager
+    async def _interrupted(self, job: Job) -> AsyncIterator[None]:
+        async with self._managing:
+            await self.store.check()
+            if task := self._tasks.get(job.id):
+                task.cancel()
+                await asyncio.wait([task])
+            yield
 
-    async def promote(self, job: Job, split: float | None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
         if job.status != "succeeded":
             raise InvalidRequest("Only a job that has succeeded has a version to promote.", "id")
-        await self._kinds[job.kind].promote(job, split)
-        self.store.save(job)
+        await self._kinds[job.kind].promote(job, split, expect)
+        await self.store.save(job)
 
     async def remove(self, job: Job) -> None:
         if job.open:
             raise InvalidRequest("Cancel the job first.", "id")
-        self.store.delete(self.jobs.pop(job.id))
+        await self.store.delete(job)
+        self.jobs.pop(job.id, None)
         await asyncio.to_thread(shutil.rmtree, self.store.folder(job), ignore_errors=True)
 
     def _begin(self, job: Job) -> None:
@@ -152,26 +183,27 @@ class Queue:
         task.add_done_callback(lambda _: self._tasks.pop(job.id))
 
     async def _see_through(self, job: Job, earlier: list[asyncio.Task[None]]) -> None:
-        kind = self._kinds[job.kind]
+        kind, folder = self._kinds[job.kind], self.store.folder(job)
+        callers.current.set(Caller(key=job.key))
         try:
             if job.summary is None:
-                self._enter(job, "queued", "checking the data")
+                await self._enter(job, "queued", "checking the data")
                 async with self._checking:
                     job.summary = await kind.prepare(job)
                 for note in job.summary["notes"]:
-                    self.store.note(job, note)
+                    await self.store.note(job, note)
             if earlier:
-                self._enter(job, "queued", "waiting for earlier jobs")
+                await self._enter(job, "queued", "waiting for earlier jobs")
                 await asyncio.wait(earlier)
             if not job.trained:
                 await self._train(job, kind, job.summary)
-                await asyncio.to_thread(flush_tree, self.store.folder(job))  # a script may not have
+                await asyncio.to_thread(flush_tree, folder)  # a script may not have
                 job.trained = True
-            self._enter(job, "running", kind.last_phase)
-            self._finish(job, "succeeded", await kind.conclude(job))
+            await self._enter(job, "running", kind.last_phase)
+            await self._finish(job, "succeeded", await kind.conclude(job))
         except Exception as error:
-            job.error = fit_to_show(error).message
-            self._finish(job, "failed", job.error)
+            is_out = has_no_room(folder) or (job.kind != "script" and is_full(error))  # a script may write elsewhere
+            await self._finish(job, "failed", (DiskFull.under(folder) if is_out else fit_to_show(error)).message)
 
     async def _train(self, job: Job, kind: Kind, summary: Mapping[str, Any]) -> None:
         fleet, folder, options = self._pool.fleet, self.store.folder(job), summary["options"]
@@ -179,25 +211,26 @@ class Queue:
         need, nodes = self._need(job, kind, summary, program)
         idle_seconds, crashes = 0, list[object]()
         while True:
-            self._enter(job, "queued", "waiting for memory")
+            await self._enter(job, "queued", "waiting for memory")
             async with fleet.lend(loan := Loan(need, idle_seconds, nodes)) as reservations:
-                self._enter(job, "running", "training")
+                await self._enter(job, "running", "training")
                 if reservations:
-                    self.store.note(job, f"Running on {' and '.join(each.node.name for each in reservations)}.")
+                    await self.store.note(job, f"Running on {' and '.join(each.node.name for each in reservations)}.")
                 training = asyncio.create_task(
                     remote.train(self._pool.instance, folder, job.base.files, options, program, reservations, heard)
                     if reservations
                     else run.train(self._home, folder, options, program, self._cores, heard)
                 )
                 recall = asyncio.create_task((loan.recalled if kind.resumes else asyncio.Event()).wait())
+                watching = asyncio.create_task(self._watch(job, options))
                 try:
                     await asyncio.wait([training, recall], return_when=asyncio.FIRST_COMPLETED)
                 finally:
-                    for task in (training, recall):
+                    for task in (training, recall, watching):
                         task.cancel()
                     await asyncio.wait([training])
             if training.cancelled():
-                self.store.note(job, "Paused, since a request needs the memory.")
+                await self.store.note(job, "Paused, since a request needs the memory.")
                 idle_seconds = _AFTER_RECALL_SECONDS
                 continue
             crashes.append(checkpoints_of(folder))
@@ -206,7 +239,7 @@ class Queue:
                 or crashes.count(crashes[-1]) == _CRASHES
             ):
                 return training.result()
-            self.store.note(job, f"{training.exception()} Starting again from the last checkpoint.")
+            await self.store.note(job, f"{training.exception()} Starting again from the last checkpoint.")
 
     def _need(self, job: Job, kind: Kind, summary: Mapping[str, Any], program: Program) -> tuple[Need, int]:
         """What it takes of each node, and of how many. Refused if waiting would be in vain."""
@@ -229,24 +262,40 @@ class Queue:
 
     async def _heard(self, job: Job, facts: dict[str, Any]) -> None:
         if "start" in facts:
-            self.store.forget_steps_after(job, facts["start"])
+            await self.store.forget_steps_after(job, facts["start"])
         if "message" in facts:
-            self.store.note(job, facts["message"])
+            await self.store.note(job, facts["message"])
         if "saved" in facts:
             await self._kinds[job.kind].collect(job)
         if {"step", "total_steps", "loss"} <= facts.keys():
-            job.progress = facts
+            job.progress = facts | {"giving_way": bool(job.progress and job.progress.get("giving_way"))}
             if facts["step"] % max(1, facts["total_steps"] // _STEP_EVENTS) == 0:
-                self.store.note(job, "Step {step}/{total_steps}: training loss={loss:.4f}".format(**facts), facts)
+                await self.store.note(job, "Step {step}/{total_steps}: training loss={loss:.4f}".format(**facts), facts)
 
-    def _enter(self, job: Job, status: Status, phase: str | None) -> None:
-        job.status, job.phase = status, phase
-        self.store.save(job)
+    async def _watch(self, job: Job, options: Mapping[str, Any]) -> None:
+        """Says so while requests keep the processor from it."""
+        busy, noted = 0, -math.inf
+        while not options["gpu_ids"]:
+            await asyncio.sleep(1)
+            deployments = self._pool.fleet.deployments.values()
+            busy = busy + 1 if any(each.leases and not each.spec.url for each in deployments) else 0
+            if job.progress:
+                job.progress["giving_way"] = busy >= _BUSY_SECONDS
+            if busy >= _BUSY_SECONDS and time.monotonic() - noted > _NOTE_SECONDS:
+                noted = time.monotonic()
+                await self.store.note(job, "It is giving way to requests, and keeps about a tenth of the processor.")
 
-    def _finish(self, job: Job, status: Status, message: str) -> None:
-        job.finished = int(time.time())
-        self.store.note(job, message)
-        self._enter(job, status, None)
+    async def _enter(self, job: Job, status: Status, phase: str | None) -> None:
+        await self.store.save(job, status=status, phase=phase)
+
+    async def _finish(self, job: Job, status: Status, message: str) -> None:
+        ending = {"finished": int(time.time()), "error": message if status == "failed" else None}
+        await self.store.save(job, message, status=status, phase=None, **ending)
         log.info("Job %s", status, extra={"job": job.id, "model": job.name})
-        for needless in ("base", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else [])):
-            shutil.rmtree(self.store.folder(job) / needless, ignore_errors=True)
+        needless = ("base", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else []))
+        await asyncio.to_thread(_remove, [self.store.folder(job) / each for each in needless])
+
+
+def _remove(folders: list[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

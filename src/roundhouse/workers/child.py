@@ -15,9 +15,10 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from roundhouse.core import callers
 from roundhouse.core.calls.progress import reporting
 from roundhouse.core.engine import Blueprint, Engine, Events, Host, Planner, Report, check_task
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.requests import Request
 from roundhouse.core.system import lifetime, logs
 from roundhouse.core.system.machine import lasting_fault
@@ -26,6 +27,7 @@ from roundhouse.store.home import Home
 from roundhouse.workers.link import Link
 from roundhouse.workers.wire import Forward, Grant, Grow, Load, Ping, Plan, Scoped
 
+_STACK_BYTES = 2**25  # of address space. Libraries recurse over what callers send, and far less is usual off Linux
 _scope: ContextVar[int | None] = ContextVar("scope", default=None)
 
 
@@ -42,6 +44,7 @@ class Child:
     def _answer(self, message: Plan | Load | Grant | Ping | Scoped | Request) -> AsyncGenerator[Any, None]:
         if isinstance(message, Scoped):
             _scope.set(message.scope)  # each call has a task, and so a context, of its own
+            callers.current.set(callers.Caller(message.owner))
             return self._answer(message.request)
         if isinstance(message, Load):
             return self._load()
@@ -59,6 +62,10 @@ class Child:
             if "torch" in sys.modules and (fault := await asyncio.to_thread(lasting_fault)):
                 logging.exception("The GPU refuses all further work of this worker, which ends: %s", fault)
                 os._exit(1)
+            raise
+        except BaseException as error:
+            if type(error).__name__ == "PanicException":  # of a library in Rust, each of which has its own class
+                raise InvalidRequest(f"The model's tokenizer gave up on this text: {error!s:.200}") from None
             raise
 
     async def _control(self, message: Plan | Grant | Ping) -> AsyncGenerator[Any, None]:
@@ -144,6 +151,8 @@ async def _serve(home: Home, incoming: int, outgoing: BinaryIO) -> None:
 
 def main() -> None:
     gc.set_threshold(10_000)  # at the usual 700, collecting takes a sixth of importing PyTorch
+    threading.stack_size(_STACK_BYTES)
+    os.environ.setdefault("RUST_MIN_STACK", str(_STACK_BYTES))
     lifetime.die_with_parent()
     lifetime.leave_stopping_to_parent()
     incoming, outgoing = lifetime.take_standard_streams()

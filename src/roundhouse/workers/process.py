@@ -105,8 +105,8 @@ class Worker:
     def alive(self) -> bool:
         return self._cause is None and self._channel.running
 
-    def run(self, request: Request, scope: int | None = None) -> Events:
-        return self._link.call(request if scope is None else Scoped(scope, request))
+    def run(self, request: Request, scope: int | None = None, owner: str = "") -> Events:
+        return self._link.call(Scoped(scope, owner, request) if owner or scope is not None else request)
 
     async def provide(self, files: Mapping[str, str]) -> None:
         """Bring it stored files that a request is about to name."""

@@ -56,9 +56,10 @@ class Grow:
 
 @dataclass(frozen=True, slots=True)
 class Scoped:
-    """A request, and a number that comes back with each `Forward` that answering it takes."""
+    """A request, whose it is, and a number that comes back with each `Forward` that answering it takes."""
 
-    scope: int
+    scope: int | None
+    owner: str
     request: requests.Request
 
 

@@ -1,5 +1,6 @@
 """The admin routes for training jobs, which the commands use."""
 
+import asyncio
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
+from roundhouse.api.admin.following import follow
+from roundhouse.api.admin.models import Expecting
 from roundhouse.api.http.body import AdminBody, read_json, validate
-from roundhouse.api.http.errors import error_response
 from roundhouse.core.checks import check_text
-from roundhouse.core.errors import ModelError, NotFound
+from roundhouse.core.errors import NotFound
+from roundhouse.pool.pool import Pool
 from roundhouse.store.files.holds import Hold
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, new_id
@@ -32,11 +35,11 @@ class KohyaSubmission(AdminBody):
     folder: str = ""  # on the server, where its relative paths start
 
 
-class Promotion(AdminBody):
+class Promotion(Expecting):
     split: float | None = None
 
 
-def add_routes(app: FastAPI, queue: Queue) -> None:
+def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
     def describe(job: Job) -> dict[str, Any]:
         return asdict(job) | {"base": job.base.version, "folder": str(queue.store.folder(job))}
 
@@ -54,10 +57,14 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
 
     @app.post("/admin/jobs")
     async def submit(request: Request) -> Response:
-        try:
-            return JSONResponse(describe(await queue.submit(partial(draft, await read_json(request)))))
-        except ModelError as error:
-            return error_response(error, 400)
+        given = await read_json(request)
+
+        async def submitted() -> dict[str, Any]:
+            return describe(await queue.submit(partial(draft, given)))
+
+        return await follow(
+            request, submitted(), lambda: "Taking in the job's data", lambda: pool.progress, goes_on=False
+        )
 
     @app.get("/admin/jobs")
     async def listing() -> Response:
@@ -83,10 +90,15 @@ def add_routes(app: FastAPI, queue: Queue) -> None:
 
     @app.post("/admin/jobs/{job}/promote")
     async def promote(job: str, request: Request) -> Response:
-        await queue.promote(queue.find(job), validate(Promotion, await read_json(request)).split)
-        return JSONResponse(describe(queue.find(job)))
+        asked, found = validate(Promotion, await read_json(request)), queue.find(job)
+
+        async def promoted() -> dict[str, Any]:
+            await queue.promote(found, asked.split, asked.expect)
+            return describe(found)
+
+        return await follow(request, promoted(), lambda: f"Promoting it to {found.name}")
 
     @app.delete("/admin/jobs/{job}")
     async def remove(job: str) -> Response:
-        await queue.remove(queue.find(job))
+        await asyncio.shield(queue.remove(queue.find(job)))
         return JSONResponse({"id": job, "deleted": True})

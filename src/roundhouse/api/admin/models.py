@@ -1,31 +1,31 @@
 """The routes that manage models."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import asdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from roundhouse.api.dispatch import dump
-from roundhouse.api.http.body import AdminBody, read_json, validate
-from roundhouse.api.http.errors import error_body, error_response, status_of
-from roundhouse.api.http.streaming import Stream
+from roundhouse.api.admin.following import follow
+from roundhouse.api.http.body import AdminBody, parse_json, read_bytes, read_json, validate
 from roundhouse.api.ollama import creating
 from roundhouse.api.ollama.schema import Create
 from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_text, check_whole
-from roundhouse.core.errors import ModelError, RoundhouseError
+from roundhouse.core.errors import Unavailable
 from roundhouse.pool import status
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import SETTING_KEYS
 
-_LINES = "application/x-ndjson"
+
+class Expecting(AdminBody):
+    expect: str | None = None  # the version that the name must serve
 
 
-class Named(AdminBody):
+class Named(Expecting):
     name: str
 
 
@@ -37,7 +37,7 @@ class Split(Named):
     weight: float
 
 
-class Trial(AdminBody):
+class Trial(Expecting):
     split: float | None = None
 
 
@@ -48,13 +48,14 @@ class Creation(Create):
     adapter: str | None = None
     truncate: bool | None = None
     load: bool = True
+    expect: str | None = None
 
 
 class Prune(AdminBody):
     keep: int | None = None
 
 
-class Swap(AdminBody):
+class Swap(Expecting):
     source: str
     adapter: str | None = None
     split: float | None = None
@@ -88,30 +89,44 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
             asked.refresh,
             engine=asked.engine,
             options=asked.options,
+            expect=asked.expect,
         )
         return await _answer(pool, request, name, pool.change(name, change))
 
     @app.patch("/admin/models/{name:path}")
     async def configure(name: str, request: Request) -> Response:
         body = await read_json(request)
-        change = Change(settings=body, split=validate(Trial, {"split": body.pop("split", None)}).split)
+        trial = validate(Trial, {key: body.pop(key, None) for key in Trial.model_fields})
+        change = Change(settings=body, split=trial.split, expect=trial.expect)
         return await _answer(pool, request, name, pool.change(name, change))
 
     @app.post("/admin/create")
     async def create(request: Request) -> Response:
         asked = validate(Creation, await read_json(request))
-        more = Change(None, asked.adapter, {"truncate": True} if asked.truncate else {}, load=asked.load)
+        more = Change(
+            None, asked.adapter, {"truncate": True} if asked.truncate else {}, load=asked.load, expect=asked.expect
+        )
         change, notes = await creating.create(pool, asked.name, asked, more)
         return await _answer(pool, request, asked.name, change, notes=notes)
 
     @app.delete("/admin/models/{name:path}")
-    async def remove(name: str) -> Response:
-        return JSONResponse({"name": name, "freed": await pool.remove(name)})
+    async def remove(name: str, request: Request) -> Response:
+        body = parse_json(await read_bytes(request, limits.BODY_BYTES) or b"{}")
+        expect, found = validate(Expecting, body | dict(request.query_params)).expect, pool.find(name)
 
-    def action(begin: Callable[[str], asyncio.Task[None]]) -> None:
+        async def removed() -> dict[str, Any]:
+            return {"name": name, "freed": await pool.remove(name, expect)}
+
+        return await follow(request, removed(), partial(status.awaited, pool, found))
+
+    @app.get("/admin/history/{name:path}")
+    async def history(name: str) -> Response:
+        return JSONResponse(status.history(pool, pool.find(pool.resolved(name))))
+
+    def action(begin: Callable[[str, str | None], asyncio.Task[None]]) -> None:
         async def route(request: Request) -> Response:
-            name = validate(Named, await read_json(request)).name
-            return await _answer(pool, request, name, begin(name))
+            asked = validate(Named, await read_json(request))
+            return await _answer(pool, request, asked.name, begin(asked.name, asked.expect))
 
         app.post(f"/admin/{begin.__name__}", name=begin.__name__)(route)
 
@@ -121,18 +136,22 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
     @app.post("/admin/rollback")
     async def rollback(request: Request) -> Response:
         asked = validate(Rollback, await read_json(request))
-        return await _answer(pool, request, asked.name, pool.rollback(asked.name, asked.to))
+        return await _answer(pool, request, asked.name, pool.rollback(asked.name, asked.to, asked.expect))
 
     @app.post("/admin/split")
     async def split(request: Request) -> Response:
         asked = validate(Split, await read_json(request))
-        return await _answer(pool, request, asked.name, pool.split(asked.name, asked.weight))
+        return await _answer(pool, request, asked.name, pool.split(asked.name, asked.weight, asked.expect))
 
     @app.post("/admin/prune")
     async def prune(request: Request) -> Response:
         keep = validate(Prune, await read_json(request)).keep
         check_whole("keep", keep, 0, limits.HISTORY)
-        return JSONResponse({"freed": await pool.prune(keep)})
+
+        async def pruned() -> dict[str, int]:
+            return {"freed": await pool.prune(keep)}
+
+        return await follow(request, pruned(), lambda: "Removing files")
 
     @app.post("/admin/stop")
     async def shut_down() -> Response:
@@ -141,28 +160,11 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
 
 
 async def _answer(pool: Pool, request: Request, model: str, change: asyncio.Task[None], **more: Any) -> Response:
-    """Wait for a change. It goes on if the client hangs up, so that none is left half made."""
-    name = pool.find(model)
-    result: asyncio.Future[dict[str, Any]] = asyncio.Future()
-    change.add_done_callback(lambda _: result.set_result(status.describe(pool, name) | more))  # before the next change
+    name, result = pool.find(model), asyncio.Future[dict[str, Any]]()
 
-    async def lines() -> AsyncGenerator[bytes, None]:
-        shown = None
-        while not (await asyncio.wait([result], timeout=0.1))[0]:
-            if (progress := status.progress_of(pool, name)) and progress != shown:
-                shown = progress
-                yield dump({"progress": asdict(progress)}) + b"\n"
-        error = change.exception()
-        yield dump(error_body(error, _status(error)) if isinstance(error, RoundhouseError) else result.result()) + b"\n"
+    def ended(_: object) -> None:  # before the next change
+        error = Unavailable("The server is stopping.") if change.cancelled() else change.exception()
+        result.set_exception(error) if error else result.set_result(status.describe(pool, name) | more)
 
-    if request.headers.get("accept") == _LINES:
-        return Stream(lines(), _LINES)
-    await asyncio.wait([result])
-    if isinstance(error := change.exception(), RoundhouseError):
-        return error_response(error, _status(error))
-    return JSONResponse(result.result())
-
-
-def _status(error: RoundhouseError) -> int:
-    """To an admin, a model that cannot load is a fault of the request that named it."""
-    return 400 if isinstance(error, ModelError) else status_of(error)
+    change.add_done_callback(ended)
+    return await follow(request, result, partial(status.awaited, pool, name), partial(status.progress_of, pool, name))

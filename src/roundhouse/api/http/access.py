@@ -3,12 +3,16 @@
 import asyncio
 import hmac
 import math
+import time
 from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api.http.policy import AccessOptions, is_loopback
+from roundhouse.api.http.room import Room
+from roundhouse.core import callers
 from roundhouse.core.callers import STRANGER, TRUSTED, Caller
 from roundhouse.core.errors import Forbidden, RateLimited, Unauthorized
 from roundhouse.store import keys
@@ -42,8 +46,14 @@ class Access:
         path = scope["path"]
         kind = {"inference": path.startswith(self._for_inference), "open_": path in OPEN}
         if not (scope["method"] in ("GET", "HEAD") and path in self._pages):
+            scope["is_inference"], scope["room"] = kind["inference"], self._guard.room
             scope["caller"] = self._guard.admit(scope["named_headers"], scope["scheme"], scope["facts"], **kind)
-        await self._app(scope, receive, send)
+            callers.current.set(scope["caller"])
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            if "held" in scope:
+                self._guard.room.keep(scope, 0)
 
 
 class Guard:
@@ -51,9 +61,10 @@ class Guard:
 
     def __init__(self, database: Database, options: AccessOptions) -> None:
         self._database, self.options = database, options
-        self._owner = Key("local", keys.fingerprint(options.token), "admin")
+        self._owner = Key("(local)", keys.fingerprint(options.token), "admin")
         given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
         self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
+        self.room = Room()
         self._read: list[tuple[list[Key], bool]] = []
         self._buckets: dict[tuple[bytes, int], Any] = {}  # of tokens, by key and rate
 
@@ -69,10 +80,21 @@ class Guard:
             if not key:
                 raise Unauthorized(_NO_KEY if known else _NO_KEYS_LEFT)
             facts["key"] = key.name
+            if _has_expired(key):
+                raise Unauthorized(f"This key expired at {datetime.fromtimestamp(key.expires or 0, UTC):%F %R} UTC.")
             if key.role != "admin" and not inference:
                 raise Forbidden("This route needs an admin key.")
             self._spend(key)
-        return Caller(key.hash.hex(), key.role == "admin") if key else STRANGER
+        return _caller_of(key) if key and not _has_expired(key) else STRANGER
+
+    def caller_of(self, owner: str) -> Caller:
+        """For work that outlasts its request, and perhaps its key."""
+        known = (key for key in (*self._keys()[0], self._owner) if key.hash.hex() == owner)
+        return next(map(_caller_of, known), Caller(owner))
+
+    def is_local(self, headers: Mapping[str, str]) -> bool:
+        """Whether it is a command of the home's owner."""
+        return bool(_presented(headers, [self._owner]))
 
     def _keys(self) -> tuple[list[Key], bool]:
         """The keys, and whether one is needed.
@@ -109,6 +131,14 @@ class Guard:
             error = RateLimited(f"This key may make {rate} requests a minute.")
             error.retry_after = math.ceil(cast(int, bucket.waiting(request)) / 1000)
             raise error
+
+
+def _has_expired(key: Key) -> bool:
+    return key.expires is not None and time.time() >= key.expires
+
+
+def _caller_of(key: Key) -> Caller:
+    return Caller(key.hash.hex(), key.role == "admin", None, key.name, key.models, key.tokens_per_day)
 
 
 def _presented(headers: Mapping[str, str], known: Sequence[Key]) -> Key | None:

@@ -4,13 +4,15 @@ import asyncio
 import json
 import re
 from functools import cache
+from itertools import chain
 from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import Request
 
 from roundhouse.api.http.ignored import ignore
+from roundhouse.api.http.room import SMALL
 from roundhouse.core import limits
 from roundhouse.core.checks import is_too_deep
 from roundhouse.core.errors import InvalidRequest, TooLarge
@@ -34,6 +36,16 @@ class Body(BaseModel):
         takes_text = _keys(cls)
         given = ((key, value) for key, value in data.items() if value != "" or takes_text.get(key, True))
         return {key: whole(value) for key, value in given if value is not None}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        """A list stops at its first wrong item. Otherwise each of a million would get an error of its own."""
+        parts: list[Any] = [schema := handler(source)]
+        for part in parts:
+            if isinstance(part, dict) and part.get("type") == "list":
+                part["fail_fast"] = True
+            parts += part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
+        return schema
 
 
 class AdminBody(Body):
@@ -74,22 +86,30 @@ def only(*accepted: object) -> Any:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    return parse_json(await read_bytes(request, limits.BODY_BYTES))
+    body = parse_json(await read_bytes(request, limits.BODY_BYTES))
+    request.scope["asked"] = body.get("model")  # to which a refusal is counted
+    return body
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    too_large = f"The body is over the limit of {limit} bytes."
-    if int(request.scope["named_headers"].get("content-length", 0)) > limit:
+    too_large, scope = f"The body is over the limit of {limit} bytes.", request.scope
+    if (size := int(scope["named_headers"].get("content-length", 0))) > limit:
         raise TooLarge(too_large)
-    raw = bytearray()
+    raw, room = bytearray(), scope.get("room")
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
+        async with asyncio.timeout(limits.BODY_SECONDS) as patience:
             async for piece in request.stream():
                 raw += piece
                 if len(raw) > limit:
                     raise TooLarge(too_large)
+                if room and max(size, len(raw)) > SMALL and "held" not in scope:
+                    patience.reschedule(None)
+                    await room.take(scope, size or limit)
+                    patience.reschedule(asyncio.get_running_loop().time() + limits.BODY_SECONDS)
     except TimeoutError:
         raise InvalidRequest(f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
+    if "held" in scope:
+        scope["room"].keep(scope, len(raw))
     return bytes(raw)
 
 
@@ -116,6 +136,7 @@ def parse_json(raw: bytes) -> dict[str, Any]:
 
 def validate(model: type[B], body: dict[str, Any]) -> B:
     """The fields that the model does not have are reported as ignored."""
+    _check_fields(body)
     try:
         _report_unknown(valid := model.model_validate(body), body, "")
         return valid
@@ -136,6 +157,20 @@ def validate(model: type[B], body: dict[str, Any]) -> B:
     raise InvalidRequest(
         f"{field or 'The body'} {complaints.get(problem['type'], f'is wrong: {detail}')}.", field or None
     )
+
+
+def _check_fields(body: dict[str, Any]) -> None:
+    """Each takes microseconds of Python, during which no other request is served."""
+    level: list[Any] = [body]
+    count = 0
+    while level:
+        sizes = [len(each) for each in level if type(each) is dict]
+        if max(sizes, default=0) > limits.OBJECT_FIELDS:
+            raise InvalidRequest(f"The body has an object with more than {limits.OBJECT_FIELDS} fields.")
+        if (count := count + len(level) + sum(sizes)) > limits.FIELDS:
+            raise InvalidRequest(f"The body has more than {limits.FIELDS} fields, objects and lists.")
+        children = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        level = [each for each in children if type(each) in (dict, list)]
 
 
 def _report_unknown(valid: Any, given: Any, where: str) -> None:

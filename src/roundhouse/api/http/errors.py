@@ -11,10 +11,13 @@ _STATUS: dict[type[Exception], int] = {
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
+    errors.Conflict: 409,
     errors.TooLarge: 413,
     errors.Overloaded: 429,
     errors.ModelError: 503,
     errors.Unavailable: 503,
+    errors.StorageError: 503,
+    errors.DiskFull: 507,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -55,8 +58,9 @@ def anthropic_body(error: errors.RoundhouseError, status: int | None = None) -> 
 def headers_of(error: errors.RoundhouseError, status: int) -> dict[str, str] | None:
     """The stock SDKs send a request again after any 5xx, unless they are told that it cannot help."""
     if isinstance(error, errors.RateLimited):
-        return {"Retry-After": str(error.retry_after)}
-    lasting = status in (409, 500, 501) or type(error) is errors.ModelError
+        lasts = {"x-should-retry": "false"} if isinstance(error, errors.QuotaSpent) else {}
+        return {"Retry-After": str(error.retry_after), **lasts}
+    lasting = status in (409, 500, 501, 507) or type(error) is errors.ModelError
     return {"x-should-retry": "false"} if lasting else _HEADERS.get(status)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import time
+from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -29,7 +30,10 @@ _POLICY = b"default-src 'none'; frame-ancestors 'none'"  # unless a page puts it
 
 
 class Exchange:
-    def __init__(self, app: ASGIApp) -> None:
+    """`refused` is told of a request for inference that failed before it reached a model."""
+
+    def __init__(self, app: ASGIApp, refused: Callable[[Scope], None]) -> None:
+        self._refused = refused
         self._app, self._log, self._reporter = app, logs.Requests(), Reporter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,6 +95,13 @@ class Exchange:
                 if status is None:
                     await error_response(shown, None, scope["path"])(scope, receive, sending)
         finally:
+            if (
+                "model" not in facts
+                and scope.get("is_inference")
+                and status != _HUNG_UP
+                and ("error" in facts or (status or 0) >= 400)
+            ):
+                self._refused(scope)
             if not (scope["method"] == "GET" and scope["path"].startswith(_POLLED) and status in (200, 304, 503)):
                 seconds = round(time.monotonic() - began, 3)
                 self._log.add({"request_id": identity, **facts, "status": status, "seconds": seconds})

@@ -1,60 +1,23 @@
 """Serves the app on a socket that is already bound."""
 
-import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-_SMALL = 2**14  # bytes
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so it is they who close it
-
-
-class _Corked:
-    """A transport that sends a small answer's head and body as one, which halves the system calls on both sides."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head, self._loop = transport, b"", asyncio.get_running_loop()
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._head and len(data) < _SMALL and data[:10] == b"HTTP/1.1 2":
-            self._head = data
-            self._loop.call_soon(self._flush)  # a stream's first piece may be long in coming
-            return
-        if len(data) < _SMALL:
-            data, self._head = self._head + data, b""
-        self._flush()
-        self._transport.write(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self.is_closing():
-            self._transport.write(self._head)
-        self._head = b""
-
-
-class _Protocol(HttpToolsProtocol):
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, _Corked(transport))
+from roundhouse.api.http.connections import Connection, drop_stalled_readers, most_connections
+from roundhouse.core import limits
 
 
 class Listener(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain_timeout: float, certificate: str | None, key: str | None) -> None:
         config = uvicorn.Config(
             app,
-            http=_Protocol,
+            http=Connection,
             interface="asgi3",
             ws="none",
             lifespan="off",
@@ -62,7 +25,7 @@ class Listener(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=max(1, round(drain_timeout)),
             ssl_certfile=certificate,
             ssl_keyfile=key,
@@ -70,7 +33,15 @@ class Listener(uvicorn.Server):
         super().__init__(config)
 
     async def listen(self, bound: socket.socket) -> None:
+        most_connections()
+        drop_stalled_readers(bound)
         await self.serve([bound])
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second."""
+        for connection in list(self.server_state.connections) if counter % 10 == 0 else ():
+            cast(Connection, connection).check(time.monotonic())
+        return await super().on_tick(counter)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

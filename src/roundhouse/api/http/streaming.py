@@ -35,12 +35,8 @@ class Stream(Response):
             if self._heartbeat:
                 self._resources.callback(asyncio.create_task(self._beat(send, self._heartbeat)).cancel)
             async for piece in self._pieces:
-                try:
-                    async with asyncio.timeout(limits.STALLED_CLIENT_SECONDS):
-                        self._silent = False
-                        await send({"type": "http.response.body", "body": piece, "more_body": True})
-                except TimeoutError:
-                    return  # a client that stops reading would otherwise hold its version in memory for good
+                self._silent = False
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
     async def _beat(self, send: Send, heartbeat: Callable[[], bytes]) -> None:

@@ -27,6 +27,7 @@ from roundhouse.api.ollama.schema import (
 )
 from roundhouse.api.ollama.writer import LINES, OllamaWriter
 from roundhouse.api.replies import converse
+from roundhouse.core import callers
 from roundhouse.core.errors import Forbidden, NotFound
 from roundhouse.core.events import Usage
 from roundhouse.core.tasks import Embed
@@ -49,7 +50,10 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         return known if (known := pool.resolved(model)) in pool.names else plain_name(model)
 
     def named(model: str) -> str:
-        return pool.find(new(model)).name
+        return pool.find(new(model), callers.current.get()).name
+
+    def recorded() -> list[Name]:
+        return [name for _, name in sorted(pool.visible(callers.current.get()).items()) if name.record]
 
     def asked(model: str) -> str:
         name, at, version = model.partition("@")
@@ -137,12 +141,12 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.get("/api/tags")
     async def tags() -> Response:
-        return reply({"models": [listed(pool, name) for _, name in sorted(pool.names.items()) if name.record]})
+        return reply({"models": [listed(pool, name) for name in recorded()]})
 
     @app.get("/api/ps")
     async def running() -> Response:
         models = []
-        for name in (name for _, name in sorted(pool.names.items()) if name.record):
+        for name in recorded():
             if (facts := status.describe(pool, name))["state"] == "ready":
                 deployment = pool.fleet.deployment(name.serving[0].spec)
                 left = deployment.idle_timeout - (0 if deployment.leases else time.monotonic() - deployment.last_used)

@@ -73,6 +73,7 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
                 validate(ListenForm, values)
         values = {key: value for key, value in fields.items() if key != "file" and value}
         form = validate(ListenForm, values | {"temperature": float(values.get("temperature", 0))})
+        await http.scope["room"].take(http.scope, file.size or 0)
         request = Transcribe(await file.read(), translate, form.language, form.prompt, form.temperature)
     if form.stream == "true":
         if form.response_format not in ("json", "text"):

@@ -1,15 +1,19 @@
 """`/v1/batches`. A line is answered by the very route that it names."""
 
+import asyncio
 import json
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from starlette.types import Message
 
 from roundhouse.api.dispatch import reply
+from roundhouse.api.http.access import Guard
 from roundhouse.api.http.body import Body, parse_json, read_json, validate
 from roundhouse.api.http.errors import error_body, status_of
 from roundhouse.api.http.ignored import collect
+from roundhouse.api.openai.files import Expiry
 from roundhouse.api.openai.pages import Pages
 from roundhouse.bulk.attempts import Answer
 from roundhouse.bulk.batches import Batches
@@ -27,6 +31,7 @@ class BatchBody(Body):
     ]
     completion_window: Literal["24h"] = "24h"
     metadata: dict[str, str] | None = None
+    output_expires_after: Expiry | None = None
 
 
 class Line(Body):
@@ -43,9 +48,8 @@ def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
     async def create(request: Request) -> Response:
         body = validate(BatchBody, await read_json(request))
         upload = uploads.find(database, body.input_file_id, "input_file_id")
-        return reply(
-            await batches.create(upload, body.model_dump(exclude={"input_file_id"}), request.scope["caller"].owner)
-        )
+        fields = body.model_dump(exclude={"input_file_id"})
+        return reply(await asyncio.shield(batches.create(upload, fields, request.scope["caller"].owner)))
 
     @app.get("/v1/batches")
     async def listing(request: Request) -> Response:
@@ -57,14 +61,15 @@ def add_routes(app: FastAPI, batches: Batches, database: Database) -> None:
 
     @app.post("/v1/batches/{identity}/cancel")
     async def cancel(identity: str) -> Response:
-        batches.cancel(batch := batches.find(identity))
+        await asyncio.shield(batches.cancel(batch := batches.find(identity)))
         return reply(batch)
 
 
-async def execute(app: FastAPI, caller: Caller, route: str, line: bytes) -> Answer:
+async def execute(app: FastAPI, guard: Guard, caller: Caller, route: str, line: bytes) -> Answer:
     async def receive() -> Message:
         return {"type": "http.request", "body": json.dumps({**asked.body, "service_tier": "flex"}).encode()}
 
+    caller = replace(guard.caller_of(caller.owner), versions=caller.versions)
     ignored = collect()  # a line's answer has no headers
     try:
         if len(line) > limits.BODY_BYTES:

@@ -60,7 +60,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     async def embeddings(request: Request) -> Response:
         body = validate(EmbeddingsBody, await read_json(request))
         if body.input == []:
-            pool.named(pool.resolved(body.model))
+            pool.named(pool.resolved(body.model), request.scope["caller"])
             return reply({"object": "list", "model": body.model, "data": [], "usage": usage_of(Usage(0, 0, 0, 0))})
         (vectors, usage), headers = await ask(pool, request, body.model, body.request())
         return reply(embeddings_reply(body.model, vectors, usage, body.encoding_format), headers)

@@ -107,7 +107,7 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
 
     @app.post(_JOBS + "/{job}/resume")
     async def resume(job: str) -> Response:
-        queue.unpause(queue.find(job))
+        await asyncio.shield(queue.unpause(queue.find(job)))
         return JSONResponse(_job(queue.find(job)))
 
     @app.get(_JOBS + "/{job}/events")

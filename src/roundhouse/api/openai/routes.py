@@ -15,14 +15,18 @@ from roundhouse.pool.pool import Pool
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.get("/v1/models")
-    async def models() -> Response:
-        data = [_model(pool, name) for _, name in sorted(pool.names.items()) if name.record or name.changes]
+    async def models(request: Request) -> Response:
+        data = [
+            _model(pool, name)
+            for _, name in sorted(pool.visible(request.scope["caller"]).items())
+            if name.record or name.changes
+        ]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, "has_more": False, **ends})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return JSONResponse(_model(pool, pool.find(pool.resolved(name))))
+    async def model(name: str, request: Request) -> Response:
+        return JSONResponse(_model(pool, pool.find(pool.resolved(name), request.scope["caller"])))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:

@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
 
@@ -45,12 +45,15 @@ async def serve_grpc(pool: Pool, model: str, guard: Guard, address: str, tls: tu
     import grpc
 
     async def inference(message: bytes, context: Any) -> bytes:
-        began, facts = time.monotonic(), {"method": "gRPC", "model": model, "status": 200}
+        began, facts = time.monotonic(), {"method": "gRPC", "status": 200}
         try:
             headers = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
             caller = guard.admit(headers, "http", facts, inference=True)
             async with (
-                pool.run(model, Call({"proto": message}, dialect="paddle"), caller=caller) as (version, events),
+                pool.run(model, Call({"proto": message}, dialect="paddle"), caller=caller, facts=facts) as (
+                    version,
+                    events,
+                ),
                 aclosing(events),
             ):
                 context.set_trailing_metadata([("x-roundhouse-version", version)])
@@ -58,6 +61,8 @@ async def serve_grpc(pool: Pool, model: str, guard: Guard, address: str, tls: tu
             return bytes(result)
         except Exception as error:
             facts["status"] = status = status_of(shown := fit_to_show(error))
+            if "model" not in facts:
+                pool.accounts.count(cast(str | None, facts.get("key")), model, 0, 0, failed=True)
             await context.abort(
                 grpc.StatusCode[_GRPC.get(status, "UNAVAILABLE" if status in (404, 503) else "INTERNAL")], shown.message
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from roundhouse.api import llama_server, scoring
-from roundhouse.api.admin import datasets, jobs
+from roundhouse.api.admin import config, datasets, jobs
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import schema as anthropic
 from roundhouse.api.http.body import Body
@@ -128,7 +128,16 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "POST /admin/create": _change(
             "Make a name from what a Modelfile says.", admin.Creation, name="b", **{"from": "chat"}
         ),
-        "DELETE /admin/models/{name}": Entry("Remove a name, and the files that only it used."),
+        "DELETE /admin/models/{name}": Entry(
+            "Remove a name, and the files that only it used.", query={"expect": "The version that it must serve."}
+        ),
+        "GET /admin/history/{name}": Entry("List a name's versions: when, by which key, and why."),
+        "POST /admin/apply": Entry(
+            "Bring the names to the config file. Only the command may ask.",
+            config.Application,
+            {"dry_run": True},
+            answers=_LINES,
+        ),
         "POST /admin/load": _change("Load a name now."),
         "POST /admin/unload": _change("Free a name's memory, once its requests have ended."),
         "POST /admin/split": _change("Move the share of requests that the newer version gets.", admin.Split, weight=1),
@@ -184,6 +193,10 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "GET /health": Entry("200 while the server runs."),
         "GET /ready": Entry("200 once the models named at start serve; otherwise 503."),
         "GET /metrics": Entry("Metrics for Prometheus.", answers=("text/plain",)),
+        "GET /admin/usage": Entry(
+            "Get requests, tokens and errors by key, name and day.",
+            query={"since": "The first day.", "key": "Only this key's.", "model": "Only this name's."},
+        ),
         "POST /admin/stop": Entry("Stop once the open requests have ended."),
     },
     "Anthropic's clients": {

@@ -1,7 +1,20 @@
 """A file for each group of commands. Importing one registers its commands with `app`."""
 
 from roundhouse.cli.app import app
-from roundhouse.cli.commands import data, doctor, keys, models, modules, moving, paddlehub, pipelines, run, serve, train
+from roundhouse.cli.commands import (
+    data,
+    doctor,
+    keys,
+    models,
+    modules,
+    moving,
+    paddlehub,
+    pipelines,
+    run,
+    serve,
+    train,
+    upkeep,
+)
 
 __all__ = [
     "app",
@@ -16,4 +29,5 @@ __all__ = [
     "run",
     "serve",
     "train",
+    "upkeep",
 ]

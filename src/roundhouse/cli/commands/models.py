@@ -2,12 +2,13 @@
 
 import json
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Adapter, Json, Name, Port, Source, Strategy, app, call
+from roundhouse.cli.app import Adapter, Expect, Json, Name, Port, Source, Strategy, app, call
 from roundhouse.cli.display import print_table
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system.logs import printable
@@ -43,6 +44,7 @@ def pull(
     source: Source,
     name: Annotated[str | None, typer.Option(help="What to call it.  [default: its id or folder's name]")] = None,
     strategy: Strategy = None,
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
@@ -50,7 +52,7 @@ def pull(
     from roundhouse.store.resolving.model_files import USUAL_TAG
     from roundhouse.store.resolving.sources import default_name
 
-    model = _put(port, name or default_name(source), source, None, strategy=strategy, refresh=True)
+    model = _put(port, name or default_name(source), source, None, strategy=strategy, refresh=True, expect=expect)
     if not as_json and f":{USUAL_TAG}" in model["source"] and ":" not in source:
         print(printable(f"{source} has only GGUF files. With no tag after a colon, {USUAL_TAG} is taken."))
     report(model, as_json)
@@ -65,6 +67,7 @@ def swap(
     split: Share = None,
     engine: Annotated[str | None, typer.Option(help="Instead of the one that its files call for.")] = None,
     option: Annotated[list[str] | None, typer.Option("--option", "-o", help="KEY=VALUE, for the engine.")] = None,
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
@@ -74,32 +77,57 @@ def swap(
 
     options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
     options = options and anchored_options(options)
-    report(_put(port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options), as_json)
+    report(
+        _put(
+            port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options, expect=expect
+        ),
+        as_json,
+    )
 
 
 @app.command()
 def rollback(
     name: Name,
     to: Annotated[str | None, typer.Option(metavar="VERSION", help="Any earlier or undone version.")] = None,
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
     """Go back to a name's previous version. The one that is undone is kept."""
-    model = call(port, "POST", "/admin/rollback", {"name": name, "to": to})
+    model = call(port, "POST", "/admin/rollback", {"name": name, "to": to, "expect": expect})
     report(model, as_json)
     if model["undone"] and not (as_json or to):
         print(f"'roundhouse rollback {name} --to {model['undone'][0]['version']}' undoes this.")
 
 
 @app.command()
+def history(name: Name, port: Port = None, as_json: Json = False) -> None:
+    """List a name's versions, the latest first: when, by which key, and why."""
+    answer, rows = call(port, "GET", f"/admin/history/{name}"), []
+    if as_json:
+        print(json.dumps(answer))
+        return
+    serving = set(answer["serving"])
+    for each in answer["history"]:
+        state = "serving" if each["version"] in serving else "kept" if each["kept"] else "gone"
+        serving.discard(each["version"])
+        why = (each["reason"] or "-") + ("" if each["split"] is None else f", on trial with {each['split']:.0%}")
+        rows.append(
+            [f"{datetime.fromtimestamp(each['time']):%F %T}", each["version"], state, each["key"], why, _origin(each)]
+        )
+    print_table(["WHEN", "VERSION", "STATE", "KEY", "WHY", "SOURCE"], rows)
+
+
+@app.command()
 def split(
     name: Name,
     weight: Annotated[float, typer.Argument(help="The newer version's share: 1 keeps it alone, 0 drops it.")],
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
     """Move or end a split between two versions."""
-    report(call(port, "POST", "/admin/split", {"name": name, "weight": weight}), as_json)
+    report(call(port, "POST", "/admin/split", {"name": name, "weight": weight, "expect": expect}), as_json)
 
 
 @app.command("set")
@@ -107,6 +135,7 @@ def configure(
     name: Name,
     settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="An empty value restores the default.")],
     split: Share = None,
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
@@ -122,7 +151,7 @@ def configure(
         (body.setdefault("sampling", {}) if key in SAMPLING_KEYS else body)[key] = value
     if isinstance(template := body.get("template"), str) and os.path.isfile(template):
         body["template"] = read_text(Path(template))
-    model = call(port, "PATCH", f"/admin/models/{name}", body | {"split": split})
+    model = call(port, "PATCH", f"/admin/models/{name}", body | {"split": split, "expect": expect})
     if as_json or model["split"]:
         report(model, as_json)
     else:
@@ -148,33 +177,37 @@ def show(name: Name, port: Port = None, as_json: Json = False) -> None:
 
 @app.command()
 def cp(
-    name: Name, new: Annotated[str, typer.Argument(help="Its other name.")], port: Port = None, as_json: Json = False
+    name: Name,
+    new: Annotated[str, typer.Argument(help="Its other name.")],
+    expect: Expect = None,
+    port: Port = None,
+    as_json: Json = False,
 ) -> None:
     """Give a name's version and settings to another name. No file is copied."""
     from roundhouse.cli.client import connect
 
     with connect(port) as client:
         known = client.call("GET", f"/admin/models/{name}")["name"]
-        report(client.call("POST", "/admin/create", {"name": new, "from": known}), as_json)
+        report(client.call("POST", "/admin/create", {"name": new, "from": known, "expect": expect}), as_json)
 
 
 @app.command()
-def load(name: Name, port: Port = None, as_json: Json = False) -> None:
+def load(name: Name, expect: Expect = None, port: Port = None, as_json: Json = False) -> None:
     """Load a model now, rather than at its next request."""
-    report(call(port, "POST", "/admin/load", {"name": name}, live=True), as_json)
+    report(call(port, "POST", "/admin/load", {"name": name, "expect": expect}, live=True), as_json)
 
 
 @app.command()
-def unload(name: Name, port: Port = None, as_json: Json = False) -> None:
+def unload(name: Name, expect: Expect = None, port: Port = None, as_json: Json = False) -> None:
     """Free a model's memory once its requests have ended. Its next request loads it again."""
-    model = call(port, "POST", "/admin/unload", {"name": name}, live=True)
+    model = call(port, "POST", "/admin/unload", {"name": name, "expect": expect}, live=True)
     print(json.dumps(model) if as_json else f"Unloaded {name}.")
 
 
 @app.command()
-def rm(name: Name, port: Port = None, as_json: Json = False) -> None:
+def rm(name: Name, expect: Expect = None, port: Port = None, as_json: Json = False) -> None:
     """Remove a name, and the stored files that only it used. Your own folders are never touched."""
-    answer = call(port, "DELETE", f"/admin/models/{name}")
+    answer = call(port, "DELETE", f"/admin/models/{name}", {"expect": expect})
     print(json.dumps(answer) if as_json else f"Removed {name}, which freed {show_size(answer['freed'])}.")
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, Name, Port, app, call, home_database
+from roundhouse.cli.app import Expect, Json, Name, Port, app, call, home_database
 from roundhouse.cli.commands.models import report
 from roundhouse.cli.display import Bars
 from roundhouse.core.errors import InvalidRequest, ModelError
@@ -79,6 +79,7 @@ def _summary(result: Mapping[str, Mapping[str, Any]]) -> str:
 def create(
     name: Name,
     file: Annotated[Path, typer.Option("--file", "-f", help="As Ollama reads it.")] = Path("Modelfile"),
+    expect: Expect = None,
     port: Port = None,
     as_json: Json = False,
 ) -> None:
@@ -98,7 +99,7 @@ def create(
         f"{key.upper()} has no effect." for key in ("renderer", "parser", "requires", "draft") if body.pop(key, None)
     ]
     notes += [f"Only the first FROM counts, so {each} is left out." for each in sources[1:]]
-    body |= {"name": plain_name(name), "from": sources[0], "adapter": next(iter(adapters), None)}
+    body |= {"name": plain_name(name), "from": sources[0], "adapter": next(iter(adapters), None), "expect": expect}
     model = call(port, "POST", "/admin/create", body)
     model["notes"] += notes
     report(model, as_json)

@@ -8,12 +8,15 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from roundhouse.cli.app import Json, Port, Strategy, app
 from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable
+
+if TYPE_CHECKING:
+    from roundhouse.store.daemon import Daemon
 
 
 @app.command()
@@ -104,6 +107,7 @@ def stop(
     import psutil
 
     from roundhouse.cli.client import Client, running
+    from roundhouse.cli.display import Bars
     from roundhouse.store import daemon
     from roundhouse.store.home import Home
 
@@ -119,13 +123,30 @@ def stop(
             Client(server, timeout=10).call("POST", "/admin/stop")
         except Unavailable as error:
             raise Unavailable(f"{error} It may be stopping already; --force kills it.") from None
-    while daemon.is_running(Home.find(), server.port):
-        time.sleep(0.05)
+    began = time.monotonic()
+    with Bars() as bars:
+        while daemon.is_running(Home.find(), server.port):
+            time.sleep(0.05)
+            if time.monotonic() - began > 2:
+                bars.update("Waiting for its open requests to end", 0, 0)
+    deadline = time.monotonic() + 5  # a program that ran the server itself may go on
+    while _is_exiting(server) and time.monotonic() < deadline:
+        time.sleep(0.02)
     print(
         json.dumps({"port": server.port, "status": "stopped"})
         if as_json
         else f"Stopped the server on port {server.port}."
     )
+
+
+def _is_exiting(server: "Daemon") -> bool:
+    """Its threads' connections to the database last as long as its process."""
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(server.pid)
+        return abs(process.create_time() - server.started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @app.command()

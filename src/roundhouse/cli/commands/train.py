@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, Name, Port, app, call, home_database
+from roundhouse.cli.app import Expect, Json, Name, Port, app, call, home_database
 from roundhouse.cli.commands.data import (
     AnswerColumn,
     Encoding,
@@ -176,9 +176,9 @@ def cancel(job: JobId, port: Port = None, as_json: Json = False) -> None:
 
 
 @jobs.command()
-def promote(job: JobId, split: Split = None, port: Port = None, as_json: Json = False) -> None:
+def promote(job: JobId, split: Split = None, expect: Expect = None, port: Port = None, as_json: Json = False) -> None:
     """Give a job's result its name, whatever the gate found."""
-    _act(port, "POST", f"{job}/promote", as_json, "Promoted it to {name}.", {"split": split})
+    _act(port, "POST", f"{job}/promote", as_json, "Promoted it to {name}.", {"split": split, "expect": expect})
 
 
 @jobs.command()

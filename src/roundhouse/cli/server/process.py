@@ -19,6 +19,7 @@ from roundhouse.api.http.policy import AccessOptions, is_loopback
 from roundhouse.bulk.batches import Batches
 from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars, StderrHandler
+from roundhouse.cli.server import declared
 from roundhouse.cli.server.ports import Ports
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.system import logs, machine
@@ -97,6 +98,7 @@ def run(
                 run_loop(Server(config, instance, record).run(bound, named, quiet, bool(alone)))
             finally:
                 instance.release()
+                database.close()  # while the port's lock still says that it runs
 
 
 @contextlib.contextmanager
@@ -124,7 +126,7 @@ class Server:
         with self._handling_signals():
             async with self._cluster() as cluster:
                 start = partial(self._start_models, named=named, quiet=quiet, strict=strict)
-                await self.serve(bound, start, first=next(iter(named), None), cluster=cluster)
+                await self.serve(bound, start, named=named, cluster=cluster)
         log.info("Stopped")
 
     @contextlib.asynccontextmanager
@@ -145,14 +147,15 @@ class Server:
         *,
         training: bool = True,
         lasting: bool = True,
-        first: str | None = None,
+        named: Mapping[str, str] | None = None,
         cluster: Cluster | None = None,
     ) -> None:
         """A server that is not `lasting` opens no other port and works on no batch.
 
-        `first` is the model that answers on RWKV-Runner's port until another is switched to.
+        The first of the `named` models answers on RWKV-Runner's port until another is switched to.
         """
         config, cores = self._config, self._config.threads or machine.cores()
+        named = named or {}
         options = PoolOptions(
             config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
         )
@@ -161,7 +164,7 @@ class Server:
         # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
         guard = asyncio.create_task(self._guard())
         pool.ports = ports = Ports(pool, config, bound, lambda: asyncio.shield(guard)) if lasting else None
-        bulk = Batches(self._instance, lambda caller, route, line: execute(app, caller, route, line))
+        bulk = Batches(self._instance, lambda caller, route, line: execute(app, guard.result(), caller, route, line))
         starting = asyncio.create_task(start(pool) if start else asyncio.sleep(0))
         try:
             if training:
@@ -171,12 +174,12 @@ class Server:
             from roundhouse.api.http.listener import Listener
             from roundhouse.api.openai.batches import execute
 
-            app = create_app(pool, queue, bulk, guard.result(), self.stop)
+            app = create_app(pool, queue, bulk, guard.result(), self.stop, partial(declared.reread, config, named))
             self._listener = Listener(with_short_cut(app, pool), config.drain_timeout, config.tls_cert, config.tls_key)
             if ports:
                 bulk.resume()
             if ports and config.rwkv_port:
-                runner = create_runner_app(pool, guard.result(), first, self.stop)
+                runner = create_runner_app(pool, guard.result(), next(iter(named), None), self.stop)
                 await ports.open("--rwkv-port", {"RWKV-Runner's API": config.rwkv_port}, runner)
             if not self._stopping.is_set():
                 await self._listener.listen(bound)
@@ -215,20 +218,7 @@ class Server:
         self._stopping.set()
 
     async def _start_models(self, pool: Pool, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
-        changes = {
-            name: Change(
-                each.source,
-                each.adapter,
-                each.settings,
-                declared=True,
-                engine=each.engine,
-                options=each.options,
-                command=each.command,
-            )
-            for name, each in self._config.models.items()
-        }
-        for name, source in named.items():
-            changes[name] = Change(source, settings=changes[name].settings if name in changes else {}, declared=True)
+        changes = declared.changes_of(self._config, named)
         loads = {name: pool.change(name, change) for name, change in changes.items()}
         loads |= {
             name: pool.load(name) for name, each in pool.names.items() if each.settings.pinned and name not in loads

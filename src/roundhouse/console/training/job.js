@@ -46,6 +46,7 @@ function headCard(job) {
   const pace = phase === "training" && progress && [
     `Step ${number(progress.step)} of ${number(progress.total_steps)}`,
     progress.examples_per_second && `${number(progress.examples_per_second)} examples/s`,
+    progress.giving_way && "giving way to requests",
     progress.seconds_left >= 1 && `${duration(Math.round(progress.seconds_left))} left`,
   ];
   const joined = (parts) => parts.filter(Boolean).join(" · ");

@@ -1,6 +1,8 @@
 """Writing files so that neither a crash, a power cut nor a concurrent start can expose half of one, or lose it."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from roundhouse.core.errors import RoundhouseError, is_full
+
 _FLUSHES_AT_ONCE = 16  # a file system commits those that wait together
 
 
@@ -16,9 +20,9 @@ _FLUSHES_AT_ONCE = 16  # a file system commits those that wait together
 def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     """Write a draft, which takes the name `path` only once it is whole and on disk."""
     make_folder(path.parent)
-    draft = draft or _draft_of(path)
+    draft = draft or draft_of(path)
     try:
-        with draft.open("wb") as file:
+        with writing_to(path.parent), draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -30,12 +34,13 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
 @contextmanager
 def new_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """The same for a folder. One that has the name already must be empty."""
-    draft = draft or _draft_of(path)
+    draft = draft or draft_of(path)
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        make_folder(draft)
-        yield draft
-        flush_tree(draft)
+        with writing_to(path.parent):
+            make_folder(draft)
+            yield draft
+            flush_tree(draft)
         with suppress(FileNotFoundError):
             path.rmdir()
         rename(draft, path)
@@ -43,8 +48,28 @@ def new_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """A write to a full disk fails without saying where. This names the folder."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RoundhouseError) or not (is_full(error) or has_no_room(folder)):
+            raise
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
+
+
+def has_no_room(folder: Path) -> bool:
+    return folder.is_dir() and shutil.disk_usage(folder).free < 2**18
+
+
+def draft_of(path: Path) -> Path:
+    """Its name says which process writes it, so `prune` can tell once that is gone."""
+    return path.with_name(f"{path.name}.{os.getpid()}-{secrets.token_hex(4)}.part")
+
+
+def writer_of(draft: Path) -> int | None:
+    return int(found[1]) if (found := re.search(r"\.(\d{1,9})-[0-9a-f]{8}\.part$", draft.name)) else None
 
 
 def rename(source: Path, target: Path) -> None:

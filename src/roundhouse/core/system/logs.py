@@ -10,12 +10,15 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
+
+from roundhouse.core.errors import DiskFull, is_full
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the caller's W3C header
@@ -108,6 +111,15 @@ class Requests:
 class _File(RotatingFileHandler):
     def _open(self) -> Any:
         return open(self.baseFilename, "a", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The library would print a traceback for each line that a full disk loses."""
+        if not is_full(sys.exception()):
+            super().handleError(record)
+        elif time.monotonic() > getattr(self, "_quiet_until", 0):
+            self._quiet_until = time.monotonic() + 60
+            with suppress(OSError):
+                print(f"The log is losing lines. {DiskFull.under(self.baseFilename)}", file=sys.stderr)
 
     def shouldRollover(self, record: logging.LogRecord) -> bool:
         """The library's own formats each record a second time and looks at the file twice."""

@@ -16,19 +16,16 @@ import psutil
 from roundhouse.core.system import lifetime
 
 
-def keeping(command: Sequence[str], *, idle: bool = False) -> list[str]:
-    """The command line that runs `command` under a supervisor, at the lowest priority if `idle`."""
-    return [sys.executable, "-P", "-m", "roundhouse.core.system.supervise", "idle" if idle else "usual", *command]
+def keeping(command: Sequence[str], *, gives_way: bool = False) -> list[str]:
+    """The command line that runs `command` under a supervisor, at a low priority if it `gives_way`."""
+    return [sys.executable, "-P", "-m", "roundhouse.core.system.supervise", "low" if gives_way else "usual", *command]
 
 
 def _give_way() -> None:
     if sys.platform == "win32":
-        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS)
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
     else:
-        os.nice(19)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        os.nice(10)  # Linux then weighs it 110 against a worker's 1,024
 
 
 def _end_tree() -> None:
@@ -40,7 +37,7 @@ def _end_tree() -> None:
 
 
 def main() -> None:
-    if sys.argv[1] == "idle":
+    if sys.argv[1] == "low":
         _give_way()
     if sys.platform == "linux":
         pr_set_child_subreaper = 36  # so that a process whose parent has died is still found below this one

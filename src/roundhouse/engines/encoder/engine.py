@@ -18,7 +18,7 @@ from roundhouse.engines.encoder.backend import Backend
 from roundhouse.engines.encoder.labels import Labeller
 from roundhouse.engines.encoder.pooling import Floats, Recipe, sigmoid
 from roundhouse.engines.encoder.text_inputs import Text
-from roundhouse.engines.pictures import read_picture
+from roundhouse.engines.pictures import read_sent_picture
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config
 
@@ -117,7 +117,7 @@ class EncoderEngine:
         return texts, await self._batcher.run(texts, bulk=request.bulk)
 
     def _pixels(self, data: bytes, field: str) -> Any:
-        return self._backend.pixels(read_picture(data, field))
+        return self._backend.pixels(read_sent_picture(data, field))
 
     def _sample(self) -> Any:
         if self._output != "picture":

@@ -1,9 +1,14 @@
 """Audio files, read and written with FFmpeg's libraries."""
 
 import io
+import os
 import re
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, BinaryIO
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, BinaryIO
 
 import av
 import numpy as np
@@ -11,6 +16,8 @@ from numpy.typing import NDArray
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.system import sandbox
+from roundhouse.core.system.files import writing_to
 
 # Playlists and other formats that name further files or addresses are not among these.
 _READ = {
@@ -30,8 +37,31 @@ _TAG_BYTES, _TAGS = 512, re.compile(rb"APETAGEX|LYRICSBEGIN|ID3[\x02-\x04]\x00")
 _SIZED = ("wav", "flac")  # their headers hold the length, so they cannot be sent before the end
 
 
-def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, bool]:
-    """Write mono 16-bit samples, yielding now and then. Hours of them would not fit a model's budget.
+@contextmanager
+def decoded(data: bytes, rate: int) -> Iterator[tuple[IO[bytes], bool]]:
+    """`decode` for a worker, which a decoder's crash must not end. Gives a temporary file of the samples too."""
+    crashed = InvalidRequest("The audio is damaged: its decoder gave up.", "file")
+    with ExitStack() as stack:
+        descriptor, path = tempfile.mkstemp()
+        stack.callback(_unlink, path)
+        samples = stack.enter_context(os.fdopen(descriptor, "rb"))
+        work = partial(_decode_into, data, rate, path)
+        yield samples, sandbox.call(work, limits.MEDIA_SECONDS, limits.MEDIA_BYTES, crashed)
+
+
+def _decode_into(data: bytes, rate: int, path: str) -> bool:
+    with writing_to(Path(path).parent), open(path, "r+b") as samples:
+        _unlink(path)  # so that a worker which is killed leaves no recording behind
+        return decode(data, rate, samples)
+
+
+def _unlink(path: str) -> None:
+    with suppress(OSError):  # Windows does only once it is closed
+        os.unlink(path)
+
+
+def decode(data: bytes, rate: int, samples: BinaryIO) -> bool:
+    """Write mono 16-bit samples. Hours of them would not fit a model's budget.
 
     Returns whether the recording's end is damaged, as a recorder that crashed leaves it.
     """
@@ -45,7 +75,8 @@ def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, b
                 for each, start in zip(streams, starts, strict=True)
             }
             try:
-                for packets, packet in enumerate(container.demux(streams), 1):
+                for packet in container.demux(streams):
+                    packets += 1
                     try:
                         frames, read_to = packet.decode(), max(read_to, (packet.pos or 0) + packet.size)
                     except av.FFmpegError:
@@ -53,8 +84,6 @@ def decode(data: bytes, rate: int, samples: BinaryIO) -> Generator[None, None, b
                         bad.append(samples.tell() // 2)
                     for frame in frames:
                         tracks[packet.stream.index].add(frame)
-                    if packets % 2000 == 0:
-                        yield None
             except av.FFmpegError:
                 if not (broke_off := read_to > len(data) / 2):
                     raise

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Generator, Iterator
 from contextlib import aclosing
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roundhouse.core import limits
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Accepted, Event, ModelInfo, Sound
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system import sandbox
 from roundhouse.core.system.extras import require
 from roundhouse.core.tasks import Speak
 from roundhouse.engines.onnx.session import Session
@@ -58,7 +61,11 @@ class Voice:
         from roundhouse.engines.speech.audio import encode
 
         speaker, text = self._speaker(request.voice), request.text.replace("\0", " ")  # which would end it for eSpeak
-        breaths = [breath for sentence in self._voice.phonemize(text) for breath in _breaths(sentence)]
+        crashed = InvalidRequest("input has something that eSpeak cannot read.", "input")
+        sentences = sandbox.call(
+            partial(_phonemes, self._config, text), limits.MEDIA_SECONDS, limits.MEDIA_BYTES, crashed
+        )
+        breaths = [breath for sentence in sentences for breath in _breaths(sentence)]
         if not breaths:
             raise InvalidRequest("input has nothing that this voice can say.", "input")
         yield Accepted()
@@ -83,6 +90,12 @@ class Voice:
             self._voice.phoneme_ids_to_audio(self._voice.phonemes_to_ids(phonemes), settings), np.float32
         )
         return sound * np.float32(0.95 / max(float(np.abs(sound).max()), 0.05))
+
+
+def _phonemes(config: Any, text: str) -> list[list[str]]:
+    from piper import PiperVoice
+
+    return list(PiperVoice(session=None, config=config).phonemize(text))
 
 
 def _breaths(phonemes: list[str]) -> Iterator[list[str]]:

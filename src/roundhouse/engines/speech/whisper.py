@@ -4,11 +4,11 @@ Each window of 30 seconds starts where the last finished sentence ended. Earlier
 mistake would then repeat itself. Everything is a generator that yields after each token, so that it can be cancelled.
 """
 
-import tempfile
+import os
 import zlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Event, Heard, Segment, Usage
 from roundhouse.core.tasks import Transcribe
 from roundhouse.engines.pretrained import Pretrained
-from roundhouse.engines.speech.audio import decode
 
 _TICK = 0.02  # seconds from one timestamp token to the next
 _REPETITIVE, _UNSURE, _SILENT = 2.4, -1.0, 0.6  # the paper's thresholds
@@ -53,35 +52,31 @@ class Whisper:
         self._first_time = settings.no_timestamps_token_id + 1
         known = getattr(settings, "lang_to_id", {}) if getattr(settings, "is_multilingual", False) else {}
         self._languages: dict[str, int] = {name.strip("<|>"): token for name, token in known.items()}
-        self._rate, self._window = self._features.sampling_rate, self._features.n_samples
+        self.rate, self._window = self._features.sampling_rate, self._features.n_samples
         self._longest = self._model.config.max_target_positions // 2
 
-    def transcribe(self, request: Transcribe) -> Generator[Event | None, None, None]:
+    def transcribe(self, request: Transcribe, samples: IO[bytes], damaged: bool) -> Generator[Event | None, None, None]:
         language, start, count = self._language(request), 0, 0
-        with tempfile.TemporaryFile() as samples:
-            damaged = yield from decode(request.audio, self._rate, samples)
-            total, prefix = samples.tell() // 2, None
-            while start < total:
-                size, heard = min(self._window, total - start), self._listen(samples, start)
-                yield None
-                if heard is None:
-                    start += size
-                    continue
-                if prefix is None:
-                    language = language or self._detect(heard)
-                    prefix = self._prefix(request, language)
-                    yield Heard(LANGUAGES.get(language, language), total / self._rate, damaged)
-                for temperature in [request.temperature] if request.temperature else [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]:
-                    if (attempt := (yield from self._decode(heard, prefix, temperature))).usable:
-                        break
-                spans, done = (
-                    ([], None) if attempt.silent else cut(attempt.tokens, self._first_time, start + size == total)
-                )
-                yield from (self._segment(span, attempt, start, size) for span in spans if self._text(span[2]).strip())
-                count += len(attempt.tokens)
-                start += min(size, round((done or 0) * _TICK * self._rate) or size)
+        total, prefix = samples.seek(0, os.SEEK_END) // 2, None
+        while start < total:
+            size, heard = min(self._window, total - start), self._listen(samples, start)
+            yield None
+            if heard is None:
+                start += size
+                continue
+            if prefix is None:
+                language = language or self._detect(heard)
+                prefix = self._prefix(request, language)
+                yield Heard(LANGUAGES.get(language, language), total / self.rate, damaged)
+            for temperature in [request.temperature] if request.temperature else [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]:
+                if (attempt := (yield from self._decode(heard, prefix, temperature))).usable:
+                    break
+            spans, done = ([], None) if attempt.silent else cut(attempt.tokens, self._first_time, start + size == total)
+            yield from (self._segment(span, attempt, start, size) for span in spans if self._text(span[2]).strip())
+            count += len(attempt.tokens)
+            start += min(size, round((done or 0) * _TICK * self.rate) or size)
         if prefix is None:
-            yield Heard(LANGUAGES.get(language or "", ""), total / self._rate, damaged)
+            yield Heard(LANGUAGES.get(language or "", ""), total / self.rate, damaged)
         yield Usage(0, count, 0, 0)
 
     def _language(self, request: Transcribe) -> str | None:
@@ -95,13 +90,13 @@ class Whisper:
             )
         return code or (None if self._languages else "en")
 
-    def _listen(self, samples: BinaryIO, start: int) -> Any:
+    def _listen(self, samples: IO[bytes], start: int) -> Any:
         samples.seek(2 * start)
         sound = np.frombuffer(samples.read(2 * self._window), np.int16).astype(np.float32)
         if np.abs(sound).max() <= _INAUDIBLE:
             return None
         self._pretrained.use_granted_cores()
-        features = self._features(sound / 32768, sampling_rate=self._rate, return_tensors="pt").input_features
+        features = self._features(sound / 32768, sampling_rate=self.rate, return_tensors="pt").input_features
         return self._model.get_encoder()(features.to(self._model.device, self._model.dtype))
 
     def _step(self, heard: Any, tokens: Sequence[int], cache: Any) -> tuple[torch.Tensor, Any]:
@@ -156,7 +151,7 @@ class Whisper:
 
     def _segment(self, span: tuple[int, int | None, list[int]], attempt: _Attempt, start: int, size: int) -> Segment:
         first, last, tokens = span
-        offset, length = start / self._rate, size / self._rate
+        offset, length = start / self.rate, size / self.rate
         times = (round(offset + min(length, length if tick is None else tick * _TICK), 3) for tick in (first, last))
         facts = (attempt.temperature, attempt.logprob, attempt.compression, attempt.silence)
         return Segment(next(times), next(times), self._text(tokens), tokens, offset, *facts)

@@ -5,21 +5,24 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from roundhouse.core import limits
+from roundhouse.core import callers, limits
 from roundhouse.core.engine import Events, Host
-from roundhouse.core.errors import InvalidRequest, Overloaded
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Delta, Event, Footprint, Logprob, ModelInfo, Scored, Usage, Vectors
+from roundhouse.core.fairness import Capacity
 from roundhouse.core.formats.arrays import Array
 from roundhouse.core.requests import Attach, Detach, DropCaches, Generate, Request, Score, Tokenize
 from roundhouse.core.tasks import Embed
 from roundhouse.generation.engine_core import EngineCore
 from roundhouse.generation.inputs.input_processor import InputProcessor
+from roundhouse.generation.inputs.lanes import Lanes
 from roundhouse.generation.inputs.training_labels import segments_of
 from roundhouse.generation.model_runner import ModelRunner
 from roundhouse.generation.request_state import Choice, RequestState
@@ -47,7 +50,9 @@ class TextEngine:
         self._processors: dict[str | None, InputProcessor] = {
             None: processor
         }  # by adapter, which may bring its own template
-        self._sequences = 0
+        self._lanes = Lanes()
+        self._choices = Capacity(limits.OPEN_SEQUENCES, "choices")
+        self._tokens = Capacity(limits.OPEN_TOKENS, "tokens of prompts")
         self._inbox: SimpleQueue[RequestState | Future[int]] = SimpleQueue()
         self._outbox: list[tuple[Mailbox, Event | Exception]] = []
         self._thread: threading.Thread | None = None
@@ -68,7 +73,7 @@ class TextEngine:
 
     async def _tokenize(self, request: Tokenize) -> Events:
         processor, plan = self._processors[request.adapter], self._runner.plan
-        yield await asyncio.to_thread(processor.tokenize, request, plan.vocab_size, plan.context)
+        yield await self._lanes.run(request, partial(processor.tokenize, request, plan.vocab_size, plan.context))
 
     async def _embed(self, request: Embed) -> Events:
         """A part of RWKV's state after each text, at unit length."""
@@ -135,35 +140,32 @@ class TextEngine:
         return self._processors[None].adapted(adapter, paths), footprint
 
     async def _generate(self, request: Generate, ending: Callable[[Choice], None] = lambda _: None) -> Events:
-        if self._sequences + request.choices > limits.OPEN_SEQUENCES:
-            raise Overloaded(f"The model's queue is full: it holds {limits.OPEN_SEQUENCES} choices. Try again shortly.")
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, args=[asyncio.get_running_loop()], daemon=True)
             self._thread.start()
-        mailbox, generation = Mailbox(), None
-        self._sequences += request.choices
-        try:
-            processor = self._processors[request.adapter]
-            generation = await asyncio.to_thread(self._prepare, processor, request, time.monotonic(), mailbox)
+        mailbox, owner, arrived = Mailbox(), callers.current.get().owner, time.monotonic()
+        processor, plan = self._processors[request.adapter], self._runner.plan
+        with ExitStack() as held:
+            held.enter_context(self._choices.taken(owner, request.choices))
+            processed = await self._lanes.run(
+                request, partial(processor.prepare, request, plan.vocab_size, plan.context)
+            )
+            held.enter_context(self._tokens.taken(owner, request.n * processed.accepted().prompt_tokens))
+            state = partial(RequestState, processed, processor.tokenizer, arrived, partial(self._post, mailbox))
+            generation = state() if request.choices == 1 else await asyncio.to_thread(state)
+            held.callback(setattr, generation, "cancelled", True)
             generation.ending = ending
             mailbox.put_nowait(generation.usage()) if request.only_count else self._inbox.put(generation)
-            event: Event | Exception = generation.processed.accepted()
+            event: Event | Exception = processed.accepted()
             while not isinstance(event, Exception):
                 yield event
                 if isinstance(event, Usage):
                     return
                 event = await mailbox.get()
             raise event
-        finally:
-            self._sequences -= request.choices
-            if generation:
-                generation.cancelled = True
 
-    def _prepare(self, processor: InputProcessor, request: Generate, arrived: float, mailbox: Mailbox) -> RequestState:
-        processed = processor.prepare(request, self._runner.plan.vocab_size, self._runner.plan.context)
-        return RequestState(
-            processed, processor.tokenizer, arrived, lambda event: self._outbox.append((mailbox, event))
-        )
+    def _post(self, mailbox: Mailbox, event: Event | Exception) -> None:
+        self._outbox.append((mailbox, event))
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:

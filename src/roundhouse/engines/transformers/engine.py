@@ -2,7 +2,6 @@
 which the text engine's sampler picks and its detokenizer turns into text: so sampling, stops and usage are the same.
 """
 
-import asyncio
 import tempfile
 import time
 from collections.abc import Callable, Generator, Mapping
@@ -16,16 +15,19 @@ import torch
 
 from roundhouse.chat.parsing.output_parser import Start
 from roundhouse.chat.tokenizer import Tokenizer
+from roundhouse.core import callers
 from roundhouse.core.calls.callbacks import iterate
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Event
+from roundhouse.core.fairness import Turns
 from roundhouse.core.requests import Generate, Request, Tokenize
-from roundhouse.engines.pictures import read_picture
+from roundhouse.engines.pictures import read_sent_picture
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.generation.inputs.generation_config import GenerationConfig
 from roundhouse.generation.inputs.input_processor import InputProcessor, ProcessedRequest
+from roundhouse.generation.inputs.lanes import Lanes
 from roundhouse.generation.request_state import Choice, RequestState
 
 # What the request, the sampler or the detokenizer decides instead.
@@ -59,7 +61,8 @@ class TransformersEngine:
         settings.do_sample, settings.num_beams = False, 1
         self._shortest = max(settings.min_new_tokens or 0, 0 if self._continues else (settings.min_length or 1) - 1)
         settings.min_length = settings.min_new_tokens = None
-        self._thread, self._running = WorkerThread(host.working), asyncio.Semaphore(running)
+        self._thread, self._running = WorkerThread(host.working), Turns(running)
+        self._lanes = Lanes()
         chats = self._inputs.chat.available or not self._continues
         self.info = replace(
             pretrained.info(context, "generate", "tokenize", chat=chats), abilities=self._inputs.abilities
@@ -71,15 +74,16 @@ class TransformersEngine:
 
     async def run(self, request: Request) -> Events:
         if isinstance(request, Tokenize):
-            yield await asyncio.to_thread(self._inputs.tokenize, request, self._vocabulary, self._context)
+            tokenize = partial(self._inputs.tokenize, request, self._vocabulary, self._context)
+            yield await self._lanes.run(request, tokenize)
             return
         assert isinstance(request, Generate)
         arrived = time.monotonic()
         # Pixels are large, so a request with pictures is read only once it can run.
-        prepared = None if request.pictures else await asyncio.to_thread(self._prepare, request)
+        prepared = None if request.pictures else await self._lanes.run(request, partial(self._prepare, request))
         if prepared:
             yield prepared[0].accepted()
-        async with self._running:
+        async with self._running.turn(callers.current.get().owner):
             if not prepared:
                 prepared = await self._thread.run(partial(self._prepare, request))
                 yield prepared[0].accepted()
@@ -115,7 +119,7 @@ class TransformersEngine:
         text = self._inputs.chat.spelled(text)
         if len(text) > self._context * self._inputs.tokenizer.longest_piece:
             raise InvalidRequest(f"The prompt's {len(text)} characters cannot fit the context.", "messages")
-        pictures = [read_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
+        pictures = [read_sent_picture(data, f"Picture {index}") for index, data in enumerate(request.pictures, 1)]
         start = self._processor.tokenizer.bos_token
         options = {
             "return_tensors": "pt",

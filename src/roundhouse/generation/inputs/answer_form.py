@@ -9,7 +9,10 @@ from roundhouse.chat.formats import CallFormat, ReasoningFormat
 from roundhouse.chat.parsing.output_parser import OutputParser, Start
 from roundhouse.chat.template import ChatTemplate
 from roundhouse.chat.tokenizer import Tokenizer
+from roundhouse.core import limits
+from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.requests import Generate
+from roundhouse.core.system import sandbox
 
 if TYPE_CHECKING:
     from roundhouse.generation.sampling.grammar import Grammar
@@ -27,23 +30,29 @@ class AnswerForm:
     relaxed: Sequence[str] = ()  # the names of what the grammar does not enforce
 
 
+def is_held(request: Generate) -> bool:
+    """Whether it needs a grammar."""
+    tools = request.tools
+    held = request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
+    return bool(held) and not request.only_count
+
+
 def answer_form(
     request: Generate, chat: ChatTemplate, start: Start | None, vocab_size: int, ends: Sequence[int]
 ) -> AnswerForm:
     """`start` is None for a prompt that is no chat."""
     tools, tokenizer, grammar, relaxed = request.tools, chat.tokenizer, None, list[str]()
     traits = chat.traits(tools=bool(tools.offered))
-    held = request.shape or tools.required or tools.only or any(tool.strict for tool in tools.offered)
-    if held and not request.only_count:
+    if is_held(request):
         from roundhouse.generation.sampling.grammar import compile_grammar
-        from roundhouse.generation.sampling.lark import Lark
+        from roundhouse.generation.sampling.lark import Lark, tried
 
         lark = Lark(tokenizer.special, traits.calls, start and traits.reasoning)
-        text, field = (
-            lark.write(request.shape, tools, start or "answer"),
-            request.shape.field if request.shape else "tools",
-        )
-        grammar, relaxed = compile_grammar(tokenizer, vocab_size, ends, text, field), list(lark.enforcer.relaxed)
+        field = request.shape.field if request.shape else "tools"
+        too_complex = InvalidRequest(f"{field} cannot be enforced: it is too deep or too complex to compile.", field)
+        writing = partial(tried, lark, request.shape, tools, start or "answer")
+        text, relaxed = sandbox.call(writing, limits.GRAMMAR_SECONDS, limits.GRAMMAR_BYTES, too_complex)
+        grammar = compile_grammar(tokenizer, vocab_size, ends, text, field)
     if start is None:
         return AnswerForm(grammar=grammar, relaxed=relaxed)
     reasoning, budget = chat.reasoning, request.thinking_budget

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 
 from roundhouse.chat.infill import infill_of
@@ -24,6 +25,7 @@ from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.batch import Adapter
 
 _ROOM = 1024  # tokens left for an answer of no stated length, after a prompt that had to be cut
+_COUNTED = 2**18  # characters at a time
 _TURN_TOKENS = 3  # about what a template puts around a message
 
 
@@ -203,15 +205,24 @@ class InputProcessor:
             raise InvalidRequest("A prompt with a suffix cannot be truncated.", "truncate_prompt_tokens")
         return self._infill.tokens(given, request.suffix)
 
+    def _is_far_too_long(self, text: str, context: int) -> bool:
+        """Tokenising takes a hundred times a text's size in memory, so a long one is first counted piece by piece."""
+        if len(text) <= min(16 * context, _COUNTED):
+            return False
+        if len(text) > context * self.tokenizer.longest_piece:
+            return True
+        pieces = (text[at : at + _COUNTED] for at in range(0, len(text), _COUNTED))
+        counts = accumulate(len(self.tokenizer.encode(self.chat.spelled(piece))) for piece in pieces)
+        return len(text) > _COUNTED and any(count > 2 * context for count in counts)
+
     def _prompt(
         self, request: Generate, given: str | Sequence[int], vocab_size: int, context: int, dropped: int
     ) -> Prompt:
         field = "prompt" if request.messages is None else "messages"
         keep, length = request.truncate_prompt_tokens, len(given) + len(request.suffix or "")
-        most = context * (16 if length <= 16 * context else self.tokenizer.longest_piece)
         any_size = keep is not None or request.only_count
-        if isinstance(given, str) and length > most and (not any_size or length > limits.TRUNCATED_CHARACTERS):
-            # Tokenising takes a hundred times the text's size in memory.
+        must_fit = not any_size or length > limits.TRUNCATED_CHARACTERS
+        if isinstance(given, str) and must_fit and self._is_far_too_long(given + (request.suffix or ""), context):
             also = f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated" if any_size else ""
             raise _overflow(f"{length} characters{also}", context, field)
         tokens = self._tokens(request, given) if isinstance(given, str) else list(given)

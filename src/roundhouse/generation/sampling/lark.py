@@ -20,7 +20,7 @@ from roundhouse.core.formats.json_schema import (
     types_of,
 )
 from roundhouse.core.tools import Shape, Tool, Tools
-from roundhouse.generation.sampling.schemas import Enforcer, json_rule
+from roundhouse.generation.sampling.schemas import LIMITS, Enforcer, json_rule
 
 _ANY = r"/(.|\n)*/"
 _BEYOND_PAIRS = {"allOf", "anyOf", "oneOf", "patternProperties", "minProperties", "maxProperties", "enum", "const"}
@@ -194,3 +194,11 @@ def _within(schema: Any, root: Schema) -> Schema:
     own = {key: value for key, value in root.items() if key != "$id"}
     text = json.dumps({"allOf": [schema], "$defs": {"root": own}})
     return dict(json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root')))
+
+
+def tried(lark: Lark, shape: Shape | None, tools: Tools, start: Start) -> tuple[str, list[str]]:
+    """The grammar, and what it does not enforce. A deep schema can overflow llguidance's stack, and a small one can
+    unfold without end, so this runs in a sandbox before a worker compiles the result."""
+    text = lark.write(shape, tools, start)
+    llguidance.LLMatcher.validate_grammar(text, limits=LIMITS)
+    return text, list(lark.enforcer.relaxed)

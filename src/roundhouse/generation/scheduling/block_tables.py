@@ -37,13 +37,18 @@ class BlockTables:
         return has_end and all(sequence.hash(index) in self.pool for index in reversed(needed))
 
     def admit(self, sequence: Sequence, length: int) -> bool:
-        """Hold what is cached of its start, and say whether the rest of its tokens would fit."""
+        """Hold what is cached of its start, and say whether the rest would fit beside the others' prompts."""
         first = first_block(length, self.window)
+        promised = sum(self._still_needed(each, each.computed) for each in self.tables if not each.is_decoding)
         ends = (min(length, (index + 1) * BLOCK_SIZE) for index in range(first, blocks_for(length)))
         shared = [self.pool.share(sequence.hash_of_first(end)) for end in ends]
         self.tables[sequence] = [DROPPED] * first + shared
-        needed = self.most_held(len(sequence.tokens) - first * BLOCK_SIZE) - len(shared)
+        needed = promised + self._still_needed(sequence, length)
         return needed <= self.pool.available(needed)
+
+    def _still_needed(self, sequence: Sequence, computed: int) -> int:
+        first = first_block(computed, self.window)
+        return max(0, self.most_held(len(sequence.tokens) - first * BLOCK_SIZE) - len(self.tables[sequence]) + first)
 
     def slide(self, sequence: Sequence) -> None:
         """Let go of what lies before its window. That stays in the prefix cache until the blocks are needed."""

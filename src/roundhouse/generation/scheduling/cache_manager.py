@@ -73,6 +73,12 @@ class CacheManager:
         for each in self.kv.values():
             each.grow(sequence, end)
 
+    def grow_by_one(self, sequence: Sequence) -> bool:
+        """Whether it now has room for its next token."""
+        if fits := self.fit(sequence, end := sequence.computed + 1) == end:
+            self.grow(sequence, end)
+        return fits
+
     def book(self, sequence: Sequence, end: int) -> None:
         """Count its tokens up to `end` as computed."""
         for each in self.kv.values():

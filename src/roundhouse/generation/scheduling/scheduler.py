@@ -1,12 +1,18 @@
 """Decides which tokens each step computes: who is admitted, who decodes, who prefills how much, who is preempted."""
 
-from bisect import bisect_right, insort_left, insort_right
+import math
+from bisect import insort
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
 from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.cache_manager import CacheManager
+from roundhouse.generation.scheduling.fair_queue import FairQueue, Holdings
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.runtime.batch import Chunk
 
@@ -14,18 +20,28 @@ S = TypeVar("S", bound=Sequence)
 Work = list[tuple[S, Chunk]]
 Restore = Callable[[CacheManager, Sequence], None]  # adds to the prefix cache what a sequence could use
 
-# What the prefill budget is divided by.
+# What the budget is divided by.
 _WHILE_DECODING = 2  # someone waits for this step's token, so it is kept shorter
 _BULK_ALONE = 4  # a chat that arrives must wait for the step under way
 _BULK_BESIDE_CHATS = 40  # only the few rows that a step carries for free while it waits for the weights
+_CHOICES = 8  # of one request, that decode in every step
 _ROOM = 256  # tokens of its answer, beside a prompt that other models must make room for
-_RANK = attrgetter("bulk")
+_RANK = attrgetter("rank")
+
+
+@dataclass
+class _Step(Generic[S]):
+    restore: Restore | None
+    chunks: dict[S, Chunk] = field(default_factory=dict)
+    decoding: dict[S, None] = field(default_factory=dict)  # whose row is not out of the budget
+    refused: dict[str, int] = field(default_factory=dict)  # by key, the length of a prompt that had no room
+    admits: bool = True
 
 
 class Scheduler(Generic[S]):
-    """First come, first served, with bulk work behind the rest.
+    """A step gives each decoding request its next token, and shares out a budget of `prefill` more rows fairly.
 
-    A step gives each running sequence one token, and shares out a budget of `prefill` more.
+    Bulk work gets what is left, first come, first served.
     """
 
     def __init__(
@@ -39,41 +55,39 @@ class Scheduler(Generic[S]):
         self._allowance, self._window, self._short_context = allowance, window, short_context
         self._budget, self._max_running = prefill, max_running
         self.caches = CacheManager(allowance, window, prefill)
-        self.waiting: list[S] = []
+        self.waiting: list[S] = []  # both by their rank
         self.running: list[S] = []
+        self._admitted, self._queue, self._arrivals = set[S](), FairQueue[S](), count()
 
     def add(self, sequence: S) -> None:
-        insort_right(self.waiting, sequence, key=_RANK)
+        sequence.rank = sequence.bulk, next(self._arrivals)
+        insort(self.waiting, sequence, key=_RANK)
+        if not sequence.bulk:
+            sequence.expected = self.caches.longest_hit(sequence)
+            self._queue.add(sequence)
 
     def remove(self, sequence: S) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.caches.release(sequence)
-        else:
-            self.waiting.remove(sequence)
+        self._release(sequence) if sequence in self._admitted else self.waiting.remove(sequence)
+        if not sequence.bulk:
+            self._queue.remove(sequence)
 
     def schedule(self, restore: Restore | None = None) -> Work[S]:
         """The next step, booked as done: the caller must run it, or `undo` it."""
-        work: Work[S] = []
-        chatting = any(each.is_decoding and not each.bulk for each in self.running)
-        budget = self._budget // _WHILE_DECODING if chatting else self._budget
-        for sequence in list(self.running):
-            if self._has_outgrown_short_context(sequence):
-                self._preempt(sequence)
-            else:
-                self.caches.slide(sequence)
-        while (budget and self._admit(work, restore)) or len(work) < len(self.running):
-            sequence = self.running[len(work)]
-            if sequence.bulk and (budget := self._bulk_budget(budget, work)) < 0:
-                break
-            extra = min(budget, len(sequence.tokens) - sequence.computed - 1)
-            if chunk := self._decode(sequence) if sequence.is_decoding else self._prefill(sequence, extra):
-                work.append((sequence, chunk))
-                budget -= len(chunk.tokens) - 1
-            else:
-                self._preempt(self.running[-1])
-                budget = 0
-        return work
+        step, choices = _Step[S](restore), Counter[object]()
+        self._make_room_for_next_tokens()
+        # Shorter prompts overtake one that does not fit, but only until those that came before it have ended.
+        if self.waiting and (not self.running or self.waiting[0].rank < self.running[0].rank):
+            step.admits = self._admit(self.waiting[0], step)
+        for sequence in (each for each in self.running if each.is_decoding and not each.bulk):
+            choices[sequence.request] += 1
+            if choices[sequence.request] <= _CHOICES:
+                step.decoding[sequence] = None
+        budget = self._budget // _WHILE_DECODING if choices and self._queue.requests > 1 else self._budget
+        left = self._queue.share(budget, partial(self._offer, step))
+        for sequence in step.decoding:
+            step.chunks[sequence] = self._chunk(sequence, 1)
+        self._add_bulk(step, left)
+        return list(step.chunks.items())
 
     def reserve(self, sequence: S, drafted: int) -> int:
         """Blocks for up to so many tokens after those scheduled, if nobody has to give way. Returns how many fit."""
@@ -107,50 +121,84 @@ class Scheduler(Generic[S]):
             self._preempt(sequence)
         self.caches = CacheManager(self._allowance, self._window, self._budget)
 
-    def _bulk_budget(self, budget: int, work: Work[S]) -> int:
-        """What is left for one more bulk sequence. Beside chats, even its first token counts."""
-        if not (work and work[-1][0].bulk):
-            budget = min(budget, max(1, self._budget // (_BULK_BESIDE_CHATS if work else _BULK_ALONE)))
-        return budget - 1 if work and not work[0][0].bulk else budget
+    def _make_room_for_next_tokens(self) -> None:
+        """The oldest is the last to give way, so it always ends."""
+        for sequence in list(self.running):
+            if self._has_outgrown_short_context(sequence):
+                self._preempt(sequence)
+            else:
+                self.caches.slide(sequence)
+        for sequence in list(self.running):
+            while sequence in self._admitted and not self.caches.grow_by_one(sequence):
+                self._preempt(Holdings(self.running).first_to_yield(self.running[1:]) or sequence)
 
-    def _admit(self, work: Work[S], restore: Restore | None) -> bool:
-        """Start the first waiting sequence, if it belongs next among the running, and fits."""
-        position = len(work)
-        if not self.waiting or position != bisect_right(self.running, self.waiting[0].bulk, key=_RANK):
+    def _add_bulk(self, step: _Step[S], left: int) -> None:
+        """Beside chats, even a sequence's first row counts."""
+        alone = not step.chunks
+        left = min(left, max(1, self._budget // (_BULK_ALONE if alone else _BULK_BESIDE_CHATS)))
+        for sequence in [each for each in (*self.running, *self.waiting) if each.bulk]:
+            if left or (alone and sequence in self._admitted):
+                left -= max(0, self._offer(step, sequence, left + alone) - alone)
+
+    def _offer(self, step: _Step[S], sequence: S, rows: int) -> int:
+        if sequence in step.chunks or sequence in step.decoding:
+            return 0
+        if sequence not in self._admitted and not self._may_start(sequence, step):
+            return 0
+        step.chunks[sequence] = chunk = self._chunk(sequence, rows)
+        return len(chunk.tokens)
+
+    def _may_start(self, sequence: S, step: _Step[S]) -> bool:
+        """It waits for a start that another is computing, and behind a prompt of about its size that had no room."""
+        if not step.admits or 2 * len(sequence.tokens) > step.refused.get(sequence.owner, math.inf):
             return False
-        sequence = self.waiting[0]
+        prompts = (each for each in self.running if not each.is_decoding and each.bulk <= sequence.bulk)
+        if any(each.computed < len(each.tokens) and sequence.follows(each) for each in prompts):
+            return False
+        if not (admitted := self._admit(sequence, step)):
+            step.refused[sequence.owner] = len(sequence.tokens)
+        return admitted
+
+    def _admit(self, sequence: S, step: _Step[S]) -> bool:
+        """Start it if it fits, or if those who have more than their share can make room."""
         if self._has_outgrown_short_context(sequence):
             sequence.lengthen()
-        if restore:
-            if any(chunk.copied_state is not None for _, chunk in work):  # which a restored state might replace
+        if step.restore:
+            if any(each.copied_state is not None for each in step.chunks.values()):  # which a restored one may replace
                 return False
-            restore(self.caches, sequence)
+            step.restore(self.caches, sequence)
         while len(self.running) >= self._max_running or not self.caches.admit(sequence):
-            if position == len(self.running):  # only those that rank behind it give way
+            holdings = Holdings(self.running)
+            others = (each for at, each in enumerate(self.running) if (at or each.bulk) and each not in step.chunks)
+            if not (victim := holdings.first_to_yield(each for each in others if holdings.must_yield(each, sequence))):
                 return False
-            self._preempt(self.running[-1])
+            step.decoding.pop(victim, None)
+            self._preempt(victim)
+        self.caches.grow_by_one(sequence)
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        self.running.insert(position, self.waiting.pop(0))
+        self.waiting.remove(sequence)
+        self._admitted.add(sequence)
+        insort(self.running, sequence, key=_RANK)
         return True
 
-    def _decode(self, sequence: S) -> Chunk | None:
-        """Its latest token. None if the cache is full."""
-        return self._prefill(sequence, 0)
-
-    def _prefill(self, sequence: S, extra: int) -> Chunk | None:
-        """Its next token that is not computed, and so many more. None if the cache is full."""
-        end = sequence.computed + 1 + extra
-        if self.caches.fit(sequence, end) < end:
-            return None
+    def _chunk(self, sequence: S, rows: int) -> Chunk:
+        """Up to so many of its tokens that are not computed. There is room for the first."""
+        end = self.caches.fit(sequence, min(len(sequence.tokens), sequence.computed + rows))
         chunk = self.caches.next_chunk(sequence, end)
         sequence.unscored += chunk.logits
         return chunk
 
     def _preempt(self, sequence: S) -> None:
         """It is computed again later, mostly from the prefix cache."""
-        self.remove(sequence)
-        insort_left(self.waiting, sequence, key=_RANK)
+        sequence.expected = sequence.computed
+        self._release(sequence)
+        insort(self.waiting, sequence, key=_RANK)
+
+    def _release(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._admitted.remove(sequence)
+        self.caches.release(sequence)
 
     def _has_outgrown_short_context(self, sequence: S) -> bool:
         return len(sequence.tokens) > self._short_context and not sequence.long

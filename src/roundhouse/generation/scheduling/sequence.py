@@ -18,8 +18,13 @@ class Sequence:
         adapter: Adapter | None = None,
         salt: str = "",
         turn_ends: Collection[int] = (),
+        owner: str = "",
+        request: object = None,
     ) -> None:
         self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
+        self.owner, self.request = owner, request or self  # among which steps are shared
+        self.rank = bulk, 0  # the second is the order of arrival
+        self.expected = 0  # tokens that the prefix cache had when it arrived
         self.turn_ends = turn_ends  # the tokens that end a message
         self.unscored = len(tokens) - 1 if score_from is None else score_from  # the first position that needs logits
         self.computed = 0  # tokens that the caches have seen
@@ -32,6 +37,17 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.computed + 1 == len(self.tokens)
+
+    @property
+    def lacking(self) -> int:
+        """About how many rows it needs for its next token."""
+        return len(self.tokens) - (self.computed or self.expected)
+
+    def follows(self, other: "Sequence") -> bool:
+        """Whether it can reuse the block that the other is about to compute."""
+        block = other.computed // BLOCK_SIZE
+        reach = min(self.unscored, len(other.tokens)) // BLOCK_SIZE
+        return block < reach and self.root == other.root and self.hash(block) == other.hash(block)
 
     def lengthen(self) -> None:
         """From now on it is rotated by the angles for long sequences, so it shares no cache with a short one."""

@@ -36,6 +36,10 @@ class Change:
     options: Mapping[str, Any] | None = None  # None keeps the last version's, if that is of the same model
     command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
     stored: Mapping[str, sources.Files] = field(default_factory=dict)  # by a source or adapter that is only a label
+    expect: str | None = None  # the version that the name must serve when the change's turn comes
+    reason: str | None = None  # for the name's history, if it is no plain swap or setting
+    made_for: str | None = None  # the pipeline that brings it
+    enforced: bool = False  # what is `declared` also undoes what was since changed by hand
 
 
 async def store_version(hold: Hold, change: Change, show: Callable[[Progress | None], None]) -> Version:

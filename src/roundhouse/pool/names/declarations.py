@@ -10,6 +10,7 @@ from typing import Any
 from roundhouse.core.formats.file_names import DRAFT
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.names.changes import Change
+from roundhouse.pool.names.name import Name
 from roundhouse.pool.settings import Settings
 from roundhouse.store.resolving import sources
 
@@ -56,6 +57,29 @@ class Declaration:
         if before.draft_files != self.draft_files:
             spec = replace(spec, files=sources.without_draft(spec.files) | dict(self.draft_files))
         return replace(spec, options={key: value for key, value in options.items() if value is not None} or None)
+
+
+def enforced(
+    now: Declaration, before: Declaration | None, resolved: ModelSpec, name: Name
+) -> tuple[Settings, ModelSpec]:
+    """What a name has once every key that is declared holds, and every key that no longer is has its default.
+
+    The spec is still to be given the settings.
+    """
+    edits = now.setting_edits(before)
+    sampling = edits["sampling"] | dict(now.settings.get("sampling", {}))
+    settings = name.settings.changed(edits | dict(now.settings) | {"sampling": sampling})
+    spec = name.serving[0].spec if name.record else None
+    if not spec or (_files(spec), spec.url, spec.command, spec.origin) != (
+        now.files,
+        resolved.url,
+        resolved.command,
+        resolved.origin,
+    ):
+        return settings, resolved
+    options = {**(spec.options or {}), **dict.fromkeys(before.options if before else ()), **now.options}
+    options = {key: value for key, value in options.items() if value is not None}
+    return settings, replace(spec, files=resolved.files, options=options or None)
 
 
 def read(stored: Mapping[str, Any] | None) -> Declaration | None:

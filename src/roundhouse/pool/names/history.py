@@ -1,12 +1,13 @@
 """A name's record after a swap, a rollback or a prune. Only a limit or a prune ever makes it forget a version."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from roundhouse.core import limits
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.settings import Settings
-from roundhouse.store.instance import NameRecord, Version
+from roundhouse.store.instance import Entry, NameRecord, Version
 
 
 def with_version(record: NameRecord | None, version: Version, split: float | None) -> NameRecord:
@@ -16,6 +17,16 @@ def with_version(record: NameRecord | None, version: Version, split: float | Non
     if settled and settled[-1].spec == version.spec:
         return _with_versions(record, settled, None)
     return _with_versions(record, (*settled, version), split if settled else None)
+
+
+def entry_for(old: NameRecord | None, new: NameRecord | None, key: str | None, reason: str) -> Entry | None:
+    """If who answers has changed."""
+    if not new or (
+        old and (old.split, [each.spec for each in old.serving]) == (new.split, [each.spec for each in new.serving])
+    ):
+        return None
+    version = new.versions[-1]
+    return Entry(int(time.time()), version.spec.version, new.split, version.source, version.adapter, key, reason)
 
 
 def rolled_back(record: NameRecord, target: Version) -> NameRecord:

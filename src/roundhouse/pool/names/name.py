@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.errors import ModelError, NotFound, RoundhouseError
+from roundhouse.core.errors import Conflict, ModelError, NotFound, RoundhouseError
 from roundhouse.core.events import Progress
+from roundhouse.core.fairness import Capacity
 from roundhouse.core.spec import ModelSpec
 from roundhouse.pool.settings import Settings
 from roundhouse.store.instance import NameRecord, Version
@@ -21,7 +22,7 @@ def settings_of(record: NameRecord | None) -> Settings:
 
 
 class Name:
-    def __init__(self, name: str, record: NameRecord | None = None) -> None:
+    def __init__(self, name: str, record: NameRecord | None, max_queue: int) -> None:
         self.name = name
         self.record = record
         self.lock = asyncio.Lock()  # orders changes, first come first served
@@ -31,7 +32,8 @@ class Name:
         self.progress: Progress | None = None
         self.error: RoundhouseError | None = None  # of the last change
         self.failures: deque[dict[str, Any]] = deque(maxlen=limits.FAILURES)  # of requests; never written anywhere
-        self.open_requests = 0
+        self.queue = Capacity(max_queue, "requests")  # the open ones
+        self.reason = ""  # of the change under way, for its history
         self.required = False  # named at start, so readiness waits for it
         self.has_served = False
         self._draws = 0
@@ -48,6 +50,13 @@ class Name:
     def serving(self) -> tuple[Version, ...]:
         return self.record.serving if self.record else ()
 
+    def check_serves(self, expected: str | None) -> None:
+        """During a split, either side will do."""
+        versions = [each.spec.version for each in self.serving]
+        if expected is not None and expected not in versions:
+            serves = f"the version {' and '.join(versions)}" if versions else "no version"
+            raise Conflict(f"{self.name} serves {serves}, not {expected!r:.40}. Nothing was changed.", "expect")
+
     def draw(self) -> float:
         """Numbers that fill [0, 1) evenly from the start, so that a split holds over few requests too."""
         self._draws += 1
@@ -62,7 +71,7 @@ class Name:
         if self.changes:
             return None
         if self.error:  # which may name the server's folders
-            raise ModelError(f"The model {self.name!r} failed to load. 'roundhouse ps' shows its admin why.", "model")
+            raise ModelError(f"The model {self.name!r} failed to load. The server's log says why.", "model")
         raise NotFound(f"The model {self.name!r} was removed.", "model")
 
     def version(self, version: str) -> Version:

@@ -49,6 +49,7 @@ class Replica:
         self.seen = Seen()
         self.worker: Worker | None = None
         self.life: asyncio.Task[None]
+        self.began = time.monotonic()  # its load
         self.ready_at: float | None = None
         self.retiring = False  # takes no new lease, and stops after its last
         self.stopping = False
@@ -127,6 +128,7 @@ class Deployment:
         self.info: ModelInfo | None = None
         self.progress: Progress | None = None
         self.sizing: asyncio.Task[None] | None = None
+        self.sizing_began = 0.0
         self.spare: Worker | None = None  # the process that sized the model, if it can go straight on to load it
         self.scopes = 0  # pipelines' requests that will call it again, even if no name points at it any more
         self.kept_until = 0.0  # likewise, since it was asked for by its version

@@ -246,7 +246,7 @@ class Fleet:
             await asyncio.sleep(_TICK_SECONDS)
             try:
                 self.reconcile()
-            except Exception as error:  # such as a full disk under the database; the next tick tries again
+            except Exception as error:  # the next tick tries again
                 fit_to_show(error)
 
 

@@ -1,7 +1,6 @@
 """Memory on each node: who has it, where one more worker fits, and who must leave for it."""
 
 import contextlib
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -75,15 +74,14 @@ class Placement:
         need = deployment.need()
         if self._placing() or not self.free_for(need):
             return False
-        with self._instance.database.transaction(durable=False):  # another server may be about to take the same memory
-            if not (nodes := self.free_for(need)):
+        with self._instance.claiming() as alone:  # another server may be about to take the same memory
+            if not (alone and (nodes := self.free_for(need))):
                 return False
             # Replicas apart, so that a node's death leaves some; then where the weights are mapped already.
             crowd, claims = Counter(each.node for each in deployment.staying), self.claims()
             ranks = {each: (crowd[each], -len(need.on(each.id).keys() & claims.keys())) for each in nodes}
             self._supervisor.start(deployment, [each for each in nodes if ranks[each] == min(ranks.values())])
-            self._reserved = self.claims()
-            self._instance.reserve(self._reserved)
+            self.publish()
         return True
 
     def spread(self, deployment: Deployment) -> None:
@@ -226,9 +224,8 @@ class Placement:
     def publish(self) -> None:
         if (claims := self.claims()) != self._reserved:
             # On a full disk the loaded models must still answer. The next tick tries again.
-            with contextlib.suppress(sqlite3.Error):
-                with self._instance.database.transaction(durable=False):
-                    self._instance.reserve(claims)
+            with contextlib.suppress(OSError):
+                self._instance.reserve(claims)
                 self._reserved = claims
 
     def fitting(self, need: Need, nodes: Sequence[Node], *held: Claims) -> list[Node]:

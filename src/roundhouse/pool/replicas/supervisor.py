@@ -12,6 +12,7 @@ from roundhouse.core.events import Footprint
 from roundhouse.core.system import machine
 from roundhouse.pool.replicas.deployment import Deployment, Replica
 from roundhouse.pool.telemetry.metrics import Metrics
+from roundhouse.store.files import packed
 from roundhouse.store.home import Home
 from roundhouse.workers.nodes import Cluster, Here, Node, Reservation
 from roundhouse.workers.process import Forwarder, Worker
@@ -47,7 +48,10 @@ class Supervisor:
         deployment.budget = own | {"ram": nodes[0].memory}
         if nodes[0].id and (deployment.gpus or deployment.spec.labels):
             return False
-        deployment.sizing = asyncio.create_task(self._size(deployment, nodes[0]))
+        deployment.sizing, deployment.sizing_began = (
+            asyncio.create_task(self._size(deployment, nodes[0])),
+            time.monotonic(),
+        )
         return True
 
     def start(self, deployment: Deployment, among: Sequence[Node]) -> None:
@@ -55,6 +59,7 @@ class Supervisor:
         replica = Replica(deployment.sized_as, min(set(range(len(taken) + 1)) - taken), deployment.gpus)
         if among[0] is self.here:
             replica.node, replica.worker, deployment.spare = self.here, deployment.spare, None
+            replica.began = deployment.sizing_began if replica.worker else replica.began
         deployment.resident = True
         deployment.replicas.append(replica)
         replica.life = asyncio.create_task(self._live(deployment, replica, among))
@@ -116,6 +121,7 @@ class Supervisor:
             if only_sizes:
                 deployment.footprint = worker.footprint
                 return
+            packed.note(self._home, deployment.spec.version, worker.footprint.shared)
             worker.grow = partial(self.grow, deployment, replica)
             self.changed()
             await worker.load(lambda progress: setattr(deployment, "progress", progress))

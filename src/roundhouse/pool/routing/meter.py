@@ -2,21 +2,33 @@
 
 import time
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import Forbidden, InvalidRequest, Overloaded, RoundhouseError
-from roundhouse.core.events import Delta, Trace, Usage
+from roundhouse.core.events import Accepted, Delta, ToolCall, Trace, Usage
+from roundhouse.core.requests import Question
 from roundhouse.core.system import logs
 from roundhouse.pool.names.name import Name
+from roundhouse.pool.replicas.tickets import Lease
 from roundhouse.pool.telemetry.metrics import Metrics
+from roundhouse.pool.telemetry.usage import Accounts
 
 
 class Meter:
-    def __init__(self, metrics: Metrics, name: Name) -> None:
-        self._metrics, self._model, self._failures = metrics, name.name, name.failures
+    """`facts` are those of its line in the log."""
+
+    def __init__(
+        self, metrics: Metrics, accounts: Accounts, name: Name, key: str | None, facts: dict[str, Any]
+    ) -> None:
+        self._metrics, self._accounts, self._key, self._facts = metrics, accounts, key, facts
+        self._labels, self._failures = (name.name, ""), name.failures
         self._error: Exception | None = None
         self._arrived, self._outcome = time.monotonic(), "cancelled"
+        self._leased = self._first = self._loading = 0.0
+        self._usage: Usage | None = None
+        self._prompt = self._pieces = 0  # which stand for the usage of a request that is broken off
+        self._counts_tokens = False
 
     def __enter__(self) -> Self:
         return self
@@ -24,30 +36,41 @@ class Meter:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, Exception):
             self._failed(error)
-        self._metrics.requests.labels(self._model, self._outcome).inc()
+        now, usage = time.monotonic(), self._usage or Usage(self._prompt, self._pieces, 0, 0)
+        self._metrics.requests.labels(*self._labels, self._outcome).inc()
         if self._outcome == "ok":
-            self._metrics.request_seconds.labels(self._model).observe(time.monotonic() - self._arrived)
+            self._metrics.request_seconds.labels(*self._labels).observe(now - self._arrived)
+        tokens = (usage.prompt_tokens, usage.completion_tokens) if self._counts_tokens else (0, 0)
+        self._accounts.count(self._key, self._labels[0], *tokens, failed=self._outcome not in ("ok", "cancelled"))
+        queue = (self._leased or now) - self._arrived - self._loading + usage.queue_seconds
+        decoding = usage.decoding_seconds or (self._first and now - self._first)
+        prompt = max(0, now - self._arrived - queue - self._loading - decoding)
+        parts = {"queue": queue, "load": self._loading, "prompt": prompt, "decoding": decoding}
+        self._facts.update({f"{part}_seconds": round(seconds, 3) for part, seconds in parts.items()})
 
-    async def watch(self, events: Events) -> Events:
-        metrics, model, first = self._metrics, self._model, None
-        metrics.queue_seconds.labels(model).observe(time.monotonic() - self._arrived)
+    def watch(self, lease: Lease, request: Question, events: Events) -> Events:
+        """A pipeline's tokens are counted for the models that it calls."""
+        self._labels, self._leased = (self._labels[0], lease.spec.version), time.monotonic()
+        self._loading = max(0, (lease.replica.ready_at or 0) - max(self._arrived, lease.replica.began))
+        self._counts_tokens = lease.spec.engine != "pipeline" and not getattr(request, "only_count", False)
+        self._metrics.queue_seconds.labels(*self._labels).observe(self._leased - self._arrived)
+        return self._watched(events)
+
+    async def _watched(self, events: Events) -> Events:
         try:
             async for event in events:
                 if isinstance(event, Trace):
-                    metrics.timings.record(model, event)
+                    self._metrics.timings.record(self._labels[0], event)
                     continue
-                if first is None and isinstance(event, Delta):
-                    first = time.monotonic()
-                    metrics.first_token.labels(model).observe(first - self._arrived)
+                if isinstance(event, Delta | ToolCall):
+                    self._pieces += 1
+                    if not self._first:
+                        self._first = time.monotonic()
+                        self._metrics.first_token.labels(*self._labels).observe(self._first - self._arrived)
+                elif isinstance(event, Accepted):
+                    self._prompt = event.prompt_tokens
                 elif isinstance(event, Usage):
-                    self._outcome = "ok"
-                    metrics.prompt_tokens.labels(model).inc(event.prompt_tokens)
-                    metrics.cached_tokens.labels(model).inc(event.cached_tokens)
-                    metrics.completion_tokens.labels(model).inc(event.completion_tokens)
-                    metrics.drafted_tokens.labels(model).inc(event.drafted_tokens)
-                    metrics.accepted_tokens.labels(model).inc(event.accepted_tokens)
-                    if first and event.completion_tokens > 1 and (seconds := time.monotonic() - first):
-                        metrics.token_rate.labels(model).observe((event.completion_tokens - 1) / seconds)
+                    self._used(event)
                 yield event
             self._outcome = "ok"
         except Exception as error:  # a dialect may put it in its stream instead of raising it
@@ -55,6 +78,17 @@ class Meter:
             raise
         finally:
             await events.aclose()
+
+    def _used(self, usage: Usage) -> None:
+        metrics, labels = self._metrics, self._labels
+        self._usage, self._outcome = usage, "ok"
+        metrics.prompt_tokens.labels(*labels).inc(usage.prompt_tokens)
+        metrics.cached_tokens.labels(*labels).inc(usage.cached_tokens)
+        metrics.completion_tokens.labels(*labels).inc(usage.completion_tokens)
+        metrics.drafted_tokens.labels(*labels).inc(usage.drafted_tokens)
+        metrics.accepted_tokens.labels(*labels).inc(usage.accepted_tokens)
+        if self._first and usage.completion_tokens > 1 and (seconds := time.monotonic() - self._first):
+            metrics.token_rate.labels(*labels).observe((usage.completion_tokens - 1) / seconds)
 
     def _failed(self, error: Exception) -> None:
         self._outcome = error.code if isinstance(error, RoundhouseError) else RoundhouseError.code

@@ -6,12 +6,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.callers import TRUSTED, Caller
 from roundhouse.core.calls.translation import Translation
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import Forbidden, InvalidRequest, NodeLost, Overloaded
+from roundhouse.core.errors import DiskFull, Forbidden, InvalidRequest, NodeLost
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import ModelSpec
@@ -23,6 +24,7 @@ from roundhouse.pool.replicas.tickets import Ticket
 from roundhouse.pool.routing.meter import Meter
 from roundhouse.pool.routing.retries import retried
 from roundhouse.pool.telemetry.metrics import Metrics
+from roundhouse.pool.telemetry.usage import Accounts
 
 _EARLIER_SECONDS = 60  # for which a version that no longer serves its name stays loaded after it was asked for
 
@@ -42,14 +44,14 @@ class Scope:
 
 
 class Requests:
-    def __init__(self, fleet: Fleet, find: Callable[[str], Name], metrics: Metrics, max_queue: int) -> None:
-        self._fleet, self._find, self._metrics, self._max_queue = fleet, find, metrics, max_queue
+    def __init__(self, fleet: Fleet, find: Callable[[str, Caller], Name], metrics: Metrics, accounts: Accounts) -> None:
+        self._fleet, self._find, self._metrics, self._accounts = fleet, find, metrics, accounts
         self._scopes: dict[int, Scope] = {}
         self._numbers = itertools.count()
 
-    def named(self, model: str) -> Name:
-        """A request may ask for `NAME@VERSION`."""
-        return self._find(model.partition("@")[0])
+    def named(self, model: str, caller: Caller = TRUSTED) -> Name:
+        """A request may ask for `NAME@VERSION`. A key that is limited to some names does not learn of the others."""
+        return self._find(model.partition("@")[0], caller)
 
     @contextlib.asynccontextmanager
     async def run(
@@ -60,20 +62,24 @@ class Requests:
         *,
         caller: Caller = TRUSTED,
         streamed: bool = False,
+        facts: dict[str, Any] | None = None,
     ) -> AsyncIterator[tuple[str, Events]]:
         """The version that answers, and its events. The version stays loaded until the block ends.
 
-        On a cluster, events come as they are made only if they are `streamed`.
+        On a cluster, events come as they are made only if they are `streamed`. `facts` are its line in the log.
         """
-        name = self.named(model)
-        with Meter(self._metrics, name) as meter:
+        name, facts = self.named(model, caller), {} if facts is None else facts
+        facts["model"] = name.name
+        with Meter(self._metrics, self._accounts, name, caller.key, facts) as meter:
             self._check_version(model, caller)
-            if name.open_requests >= self._max_queue and not scope:  # a pipeline's own queues bound its calls
-                raise Overloaded(f"The model's queue is full: it holds {self._max_queue} requests. Try again shortly.")
+            self._accounts.check(caller)
+            if not scope:  # a pipeline's own queues bound its calls
+                name.queue.check(caller.owner, 1)
             if isinstance(request, Generate) and caller.owner and not name.settings.shared_cache:
                 request = replace(request, cache_owner=caller.owner)
             ticket = self._ticket(model, scope, caller, request.bulk, _max_time(request))
-            ticket.request, name.open_requests = request, name.open_requests + 1
+            ticket.request = request
+            name.queue.add(caller.owner, 1)
             try:
                 async with contextlib.AsyncExitStack() as held:
                     spec, events = await self._begin(held, ticket, name, scope, caller, meter)
@@ -89,7 +95,7 @@ class Requests:
                     async with contextlib.aclosing(events):
                         yield spec.version, events
             finally:
-                name.open_requests -= 1
+                name.queue.add(caller.owner, -1)
 
     async def _begin(
         self,
@@ -105,6 +111,10 @@ class Requests:
             try:
                 lease = await held.enter_async_context(self._fleet.lease(ticket))
                 break
+            except DiskFull:
+                if caller.admin:
+                    raise
+                raise DiskFull("The server's disk is full, so the model cannot be loaded.") from None
             except NodeLost:  # while it was given the adapter
                 if attempt == limits.RETRIES or ticket.result.exception():
                     raise
@@ -123,12 +133,16 @@ class Requests:
             outer = scope or Scope()
             salt = request.cache_salt if isinstance(request, Generate) else outer.cache_salt
             inner = Scope(
-                request.bulk, replace(caller, admin=True), salt, (*outer.pipelines, lease.deployment), outer.versions
+                request.bulk,
+                replace(caller, admin=True, models=None),
+                salt,
+                (*outer.pipelines, lease.deployment),
+                outer.versions,
             )
             self._scopes[number := next(self._numbers)] = inner
             held.callback(self._end_scope, number, outermost=not outer.pipelines)
         assert lease.replica.worker
-        return lease.spec, meter.watch(lease.replica.worker.run(request, number))
+        return lease.spec, meter.watch(lease, request, lease.replica.worker.run(request, number, caller.owner))
 
     def _end_scope(self, number: int, *, outermost: bool) -> None:
         versions = self._scopes.pop(number).versions
@@ -144,6 +158,7 @@ class Requests:
 
     async def info(self, model: str, scope: Scope | None = None, *, caller: Caller = TRUSTED) -> ModelInfo:
         """What a name's model is. That is known once it has been loaded, so this may load it."""
+        self.named(model, caller)
         self._check_version(model, caller)
         ticket = self._ticket(model, scope or Scope(), caller, bool(scope and scope.bulk), None, draws=bool(scope))
         if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):

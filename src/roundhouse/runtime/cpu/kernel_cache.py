@@ -117,7 +117,7 @@ def compiler(isa: Isa, triple: str, *, assembly: bool = False) -> Iterator[Calla
 
         def compile_kernel(name: str) -> bytes:
             assert child.stdin and child.stdout
-            with suppress(BrokenPipeError):
+            with suppress(OSError):  # it has ended, which Windows reports as EINVAL
                 os.write(child.stdin.fileno(), f"{name}\n".encode())
             size = int.from_bytes(child.stdout.read(8), "little")
             if size and len(code := child.stdout.read(size)) == size:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import secrets
 import shutil
 import threading
 from collections import deque
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Progress
-from roundhouse.core.system.files import flush, make_folder, replacing
+from roundhouse.core.system.files import draft_of, flush, make_folder, replacing, writing_to
 from roundhouse.store.home import Home
 
 if TYPE_CHECKING:  # workers read blobs, and need no database
@@ -70,6 +69,12 @@ def is_intact(home: Home, sha256: str, *, reread: bool = False, told: _Told = No
     return alias.read_bytes() == found.encode()
 
 
+def sha256_of(home: Home, name: str) -> str:
+    """What a blob's content must hash to: its name, unless that is an alias."""
+    alias = home.aliases / name
+    return (alias.read_text() or name) if alias.exists() and is_intact(home, name) else name
+
+
 def add_from_hub(hold: "Hold", path: Path, report: Report) -> str | None:
     """Link to a file in the Hugging Face cache, which names its large files by SHA-256 and never rewrites them.
 
@@ -88,7 +93,7 @@ def link(hold: "Hold", path: Path, sha256: str | None, report: Report) -> str | 
     if is_intact(home, known):
         return known
     make_folder(home.blobs)
-    incoming, was_read = home.blobs / f"{secrets.token_hex(8)}.part", not sha256 and _identity(path) == identity
+    incoming, was_read = draft_of(home.blobs / "new"), not sha256 and _identity(path) == identity
     for make in (incoming.hardlink_to, incoming.symlink_to):
         with suppress(OSError):
             make(path.resolve())
@@ -109,9 +114,9 @@ def link(hold: "Hold", path: Path, sha256: str | None, report: Report) -> str | 
 def receiving(home: Home, sha256: str) -> Iterator[Callable[[bytes], None]]:
     """Gives the function that takes a file's pieces. It is stored if they have that digest."""
     make_folder(home.blobs)
-    incoming, hasher = home.blobs / f"{secrets.token_hex(8)}.part", hashlib.sha256()
+    incoming, hasher = draft_of(home.blobs / "new"), hashlib.sha256()
     try:
-        with incoming.open("wb") as file:
+        with writing_to(home.blobs), incoming.open("wb") as file:
 
             def write(piece: bytes) -> None:
                 hasher.update(piece)
@@ -147,7 +152,7 @@ def add(hold: "Hold", path: Path, report: Report, *, wait: bool = True) -> str:
         if is_intact(home, known):
             return known
     make_folder(home.blobs)
-    incoming = home.blobs / f"{secrets.token_hex(8)}.part"
+    incoming = draft_of(home.blobs / "new")
     try:
         found = _copy(path, incoming, report)
         if _identity(path) != identity:
@@ -183,7 +188,12 @@ def sync(home: Home, digests: Iterable[str]) -> None:
 
 def _copy(path: Path, target: Path, report: Report) -> str:
     hasher, size = hashlib.sha256(), path.stat().st_size
-    with path.open("rb") as source, target.open("wb") as copy, ThreadPoolExecutor(1) as thread:
+    with (
+        writing_to(target.parent),
+        path.open("rb") as source,
+        target.open("wb") as copy,
+        ThreadPoolExecutor(1) as thread,
+    ):
         hashing: deque[Future[None]] = deque()
         while piece := source.read(_PIECE):
             hashing.append(thread.submit(hasher.update, piece))
@@ -225,8 +235,9 @@ def _recall(home: Home, identity: object) -> str | None:
 
 def _remember(home: Home, identity: object, found: str) -> str:
     memo = _memo(home, identity)
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    memo.write_text(found)  # a torn one is not recalled
+    with suppress(OSError):  # a full disk must not keep a model from loading
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(found)  # a torn one is not recalled
     return found
 
 

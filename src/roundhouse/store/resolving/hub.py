@@ -24,9 +24,10 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from roundhouse.core.engine import Report
-from roundhouse.core.errors import ModelError
+from roundhouse.core.errors import DiskFull, ModelError, RoundhouseError, is_full
 from roundhouse.core.events import Progress
 from roundhouse.core.formats.diffusion import INDEX
+from roundhouse.core.system.files import replacing
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
@@ -43,7 +44,7 @@ def pull(
     hold: Hold, repository: str, file: str | None, revision: str | None, report: Report
 ) -> tuple[dict[str, str], str]:
     """Store a repository's model, or the `file` that a path or a tag names. Gives the files and their commit."""
-    with _lock(hold.database, repo_folder_name(repo_id=repository, repo_type="model")):
+    with _lock(hold.database, _folder_name(repository)):
         paths, commit = _download(hold.database, repository, file, revision, report)
         files = {}
         for name, path in paths.items():
@@ -83,7 +84,21 @@ def _download(
         names[0].endswith(".gguf") or ("config.json" in names and engine_for(repository, names, fetch) == "text")
     )
     with _compiling(database.home.cache) if is_text else nullcontext():
-        return {name: fetch(name) for name in names}, info.sha or ""
+        paths = {name: fetch(name) for name in names}
+    _note_revision(repository, revision or "main", info.sha or "")
+    return paths, info.sha or ""
+
+
+def _note_revision(repository: str, revision: str, commit: str) -> None:
+    """Offline, libraries look for this, which a download by its commit leaves out."""
+    folder = Path(constants.HF_HUB_CACHE, _folder_name(repository))
+    if revision != commit and ".." not in revision and (folder / "snapshots" / commit).is_dir():
+        with suppress(OSError), replacing(folder / "refs" / revision.lstrip("/")) as file:  # it may be read-only
+            file.write(commit.encode())
+
+
+def _folder_name(repository: str) -> str:
+    return repo_folder_name(repo_id=repository, repo_type="model")
 
 
 @contextmanager
@@ -148,6 +163,9 @@ def _delete(repository: Path, paths: set[Path]) -> int:
     files = (file for each in cache.repos for revision in each.revisions for file in revision.files)
     removal = cache.delete_files(*(file for file in files if file.file_path in paths))
     removal.execute()
+    for reference in [each for each in repository.glob("refs/**/*") if each.is_file()]:
+        if not any(each.is_file() for each in (repository / "snapshots" / reference.read_text()).rglob("*")):
+            reference.unlink()
     if not any(path.is_file() or path.is_symlink() for path in repository.rglob("*")):
         for folder, _, _ in os.walk(repository, topdown=False):
             with suppress(OSError):
@@ -188,7 +206,7 @@ def _fetch(repository: str, commit: str | None, report: Report, name: str, *, ag
         raise _explain(repository, error) from error
 
 
-def _explain(repository: str, error: Exception) -> ModelError:
+def _explain(repository: str, error: Exception) -> RoundhouseError:
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repository} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.")
     if isinstance(error, errors.RevisionNotFoundError):
@@ -197,5 +215,7 @@ def _explain(repository: str, error: Exception) -> ModelError:
         return ModelError(
             f"{repository} is neither a folder nor a model on Hugging Face. If it is private, set HF_TOKEN."
         )
+    if is_full(error):
+        return DiskFull.under(constants.HF_HUB_CACHE)
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return ModelError(f"{repository} is not a folder here, and could not be fetched from Hugging Face: {cause}")

@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,9 @@ def read_records(path: Path, suffix: str, options: Options, records: Records) ->
             _read_text(text, options, records, prose=suffix in (".txt", ".md", ".text"))
 
 
-def _check_size(size: int) -> None:
+def _check_size(size: int, about: str = "") -> None:
     if size > limits.DATASET_BYTES:
-        raise InvalidRequest(f"It holds {size} bytes, and the limit is {limits.DATASET_BYTES}.")
+        raise InvalidRequest(f"It holds {about}{size} bytes, and the limit is {limits.DATASET_BYTES}.")
 
 
 def _decode(raw: bytes, given: str | None, notes: list[str]) -> str:
@@ -152,7 +152,9 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
     find_columns(names, options)  # here, while two columns of one name can still be told apart
     if top[0][0] < start:
         records.notes.append(f"The header is {records.unit} {start}; what is above it is left out.")
+    size = 0  # a workbook stores a text once, however many cells show it
     for number, cells in chain(top, filled):
+        _check_size(size := size + sum(map(len, cells)) + len(names), "at least ")
         if number > start and cells == names:
             records.notes.append(f"The header is repeated in {records.unit} {number}.")
         elif number > start and any(cells[len(names) :]):
@@ -207,11 +209,16 @@ def _read_parquet(raw: bytes, records: Records) -> None:
     require("pyarrow", "train", "Reading Parquet")
     import pyarrow.parquet
 
-    records.unit, size = "row", 0
+    from roundhouse.training.data.parquet import sizes_of
+
+    records.unit = "row"
     try:
+        for size in accumulate(sizes_of(raw)):
+            _check_size(size, "at least ")
         for batch in pyarrow.parquet.ParquetFile(io.BytesIO(raw)).iter_batches(256):
-            _check_size(size := size + batch.nbytes)
             for record in batch.to_pylist():
                 records.add(len(records.items) + 1, record)
+    except InvalidRequest:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"It is not a readable Parquet file: {error!s:.300}.") from None

@@ -90,13 +90,13 @@ class ImageKind(Kind):
 
     async def collect(self, job: Job) -> None:
         if trouble := await self._take_up(job):
-            self._store.note(job, trouble)
+            await self._store.note(job, trouble)
 
     async def _take_up(self, job: Job) -> str | None:
         """A full or missing output_dir is no reason to stop: the job's folder has the files too."""
         folder, recipe = self._store.folder(job), Recipe.read(job.options)
         job.samples = await asyncio.to_thread(list_samples, folder, (job.summary or {})["prompts"])
-        self._store.save(job)
+        await self._store.save(job)
         try:
             if recipe.output_dir:
                 place = Path(recipe.output_dir), recipe.output_name, job.id[-8:]
@@ -114,9 +114,9 @@ class ImageKind(Kind):
             return f"{saved} It is not served: {error} 'roundhouse jobs promote {job.id}' tries again."
         return f"{saved} It is served as {job.name}."
 
-    async def promote(self, job: Job, split: float | None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
         self._check_replaceable(job.name)
-        await self._serve(job, self._result(job), split)
+        await self._serve(job, self._result(job), split, expect)
         job.served_as, job.promoted = job.name, True
 
     def _result(self, job: Job) -> Path:

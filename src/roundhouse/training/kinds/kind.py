@@ -53,7 +53,7 @@ class Kind(ABC):
     async def conclude(self, job: Job) -> str:
         """Put the result to use, and say what became of it. After a restart, this may run again."""
 
-    async def promote(self, job: Job, split: float | None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
         raise InvalidRequest("This job has no version to promote.", "id")
 
     async def _base(self, hold: Hold, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
@@ -62,18 +62,22 @@ class Kind(ABC):
         if not (version := self._pool.current(base)):
             settings = names[name].settings if name in names else Settings()
             version = await self._pool.resolve(hold, Change(base, options=options), settings)
-        hold.keep(version.spec.digests)
+        await hold.database.write(hold.keep, version.spec.digests)
         if version.adapter:
             raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version
 
-    async def _serve(self, job: Job, adapter: Path, split: float | None) -> None:
+    async def _serve(self, job: Job, adapter: Path, split: float | None, expect: str | None) -> None:
         """Give the job's name to its result. A name's first version gets all of its requests."""
-        change = replace(self._change(job, adapter), split=split if self._pool.current(job.name) else None)
+        change = replace(
+            self._change(job, adapter), split=split if self._pool.current(job.name) else None, expect=expect
+        )
         await asyncio.shield(self._pool.change(job.name, change))
 
     def _change(self, job: Job, adapter: Path) -> Change:
-        return Change(job.source, str(adapter), self._behaviour(job.name, job.base), base=job.base)
+        return Change(
+            job.source, str(adapter), self._behaviour(job.name, job.base), base=job.base, reason=f"job {job.id}"
+        )
 
     def _behaviour(self, name: str, base: ModelSpec) -> dict[str, Any]:
         """A name that is there keeps its own, and a new one gets its base's."""

@@ -119,8 +119,8 @@ class TextKind(Kind):
         why = f"{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}"
         return f"Promoted to {share}{job.name}{why}."
 
-    async def promote(self, job: Job, split: float | None) -> None:
-        await self._serve(job, self._result(job), split)
+    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+        await self._serve(job, self._result(job), split, expect)
         if job.served_as and job.served_as != job.name:
             with contextlib.suppress(NotFound):
                 await self._pool.remove(job.served_as)

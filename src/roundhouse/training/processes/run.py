@@ -37,7 +37,7 @@ async def _kept(
     with (folder / "log.txt").open("ab", buffering=0) as log:
         log.write(_NEW_RUN)
         process = await asyncio.create_subprocess_exec(
-            *keeping(command, idle=True),
+            *keeping(command, gives_way=True),
             stdin=asyncio.subprocess.PIPE,
             stdout=stdout or log,
             stderr=log,

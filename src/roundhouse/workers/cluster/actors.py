@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.system import machine
-from roundhouse.core.system.files import rename
+from roundhouse.core.system.files import rename, replacing
 from roundhouse.core.system.release import VERSION
 from roundhouse.store.files import blobs, trees
 from roundhouse.store.home import Home
@@ -53,11 +53,14 @@ class NodeAgent:
             file.seek(offset)
             file.write(data)
 
-    def finish(self, transfer: str, digest: str) -> bool:
-        """Whether what has come is that file. Only then is it a blob."""
+    def finish(self, transfer: str, digest: str, sha256: str) -> bool:
+        """Whether what has come has that SHA-256. Only then is it a blob, whose `digest` may be an alias."""
         with (part := self._part(transfer)).open("r+b") as file:
-            whole = hashlib.file_digest(file, "sha256").hexdigest() == digest
+            whole = hashlib.file_digest(file, "sha256").hexdigest() == sha256
             os.fsync(file.fileno())
+        if whole and digest != sha256:
+            with replacing(self._home.aliases / digest) as alias:
+                alias.write(sha256.encode())
         if whole:
             rename(part, blobs.path_of(self._home, digest))
         return whole

@@ -67,7 +67,8 @@ class FileTransfer:
                     advance(offset)
                 under_way = following
             await member.ask(under_way)
-            if not await member.ask(agent.finish.remote(transfer, digest)):
+            sha256 = await asyncio.to_thread(blobs.sha256_of, self._home, digest)
+            if not await member.ask(agent.finish.remote(transfer, digest, sha256)):
                 raise ModelError(f"The file {digest[:12]} is damaged: it does not match its digest. Pull it again.")
             advance(size)
         except BaseException:

@@ -8,24 +8,24 @@ from roundhouse.api.dispatch import Json, ask, dump, reply
 from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.openai.pages import Pages
 from roundhouse.api.openai.responses.schema import CountBody, Item, ResponsesBody
+from roundhouse.api.openai.responses.stored import Stored
 from roundhouse.api.openai.responses.writer import ResponseWriter, response_of
 from roundhouse.api.replies import converse
 from roundhouse.core import limits
 from roundhouse.core.errors import NotFound, TooLarge
 from roundhouse.pool.pool import Pool
-from roundhouse.store import responses
 
 _CONVERSATION_BYTES = 4 * limits.BODY_BYTES
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
-    database = pool.instance.database
+    responses = Stored(pool.instance.database)
 
     def owner(request: Request) -> str:
         return str(request.scope["caller"].owner)
 
     def referred(request: Request, identity: str) -> Item:
-        for item in responses.find(database, owner(request), response_of(identity), "input")["output"]:
+        for item in responses.find(owner(request), response_of(identity), "input")["output"]:
             if item["id"] == identity:
                 return Item.model_validate(item)
         raise NotFound(f"There is no stored item {identity!r:.80}.", "input")
@@ -34,8 +34,8 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         """Its earlier items, the request's own as they are stored, and all of them."""
         earlier = list[Json]()
         if previous := body.previous_response_id:
-            output = responses.find(database, owner(request), previous, "previous_response_id")["output"]
-            earlier = [*responses.input_of(database, previous), *output]
+            output = responses.find(owner(request), previous, "previous_response_id")["output"]
+            earlier = [*responses.input_of(previous), *output]
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
         items, stored, size = list[Item](), list[Json](), len(dump(earlier))
         for item in given:
@@ -51,9 +51,9 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         body = validate(ResponsesBody, await read_json(request))
         earlier, own, items = conversation(request, body)
 
-        def keep(response: Json) -> None:
+        async def keep(response: Json) -> None:
             if body.store:
-                responses.add(database, owner(request), response, own, earlier)
+                await responses.add(owner(request), response, own, earlier)
 
         writer = ResponseWriter(body, items, keep)
         return await converse(pool, request, body.model, body.generation(items), writer, body.stream)
@@ -67,16 +67,16 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
     @app.get("/v1/responses/{identity}")
     async def retrieve(identity: str, request: Request) -> Response:
-        return reply(responses.find(database, owner(request), identity, "id"))
+        return reply(responses.find(owner(request), identity, "id"))
 
     @app.get("/v1/responses/{identity}/input_items")
     async def input_items(identity: str, request: Request) -> Response:
-        items = responses.input_of(database, responses.find(database, owner(request), identity, "id")["id"])
+        items = responses.input_of(responses.find(owner(request), identity, "id")["id"])
         return Pages().page(request, list(map(_listed, items)))
 
     @app.delete("/v1/responses/{identity}")
     async def delete(identity: str, request: Request) -> Response:
-        responses.remove(database, responses.find(database, owner(request), identity, "id")["id"])
+        await responses.remove(responses.find(owner(request), identity, "id")["id"])
         return reply({"id": identity, "object": "response", "deleted": True})
 
 

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from roundhouse.api.dispatch import Json, named_event
@@ -27,7 +27,7 @@ def response_of(item: str) -> str:
 class ResponseWriter(Writer):
     on_overflow = 'Shorten it, or set truncation to "auto".'
 
-    def __init__(self, body: ResponsesBody, items: Sequence[Item], keep: Callable[[Json], None]) -> None:
+    def __init__(self, body: ResponsesBody, items: Sequence[Item], keep: Callable[[Json], Awaitable[None]]) -> None:
         self._digits, self._tools = secrets.token_hex(_ID_DIGITS // 2), body.callable_tools(items)
         hidden = {"input", "stream", "conversation", "prompt", "thinking_budget"}
         self._head = {"id": f"resp_{self._digits}", "object": "response", "created_at": int(time.time())}
@@ -46,8 +46,11 @@ class ResponseWriter(Writer):
             yield from self._call(event)
         elif isinstance(event, Usage):
             yield from self._end("incomplete" if self.answer.cut else "completed")
-            self._keep(response := self.whole())  # before the client can know that it is done
+            response = self.whole()
             yield {"type": f"response.{response['status']}", "response": response}
+
+    async def conclude(self) -> None:
+        await self._keep(self.whole())
 
     def whole(self) -> Json:
         usage, cut = self.usage, self.answer.cut

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding as llvm
 from numba import types
 
+from roundhouse.core.system.lifetime import take_standard_streams
 from roundhouse.runtime.cpu.isa import target_machine
 from roundhouse.runtime.cpu.kernel_cache import ENTRY, PREFIX
 from roundhouse.runtime.cpu.kernel_table import KERNELS
@@ -63,11 +64,14 @@ def main() -> None:
     llvm.add_symbol(ARM_DOT, 1)  # never called: see `products.py`
     llvm.initialize_native_asmparser()
     machine = target_machine(ISA, TRIPLE)
-    for line in sys.stdin:
+    # Whatever a library printed would be taken for a size, for which the parent would wait. And no thread may wait on
+    # the pipe meanwhile: on Windows, that blocks each library that is loaded, as its C runtime looks at the streams.
+    incoming, outgoing = take_standard_streams()
+    for line in os.fdopen(incoming):
         module = optimized_module(line.strip())
         code = machine.emit_assembly(module).encode() if "--assembly" in sys.argv else machine.emit_object(module)
-        sys.stdout.buffer.write(len(code).to_bytes(8, "little") + code)
-        sys.stdout.flush()
+        outgoing.write(len(code).to_bytes(8, "little") + code)
+        outgoing.flush()
     os._exit(0)  # without taking it all apart first
 
 
