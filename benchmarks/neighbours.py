@@ -70,10 +70,10 @@ class Callers:
     def __init__(self, server: Server, key: str) -> None:
         self._server, self._headers = server, {"Authorization": f"Bearer {key}"}
         self.over, self.statuses, self._open = threading.Event(), Counter[int](), set[socket.socket]()
-        self._fields = json.dumps({"model": "m", "messages": _HELLO, **{f"k{n}": 0 for n in range(900_000)}})
-        self._huge = json.dumps({"model": "m", "prompt": "so many words " * 1_000_000})
+        self._fields = json.dumps({"model": "m", "messages": _HELLO, **{f"k{n}": 0 for n in range(900_000)}}).encode()
+        self._huge = json.dumps({"model": "m", "prompt": "so many words " * 1_000_000}).encode()
 
-    def _post(self, body: Json | str, path: str = "/v1/completions") -> None:
+    def _post(self, body: Json | bytes, path: str = "/v1/completions") -> None:
         with closing(self._server.send("POST", path, body, self._headers)) as connection:
             self._open.add(connection.sock)
             connection.sock.settimeout(None)

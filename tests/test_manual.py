@@ -134,6 +134,11 @@ class Reader:
     def yaml(self, text):
         assert yaml.safe_load(text)
 
+    def console(self, text):
+        """It needs Docker, so only the commands that it names are checked."""
+        for verb in re.findall(r"exec roundhouse roundhouse (\w+)", text):
+            self.roundhouse(verb, "--help")
+
     def ini(self, text):
         (unit := configparser.ConfigParser()).read_string(text)
         assert subprocess.call([*COMMAND, *unit["Service"]["ExecStart"].split()[1:], "--help"]) == 0

@@ -93,11 +93,12 @@ def test_a_client_that_stops_reading_loses_its_connection_and_its_place(server):
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
-        (lambda: {f"k{n}": 0 for n in range(900_000)}, "more than 10000 fields"),
+        (lambda: {f"k{n}": 0 for n in range(900_000)}, "more than 200000 fields"),
+        (lambda: {f"k{n}": 0 for n in range(20_000)}, "more than 10000 fields"),
         (lambda: {"messages": [{"role": "user", "content": [{}] * 400_000}]}, "more than 200000 fields"),
         (lambda: {"messages": [0] * 900_000}, "messages[0] must be an object"),
     ],
-    ids=["unknown fields", "many objects", "wrong items"],
+    ids=["unknown fields", "in one object", "many objects", "wrong items"],
 )
 def test_a_body_of_a_great_many_parts_is_refused(server, more, cause):
     assert cause in server.refused("/v1/chat/completions", CHAT | more())

@@ -338,6 +338,6 @@ def test_the_reference_finds_a_route_and_its_example_works(server, visit):
     tab.get_by_role("link", name="API").click()
     tab.get_by_label("Find").fill("/admin/unload")
     (route := tab.locator(".route:visible")).locator("summary").click()
-    expect(route.get_by_role("listitem")).to_have_text([re.compile("name.*required")])
+    expect(route.get_by_role("listitem")).to_have_text([re.compile("expect"), re.compile("name.*required")])
     example = route.locator("pre").inner_text().replace('"chat"', '"echo"')
     assert json.loads(subprocess.check_output(example, shell=True))["state"] == "unloaded"

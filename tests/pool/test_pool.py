@@ -186,7 +186,7 @@ async def test_a_model_that_can_never_fit_is_refused_with_the_numbers(pools, tin
     async with pool.run("a", request()):  # at once: it does not wait for this
         with pytest.raises(NoRoom, match=r"needs 4\.\d\d GiB of RAM.*budget is 1\.45 GiB"):
             await put(pool, "big", other, kv_cache="4GiB")
-    assert states(pool) == {"a": "ready", "big": "failed"}
+    assert states(pool) == {"a": "ready"}
 
 
 @pytest.mark.parametrize("room", [1, 2])
@@ -211,7 +211,9 @@ async def test_a_failed_load_can_be_retried_or_deleted(pools, tiny, tmp_path):
     edit(folder / "config.json", hidden_act="gelu")
     for name in ("mended", "deleted"):
         with pytest.raises(ModelError, match="hidden_act"):
-            await put(pool, name, folder)
+            task = put(pool, name, folder)
+            pool.names[name].required = True  # as those of a start are; any other new name is dropped
+            await task
         assert show(pool, name)["state"] == "failed" and "hidden_act" in show(pool, name)["error"]
     with pytest.raises(ModelError, match="failed to load"):
         await ask(pool, "mended")

@@ -96,5 +96,5 @@ async def _call(http: Request) -> Call:
     if http.scope["named_headers"].get("content-type", "").lower().startswith(_FILES):
         values = {"data": await read_bytes(http, limits.AUDIO_BYTES), "name": query.get("name", "")}
     else:
-        values = await read_json(http)
+        values = await read_json(http, any_fields=True)
     return Call(values, "priority" in query, max_time=query.get("timeout"))

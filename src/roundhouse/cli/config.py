@@ -57,8 +57,8 @@ class Config:
     tls_key: str | None = None
     trainers: Mapping[str, Program] = field(default_factory=dict)
     models: Mapping[str, Declared] = field(default_factory=dict)  # and the pipelines
-    file: Path | None = None  # that it was read from
-    flags: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    file: Path | None = field(default=None, compare=False)  # that it was read from
+    flags: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def needs_restart_for(self, other: "Config") -> list[str]:
         return [key for key in (*_CONVERTERS, "trainers") if getattr(self, key) != getattr(other, key)]

@@ -176,3 +176,10 @@ def fit_to_show(error: BaseException) -> RoundhouseError:
     logging.getLogger("roundhouse").error("Unexpected error %s", error_id, exc_info=error)
     details = {"unexpected": f"{kind}: {error!s:.2000}".encode(errors="replace").decode()}
     return RoundhouseError(f"An unexpected {kind}. The server's log has it under the id {error_id}.", None, details)
+
+
+def let_go(error: BaseException | None) -> None:
+    """Of the requests in its frames, which refer to the error in turn, and so would wait for a rare full collection."""
+    for _ in range(8):
+        if error:
+            error.__traceback__, error = None, error.__context__

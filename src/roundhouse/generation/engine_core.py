@@ -99,7 +99,7 @@ class EngineCore:
             except Exception as own:
                 failures[generation] = own
         self.scheduler.undo(work)
-        for generation, cause in (failures or {generations[-1]: error}).items():
+        for generation, cause in (failures or {max(generations, key=lambda each: each.choices[0].rank): error}).items():
             self._close(generation).emit(cause)
 
     def _add_drafts(self, work: Work[Choice]) -> dict[Choice, int]:

@@ -11,7 +11,7 @@ from contextlib import aclosing
 from itertools import count
 from typing import Any
 
-from roundhouse.core.errors import InvalidRequest, RoundhouseError, fit_to_show, from_code
+from roundhouse.core.errors import InvalidRequest, RoundhouseError, fit_to_show, from_code, let_go
 from roundhouse.workers import wire
 
 CALL, CREDIT, CANCEL, EVENT, END, ERROR = range(6)
@@ -93,6 +93,7 @@ class Link:
         except Exception as error:
             known = fit_to_show(error)
             self._send(ERROR, call, (known.code, known.message, known.field, known.details))
+            let_go(error)
         finally:
             self._answering.pop(call, None)
 

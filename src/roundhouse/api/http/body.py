@@ -20,6 +20,7 @@ from roundhouse.core.formats.text import whole_characters
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
+_TOO_MANY = f"The body has more than {limits.FIELDS} fields, objects and lists."
 _KINDS = {"string": "text", "int": "a whole number", "float": "a number", "bool": "true or false", "list": "a list"}
 
 
@@ -85,8 +86,18 @@ def only(*accepted: object) -> Any:
     return AfterValidator(check)
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    body = parse_json(await read_bytes(request, limits.BODY_BYTES))
+async def read_json(request: Request, *, any_fields: bool = False) -> dict[str, Any]:
+    """A user's own code takes `any_fields`, which the server does not look at."""
+    raw = await read_bytes(request, limits.BODY_BYTES)
+    if "held" in request.scope:
+        await request.scope["room"].pace(request.scope, len(raw))
+    if (
+        not any_fields
+        and raw.count(b":") > limits.FIELDS
+        and _STRING.sub(b"", raw, limits.FIELDS).count(b":") > limits.FIELDS
+    ):
+        raise InvalidRequest(_TOO_MANY)
+    body = parse_json(raw)
     request.scope["asked"] = body.get("model")  # to which a refusal is counted
     return body
 
@@ -168,7 +179,7 @@ def _check_fields(body: dict[str, Any]) -> None:
         if max(sizes, default=0) > limits.OBJECT_FIELDS:
             raise InvalidRequest(f"The body has an object with more than {limits.OBJECT_FIELDS} fields.")
         if (count := count + len(level) + sum(sizes)) > limits.FIELDS:
-            raise InvalidRequest(f"The body has more than {limits.FIELDS} fields, objects and lists.")
+            raise InvalidRequest(_TOO_MANY)
         children = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
         level = [each for each in children if type(each) in (dict, list)]
 

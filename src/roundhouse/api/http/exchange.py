@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from roundhouse.api.http.errors import error_response
 from roundhouse.api.http.ignored import Reporter, collect
-from roundhouse.core.errors import fit_to_show
+from roundhouse.core.errors import fit_to_show, let_go
 from roundhouse.core.system import logs
 
 _HUNG_UP = 499  # as nginx logs it
@@ -94,6 +94,7 @@ class Exchange:
                 facts["error"] = shown.code
                 if status is None:
                     await error_response(shown, None, scope["path"])(scope, receive, sending)
+            let_go(error)
         finally:
             if (
                 "model" not in facts

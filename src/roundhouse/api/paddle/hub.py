@@ -52,7 +52,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         if kind != "application/json" and not kind.endswith("+json"):
             return reply(_envelope("112", _NOT_JSON))
         try:
-            arguments, name = await read_json(request), _served_as(pool, module)
+            arguments, name = await read_json(request, any_fields=True), _served_as(pool, module)
             if (versions := pool.find(name, request.scope["caller"]).serving) and versions[0].spec.engine == "encoder":
                 return await _encode(pool, request, name, arguments)
             return await _call(pool, request, name, arguments)
