@@ -2,7 +2,8 @@
 
 python -m benchmarks.neighbours [PART ...]
 
-`alone` has each caller by itself, `together` all at once, and `usage` the cost of counting.
+`alone` has two callers by themselves, `together` all at once, `training` a job beside a crowd, and `usage` the cost of
+counting.
 """
 
 import argparse
@@ -20,7 +21,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count
+from dataclasses import replace
+from itertools import count, cycle, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,8 @@ import numpy as np
 import psutil
 
 from benchmarks import load
-from tests.checkpoints import REAL
+from roundhouse.core.system import machine
+from tests.checkpoints import REAL, SMALL
 from tests.samples import MINI, sentences
 from tests.servers import Server, command, wait_for
 
@@ -223,6 +226,41 @@ def together(home: Path) -> None:
         _contend(server, keys, _CALLERS, 150, "All callers")
 
 
+def training(home: Path) -> None:
+    """A job's steps and processor time, alone and then beside 16 clients who never pause."""
+    rows = zip(2 * sentences(1024), cycle("ABC"))
+    (data := home / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": a, "completion": b}) + "\n" for a, b in rows)
+    )
+    with Server(home, f"m={REAL}", f"base={SMALL}") as server:
+        crowd = replace(load.WORKLOADS["crowd"], requests=128)
+        usual = load.rate(server.port, ["m"], crowd, 0)
+        job = server.ok("POST", "/admin/jobs", {"base": "base", "data": str(data), "name": "tuned"})["id"]
+
+        def state() -> tuple[float, float, Json]:
+            tree = [each for each in psutil.Process(server.process.pid).children(recursive=True) if each.nice() > 0]
+            return (
+                time.monotonic(),
+                sum(sum(each.cpu_times()[:2]) for each in tree),
+                server.ok("GET", f"/admin/jobs/{job}")["progress"],
+            )
+
+        wait_for(lambda: server.ok("GET", f"/admin/jobs/{job}")["progress"], 300)
+        states = [state()]
+        time.sleep(20)
+        states.append(state())
+        rate = load.rate(server.port, ["m"], crowd, 1)
+        states.append(state())
+    for label, (before, after) in zip(("Alone", "Beside the crowd"), pairwise(states), strict=True):
+        seconds, steps = after[0] - before[0], after[2]["step"] - before[2]["step"]
+        share = (after[1] - before[1]) / seconds / machine.cores()
+        print(
+            f"{label}: {60 * steps / seconds:.1f} steps a minute, {share:.0%} of the cores; "
+            f"giving way: {after[2]['giving_way']}"
+        )
+    print(f"The crowd had {rate / usual:.2f} of its usual rate")
+
+
 def usage(home: Path) -> None:
     """Against a server that counts nothing. That is noisy, so the time of the counting itself is added up too."""
     from benchmarks.embeddings import embed_all
@@ -275,7 +313,7 @@ usage.Accounts.rows = rows
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (alone, together, usage)}
+    parts = {each.__name__: each for each in (alone, together, training, usage)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts))
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

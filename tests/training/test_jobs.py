@@ -215,7 +215,7 @@ def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_pat
     assert until(server, stuck, lambda job: job["progress"])["status"] == "running"
     assert until(server, few, lambda job: job["phase"] == "waiting for earlier jobs")["status"] == "queued"
     tree = set(server.workers()) - before
-    assert len(tree) == 4 and all(psutil.Process(pid).nice() == min(19, psutil.Process().nice() + 10) for pid in tree)
+    assert len(tree) == 4 and all(psutil.Process(pid).nice() == min(19, psutil.Process().nice() + 15) for pid in tree)
     jobs = server.client.fine_tuning.jobs
     assert jobs.pause(few).status == jobs.pause(few).status == "paused" and jobs.resume(few).status == "queued"
     assert server.client.fine_tuning.jobs.cancel(stuck).status == "cancelled" and all(map(is_gone, tree))

@@ -283,7 +283,7 @@ class Queue:
                 job.progress["giving_way"] = busy >= _BUSY_SECONDS
             if busy >= _BUSY_SECONDS and time.monotonic() - noted > _NOTE_SECONDS:
                 noted = time.monotonic()
-                await self.store.note(job, "It is giving way to requests, and keeps about a tenth of the processor.")
+                await self.store.note(job, "It is giving way to requests, and goes on more slowly meanwhile.")
 
     async def _enter(self, job: Job, status: Status, phase: str | None) -> None:
         await self.store.save(job, status=status, phase=phase)

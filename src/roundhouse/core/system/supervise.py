@@ -25,7 +25,7 @@ def _give_way() -> None:
     if sys.platform == "win32":
         psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
     else:
-        os.nice(10)  # Linux then weighs it 110 against a worker's 1,024
+        os.nice(15)  # Linux then weighs it 36 against a worker's 1,024, and gives it the worker's gaps too
 
 
 def _end_tree() -> None:

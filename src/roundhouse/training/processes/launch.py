@@ -50,6 +50,8 @@ def launch_command(
     arguments += ["--machine_rank", str(part.rank), "--num_processes", str(processes * part.nodes)]
     arguments += ["--num_cpu_threads_per_process", each, "--mixed_precision", "no", "--dynamo_backend", "no"]
     environment = {"OMP_NUM_THREADS": each, "PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false"}
+    # Beside requests, OpenMP's threads would spend nearly all of their share in waiting for each other.
+    environment |= {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
     if gpu_ids:
         arguments += ["--gpu_ids", ",".join(map(str, gpu_ids))]
     else:
