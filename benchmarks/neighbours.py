@@ -54,7 +54,7 @@ def _schema(schema: Json) -> Json:
 
 
 HARD_SHAPES: dict[str, Callable[[], Json]] = {
-    "bare references": lambda: _linked(12_000, lambda link: link),
+    "bare references": lambda: _linked(9000, lambda link: link),
     "alternatives": lambda: _linked(3000, lambda link: {"anyOf": [link, {"type": "null"}]}),
     "intersections that unfold": lambda: _linked(40, lambda link: {"allOf": [{"anyOf": [link, link]}] * 2}),
     "a loop": lambda: _schema({"allOf": [{"$ref": "#"}]}),
@@ -261,55 +261,48 @@ def training(home: Path) -> None:
     print(f"The crowd had {rate / usual:.2f} of its usual rate")
 
 
-def usage(home: Path) -> None:
-    """Against a server that counts nothing. That is noisy, so the time of the counting itself is added up too."""
-    from benchmarks.embeddings import embed_all
-
-    timed = """
+# Each reading of the usage gives the processor time that counting has taken, and switches it off or on again.
+_SWITCHED = """
 import time
 from roundhouse.pool.telemetry import usage
-spent = [0.0]
-def timing(work):
+state = {"on": True, "seconds": 0.0}
+def switched(work):
     def timed(*arguments, **more):
         began = time.thread_time()
-        result = work(*arguments, **more)
-        spent[0] += time.thread_time() - began
-        return result
+        if state["on"]:
+            work(*arguments, **more)
+        state["seconds"] += time.thread_time() - began
     return timed
 for name in ("count", "check", "_read_today"):
-    setattr(usage.Accounts, name, timing(getattr(usage.Accounts, name)))
-usage.usage.add = timing(usage.usage.add)
+    setattr(usage.Accounts, name, switched(getattr(usage.Accounts, name)))
+usage.usage.add = switched(usage.usage.add)
 async def rows(*_):
-    return [{"seconds": spent[0]}]
+    state["on"] = not state["on"]
+    return [dict(state)]
 usage.Accounts.rows = rows
 """
-    off = (
-        "from roundhouse.pool.telemetry.usage import Accounts\nAccounts.count = Accounts.check = lambda *_, **__: None"
-    )
-    texts = sentences(1024)
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(Server(home, f"m={REAL}", f"e={MINI}", "--instance", name, setup=setup))
-            for name, setup in (("counting", timed), ("plain", off))
-        ]
+
+
+def usage(home: Path) -> None:
+    """One server, with counting and without by turns. That is noisy, so the time of counting is added up too."""
+    from benchmarks.embeddings import embed_all
+
+    with Server(home, f"m={REAL}", f"e={MINI}", setup=_SWITCHED) as server:
+        texts, seeds, spent = sentences(1024), count(), 0.0
         works = {
-            "crowd": lambda server, seed: load.rate(server.port, ["m"], load.WORKLOADS["crowd"], seed),
-            "embeddings": lambda server, _: asyncio.run(embed_all(server.port, "e", texts, 1))[0],
+            "crowd": lambda: load.rate(server.port, ["m"], load.WORKLOADS["crowd"], next(seeds)),
+            "embeddings": lambda: asyncio.run(embed_all(server.port, "e", texts, 1))[0],
         }
         for name, work in works.items():
-            ratios, seconds, spent = [], 0.0, -servers[0].ok("GET", "/admin/usage")["usage"][0]["seconds"]
-            for seed in range(5):
-                rates = {}
-                for server in servers[:: -1 if seed % 2 else 1]:
-                    began = time.perf_counter()
-                    rates[server] = work(server, seed)
-                    seconds += (time.perf_counter() - began) * (server is servers[0])
-                ratios.append(rates[servers[0]] / rates[servers[1]])
-            spent += servers[0].ok("GET", "/admin/usage")["usage"][0]["seconds"]
-            print(
-                f"{name}: {load.spread(ratios)} of the rate without; counting took {spent / seconds:.2%} of one core",
-                flush=True,
-            )
+            ratios, seconds, before = [], 0.0, spent
+            for _ in range(7):
+                began = time.perf_counter()
+                counted = work()
+                seconds += time.perf_counter() - began
+                server.ok("GET", "/admin/usage")
+                ratios.append(counted / work())
+                spent = server.ok("GET", "/admin/usage")["usage"][0]["seconds"]
+            print(f"{name}: {load.spread(ratios)} of the rate without; {(spent - before) / seconds:.2%} of a core")
 
 
 def main() -> None:
