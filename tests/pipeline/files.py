@@ -1,4 +1,5 @@
 import textwrap
+import zipfile
 
 HEAD = """
 import asyncio, os, pathlib, signal, threading, time
@@ -27,3 +28,26 @@ def write(folder, body, name="flow.py"):
 
 def noted(path):
     return path.read_text() if path.exists() else ""
+
+
+def write_module(folder, body, head=""):
+    """Its last class is the module."""
+    imports = (
+        "import datetime, time, numpy, roundhouse\nfrom dataclasses import dataclass\nfrom typing import Literal\n"
+        "from pydantic import BaseModel, Field\n"
+    )
+    before, _, after = f"{imports}{body}\n".rpartition("\nclass ")
+    folder.mkdir(exist_ok=True)
+    (folder / "module.py").write_text(f"{head}{before}\n@roundhouse.moduleinfo('{folder.name}', '1')\nclass {after}")
+    return folder
+
+
+def write_wheel(folder, name, version):
+    """A package that has only its version."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", f"VERSION = {version!r}")
+        about = f"{name}-{version}.dist-info"
+        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{about}/RECORD", "")

@@ -1,5 +1,6 @@
 """`roundhouse pipeline ...`, the examples, and `/v1/batches`."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -139,21 +140,52 @@ def test_odd_lines_poison_and_outputs_that_are_not_ours(home):
 @pytest.mark.long
 def test_the_examples_run_with_real_models(home, small):
     (calls := home / "calls").mkdir()
-    with Server(home, f"voice={VOICE}", f"writer={small}", "--pipeline", EXAMPLES / "questions.py") as server:
+    with Server(home, f"voice={VOICE}", f"writer={small}") as server:
         said = "This is terrible. My order arrived broken, and nobody answers my letters."
         (calls / "angry.mp3").write_bytes(
             server.client.audio.speech.create(model="voice", voice="", input=said).content
         )
         (calls / "corrupt.wav").write_text("RIFF nothing")
         command(home, "pipeline", "batch", EXAMPLES / "calls.py", calls, "--port", server.port, check=False)
-        messages = [{"role": "user", "content": "When was the oldest locomotive built?"}]
-        chunks = server.client.chat.completions.create(model="questions", messages=messages, stream=True, max_tokens=30)
-        pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
-    assert "1887" in "".join(pieces) and len(pieces) > 4
     found = {row["id"]: row for row in rows(home / "calls.results.jsonl")}
     angry = found["angry.mp3"]["result"]
     assert angry["mood"] == "negative" and "broken" in angry["transcript"] and angry["summary"]
     assert found["corrupt.wav"]["error"]["op"] == "whisper"
+
+
+def test_the_questions_example_is_a_whole_service(home, small):
+    assert len((EXAMPLES / "questions.py").read_text().splitlines()) < 100 and not importlib.util.find_spec("rank_bm25")
+    keys = {
+        name: json.loads(command(home, "keys", "create", name, "--models", "questions", "--json").stdout)["key"]
+        for name in ("shop", "workshop", "visitor")
+    }
+    given = (f"writer={small}", "--pipeline", EXAMPLES / "questions.py", "--admin-key", "secret")
+    with Server(home, *given, key="secret") as server:
+
+        def ask(name, question):
+            chunks = server.client.with_options(api_key=keys[name]).chat.completions.create(
+                model="questions",
+                messages=[{"role": "user", "content": question}],
+                user="shop",
+                temperature=0,
+                max_tokens=30,
+                stream=True,
+                stream_options={"include_usage": True},
+            )
+            *parts, last = chunks
+            pieces = [chunk.choices[0].delta.content or "" for chunk in parts]
+            assert len(pieces) > 4
+            return "".join(pieces), parts[-1].choices[0].delta.extra["citations"], last.usage
+
+        text, cited, usage = ask("shop", "What is the code of the storeroom?")
+        assert "4821" in text and cited[0]["source"] == "shop/prices.txt" and "7356" not in str(cited)
+        text, cited, _ = ask("workshop", "What is the code of the storeroom?")
+        assert "7356" in text and "4821" not in str(cited)
+        assert "storeroom" not in str(ask("visitor", "What is the code of the storeroom?")[1])
+        assert "1887" in ask("visitor", "When was the oldest locomotive built?")[0]
+        counted = [row for row in server.ok("GET", "/admin/usage")["usage"] if row["key"] == "shop"]
+    for kind in ("prompt_tokens", "completion_tokens"):
+        assert getattr(usage, kind) == sum(row[kind] for row in counted) > 0
 
 
 def test_openai_batches_survive_a_killed_server(home, tiny):

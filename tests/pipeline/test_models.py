@@ -55,8 +55,8 @@ def test_a_model_op_gives_what_the_route_gives(server, tmp_path, tiny, adapters)
     server.put("flow", write(tmp_path, body))
     texts = server.ok("POST", "/pipelines/flow", {"prompt": "Once upon a time", "raw": True, "unrelated": 1})["texts"]
     assert texts == [server.ask(name)[1] for name in ("m", "tuned", "m")] and texts[0] != texts[1]
-    assert "Did you mean temperature?" in server.refused("/pipelines/flow", {"prompt": "a", "temperatur": 1}, 500)
-    assert "needs the key 'messages' or 'prompt'" in server.refused("/pipelines/flow", {"question": "a"}, 500)
+    assert "Did you mean temperature?" in server.refused("/pipelines/flow", {"prompt": "a", "temperatur": 1}, 400)
+    assert "needs the key 'messages' or 'prompt'" in server.refused("/pipelines/flow", {"question": "a"}, 400)
 
 
 def test_a_request_keeps_its_models_version_through_a_swap(server, tmp_path, tiny, other):

@@ -165,7 +165,7 @@ def test_a_batch_waits_through_a_full_disk_and_a_restart(disk, tiny):
 def test_a_job_that_fills_the_disk_fails_for_good_with_the_cause(disk, tiny, tmp_path):
     data = table(tmp_path / "words.csv")
     with Server(disk, f"base={tiny}") as server:
-        job = submit(server, data, "tuned", checkpoint_seconds=1)
+        job = submit(server, data, "tuned", checkpoint_seconds=1, epochs=100)
         until(server, job, lambda found: found["progress"])
         with filled(disk):
             failed = until(server, job)

@@ -51,7 +51,7 @@ def create_app(
     usage.add_routes(app, pool)
     datasets.add_routes(app, pool)
     console.add_routes(app)
-    reference.add_routes(app)
+    reference.add_routes(app, pool, guard)
     _add_metrics(app, pool)
 
     @app.get("/health")
@@ -69,13 +69,13 @@ def create_app(
 
 
 def with_short_cut(app: FastAPI, pool: Pool) -> ASGIApp:
-    """Posts to pipelines pass the same guards, but not FastAPI's own layers, which take longer than a small one."""
+    """Posts to users' code pass the same guards, but not FastAPI's own layers, which take longer than a small one."""
     handler: ASGIApp = pipelines.Runner(pool)
     for kind, arguments, options in reversed(app.user_middleware):
         handler = kind(handler, *arguments, **options)
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        short = scope["method"] == "POST" and scope["path"].startswith(pipelines.PREFIX)
+        short = scope["method"] == "POST" and scope["path"].startswith(pipelines.PREFIXES)
         return (handler if short else app)(scope, receive, send)
 
     return route

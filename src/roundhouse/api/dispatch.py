@@ -11,14 +11,16 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from roundhouse.api.http.ignored import ignore
+from roundhouse.api.http.ignored import heed, ignore
 from roundhouse.core import limits
+from roundhouse.core.callers import ABOUT_CALLER
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import CodeFailed, RoundhouseError, fit_to_show
-from roundhouse.core.events import Accepted, Event, Piece, Result, Usage
+from roundhouse.core.events import Accepted, Event, Finish, Piece, Result, Usage
 from roundhouse.core.formats.arrays import Array
 from roundhouse.core.messages import without_billing_line
 from roundhouse.core.requests import Generate, Question
+from roundhouse.core.spec import CODE_ENGINES
 from roundhouse.pool.pool import Pool
 
 Json = dict[str, Any]
@@ -38,6 +40,8 @@ async def begin(
         request = replace(request, messages=kept)
     running = pool.run(model, request, caller=http.scope["caller"], streamed=streamed, facts=facts)
     facts["version"], events = await resources.enter_async_context(running)
+    if http.scope["caller"].metadata is not None and (now := pool.current(model)) and now.spec.engine in CODE_ENGINES:
+        heed(*ABOUT_CALLER)
     return events, {"X-Roundhouse-Version": facts["version"]}
 
 
@@ -96,9 +100,9 @@ def noted(http: Request, error: Exception) -> RoundhouseError:
     return shown
 
 
-def dump(data: object) -> bytes:
+def dump(data: object, *, ascii_only: bool = False) -> bytes:
     """JSON has no NaN, which becomes null."""
-    return to_json(data, inf_nan_mode="null")
+    return to_json(data, inf_nan_mode="null", ensure_ascii=ascii_only)
 
 
 def plain(value: Any) -> Any:
@@ -112,13 +116,18 @@ def plain(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else value
 
 
+def extra_of(finish: Finish) -> Json:
+    """The field for what a pipeline gave beside its text, which has one name in every dialect."""
+    return {"extra": plain(finish.extra)} if finish.extra else {}
+
+
 def reply(data: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
     return Response(dump(data), status, headers, "application/json")
 
 
 def server_event(data: object) -> bytes:
     """In ASCII, since some clients also end a line at Unicode's other line breaks."""
-    return b"data: " + to_json(data, inf_nan_mode="null", ensure_ascii=True) + b"\n\n"
+    return b"data: " + dump(data, ascii_only=True) + b"\n\n"
 
 
 def named_event(data: Json) -> bytes:

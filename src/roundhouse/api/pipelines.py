@@ -1,5 +1,6 @@
-"""`POST /pipelines/{name}`, and what admins can see of a pipeline."""
+"""`POST /pipelines/{name}` and `/modules/{name}`, and what admins can see of a pipeline."""
 
+import asyncio
 import json
 from collections import ChainMap
 from contextlib import AsyncExitStack, suppress
@@ -18,27 +19,37 @@ from roundhouse.core import limits
 from roundhouse.core.callers import VERSIONS
 from roundhouse.core.calls.pieces import joined
 from roundhouse.core.checks import check_keys
-from roundhouse.core.errors import Forbidden, InvalidRequest, WrongTask
+from roundhouse.core.errors import CodeFailed, Forbidden, InvalidRequest, WrongTask
 from roundhouse.core.tasks import Call
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
 
-PREFIX = "/pipelines/"
+PREFIXES = ("/pipelines/", "/modules/")
 _FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/")
 
 
 class Runner:
-    """Answers what is posted to a path that begins with `PREFIX`."""
+    """Answers what is posted to a path that begins with one of the `PREFIXES`."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._run(Request(scope, receive), scope["path"].removeprefix(PREFIX))
+        http, (_, kind, name) = Request(scope, receive), scope["path"].split("/", 2)
+        call = await _call(http, strict=kind == "modules")
+        response = await (self._in_time(http, name, call) if call.strict else self._run(http, name, call))
         await response(scope, receive, send)
 
-    async def _run(self, http: Request, name: str) -> Response:
-        call, used = await _call(http), _keep_versions(http)
+    async def _in_time(self, http: Request, name: str, call: Call) -> Response:
+        """A pipeline keeps its own deadline, and a module does not."""
+        try:
+            async with asyncio.timeout(call.max_time):
+                return await self._run(http, name, call)
+        except TimeoutError:
+            raise CodeFailed("The request's deadline passed.", None, {"code": "deadline"}) from None
+
+    async def _run(self, http: Request, name: str, call: Call) -> Response:
+        used = _keep_versions(http)
         async with AsyncExitStack() as resources:
             streamed = "text/event-stream" in http.scope["named_headers"].get("accept", "")
             events, headers = await begin(self._pool, http, name, call, resources, streamed=streamed)
@@ -49,11 +60,11 @@ class Runner:
             result, pieces = await gather(events)
         if used:
             headers[VERSIONS] = json.dumps(used)
-        return reply(joined(pieces) if result is None else plain(result.value), headers)
+        return reply(plain(result.value) if result else pieces if call.strict else joined(pieces), headers)
 
 
 def add_routes(app: FastAPI, pool: Pool) -> None:
-    app.router.routes.append(Route(f"{PREFIX}{{name:path}}", Runner(pool), methods=["POST"]))
+    app.router.routes.extend(Route(f"{each}{{name:path}}", Runner(pool), methods=["POST"]) for each in PREFIXES)
 
     @app.get("/admin/pipelines/{name:path}")
     async def show(name: str) -> Response:
@@ -85,7 +96,7 @@ def _keep_versions(http: Request) -> dict[str, str]:
     return used
 
 
-async def _call(http: Request) -> Call:
+async def _call(http: Request, *, strict: bool) -> Call:
     query: dict[str, Any] = {}
     if http.scope["query_string"]:
         check_keys("", query := dict(http.query_params), ["timeout", "priority", "name"])
@@ -97,4 +108,4 @@ async def _call(http: Request) -> Call:
         values = {"data": await read_bytes(http, limits.AUDIO_BYTES), "name": query.get("name", "")}
     else:
         values = await read_json(http, any_fields=True)
-    return Call(values, "priority" in query, max_time=query.get("timeout"))
+    return Call(values, "priority" in query, max_time=query.get("timeout"), strict=strict)

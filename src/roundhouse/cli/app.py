@@ -1,5 +1,6 @@
 """The command-line application, and the options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,6 +32,18 @@ def call(port: int | None, method: str, path: str, body: object = None, *, live:
         return Client(running(port)).call(method, path, body)
     with connect(port) as client:
         return client.call(method, path, body)
+
+
+def packages_of(script: Path) -> Path | None:
+    """Install what a module's or a pipeline's script depends on, for a command that imports it."""
+    from roundhouse.cli.display import Bars
+    from roundhouse.core.system import environments
+    from roundhouse.store.home import Home
+    from roundhouse.store.resolving import requirements
+
+    with Bars() as bars:
+        lock = requirements.locked(home := Home.find(), script, bars.report) if script.is_file() else None
+        return lock and environments.installed(lock, home.cache, script.parent, bars.report)
 
 
 def home_database() -> "Database":

@@ -33,7 +33,7 @@ def _send(client: Client, model: str, content: Path | bytes, name: str, versions
             with content.open("rb") as file:
                 content = file.read(limit + 1)
     except OSError as error:
-        return 400, {"error": {"code": "invalid_request", "message": f"It cannot be read: {error.strerror}."}}
+        return _refused(f"It cannot be read: {error.strerror}.")
     if len(content) > limit:  # the server would hang up before it was all sent
         return 413, {"error": {"code": "request_too_large", "message": f"It is over the limit of {limit} bytes."}}
     headers = {"Content-Type": f"application/{kind}", **({VERSIONS: json.dumps(versions)} if versions else {})}
@@ -41,11 +41,20 @@ def _send(client: Client, model: str, content: Path | bytes, name: str, versions
     return status, {"result": answer, "versions": json.loads(given.get(VERSIONS, "{}"))} if status == 200 else answer
 
 
+def _refused(message: str) -> Answer:
+    return 400, {"error": {"code": "invalid_request", "message": message}}
+
+
 def run_one(server: Daemon, model: str, content: Path | bytes) -> Any:
     status, answer = _send(Client(server), model, content, content.name if isinstance(content, Path) else "", {})
     if status != 200:
-        raise RoundhouseError(answer["error"]["message"])
+        error = answer["error"]
+        raise RoundhouseError(f"{error['place']}: {error['message']}" if "place" in error else error["message"])
     return answer["result"]
+
+
+def input_schema(client: Client, model: str) -> Mapping[str, Any]:
+    return client.call("GET", f"/admin/models/{quote(model)}")["input"] or {}
 
 
 def versions_for(client: Client, model: str, ledger: Ledger, *, mixed: bool) -> dict[str, str]:
@@ -73,7 +82,7 @@ def run_all(
     total: int,
 ) -> None:
     """If the server or a model goes away, this stops with no row for what was under way: the next run does it."""
-    done, client, threads = len(ledger.done), Client(server), ThreadPoolExecutor(at_once)
+    done, client, threads = ledger.rows, Client(server), ThreadPoolExecutor(at_once)
 
     undone: list[str] = []
 
@@ -82,9 +91,8 @@ def run_all(
         for item in items:
             in_thread = partial(asyncio.get_running_loop().run_in_executor, threads)
             digest = await in_thread(item.sha256) if isinstance(item.content, Path) else None
-            status, answer = await attempts.answer(
-                partial(in_thread, _send, client, model, item.content, str(item.id), versions)
-            )
+            ask = partial(in_thread, _send, client, model, item.content, str(item.id), versions)
+            status, answer = _refused(item.problem) if item.problem else await attempts.answer(ask)
             used = {ledger.pipeline: versions[model]}
             used |= {name: version for name, version in answer.get("versions", {}).items() if name != model}
             if status == 200:

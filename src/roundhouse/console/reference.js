@@ -1,5 +1,6 @@
 // The API reference: openapi.json as a page.
 
+import { key } from "./lib/api.js";
 import { h } from "./lib/dom.js";
 import { themeButton } from "./lib/theme.js";
 import { copyButton, empty, failure } from "./lib/widgets.js";
@@ -44,13 +45,13 @@ function curl(method, path, type, example, keyed) {
 function route([path, method, { summary, parameters, requestBody, responses, security, operationId }]) {
   const [type, body] = Object.entries(requestBody?.content ?? {})[0] ?? [];
   const command = curl(method, path, type, body?.example, security.length);
-  const key = security.length ? `an ${security[0].key[0]} key, if the server has keys` : "no key";
+  const needs = security.length ? `an ${security[0].key[0]} key, if the server has keys` : "no key";
   const query = parameters.filter((each) => each.in === "query");
   const shapes = body ? objects(body.schema).filter((each) => each.properties) : [];
   return h("details.route", { id: operationId, open: location.hash === `#${operationId}` },
     h("summary", h("b", method), h("code", path), h("span", summary)),
     h(".stack.tight",
-      h(".row.apart", h("small", `Needs ${key}. Answers ${Object.keys(responses["2XX"].content).join(" or ")}.`),
+      h(".row.apart", h("small", `Needs ${needs}. Answers ${Object.keys(responses["2XX"].content).join(" or ")}.`),
         copyButton("quiet", () => command)),
       h("pre", command),
       query.length > 0 && [h("h3", "Query"), h("ul.members", query.map((each) =>
@@ -81,4 +82,6 @@ function show({ info, tags, paths, components }) {
   document.getElementById(location.hash.slice(1))?.scrollIntoView();
 }
 
-fetch("openapi.json").then((answer) => answer.json()).then(show).catch((error) => main.replaceChildren(failure(error)));
+// With the console's key, it also has the modules and pipelines that this key may call.
+fetch("openapi.json", { headers: key.get() ? { Authorization: `Bearer ${key.get()}` } : {} })
+  .then((answer) => answer.json()).then(show).catch((error) => main.replaceChildren(failure(error)));

@@ -45,21 +45,21 @@ class WrongTask(InvalidRequest):
 
 
 class CodeFailed(RoundhouseError):
-    """A user's own code raised, and the message is that of its exception."""
+    """A module raised, and the message is that of its exception. Its `details` are a refusal's `code`, or a `place`."""
 
     code = "code_failed"
 
 
 class OpFailed(RoundhouseError):
-    """A step of a pipeline failed. Its `details` are the `op`, a `code`, the bare `cause`, and a dialect's `number`."""
+    """A step of a pipeline failed. Its `details` are the arguments of `of`, in their order."""
 
     code = "op_failed"
 
     @classmethod
-    def of(cls, op: str, code: str, cause: str, number: int | None = None) -> "OpFailed":
-        """Code that does not know which op it runs in leaves that empty."""
+    def of(cls, op: str, code: str, cause: str, number: int | None = None, place: str | None = None) -> "OpFailed":
+        """Code that does not know its op leaves that empty. `number` is a dialect's, and `place` a file and a line."""
         message = f"The op {op!r} failed: {cause}" if op else cause
-        return cls(message, None, {"op": op, "code": code, "cause": cause, "number": number})
+        return cls(message, None, {"op": op, "code": code, "cause": cause, "number": number, "place": place})
 
 
 class Unauthorized(RoundhouseError):
@@ -75,7 +75,7 @@ class Forbidden(RoundhouseError):
 
 
 class NotFound(RoundhouseError):
-    """No model has this name."""
+    """What the request names is not there."""
 
     code = "model_not_found"
 
@@ -145,6 +145,10 @@ class NodeLost(Unavailable):
     """The machine that the worker ran on died or was cut off, which no request is to blame for."""
 
     code = "node_lost"
+
+
+REFUSALS = {"invalid_request": InvalidRequest, "forbidden": Forbidden, "not_found": NotFound}
+"""What users' code raises to refuse a request, by the code that the client is told."""
 
 
 def from_code(code: str, message: str, field: str | None, details: Mapping[str, Any] | None = None) -> RoundhouseError:

@@ -40,7 +40,7 @@ class ModelInfo:
     reason: str = ""  # why this strategy
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
     tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
-    details: Mapping[str, Any] = field(default_factory=dict)  # a pipeline's graph, or RWKV's version
+    details: Mapping[str, Any] = field(default_factory=dict)  # a pipeline's graph, code's `input`, RWKV's version
     abilities: Sequence[str] = ()  # of a model that generates: "tools", "thinking", "vision" and "insert"
 
 
@@ -91,6 +91,7 @@ class Finish:
     reason: FinishReason
     stop: str | int | Sequence[int] | None = None
     tokens: Sequence[int] = ()  # of the prompt and the answer, if the request has `earlier_tokens`
+    extra: Mapping[str, Any] | None = None  # what a pipeline gave beside its text
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from roundhouse.core.behaviour import BEHAVIOUR_KEYS, LOADED_KEYS, Behaviour
 
+CODE_ENGINES = ("module", "pipeline")  # which run users' own code
 LLAMA_SERVER_OPTIONS = ("context", "concurrency")  # which any GGUF file takes, whatever then runs it
 _PER_REQUEST: dict[str, Any] = {key: None for key in BEHAVIOUR_KEYS if key not in LOADED_KEYS}
 
@@ -28,6 +29,7 @@ class ModelSpec(Behaviour):
     origin: str | None = None  # where a pipeline's file was, beside which its data still is
     labels: Mapping[str, str] | None = None  # that a node of a cluster must have to run it
     gpus: float | None = None  # that each replica is given there
+    revision: int | None = None  # tells apart loads of the same code, whose data may have changed between them
 
     @cached_property
     def base(self) -> "ModelSpec":

@@ -192,8 +192,10 @@ class Call:
     arguments: Mapping[str, Any]
     bulk: bool = False
     fixed: Mapping[str, Any] = field(default_factory=dict)  # further arguments, none of which may go unused
-    max_time: float | None = None  # for a pipeline
+    max_time: float | None = None
     dialect: str | None = None  # the arguments are another tool's message, which the pipeline reads itself
+    defaults: Mapping[str, Any] | None = None  # a chat's options, for a language model that is given none of its own
+    strict: bool = False  # a module's arguments are held to its annotations, which PaddleHub's clients do not expect
 
     def __post_init__(self) -> None:
         check_number("timeout", self.max_time, 0, limits.SECONDS)

@@ -1,8 +1,13 @@
 """The values of users' code, to and from the form that crosses a process."""
 
+import dataclasses
+import datetime
 import sys
 from collections.abc import Mapping
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 from roundhouse.core import limits
 from roundhouse.core.formats.arrays import CODES, Array
@@ -36,11 +41,28 @@ def to_wire(value: object) -> Any:
                 return convert(array.tolist(), (*path, ...))
             data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
             return Array(array.dtype.name, array.shape, convert(data, path))
+        if (plain := as_plain(value)) is not value:
+            return convert(plain, path)
         where = "".join(f"[{step!r}]" for step in path if step is not ...)
         what = "a number beyond 64 bits" if kind is int else f"a {kind.__name__}"
         raise TypeError(f"The result{where:.200} is {what}, not JSON data, bytes or an array.")
 
     return convert(value, ())
+
+
+def as_plain(value: Any) -> Any:
+    """What typed code gives, one step nearer to JSON data. Anything else is returned as it is."""
+    if isinstance(value, type):
+        return value
+    if hasattr(value, "model_dump"):
+        return value.model_dump(by_alias=True)
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, Decimal | UUID):
+        return str(value)
+    return value.value if isinstance(value, Enum) else value
 
 
 def is_masked(value: object) -> bool:

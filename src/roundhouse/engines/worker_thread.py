@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ class WorkerThread:
 
     async def run(self, work: Callable[[], T]) -> T:
         """Cancelled before its turn, the work never starts."""
-        return await asyncio.wrap_future(self._thread.submit(self._watched, work))
+        return await asyncio.wrap_future(self._thread.submit(copy_context().run, self._watched, work))
 
     def block(self, work: Callable[[], T]) -> T:
         """The same, for another thread that does its own watching."""
@@ -30,7 +31,7 @@ class WorkerThread:
                 if value is not None:
                     yield value
         finally:
-            self._thread.submit(self._watched, steps.close)
+            self._thread.submit(copy_context().run, self._watched, steps.close)
 
     def _watched(self, work: Callable[[], T]) -> T:
         with self._working():

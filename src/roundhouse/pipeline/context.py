@@ -1,6 +1,6 @@
 """What an op's code can ask of the pipeline while it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -23,15 +23,44 @@ class Port(Protocol):
 
     def call(self, model: str, values: Mapping[str, Any]) -> Values: ...
 
+    def open(self, model: str, values: Mapping[str, Any]) -> int:
+        """Begin a call whose pieces are read one by one, and give its number."""
+
+    def read(self, number: int) -> Values | None:
+        """Its next piece, or None after the last."""
+
+    def close(self, number: int) -> None: ...
+
 
 port: ContextVar[Port] = ContextVar("port")
 
 
 def call(model: str, values: Mapping[str, Any]) -> Values:
     """Ask a served model, as a `ModelOp` would, and wait for its whole answer."""
+    return _line("call").call(model, values)
+
+
+def stream(model: str, values: Mapping[str, Any]) -> Generator[Values, None, None]:
+    """The same, piece by piece; a model that does not stream gives one. Closing it stops the model."""
+    line = _line("stream")
+
+    def pieces() -> Generator[Values, None, None]:
+        number = line.open(model, values)
+        try:
+            while (piece := line.read(number)) is not None:
+                yield piece
+        finally:
+            line.close(number)
+
+    return pieces()
+
+
+def _line(function: str) -> Port:
     if (line := port.get(None)) is None:
-        raise InvalidRequest("call() works while a plain op handles a request: not in init_op, nor in an async op.")
-    return line.call(model, values)
+        raise InvalidRequest(
+            f"{function}() works while a plain op handles a request: not in init_op, nor in an async op."
+        )
+    return line
 
 
 def cancelled() -> bool:

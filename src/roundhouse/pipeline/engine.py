@@ -2,16 +2,17 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError, OpFailed, WrongTask
-from roundhouse.core.events import Accepted, Delta, Finish, Footprint, ModelInfo, Piece, Result, Trace, Usage
-from roundhouse.core.requests import Generate, Inspect, Request
+from roundhouse.core.events import Accepted, Delta, Finish, Footprint, ModelInfo, Result, Trace, Usage
+from roundhouse.core.requests import Generate, Inspect, Request, Sampling
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system import environments
 from roundhouse.core.tasks import Call
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.user_values import from_wire, to_wire
@@ -19,9 +20,11 @@ from roundhouse.generation.outputs.detokenizer import Detokenizer
 from roundhouse.generation.stops import compile_stops
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.execution.executor import Executor
+from roundhouse.pipeline.execution.model_calls import ModelCalls
 from roundhouse.pipeline.loading import Code, choose, load
-from roundhouse.pipeline.ops import ModelOp
 from roundhouse.weights.json_config import read_options
+
+_FOR_EVERY_MODEL = {"max_tokens", *(each.name for each in fields(Sampling))}
 
 
 class PipelineEngine:
@@ -36,6 +39,9 @@ class PipelineEngine:
         self.footprint = declared_memory(self._options, host, Footprint({"ram": WORKER_BYTES}))
 
     def load(self) -> Self:
+        beside = Path(self._code.origin).parent
+        packages = environments.of_version(Path(self._code.folder), self._host.cache, self._host.report, beside)
+        self._code = replace(self._code, packages=str(packages) if packages else None)
         pipeline = choose(load(self._code), self._options.get("pipeline"))
         self._executor = Executor(pipeline, self._code, self._host)
         self._executor.start()
@@ -55,45 +61,53 @@ class PipelineEngine:
         if isinstance(request, Generate):
             return self._chat(request)
         assert isinstance(request, Call)
-        run = partial(self._executor.run, bulk=request.bulk, seconds=request.max_time)
+        models = ModelCalls(self._host, self._executor.pipeline.last, request.defaults)
+        run = partial(self._executor.run, models=models, bulk=request.bulk, seconds=request.max_time)
         if request.dialect:
             return self._executor.pipeline.speak(request, run)
-        return self._call(run(from_wire({**request.arguments, **request.fixed})))
+        return self._call(run(from_wire({**request.arguments, **request.fixed})), models)
 
     async def _inspect(self) -> Events:
         yield Result({op.name: op_queue.status() for op, op_queue in self._executor.op_queues.items()})
 
-    async def _call(self, events: AsyncGenerator[Any, None]) -> Events:
+    async def _call(self, events: AsyncGenerator[Any, None], models: ModelCalls) -> Events:
         async with aclosing(events):
             async for event in events:
-                if isinstance(event, Piece | Result):
-                    try:
-                        yield type(event)(to_wire(event.value))
-                    except TypeError as error:
-                        raise OpFailed.of(self._executor.pipeline.last.name, "type_error", str(error)) from None
-                elif isinstance(event, Trace):
-                    yield event
+                yield event if isinstance(event, Trace) else type(event)(self._to_wire(event.value))
+        if usage := models.usage:
+            yield usage
+
+    def _to_wire(self, values: Values) -> Any:
+        try:
+            return to_wire(values)
+        except TypeError as error:
+            raise OpFailed.of(self._executor.pipeline.last.name, "type_error", str(error)) from None
 
     async def _chat(self, request: Generate) -> Events:
-        """The request's stops cut the last op's text. Unless that op is a model, each piece counts as a token."""
+        """The request's stops cut the last op's text. Unless a model wrote some, each piece counts as a token."""
         values, settings = _chat_values(request)
         last, stops = self._executor.pipeline.last, request.stops
-        is_model = isinstance(last, ModelOp) and not last.map
-        detokenizer, pieces = Detokenizer(compile_stops(stops, {})[0], ()), 0
-        finish, usage = Finish(0, "end"), None
-        run = self._executor.run(values | settings, bulk=request.bulk, seconds=stops.max_time, settings=settings)
+        defaults = {name: value for name, value in settings.items() if name in _FOR_EVERY_MODEL}
+        defaults |= {"stop": list(stops.strings), "encounters": list(stops.encounters)}
+        models, not_extra = (
+            ModelCalls(self._host, last, defaults, settings),
+            {"text", "finish_reason", *values, *settings},
+        )
+        detokenizer, pieces, extra = Detokenizer(compile_stops(stops, {})[0], ()), 0, Values()
+        finish = None
+        run = self._executor.run(values | settings, models=models, bulk=request.bulk, seconds=stops.max_time)
         try:
             async with aclosing(run) as events:
                 async for event in events:
                     if isinstance(event, Trace):
                         yield event
-                    elif isinstance(event, Finish | Usage):
-                        finish, usage = (event, usage) if isinstance(event, Finish) else (finish, event)
-                    elif isinstance(text := event.value.get("text"), str):
-                        if pieces == request.max_tokens and not is_model:
+                        continue
+                    _gather(extra, {key: each for key, each in event.value.items() if key not in not_extra})
+                    if isinstance(text := event.value.get("text"), str):
+                        if pieces == request.max_tokens and not models.generated:
                             finish = Finish(0, "length")
                             break
-                        if event.value.get("finish_reason") == "length" and not is_model:
+                        if event.value.get("finish_reason") == "length" and not models.finish:
                             finish = Finish(0, "length")  # of an earlier model, whose answer the last op passes on
                         if (pieces := pieces + 1) == 1:
                             yield Accepted()  # only now, so that an earlier op's failure is the answer's status
@@ -114,8 +128,18 @@ class PipelineEngine:
             yield Accepted()
         if text := detokenizer.take(final=True)[0]:
             yield Delta(0, text)
-        yield finish
-        yield usage or Usage(0, pieces, 0, 0)
+        yield replace(finish or models.finish or Finish(0, "end"), extra=self._to_wire(extra) or None)
+        usage = models.usage or Usage(0, 0, 0, 0)
+        yield usage if models.generated else replace(usage, completion_tokens=pieces)
+
+
+def _gather(extra: Values, more: Values) -> None:
+    """Lists grow from piece to piece. Of anything else, the last counts."""
+    for key, value in more.items():
+        if isinstance(value, list) and isinstance(extra.get(key), list):
+            extra[key] += value
+        else:
+            extra[key] = value
 
 
 def _chat_values(request: Generate) -> tuple[Values, Values]:

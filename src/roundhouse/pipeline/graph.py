@@ -1,6 +1,7 @@
 """A pipeline: the ops that its last op depends on, checked and put in order."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
 from roundhouse.core import limits
@@ -8,8 +9,9 @@ from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.errors import InvalidRequest, WrongTask
 from roundhouse.core.events import Event
 from roundhouse.core.tasks import Call
+from roundhouse.engines.user_types import merged_schema
 from roundhouse.pipeline.context import Values
-from roundhouse.pipeline.ops import ModelOp, Op, ReadOp
+from roundhouse.pipeline.ops import ModelOp, Op, ReadOp, anchored
 
 declared: list["Pipeline"] | None = None  # while a file is being loaded: the pipelines that it has made
 
@@ -19,18 +21,29 @@ class Pipeline:
 
     `files` are the files and folders beside the script that its code reads. They become part of its version, and so
     reach the nodes of a cluster. The server does not run the script, so they must be written out as plain strings.
+
+    `models` are the names that its code asks with `call` or `stream`, each with a `ModelOp`'s `source`, or None.
     """
 
     ports: dict[str, int] = {}  # noqa: RUF012 (listeners of its own, by protocol; a subclass replaces it)
     running = limits.OPEN_ITEMS  # requests at once
 
     def __init__(
-        self, name: str, last: Op, *, timeout: float = limits.QUEUE_SECONDS, files: Sequence[str] = ()
+        self,
+        name: str,
+        last: Op,
+        *,
+        timeout: float = limits.QUEUE_SECONDS,
+        files: Sequence[str] = (),
+        models: Mapping[str, str | os.PathLike[str] | None] = {},
     ) -> None:
         check_text("A pipeline's name", name)
         check_number("A pipeline's timeout", timeout, 0.001, limits.SECONDS, required=True)
         if not isinstance(files, list | tuple) or not all(isinstance(each, str) for each in files):
             raise InvalidRequest('Write a pipeline\'s files as a list of plain strings: files=["notes"].')
+        if not isinstance(models, Mapping) or not all(isinstance(each, str) for each in models):
+            raise InvalidRequest('Write a pipeline\'s models as a dict of names and sources: models={"writer": None}.')
+        self._models = {model: anchored(source) for model, source in models.items()}
         if not isinstance(last, Op):
             raise InvalidRequest(f"Write Pipeline({name!r}, LAST_OP); {last!r:.80} is not an op.")
         self.name, self.last, self.timeout = name, last, timeout
@@ -67,10 +80,12 @@ class Pipeline:
         return list(order.values())
 
     def describe(self) -> dict[str, Any]:
-        ops, models = self.ops(), dict[str, str | None]()
+        ops, models = self.ops(), dict(self._models)
         for name, source in (each for op in ops for each in op.models.items()):
             models[name] = models.get(name) or source
-        return {"name": self.name, "ops": list(map(_described, ops)), "models": models, "ports": self.ports}
+        kinds = [kind for op in ops for each, kind in op.kinds.items() if isinstance(op.inputs[each], ReadOp)]
+        graph = {"name": self.name, "ops": list(map(_described, ops)), "models": models, "ports": self.ports}
+        return graph | {"input": merged_schema(kinds)}
 
     def start(self) -> None:
         """Called in the worker that is about to serve it."""

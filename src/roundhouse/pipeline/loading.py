@@ -8,6 +8,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import json
+import linecache
 import os
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import ModelError, RoundhouseError
-from roundhouse.core.system import lifetime
+from roundhouse.core.system import environments, lifetime
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import graph
 from roundhouse.pipeline.graph import Pipeline
@@ -30,6 +31,7 @@ class Served(BaseException):
 class Code:
     origin: str  # the file as its author named it
     folder: str  # where it and what it imports are stored
+    packages: str | None = None  # the folder of its own dependencies
 
 
 _current: Code | None = None
@@ -50,7 +52,11 @@ def stored(path: str | os.PathLike[str]) -> Path:
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> Any:
-        return compile(stored(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
+        """Tracebacks must show the lines that run, whatever the original has become. An entry with no time stays."""
+        code = compile(source := stored(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
+        lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+        linecache.cache[self.path] = len(source), None, lines, self.path
+        return code
 
 
 class _Finder:
@@ -69,6 +75,7 @@ class _Finder:
 def load(code: Code) -> list[Pipeline]:
     global _current
     _current, origin, sys.dont_write_bytecode = code, Path(code.origin), True
+    environments.activate(Path(code.packages) if code.packages else None)
     os.chdir(origin.parent if origin.parent.is_dir() else code.folder)
     sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(code))
     sys.path += [str(origin.parent), code.folder]
@@ -84,7 +91,7 @@ def load(code: Code) -> list[Pipeline]:
             with contextlib.suppress(Served):
                 loader.exec_module(sys.modules[name])
             for each in found:
-                each.ops()  # the file may have changed them since
+                each.describe()  # the file may have changed them since, and only now are all annotations defined
     finally:
         graph.declared = None
     if not found:
@@ -105,7 +112,8 @@ def main() -> None:
     """Print what a file makes, or why it cannot, as JSON. So neither the command nor the server runs its code."""
     _, output = lifetime.take_standard_streams()
     try:
-        answer: Any = {"pipelines": [each.describe() for each in load(Code(sys.argv[1], os.path.dirname(sys.argv[1])))]}
+        code = Code(sys.argv[1], os.path.dirname(sys.argv[1]), *sys.argv[2:])
+        answer: Any = {"pipelines": [each.describe() for each in load(code)]}
     except RoundhouseError as error:
         answer = {"error": error.message}
     with output:

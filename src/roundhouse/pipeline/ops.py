@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from roundhouse.core import limits
+from roundhouse.core.callers import RequestInfo
 from roundhouse.core.checks import check_list, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.engines.user_types import Kind, annotation_of, has_class
 from roundhouse.pipeline.context import Values
 
 
@@ -20,6 +22,7 @@ class Item:
     inputs: list[Values | None]  # None from an op that was skipped
     number: int  # counts the pipeline's requests
     label: int = 0  # a number that the client gave the request
+    info: RequestInfo | None = None
 
 
 class Op:
@@ -74,7 +77,7 @@ class Op:
         """
         if self.server_endpoints:
             return [self.remote.predict(each) for each in data] if self.batch_size > 1 else self.remote.predict(data)
-        if all(getattr(type(self), hook) is getattr(Op, hook) for hook in ("preprocess", "postprocess")):
+        if not (self._has_own("preprocess") or self._has_own("postprocess")):
             raise NotImplementedError(f"{type(self).__name__} has no process method, and no server_endpoints.")
         return data
 
@@ -85,7 +88,9 @@ class Op:
     # The rest is what the runtime calls, and what a layer with other hooks overrides.
 
     def begin(self, item: Item) -> Any:
-        return self.preprocess(*item.inputs)
+        if self.kinds and not self._has_own("preprocess"):
+            return self._typed(item)[0]
+        return self.preprocess(*self._typed(item))
 
     def work(self, items: Sequence[Item], data: list[Any]) -> Any:
         return self.process(data if self.batch_size > 1 else data[0])
@@ -107,6 +112,42 @@ class Op:
         from roundhouse.pipeline.remote.client import Remote
 
         return Remote(self.server_endpoints, self.fetch_list, self.timeout, self.api_key)
+
+    @cached_property
+    def kinds(self) -> Mapping[int, Kind]:
+        """By an input's place: the Pydantic model, dataclass or `TypedDict` that its argument is annotated with."""
+        function, takes_lists = self._receiver()
+        parameters = inspect.signature(function).parameters.values() if function else ()
+        kinds = {}
+        for index, each in zip(range(len(self.inputs)), parameters, strict=False):
+            annotation = annotation_of(function, each)
+            if takes_lists:
+                annotation = get_args(annotation)[0] if get_origin(annotation) and get_args(annotation) else Any
+            if (has_class(annotation) or hasattr(annotation, "__required_keys__")) and (kind := Kind.of(annotation)):
+                kinds[index] = kind
+        return kinds
+
+    def _receiver(self) -> tuple[Any, bool]:
+        """The function that has an argument for each input, if one does, and whether those are lists."""
+        if self._has_own("preprocess"):
+            return self.preprocess, False
+        return self.process if len(self.inputs) == 1 else None, self.batch_size > 1
+
+    def _has_own(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Op, hook)
+
+    def _typed(self, item: Item) -> list[Any]:
+        """What a client got wrong is refused. What another op got wrong is the pipeline's fault."""
+        inputs = list[Any](item.inputs)
+        for index, kind in self.kinds.items():
+            try:
+                if (given := inputs[index]) is not None:
+                    inputs[index] = given | made if isinstance(made := kind.read(given), dict) else made
+            except InvalidRequest as error:
+                if isinstance(self.inputs[index], ReadOp):
+                    raise
+                raise TypeError(f"Its input from {self.inputs[index].name} does not fit. {error}") from None
+        return inputs
 
     @cached_property
     def _wants_inputs(self) -> bool:
@@ -180,9 +221,7 @@ class ModelOp(Op):
 
     @property
     def models(self) -> Mapping[str, str | None]:
-        return {
-            self.model: os.path.abspath(self.source) if self.source and os.path.exists(self.source) else self.source
-        }
+        return {self.model: anchored(self.source)}
 
 
 class FunctionOp(Op):
@@ -206,7 +245,10 @@ class FunctionOp(Op):
         return self.function(*arguments)
 
     def begin(self, item: Item) -> Any:
-        return item.inputs
+        return self._typed(item) if self.kinds else item.inputs
+
+    def _receiver(self) -> tuple[Any, bool]:
+        return self.function, self.batch_size > 1
 
     def work(self, items: Sequence[Item], data: list[Any]) -> Any:
         return self.function(*(map(list, zip(*data, strict=True)) if self.batch_size > 1 else data[0]))
@@ -227,6 +269,10 @@ def op(*inputs: Op, **options: Any) -> Callable[[Callable[..., Any]], FunctionOp
     if not inputs or not all(isinstance(each, Op) for each in inputs):
         raise InvalidRequest("Write @op(INPUT, ...), where each input is a ReadOp() or another op.")
     return lambda function: FunctionOp(function, *inputs, **options)
+
+
+def anchored(source: str | os.PathLike[str] | None) -> str | None:
+    return (os.path.abspath(source) if os.path.exists(source) else os.fspath(source)) if source else None
 
 
 def _is_async(function: object) -> bool:

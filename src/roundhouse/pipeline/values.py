@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.engines.user_values import is_masked
+from roundhouse.engines.user_values import as_plain, is_masked
 from roundhouse.pipeline.context import Values
 
 _ATOMS = frozenset((str, int, float, bool, bytes, type(None)))
@@ -13,7 +13,7 @@ _ATOMS = frozenset((str, int, float, bool, bytes, type(None)))
 
 def checked(result: object) -> Values:
     """An op's result in containers of its own, or a `TypeError` that says what is wrong, and where."""
-    if not isinstance(result, Mapping):
+    if not (isinstance(result, Mapping) or isinstance(result := as_plain(result), Mapping)):
         raise TypeError(f"An op must give a dict, not {type(result).__name__}.")
     values: Values = _checked(result, ())
     return values
@@ -45,6 +45,8 @@ def _checked(value: Any, path: tuple[object, ...]) -> Any:
     for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):  # such as an enum's member
         if isinstance(value, kind):
             return plain(value)  # type: ignore[arg-type]
+    if (nearer := as_plain(value)) is not value:
+        return _checked(nearer, path)
     where = "".join(f"[{step!r}]" for step in path)
     raise TypeError(f"The result{where:.200} is a {type(value).__name__}, not JSON data, bytes or a NumPy array.")
 

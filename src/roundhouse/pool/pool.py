@@ -32,7 +32,7 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
-from roundhouse.pool.names.changes import Change, behaving, is_same_model, store_version
+from roundhouse.pool.names.changes import Change, behaving, is_same_model, revised, store_version
 from roundhouse.pool.names.declarations import Declaration
 from roundhouse.pool.names.history import entry_for, rolled_back, trimmed, with_chosen_strategy, with_version
 from roundhouse.pool.names.name import Name, settings_of
@@ -373,6 +373,8 @@ class Pool:
                 version = replace(version, spec=replace(version.spec, options=old.versions[-1].spec.options))
             if not same and "license" not in change.settings:  # which was the other weights'
                 version = replace(version, spec=replace(version.spec, license=None))
+            if old:
+                version = replace(version, spec=revised(version.spec, old.versions[-1].spec, self._has_workers))
             record = with_version(old, version, None if change.split == 1 else change.split)
             declared = declarations.after_swap(record.declared, change, version.spec)
             made_for = (change.made_for,) if change.made_for else ()
@@ -392,6 +394,9 @@ class Pool:
                     await self._remove_brought(name.name)
                     await asyncio.to_thread(garbage.discard, hold.database, hold.digests.difference(*given))
             raise
+
+    def _has_workers(self, spec: ModelSpec) -> bool:
+        return bool(self.fleet.deployment(spec).replicas)
 
     def _is_loaded(self, name: Name) -> bool:
         return any(self.fleet.deployment(each.spec).resident for each in name.serving)
@@ -427,7 +432,9 @@ class Pool:
         )
         if spec is version.spec or settings.placement != name.settings.placement:
             spec = self._placed(spec, settings)
-        record = with_version(old, replace(version, spec=behaving(spec, settings)), None)
+        spec = behaving(spec, settings)
+        spec = revised(spec, old.versions[-1].spec, lambda _: False) if old else spec
+        record = with_version(old, replace(version, spec=spec), None)
         return replace(record, settings=settings.stored, declared=asdict(now), made_for=())
 
     async def _enforce(self, name: Name, change: Change) -> None:

@@ -43,6 +43,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "reason": info.reason if info else None,
         "tasks": [task for task in info.tasks if task not in INNER_TASKS] if info else None,
         "context": info.context if info else None,
+        "input": info.details.get("input") if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "replicas": _replicas(deployment) if deployment and state != "unloaded" else [],
         "memory": dict(budget.by_kind(budget.usage(deployment.claims(grown=True)))) if deployment else {},

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Iterable
@@ -100,8 +101,10 @@ def _is_abandoned(draft: Path) -> bool:
 def _remove(path: Path) -> int:
     try:
         if path.is_dir() and not path.is_symlink():
+            statuses = (Path(root, name).lstat() for root, _, names in os.walk(path) for name in names)
+            size = sum(each.st_size for each in statuses if each.st_nlink == 1)
             shutil.rmtree(path)
-            return 0
+            return size
         status = path.lstat()
         path.unlink()
     except OSError:  # on Windows, a file that is still mapped; the next collection gets it

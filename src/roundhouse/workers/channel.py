@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import psutil
 
 from roundhouse.core.errors import Unavailable
-from roundhouse.core.system import lifetime
+from roundhouse.core.system import lifetime, logs
 from roundhouse.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -133,4 +133,5 @@ class ChildProcess:
 
 
 def to_log(text: str, pid: int, **facts: str) -> None:
-    log.warning("%s", text, extra={"pid": pid, **facts})
+    for request_id, part in logs.relayed(text):
+        log.warning("%s", part, extra={"request_id": request_id, "pid": pid, **facts})

@@ -44,7 +44,8 @@ class Child:
     def _answer(self, message: Plan | Load | Grant | Ping | Scoped | Request) -> AsyncGenerator[Any, None]:
         if isinstance(message, Scoped):
             _scope.set(message.scope)  # each call has a task, and so a context, of its own
-            callers.current.set(callers.Caller(message.owner))
+            callers.current.set(callers.Caller(message.owner) if message.owner else callers.TRUSTED)
+            callers.answering.set(callers.RequestInfo(*message.info) if message.info else None)
             return self._answer(message.request)
         if isinstance(message, Load):
             return self._load()

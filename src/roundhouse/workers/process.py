@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core import limits
+from roundhouse.core.callers import RequestInfo
 from roundhouse.core.engine import Events, Report
 from roundhouse.core.errors import NodeLost, NotFound, Unavailable
 from roundhouse.core.events import Footprint, ModelInfo, Progress
@@ -105,8 +106,10 @@ class Worker:
     def alive(self) -> bool:
         return self._cause is None and self._channel.running
 
-    def run(self, request: Request, scope: int | None = None, owner: str = "") -> Events:
-        return self._link.call(Scoped(scope, owner, request) if owner or scope is not None else request)
+    def run(
+        self, request: Request, scope: int | None = None, owner: str = "", info: RequestInfo | None = None
+    ) -> Events:
+        return self._link.call(Scoped(scope, owner, request, info) if owner or info else request)
 
     async def provide(self, files: Mapping[str, str]) -> None:
         """Bring it stored files that a request is about to name."""

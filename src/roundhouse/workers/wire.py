@@ -1,6 +1,6 @@
 """How requests and events are written on a worker's pipe: msgpack, with a closed set of dataclasses. No pickle."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class Scoped:
     scope: int | None
     owner: str
     request: requests.Request
+    info: Sequence[Any] | None = None  # a `RequestInfo`, for users' code
 
 
 _TYPES: dict[str, Any] = {

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from roundhouse.api.anthropic.schema import CountBody, MessagesBody
-from roundhouse.api.dispatch import Json, ask, named_event, reply
+from roundhouse.api.dispatch import Json, ask, extra_of, named_event, reply
 from roundhouse.api.http.body import read_json, validate
 from roundhouse.api.http.errors import anthropic_body
 from roundhouse.api.replies import Writer, converse
@@ -60,6 +60,8 @@ class MessageWriter(Writer):
                 self._blocks[-1]["input"] = json.loads(event.arguments)
             yield self._about("delta", delta={"type": "input_json_delta", "partial_json": event.arguments})
         elif isinstance(event, Usage):
+            if extra := extra_of(self.answer.finish):  # of a stream, the SDK keeps only what a block begins with
+                yield from self._begin({"type": "text", "text": "", **extra})
             yield from self._end()
             whole = self.whole()
             yield {

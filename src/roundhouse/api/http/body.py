@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from types import UnionType
@@ -14,6 +15,7 @@ from starlette.requests import Request
 from roundhouse.api.http.ignored import ignore
 from roundhouse.api.http.room import SMALL
 from roundhouse.core import limits
+from roundhouse.core.callers import ABOUT_CALLER
 from roundhouse.core.checks import is_too_deep
 from roundhouse.core.errors import InvalidRequest, TooLarge
 from roundhouse.core.formats.text import whole_characters
@@ -99,6 +101,11 @@ async def read_json(request: Request, *, any_fields: bool = False) -> dict[str, 
         raise InvalidRequest(_TOO_MANY)
     body = parse_json(raw)
     request.scope["asked"] = body.get("model")  # to which a refusal is counted
+    if not body.keys().isdisjoint(ABOUT_CALLER):
+        metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+        users = (body.get("user"), body.get("safety_identifier"), metadata.get("user_id"))  # the last is Anthropic's
+        user = next((str(each) for each in users if type(each) in (str, int) and each != ""), None)
+        request.scope["caller"] = replace(request.scope["caller"], user=user, metadata=metadata)
     return body
 
 

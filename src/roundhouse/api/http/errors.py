@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from roundhouse.core import errors
+from roundhouse.core import callers, errors
 
 _STATUS: dict[type[Exception], int] = {
     errors.InvalidRequest: 400,
@@ -23,8 +23,11 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
-_OF_OPS = {
-    "invalid_request": 400,
+_OF_CODE = {  # of what users' code did
+    **dict.fromkeys(["invalid_request", "model_refused"], 400),
+    "forbidden": 403,
+    "not_found": 404,
+    "insufficient_quota": 429,
     "not_implemented": 501,
     "timeout": 504,
     "deadline": 504,
@@ -34,8 +37,8 @@ _OF_OPS = {
 
 
 def status_of(error: errors.RoundhouseError) -> int:
-    if isinstance(error, errors.OpFailed):
-        return _OF_OPS.get(error.details["code"], 500)
+    if isinstance(error, errors.OpFailed | errors.CodeFailed):
+        return _OF_CODE.get(error.details.get("code", ""), 500)
     return next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), 500)
 
 
@@ -43,7 +46,8 @@ def error_body(error: errors.RoundhouseError, status: int | None = None) -> dict
     status = status or status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     message, field = (text and text.encode(errors="replace").decode() for text in (error.message, error.field))
-    of_op = {key: error.details[key] for key in ("op", "code") if key in error.details}
+    shown = ("op", "code", "place") if callers.current.get().admin else ("op", "code")
+    of_op = {key: error.details[key] for key in shown if error.details.get(key) is not None}
     return {"error": {"message": message, "type": kind, "param": field, "code": error.code, **of_op}}
 
 
@@ -61,6 +65,7 @@ def headers_of(error: errors.RoundhouseError, status: int) -> dict[str, str] | N
         lasts = {"x-should-retry": "false"} if isinstance(error, errors.QuotaSpent) else {}
         return {"Retry-After": str(error.retry_after), **lasts}
     lasting = status in (409, 500, 501, 507) or type(error) is errors.ModelError
+    lasting |= error.details.get("code") == errors.QuotaSpent.code
     return {"x-should-retry": "false"} if lasting else _HEADERS.get(status)
 
 

@@ -20,6 +20,12 @@ def ignore(*names: str) -> None:
     _names.get({}).update(dict.fromkeys(name[:_NAME_LENGTH] for name in names))
 
 
+def heed(*names: str) -> None:
+    """They have an effect after all."""
+    for name in names:
+        _names.get({}).pop(name, None)
+
+
 class Reporter:
     def __init__(self) -> None:
         self._logged: set[str] = set()

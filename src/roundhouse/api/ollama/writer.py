@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 
-from roundhouse.api.dispatch import Json, iso_time
+from roundhouse.api.dispatch import Json, dump, extra_of, iso_time
 from roundhouse.api.openai.replies import finite
 from roundhouse.api.replies import Writer
 from roundhouse.core.errors import RoundhouseError
@@ -50,24 +50,25 @@ class OllamaWriter(Writer):
         elif isinstance(event, ToolCall):
             yield self.part("", "", [event])
         elif isinstance(event, Usage):
-            yield self.part("", "", []) | self._ending()
+            yield self._ended(self.part("", "", []))
 
     def whole(self) -> Json:
         logprobs = [each for delta in self.answer.deltas for each in delta.logprobs]
-        return self.part(self.answer.text, self.answer.reasoning, self.answer.calls, logprobs) | self._ending()
+        return self._ended(self.part(self.answer.text, self.answer.reasoning, self.answer.calls, logprobs))
 
     def failure(self, error: RoundhouseError) -> Json:
         return {"error": error.message}
 
     def framed(self, piece: Json) -> bytes:
-        return json.dumps(piece).encode() + b"\n"
+        return dump(piece, ascii_only=True) + b"\n"
 
     def heartbeat(self) -> bytes:
         return self.framed(self.part("", "", []))
 
-    def _ending(self) -> Json:
+    def _ended(self, part: Json) -> Json:
         now, usage = time.monotonic_ns(), self.usage
-        return {
+        part.get("message", part).update(extra_of(self.answer.finish))
+        return part | {
             "done": True,
             "done_reason": "length" if self.answer.cut else "stop",
             "total_duration": now - self._began,

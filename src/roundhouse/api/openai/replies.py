@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from roundhouse.api.dispatch import server_event
+from roundhouse.api.dispatch import extra_of, server_event
 from roundhouse.api.http.errors import error_body
 from roundhouse.api.openai.schema import ChatBody, Common
 from roundhouse.api.openai.tools import free_form_input
@@ -90,6 +90,7 @@ class OpenAIWriter(Writer):
         if finish:
             choice["finish_reason"] = _REASONS[finish.reason]
             choice["stop_reason"] = "deadline" if finish.reason == "deadline" else finish.stop
+            choice.get("delta" if streamed else "message", choice).update(extra_of(finish))
         return choice
 
     def _text(self, delta: Delta, streamed: bool) -> Json:

@@ -101,12 +101,19 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             "Draw pictures.", images.GenerationBody, {"model": "painter", "prompt": "a red engine", "seed": 1}
         ),
     },
-    "Pipelines": {
+    "Pipelines and modules": {
         "POST /pipelines/{name}": Entry(
             "Run a pipeline on a JSON object, or on a file sent with its own type.",
             _OBJECT,
             {"text": "A fine journey."},
             {"timeout": "Seconds.", "priority": "'bulk' gives way to others.", "name": "The file's name."},
+            _EVENTS,
+        ),
+        "POST /modules/{name}": Entry(
+            "Call a module. The body is its method's arguments, and the answer its result.",
+            _OBJECT,
+            {"texts": ["a train"]},
+            {"timeout": "Seconds.", "priority": "'bulk' gives way to others."},
             _EVENTS,
         ),
         "GET /admin/pipelines/{name}": Entry("Get a pipeline's graph, with each op's timing."),

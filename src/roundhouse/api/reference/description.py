@@ -1,6 +1,8 @@
 """The catalogue as OpenAPI 3.1. Bodies are described by the very models that check them."""
 
+import json
 import re
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -11,6 +13,7 @@ from roundhouse.api.reference.catalogue import SECTIONS, Entry
 from roundhouse.core.system.release import VERSION
 
 _SCHEMAS = "#/components/schemas/"
+_OWN = "Served here"
 _ABOUT = (
     "A field that is not listed is named in the header X-Roundhouse-Ignored, or under /admin refused. A null is the "
     "same as leaving a field out. Answers have the shapes that each route's usual clients read. The manual gives each "
@@ -42,6 +45,22 @@ def describe() -> dict[str, Any]:
         "paths": paths,
         "components": {"schemas": shared["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def with_inputs(inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """With a route for each module and pipeline. `inputs` are their JSON schemas, by path."""
+    whole = describe()
+    paths, schemas = dict(whole["paths"]), dict(whole["components"]["schemas"])
+    for number, (path, given) in enumerate(inputs.items()):
+        schema = json.loads(json.dumps(given).replace('"#/$defs/', f'"{_SCHEMAS}served{number}.'))
+        schemas |= {f"served{number}.{name}": each for name, each in schema.pop("$defs", {}).items()}
+        usual = whole["paths"][f"/{path.split('/')[1]}/{{name}}"]["post"]
+        operation = usual | {"operationId": f"served{number}", "tags": [_OWN], "parameters": usual["parameters"][1:]}
+        operation["summary"] = schema.get("description", "").partition("\n")[0] or usual["summary"]
+        body = {"schema": schema, "example": dict.fromkeys(schema.get("required", ()), "...")}
+        paths[path] = {"post": operation | {"requestBody": {"required": True, "content": {"application/json": body}}}}
+    tags = [{"name": _OWN}] * bool(inputs) + whole["tags"]
+    return whole | {"tags": tags, "paths": paths, "components": whole["components"] | {"schemas": schemas}}
 
 
 def _kinds(entry: Entry) -> tuple[Any, ...]:

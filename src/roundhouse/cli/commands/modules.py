@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, app, home_database
+from roundhouse.cli.app import Json, app, home_database, packages_of
 from roundhouse.cli.display import Bars, print_table
 from roundhouse.core.errors import ModelError, NotFound
 
@@ -20,11 +20,13 @@ def _facts(module: Any) -> dict[str, Any]:
 @app.command()
 def install(folder: Annotated[Path, typer.Argument(help="It holds a module.py.")], as_json: Json = False) -> None:
     """Register a module, to serve it as NAME or NAME==VERSION. This imports its code."""
+    from roundhouse.core.system import environments
     from roundhouse.engines.user_module.loading import INFO, find_class
     from roundhouse.store.files.holds import Hold
     from roundhouse.store.resolving import modules
 
     sys.dont_write_bytecode, database, folder = True, home_database(), folder.expanduser().resolve()
+    environments.activate(packages_of(folder / "module.py"))
     with redirect_stdout(sys.stderr):
         info = getattr(find_class(folder), INFO)
     with Hold(database) as hold:

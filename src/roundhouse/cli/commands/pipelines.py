@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Json, Port, app, call
+from roundhouse.cli.app import Json, Port, app, call, packages_of
 from roundhouse.core.errors import InvalidRequest, ModelError, RoundhouseError
 from roundhouse.core.system.logs import printable
 
@@ -36,6 +36,7 @@ def describe(file: str, name: str | None = None) -> list[dict[str, Any]]:
     if not (file.endswith(".py") and os.path.isfile(path := anchored(file))):
         raise InvalidRequest(f"{file} is not a Python file.")
     command = [sys.executable, "-P", "-c", "from roundhouse.pipeline.loading import main; main()", path]
+    command += [str(packages)] if (packages := packages_of(Path(path))) else []
     result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     answer = json.loads(result.stdout or "{}")
     if "pipelines" not in answer:
@@ -135,8 +136,12 @@ def run(
 @commands.command()
 def batch(
     target: Target,
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A JSONL file, or a folder of files.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="[default: INPUT.results.jsonl]")] = None,
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, CSV, xlsx, Parquet, or a folder of files.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="JSONL or a table.  [default: INPUT.results, of its kind]")
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(help="Of a workbook that has several.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of a CSV file, if its letters come out wrong.")] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="Items under way at once.")] = 32,
     retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Try the items that failed again.")] = False,
     mix_versions: Annotated[
@@ -147,23 +152,32 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """Run many inputs at low priority. Run it again to go on after any interruption. Status 3: some items failed."""
-    from roundhouse.bulk.items import read_items
+    from roundhouse.bulk import table_output
+    from roundhouse.bulk.items import Source
     from roundhouse.bulk.ledger import Ledger
-    from roundhouse.cli.bulk import run_all, versions_for
+    from roundhouse.cli.bulk import input_schema, run_all, versions_for
     from roundhouse.store.home import Home
 
-    output = output or source.resolve().with_name(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
-    if not source.exists() or source.resolve() == output.resolve():
+    inputs, whole = Source(source, sheet, encoding), source.resolve()
+    stem, suffix = (whole.stem, whole.suffix) if inputs.is_table else (whole.name.removesuffix(".jsonl"), ".jsonl")
+    output = output or whole.with_name(f"{stem}.results{suffix}")
+    if not source.exists() or whole == output.resolve():
         raise InvalidRequest(f"{source} does not exist, or is the output too.")
+    state = table_output.ledger_for(output)
+    inputs.left_out = {os.path.realpath(each) for each in (output, state)}
     maker = (os.path.basename(target) if target.endswith(".py") else target) + f":{name}" * bool(name)
-    mark = f"_batch-{hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:12]}"
-    with Ledger(output, Home.find().path / "run" / f"{mark}.lock", maker, retry_errors=retry_errors) as ledger:
-        total = ledger.count(read_items(source, output))
+    mark = f"_batch-{hashlib.sha256(os.fsencode(state.resolve())).hexdigest()[:12]}"
+    with Ledger(state, Home.find().path / "run" / f"{mark}.lock", maker, retry_errors=retry_errors) as ledger:
+        table_output.check_room(output, total := ledger.count(inputs))
+        for note in inputs.notes:
+            print(printable(note), file=sys.stderr)
         with _served(target, name, port, mark) as (client, model):
-            versions = versions_for(client, model, ledger, mixed=mix_versions)
-            items = (item for item in read_items(source, output) if item.id not in ledger.done)
+            versions, schema = versions_for(client, model, ledger, mixed=mix_versions), input_schema(client, model)
+            items = (item.fitted(schema) for item in inputs if not ledger.has(item))
             run_all(client.server, model, versions, items, ledger, concurrency, total)
-        facts = {"output": str(output), "results": len(ledger.done) - ledger.errors, "errors": ledger.errors}
+        for note in table_output.write(output, inputs, ledger) if output != state else ():
+            print(note, file=sys.stderr)
+        facts = {"output": str(output), "results": ledger.rows - ledger.errors, "errors": ledger.errors}
     print(json.dumps(facts) if as_json else "{results} results and {errors} errors are in {output}.".format_map(facts))
     if ledger.errors:
         raise typer.Exit(_SOME_FAILED)
@@ -203,7 +217,7 @@ def _served(target: str, which: str | None, port: int | None, name: str) -> Iter
             return
         for each in client.call("GET", "/admin/models")["models"]:  # those of commands that were killed
             pid = re.fullmatch(r"_run-(\d{1,9})", each["name"])
-            if pid and each["engine"] == "pipeline" and not psutil.pid_exists(int(pid[1])):
+            if each["name"] == name or (pid and each["engine"] == "pipeline" and not psutil.pid_exists(int(pid[1]))):
                 client.call("DELETE", f"/admin/models/{each['name']}")
         options = {"listen": False, **({"pipeline": which} if which else {})}
         try:

@@ -47,6 +47,9 @@ def serve(
     tls_key: Annotated[str | None, typer.Option(help="Its private key, unless that is in the same file.")] = None,
     instance: Annotated[str | None, typer.Option(help="Which set of names to serve.  [default: default]")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run models and jobs on this Ray cluster.")] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Swap a module or pipeline when its files are saved.")
+    ] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Go to the background once ready.")] = False,
     detached_on: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -74,7 +77,7 @@ def serve(
     else:
         from roundhouse.cli.server.process import run
 
-        run(settings, named, quiet=bool(detached_on))
+        run(settings, named, quiet=bool(detached_on), reload=reload)
 
 
 def name_sources(arguments: list[str]) -> dict[str, str]:

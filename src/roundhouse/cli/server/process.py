@@ -19,7 +19,7 @@ from roundhouse.api.http.policy import AccessOptions, is_loopback
 from roundhouse.bulk.batches import Batches
 from roundhouse.cli.config import Config
 from roundhouse.cli.display import Bars, StderrHandler
-from roundhouse.cli.server import declared
+from roundhouse.cli.server import declared, reloading
 from roundhouse.cli.server.ports import Ports
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.system import logs, machine
@@ -77,6 +77,7 @@ def run(
     named: Mapping[str, str],
     *,
     quiet: bool,
+    reload: bool = False,
     alone: contextlib.AbstractContextManager[None] | None = None,
 ) -> None:
     """`named` are the models of the command line, by name.
@@ -95,7 +96,7 @@ def run(
             try:
                 for name in instance.read_names() if alone else ():
                     instance.write_name(name, None)
-                run_loop(Server(config, instance, record).run(bound, named, quiet, bool(alone)))
+                run_loop(Server(config, instance, record).run(bound, named, quiet, bool(alone), reload))
             finally:
                 instance.release()
                 database.close()  # while the port's lock still says that it runs
@@ -122,10 +123,17 @@ class Server:
         self._stopping = asyncio.Event()
         self._listener: Any = None
 
-    async def run(self, bound: socket.socket, named: Mapping[str, str], quiet: bool, strict: bool) -> None:
+    async def run(
+        self, bound: socket.socket, named: Mapping[str, str], quiet: bool, strict: bool, reload: bool
+    ) -> None:
         with self._handling_signals():
             async with self._cluster() as cluster:
-                start = partial(self._start_models, named=named, quiet=quiet, strict=strict)
+
+                async def start(pool: Pool) -> None:
+                    await self._start_models(pool, named, quiet, strict)
+                    if reload:
+                        await reloading.watch(pool)
+
                 await self.serve(bound, start, named=named, cluster=cluster)
         log.info("Stopped")
 

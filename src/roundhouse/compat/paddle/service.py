@@ -29,7 +29,8 @@ from roundhouse.pipeline.values import checked, copied
 _CODES = {
     **dict.fromkeys(["timeout", "deadline", "stuck"], ChannelDataErrcode.TIMEOUT),
     **dict.fromkeys(
-        ["remote_error", "model_error", "model_refused", "model_unavailable"], ChannelDataErrcode.CLIENT_ERROR
+        ["remote_error", "model_error", "model_refused", "model_failed", "model_unavailable"],
+        ChannelDataErrcode.CLIENT_ERROR,
     ),
     "not_implemented": ChannelDataErrcode.NOT_IMPLEMENTED,
     "type_error": ChannelDataErrcode.TYPE_ERROR,

@@ -74,6 +74,7 @@ export function pipelinesPage() {
       entries.length > 1 && tabs("Pipelines", entries));
     if (model) patch(graph, failure(model.error), seen.graph ? graphCard(seen.graph, seen.timings) : unloaded(model));
     else patch(graph, welcome());
+    seen?.trial.show(model.input);
     if (trial.firstChild !== seen?.trial) trial.replaceChildren(...(seen ? [seen.trial] : []));
     patch(trace, seen && traceCard(seen.runs, seen.traced, seen.choose));
   }

@@ -3,17 +3,18 @@
 import { send, wasStopped } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { count, duration } from "../lib/format.js";
-import { dropZone, field, form, parseObject } from "../lib/forms.js";
+import { dropZone, form } from "../lib/forms.js";
+import { inputFields } from "../lib/schema_form.js";
 import { codeButton } from "../lib/snippets.js";
 import { button, chip, copyButton, failure, progress } from "../lib/widgets.js";
 
 const FILE_BYTES = 200 * 2 ** 20;
 const SHOWN = 20_000; // characters of an answer, which may hold a whole recording
 
-/** `onRun` is given the id of each request, once it has ended. */
+/** `onRun` is given the id of each request, once it has ended. The result's `show` takes the input's schema. */
 export function trialPanel(name, onRun) {
-  const text = h("textarea.mono", { name: "input", rows: 4, spellcheck: "false" }, '{"input": "Hello"}');
-  const zone = dropZone("Or send a file", "It arrives as data and name", () => (text.value = ""));
+  const fields = inputFields('{"input": "Hello"}');
+  const zone = dropZone("Or send a file", "It arrives as data and name", fields.clear);
   const result = h("section.card.stack.tight", { "aria-label": "Answer", "aria-live": "polite" });
   const stop = button("", () => stopper.abort(), "Stop");
   const rest = () => patch(result, h("p.hint", "The last op's values will appear here."));
@@ -23,7 +24,7 @@ export function trialPanel(name, onRun) {
     const [path, { file }] = [`/pipelines/${name}`, zone];
     if (file?.size > FILE_BYTES) throw new Error(`${file.name} is over the limit of 200 MiB.`);
     if (file) return { path: `${path}?${new URLSearchParams({ name: file.name })}`, file };
-    return { path, body: parseObject("The input", text.value) };
+    return { path, body: fields.read() };
   }
 
   async function submit() {
@@ -49,10 +50,11 @@ export function trialPanel(name, onRun) {
     onRun(id);
   }
 
-  text.oninput = () => zone.show((zone.file = null));
+  fields.oninput = () => zone.show((zone.file = null));
   zone.classList.add("slim");
   stop.hidden = true;
   rest();
   const buttons = h(".row.apart", h(".row", h("button.primary", "Run"), stop), codeButton(request));
-  return h(".halves", h(".card", form(submit, [field("Input", text, "A JSON object."), zone], buttons)), result);
+  const element = h(".halves", h(".card", form(submit, [fields, zone], buttons)), result);
+  return Object.assign(element, { show: fields.show });
 }

@@ -17,9 +17,10 @@ export async function stream(answer, { path, body }, signal, onChange) {
     answer.version = response.headers.get("X-Roundhouse-Version");
     for await (const { choices: [choice], usage } of values(response)) {
       const seconds = (performance.now() - began) / 1000;
-      const { content, reasoning_content: reasoning } = choice?.delta ?? {};
+      const { content, reasoning_content: reasoning, extra } = choice?.delta ?? {};
       answer.text += content ?? "";
       answer.reasoning += reasoning ?? "";
+      answer.extra ??= extra;
       if (content || reasoning) answer.first ??= seconds;
       if (choice?.finish_reason === "length") answer.ending = "cut off at the token limit";
       if (usage) Object.assign(answer, { tokens: usage.completion_tokens, seconds });
@@ -42,8 +43,16 @@ function figures({ tokens, seconds, first, ending }) {
   ].filter(Boolean).join(" · ");
 }
 
+/** What a pipeline gave beside its text, such as citations. */
+function shown(value) {
+  const text = (each) => (typeof each === "string" ? each : JSON.stringify(each));
+  const line = (each) => h("p.text.muted", each?.constructor !== Object ? text(each) :
+    Object.entries(each).map(([key, part]) => `${key}: ${text(part)}`).join("\n"));
+  return Array.isArray(value) ? h("ol", value.slice(0, 100).map((each) => h("li", line(each)))) : line(value);
+}
+
 export function answerView(answer) {
-  const { model, version, text, reasoning, open, error } = answer;
+  const { model, version, text, reasoning, extra, open, error } = answer;
   const [name] = model.split("@");
   const loading = open && !version && find(name)?.state === "loading";
   return h("article.answer.stack.tight", { "aria-label": `Answer of ${model}`, "aria-busy": open },
@@ -51,6 +60,7 @@ export function answerView(answer) {
     loading && progress(find(name).progress ?? { task: "Loading the model" }),
     reasoning && h("details", h("summary", "Reasoning"), h("p.text.muted", reasoning)),
     h(".markdown", markdown(text)),
+    Object.entries(extra ?? {}).map(([key, value]) => h("details", { open: true }, h("summary", key), shown(value))),
     failure(error),
     !open && h(".row", h("small", figures(answer)), text && copyButton("quiet", () => text)));
 }

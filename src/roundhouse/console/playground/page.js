@@ -6,6 +6,7 @@ import { modelsFor, server } from "../lib/server.js";
 import { button, empty, tabs } from "../lib/widgets.js";
 import { openSource } from "../models/changes.js";
 import { chatPanel } from "./chat.js";
+import { callCode } from "./code.js";
 import { classify, embed, rerank } from "./encoders.js";
 import { draw, speak, transcribe } from "./media.js";
 import { trialPanel } from "./trial.js";
@@ -19,10 +20,12 @@ const TASKS = new Map(Object.entries({
   transcribe: ["Transcribe", transcribe, "openai/whisper-tiny"],
   speak: ["Speak", speak, "rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"],
   draw: ["Images", draw, "stable-diffusion-v1-5/stable-diffusion-v1-5"],
+  call: ["Modules", callCode],
 }));
 
 function nothingFor(task) {
   const source = TASKS.get(task)[2];
+  if (!source) return empty("No module yet", ["Serve one with ", h("code", "roundhouse swap NAME FOLDER"), "."]);
   const add = server.admin && button("primary", () => openSource(null, { source }), "Add it");
   return empty("No model for this yet", ["One to begin with is ", h("code", source), "."], add);
 }

@@ -8,8 +8,9 @@ import { codeButton } from "../lib/snippets.js";
 import { button, chip, progress } from "../lib/widgets.js";
 import { picker } from "./picker.js";
 
-/** `request(values)` gives a request as `snippets.js` has it, and `show(response, request)` its result. */
-export function trialPanel(task, { verb, hint, fields, request, show }) {
+/** `request(values)` gives a request as `snippets.js` has it, and `show(response, request)` its result.
+ * `choose(model)` is told which model is chosen. */
+export function trialPanel(task, { verb, hint, fields, request, show, choose }) {
   const model = picker(task);
   const result = h("section.card.stack", { "aria-label": "Result", "aria-live": "polite" });
   const rest = () => result.replaceChildren(h("p.hint", hint));
@@ -38,11 +39,16 @@ export function trialPanel(task, { verb, hint, fields, request, show }) {
 
   const buttons = h(".row.apart", h(".row", h("button.primary", verb), stop), codeButton(asked));
   const element = form(submit, [field("Model", model), fields], buttons);
+  const refresh = (chosen) => {
+    model.refresh(chosen);
+    choose?.(model.value);
+  };
+  model.onchange = () => refresh();
   stop.hidden = true;
   rest();
   return {
     element: h(".halves", h(".card", element), result),
-    refresh: () => model.refresh(),
-    open: (query) => model.refresh(query.get("model")),
+    refresh: () => refresh(),
+    open: (query) => refresh(query.get("model")),
   };
 }

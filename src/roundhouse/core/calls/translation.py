@@ -10,6 +10,7 @@ from roundhouse.core.checks import check_flag, check_keys, check_text, check_who
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import (
+    Accepted,
     Delta,
     Finish,
     Heard,
@@ -71,6 +72,9 @@ class Translation:
         self._values = values = {
             name: value for name, value in {**call.arguments, **call.fixed}.items() if value is not None
         }
+        self._defaults = dict(call.defaults or {})
+        if "stop" in values:
+            self._defaults.pop("encounters", None)  # which count the caller's stops
         tasks = [task for task in info.tasks or ["call"] if task in _KEYS]
         self._single, self._bulk = True, call.bulk
         self.request: Question = call
@@ -90,7 +94,7 @@ class Translation:
         self.request = self._generate(main, info.chat) if task == "generate" else self._task(task, values[main])
 
     def _generate(self, main: str, chat: bool) -> Generate:
-        values, options = self._values, generate_fields(self._values)
+        values, options = self._values, generate_fields(self._defaults | self._values)
         options["bulk"] = self._bulk
         check_flag("raw", values.get("raw"))
         if main != "messages" and (values.get("raw") or not chat):
@@ -129,7 +133,7 @@ class Translation:
         return Classify(classified([given] if self._single else given), get("top_k"), truncate, bulk)
 
     async def answer(self, events: Events) -> Events:
-        """A `Result`; or `Piece`s of text, and how they ended."""
+        """A `Result`; or `Piece`s of text, and how they ended. And the tokens that it took."""
         async with aclosing(events):
             if isinstance(self.request, Call):
                 async for event in events:
@@ -143,10 +147,12 @@ class Translation:
                     elif isinstance(event, Finish):
                         cut = event.reason in ("length", "deadline")
                         yield Piece({"text": "", "finish_reason": "length" if cut else "stop"})
-                    if isinstance(event, Finish | Usage):
+                    if isinstance(event, Accepted | Finish | Usage):
                         yield event
             else:
-                yield Result(self._result([event async for event in events]))
+                yield Result(self._result(received := [event async for event in events]))
+                if isinstance(received[-1], Usage):
+                    yield received[-1]
 
     def _result(self, events: Sequence[Any]) -> dict[str, Any]:
         cut = sum(event.truncated_tokens for event in events if isinstance(event, Usage))

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -18,6 +18,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core import callers
 from roundhouse.core.errors import DiskFull, is_full
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -26,6 +27,7 @@ trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the ca
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _FRAME = {"time", "level", "message", "trace"}
 _CAUSES, _FRAMES = 8, 60  # that are shown of one error
+_APART, _AFTER_ID = "\x02", "\x03"
 _ENCODER = json.JSONEncoder(default=str)
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])
 
@@ -141,7 +143,16 @@ def start(path: Path, console: logging.Handler | None) -> None:
 class _Relayed(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         [entry] = _entries(record)
-        return f"{record.levelname} {entry['message']}\n{entry.get('trace', '')}".rstrip()
+        text = f"{record.levelname} {entry['message']}\n{entry.get('trace', '')}".rstrip()
+        return f"{_APART}{info.id}{_AFTER_ID}{text}{_APART}" if (info := callers.answering.get()) else text
+
+
+def relayed(output: str) -> Iterator[tuple[str | None, str]]:
+    """A worker's standard error in parts, each with the id of the request that it is about, if that is known."""
+    for part in output.split(_APART):
+        identity, _, text = part.rpartition(_AFTER_ID)
+        if text.strip():
+            yield identity[:64] or None, text.strip("\n")
 
 
 def start_in_worker() -> None:

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -14,11 +15,13 @@ from roundhouse.core.errors import CodeFailed, InvalidRequest, ModelError
 from roundhouse.core.events import Footprint, ModelInfo, Piece, Result
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
+from roundhouse.core.system import environments
 from roundhouse.core.tasks import Call
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
-from roundhouse.engines.user_code import loading, message_of
+from roundhouse.engines.user_code import loading, message_of, place_of, refusal_of
 from roundhouse.engines.user_module.loading import INFO, Serving, find_class, make, serving_method
+from roundhouse.engines.user_types import Arguments
 from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config, read_options
@@ -47,6 +50,7 @@ class ModuleEngine:
     def load(self) -> Self:
         if self._gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(self._gpu)
+        environments.activate(environments.of_version(self._folder, self._host.cache, self._host.report))
         kind = self._thread.block(partial(find_class, self._folder))
         name, serving = serving_method(kind)
         with loading(f"{kind.__name__}(**init_args)", self._folder):
@@ -54,6 +58,9 @@ class ModuleEngine:
         parameters = inspect.signature(self._method).parameters
         if self._gpu is not None and "use_gpu" in parameters:
             self._predict_args = {"use_gpu": True, **self._predict_args}
+        with loading(f"The annotations of {name}", self._folder):
+            self._arguments = Arguments(self._method, self._predict_args)
+            details = {"input": self._arguments.schema()}
         self._is_async = inspect.iscoroutinefunction(self._method) or inspect.isasyncgenfunction(self._method)
         self._serving = serving = self._batching(serving)
         if serving.batch:
@@ -62,7 +69,7 @@ class ModuleEngine:
             self._batcher = Batcher(self._predict_all, self._host.working, serving.batch_size, wait=serving.batch_wait)
         device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
         backend = "{name} {version}".format_map(getattr(kind, INFO))
-        self.info = ModelInfo("module", device, backend, 0, False, "its code chooses", {}, ["call"])
+        self.info = ModelInfo("module", device, backend, 0, False, "its code chooses", {}, ["call"], details)
         return self
 
     def _batching(self, marked: Serving) -> Serving:
@@ -77,15 +84,15 @@ class ModuleEngine:
     async def run(self, request: Request) -> Events:
         assert isinstance(request, Call)
         given = {**self._predict_args, **request.arguments, **request.fixed}
-        if self._serving.batch and isinstance(items := given.get(self._serving.batch), list) and items:
+        with _theirs():
+            arguments = self._arguments.read(from_wire(given), strict=request.strict)  # a copy, which it may change
+        if self._serving.batch and isinstance(items := arguments.get(self._serving.batch), list) and items:
             if len(items) > limits.ITEMS:
                 raise InvalidRequest(f"{self._serving.batch} has {len(items)} items; the limit is {limits.ITEMS}.")
-            others = {name: value for name, value in given.items() if name != self._serving.batch}
-            yield Result(
-                await self._batcher.run([(each, others) for each in items], group=repr(others), bulk=request.bulk)
-            )
+            others = {name: value for name, value in arguments.items() if name != self._serving.batch}
+            group = repr([(name, given[name]) for name in others]), request.strict
+            yield Result(await self._batcher.run([(each, others) for each in items], group=group, bulk=request.bulk))
             return
-        arguments = from_wire(given)  # a copy, so that the code cannot change `predict_args`
         events = self._await(arguments) if self._is_async else self._thread.iterate(self._predict(arguments))
         async with aclosing(events):
             async for event in events:
@@ -111,7 +118,7 @@ class ModuleEngine:
                     yield Piece(to_wire(each))
 
     def _predict_all(self, items: list[tuple[Any, dict[str, Any]]]) -> list[Any]:
-        arguments = from_wire({**items[0][1], self._serving.batch: [item for item, _ in items]})
+        arguments = deepcopy({**items[0][1], self._serving.batch: [item for item, _ in items]})  # it may be tried again
 
         def predict() -> list[Any]:
             with _theirs():
@@ -130,4 +137,5 @@ def _theirs() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise CodeFailed(message_of(error)) from None
+        details = {"code": code} if (code := refusal_of(error)) else {"place": place_of(error)}
+        raise CodeFailed(message_of(error), getattr(error, "field", None) if code else None, details) from None

@@ -4,21 +4,20 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.calls.pieces import as_named, joined
+from roundhouse.core.callers import RequestInfo, answering
+from roundhouse.core.calls.pieces import joined
 from roundhouse.core.engine import Host
-from roundhouse.core.errors import ModelError, NotFound, OpFailed, Overloaded, RoundhouseError, Unavailable
-from roundhouse.core.events import Finish, Piece, Result, Trace, Usage
-from roundhouse.core.tasks import Call
+from roundhouse.core.errors import REFUSALS, OpFailed
+from roundhouse.core.events import Piece, Result, Trace
 from roundhouse.engines.user_code import loading
-from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.pipeline.context import Values
+from roundhouse.pipeline.execution.model_calls import ModelCalls, first_or_all
 from roundhouse.pipeline.execution.op_queue import Job, OpQueue
 from roundhouse.pipeline.execution.op_workers import ProcessWorker, TaskWorker, ThreadWorker
 from roundhouse.pipeline.execution.perform import failure
@@ -27,15 +26,17 @@ from roundhouse.pipeline.graph import Pipeline
 from roundhouse.pipeline.loading import Code
 from roundhouse.pipeline.ops import Item, ModelOp, Op, ReadOp
 from roundhouse.pipeline.question import Asked
-from roundhouse.pipeline.values import checked, copied
+from roundhouse.pipeline.values import copied
 
 _AHEAD = 16  # pieces that the last op may be ahead of the client
-_HOPELESS = ("invalid_request", "model_refused", "not_implemented", "type_error", "stuck")  # another attempt fails too
-_OF_MODELS = (
-    ((Unavailable, Overloaded), "model_unavailable"),
-    ((NotFound, ModelError), "model_error"),
-    (RoundhouseError, "model_refused"),
-)
+_HOPELESS = (
+    *REFUSALS,
+    "model_refused",
+    "insufficient_quota",
+    "not_implemented",
+    "type_error",
+    "stuck",
+)  # on any attempt
 
 
 class Executor:
@@ -79,26 +80,21 @@ class Executor:
             for number in range(op.concurrency):
                 if op.worker == "process":
                     spawn = partial(OpProcess, self._code, self.pipeline.name, op.name, number)
-                    starting.append(ProcessWorker(op_queue, self._ask, spawn))
+                    starting.append(ProcessWorker(op_queue, spawn))
                 elif op.is_async:
                     TaskWorker(op_queue, partial(self._work, op))
                 else:
-                    ThreadWorker(op_queue, self._ask)
+                    ThreadWorker(op_queue)
         return starting
 
     async def run(
-        self,
-        values: Values,
-        label: int = 0,
-        *,
-        bulk: bool = False,
-        seconds: float | None = None,
-        settings: Mapping[str, Any] = {},
-    ) -> AsyncGenerator[Piece | Result | Finish | Usage | Trace, None]:
-        """The last op's `Result`, or its `Piece`s, and how they ended if it is a model. Its `Trace` comes last, also
-        before a failure. `settings` are a chat's, for such a model."""
-        request = _Request(self, Item([values], next(self._numbers), label), bulk, settings)
+        self, values: Values, label: int = 0, *, models: ModelCalls, bulk: bool = False, seconds: float | None = None
+    ) -> AsyncGenerator[Piece | Result | Trace, None]:
+        """The last op's `Result`, or its `Piece`s. Its `Trace` comes last, also before a failure."""
         seconds = self.pipeline.timeout if seconds is None else min(seconds, self.pipeline.timeout)
+        if info := answering.get():
+            answering.set(info := RequestInfo(*info[:-1], time.time() + seconds))
+        request = _Request(self, Item([values], next(self._numbers), label, info), bulk, models)
         deadline = asyncio.get_running_loop().call_later(seconds, request.expire)
         try:
             request.spawn(request.enter())
@@ -119,57 +115,15 @@ class Executor:
         request: _Request = job.request
         values = asked.carry_over(data[0]) if (asked := request.asked.get(op)) and not op.map else data[0]
         if op is not self.pipeline.last or op.map:
-            return self._ask(op.model, values, op.arguments)
-        return _first_or_all(
-            self._events(op.model, {**request.settings, **values}, op.arguments, request.news.put_nowait)
-        )
-
-    async def _ask(self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any] = {}) -> Values:
-        events = [event async for event in self._events(model, values, arguments, lambda _: None)]
-        return events[0].value if events and isinstance(events[0], Result) else joined(each.value for each in events)
-
-    async def _events(
-        self, model: str, values: Mapping[str, Any], arguments: Mapping[str, Any], other: Callable[[Any], None]
-    ) -> AsyncGenerator[Piece | Result, None]:
-        try:
-            request = Call(to_wire(checked(values)), fixed=to_wire(arguments))
-        except TypeError as error:
-            raise OpFailed.of("", "type_error", f"{model} cannot be sent these values. {error}") from None
-        try:
-            async with aclosing(self._host.call(model, request)) as events:
-                async for event in events:
-                    if isinstance(event, Piece | Result):
-                        yield type(event)(as_named(from_wire(event.value), streamed=isinstance(event, Piece)))
-                    else:
-                        other(event)
-        except RoundhouseError as error:
-            code = next(code for kind, code in _OF_MODELS if isinstance(error, kind))
-            code = "model_unavailable" if error.details.get("code") in ("worker_died", "model_unavailable") else code
-            raise OpFailed.of("", code, f"{model}: {error.message}") from None
-
-
-async def _first_or_all(events: AsyncGenerator[Piece | Result, None]) -> Any:
-    """A model's one result, or a generator of its pieces."""
-
-    async def pieces() -> AsyncGenerator[Values, None]:
-        async with aclosing(events):
-            if first:
-                yield first.value
-            async for event in events:
-                yield event.value
-
-    if not isinstance(first := await anext(events, None), Result):
-        return pieces()
-    async for _ in events:
-        pass
-    return first.value
+            return request.models.whole(op, op.model, values)
+        return first_or_all(request.models.answer(op, op.model, values))
 
 
 class _Request:
     """One request on its way. Every op leads to the last, so the first failure ends all of it."""
 
-    def __init__(self, executor: Executor, item: Item, bulk: bool, settings: Mapping[str, Any]) -> None:
-        self._executor, self._item, self._bulk, self.settings = executor, item, bulk, settings
+    def __init__(self, executor: Executor, item: Item, bulk: bool, models: ModelCalls) -> None:
+        self._executor, self._item, self._bulk, self.models = executor, item, bulk, models
         self.news: asyncio.Queue[Any] = asyncio.Queue()
         self.room = asyncio.Semaphore(_AHEAD)
         self.began, self._clock = time.time(), time.perf_counter()
@@ -265,7 +219,10 @@ class _Request:
         return {"results": results}
 
     async def _attempts(self, op: Op, inputs: list[Values | None], to_client: bool) -> Values:
-        op_queue, item = self._executor.op_queues[op], Item(inputs, self._item.number, self._item.label)
+        op_queue, item = (
+            self._executor.op_queues[op],
+            Item(inputs, self._item.number, self._item.label, self._item.info),
+        )
         chunks: list[Values] = []
 
         async def send(chunk: Values) -> None:

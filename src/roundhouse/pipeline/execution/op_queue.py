@@ -33,7 +33,7 @@ class Job:
 
     def own_item(self, batched: bool) -> Item:
         item = self.item
-        return Item(copied(item.inputs), item.number, item.label) if self.shared or batched else item
+        return Item(copied(item.inputs), item.number, item.label, item.info) if self.shared or batched else item
 
 
 class OpWorker(Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import logging
 import threading
 import time
@@ -14,16 +15,18 @@ from roundhouse.core import limits
 from roundhouse.core.errors import ModelError, OpFailed
 from roundhouse.pipeline import context
 from roundhouse.pipeline.context import Values
+from roundhouse.pipeline.execution.model_calls import ModelCalls, Reading
 from roundhouse.pipeline.execution.op_queue import Job, OpQueue
 from roundhouse.pipeline.execution.perform import Abandoned, Outcome, Performance, failure
 from roundhouse.pipeline.execution.process import OpProcess
 from roundhouse.pipeline.ops import Item
+from roundhouse.pipeline.values import checked
 
 T = TypeVar("T")
-Ask = Callable[[str, Mapping[str, Any]], Awaitable[Values]]
 log = logging.getLogger("roundhouse")
 
 _AHEAD, _QUICK = 16, 200e-6  # items, and seconds for each
+_readings = itertools.count()
 _GRACE = 1.0  # seconds for a process to finish what nobody waits for: starting another costs an `init_op`
 
 
@@ -33,6 +36,7 @@ class _Turn:
     def __init__(self, op_queue: OpQueue, jobs: list[Job], expired: Callable[["_Turn"], None]) -> None:
         self.op_queue, self.jobs, self.over = op_queue, jobs, False
         self._expired = expired
+        self.readings: dict[int, Reading] = {}
         self._timer: asyncio.TimerHandle | None = None
         self.clock(op_queue.op.times_all)
 
@@ -57,7 +61,13 @@ class _Turn:
         if not self.over:
             self.over = True
             self.clock(False)
+            while self.readings:
+                self.stop_reading(next(iter(self.readings)))
             self.op_queue.settle(self.jobs, outcome)
+
+    def stop_reading(self, number: int) -> None:
+        if reading := self.readings.pop(number, None):
+            self.op_queue.loop.call_soon(reading.task.cancel)  # once it has begun
 
     def _expire(self) -> None:
         op = self.op_queue.op
@@ -93,8 +103,8 @@ class TaskWorker:
 class _Line:
     """The `Port` of a turn that runs off the loop."""
 
-    def __init__(self, turn: _Turn, ask: Ask) -> None:
-        self.turn, self._ask = turn, ask
+    def __init__(self, turn: _Turn) -> None:
+        self.turn = turn
         self._waiting: concurrent.futures.Future[Any] | None = None
 
     @property
@@ -108,9 +118,31 @@ class _Line:
         self.turn.op_queue.loop.call_soon_threadsafe(self.turn.clock, on)
 
     def call(self, model: str, values: Mapping[str, Any]) -> Values:
-        return self._await(lambda: self._ask(model, values))
+        return self._await(lambda: self._models.whole(self.turn.op_queue.op, model, values))
+
+    def open(self, model: str, values: Mapping[str, Any]) -> int:
+        async def begin() -> int:
+            events = self._models.answer(self.turn.op_queue.op, model, values)
+            self.turn.readings[number := next(_readings)] = Reading(events)
+            return number
+
+        values = checked(values)  # a copy, since the op goes on
+        return self._await(begin)
+
+    def read(self, number: int) -> Values | None:
+        return self._await(lambda: self.turn.readings[number].read())
+
+    def close(self, number: int) -> None:
+        self.turn.op_queue.loop.call_soon_threadsafe(self.turn.stop_reading, number)
+
+    @property
+    def _models(self) -> ModelCalls:
+        models: ModelCalls = self.turn.jobs[0].request.models
+        return models
 
     def interrupt(self) -> None:
+        for number in list(self.turn.readings):
+            self.turn.stop_reading(number)
         if self._waiting:
             self._waiting.cancel()
 
@@ -139,8 +171,8 @@ class ThreadWorker:
     has no timeout to keep takes several items ahead.
     """
 
-    def __init__(self, op_queue: OpQueue, ask: Ask) -> None:
-        self._op_queue, self._ask, op = op_queue, ask, op_queue.op
+    def __init__(self, op_queue: OpQueue) -> None:
+        self._op_queue, op = op_queue, op_queue.op
         self._inbox: SimpleQueue[_Line | None] = SimpleQueue()
         self._lines: deque[_Line] = deque()
         self._replaced = self._offered = False
@@ -149,7 +181,7 @@ class ThreadWorker:
         self._offer()
 
     def start(self, jobs: list[Job]) -> None:
-        self._lines.append(_Line(_Turn(self._op_queue, jobs, self._expired), self._ask))
+        self._lines.append(_Line(_Turn(self._op_queue, jobs, self._expired)))
         self._inbox.put(self._lines[-1])
         self._offered = False
         if not jobs[0].bulk:  # more of that would hold up whoever comes next
@@ -197,7 +229,7 @@ class ThreadWorker:
         )
         if op_queue.stuck <= limits.STUCK_THREADS:
             self._replaced = True
-            ThreadWorker(op_queue, self._ask)
+            ThreadWorker(op_queue)
         else:
             cause = f"{op_queue.stuck} of its threads are stuck. With worker='process', a timeout would free them."
             op_queue.disable(self, OpFailed.of(op_queue.op.name, "stuck", cause))
@@ -206,8 +238,8 @@ class ThreadWorker:
 class ProcessWorker:
     """A process that overruns or dies is started again; if that fails, with a back-off."""
 
-    def __init__(self, op_queue: OpQueue, ask: Ask, spawn: Callable[[], OpProcess]) -> None:
-        self._op_queue, self._ask, self._spawn = op_queue, ask, spawn
+    def __init__(self, op_queue: OpQueue, spawn: Callable[[], OpProcess]) -> None:
+        self._op_queue, self._spawn = op_queue, spawn
         self._inbox: SimpleQueue[_Line] = SimpleQueue()
         self.ready: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._process: OpProcess | None = None
@@ -215,7 +247,7 @@ class ProcessWorker:
         threading.Thread(target=self._serve, name=f"op {op_queue.op.name}", daemon=True).start()
 
     def start(self, jobs: list[Job]) -> None:
-        self._line: _Line | None = _Line(_Turn(self._op_queue, jobs, self._kill), self._ask)
+        self._line: _Line | None = _Line(_Turn(self._op_queue, jobs, self._kill))
         self._inbox.put(self._line)
 
     def abandon(self, job: Job) -> None:

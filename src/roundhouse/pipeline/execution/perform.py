@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from roundhouse.core.errors import InvalidRequest, OpFailed
-from roundhouse.engines.user_code import message_of
+from roundhouse.core.callers import answering
+from roundhouse.core.errors import OpFailed
+from roundhouse.engines.user_code import message_of, place_of, refusal_of
 from roundhouse.pipeline.context import Port, Values
 from roundhouse.pipeline.ops import Item, Op
 from roundhouse.pipeline.values import as_chunk, checked
 
 _CODES = (
-    (InvalidRequest, "invalid_request"),
     (TimeoutError, "timeout"),
     (NotImplementedError, "not_implemented"),
     (TypeError, "type_error"),
@@ -38,15 +38,13 @@ class Outcome:
 def failure(op: Op, error: BaseException) -> OpFailed:
     if isinstance(error, OpFailed):
         return (
-            error
-            if error.details["op"]
-            else OpFailed.of(op.name, error.details["code"], error.details["cause"], error.details["number"])
+            error if error.details["op"] else OpFailed.of(**{**error.details, "op": op.name, "place": place_of(error)})
         )
+    if refusal := refusal_of(error):
+        return OpFailed.of(op.name, refusal, message_of(error))
     code = next((code for kind, code in _CODES if isinstance(error, kind)), "op_error")
-    if code == "invalid_request":
-        return OpFailed.of(op.name, code, str(error))
     text, kind = message_of(error), type(error).__name__
-    return OpFailed.of(op.name, code, text if text == kind else f"{kind}: {text}")
+    return OpFailed.of(op.name, code, text if text == kind else f"{kind}: {text}", place=place_of(error))
 
 
 class Performance:
@@ -95,11 +93,14 @@ class Performance:
     def _begin(self) -> list[Any]:
         data = []
         for index, item in enumerate(self._items):
+            answering.set(item.info)
             try:
                 data.append(self._op.begin(item))
                 self._live.append(index)
             except (Exception, SystemExit) as error:
                 self.outcome.results[index] = failure(self._op, error)
+        if self._op.batch_size > 1:
+            answering.set(None)
         self._lap(0)
         return data
 
@@ -111,6 +112,7 @@ class Performance:
                 f"An op with a batch_size must return a list with a result for each of its {len(self._live)} items."
             )
         for index, each in zip(self._live, results, strict=True):
+            answering.set(self._items[index].info)
             try:
                 if isinstance(each, Exception):
                     raise each

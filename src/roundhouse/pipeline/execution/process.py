@@ -12,6 +12,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core.callers import RequestInfo
 from roundhouse.core.errors import ModelError, OpFailed
 from roundhouse.core.system import lifetime, logs
 from roundhouse.engines.user_code import loading
@@ -54,7 +55,7 @@ class OpProcess:
     def perform(self, items: Sequence[Item], port: Port) -> Outcome:
         channel = self._channel
         try:
-            channel.send([[item.inputs, item.number, item.label] for item in items])
+            channel.send([[item.inputs, item.number, item.label, item.info] for item in items])
             while (message := channel.receive())[0] != "done":
                 try:
                     channel.send(getattr(port, message[0])(*message[1:]), None)
@@ -85,7 +86,7 @@ class OpProcess:
 
 
 def _packed(error: OpFailed) -> list[Any]:
-    return [error.details[key] for key in ("op", "code", "cause", "number")]
+    return [error.details[key] for key in ("op", "code", "cause", "number", "place")]
 
 
 class _Port:
@@ -93,6 +94,8 @@ class _Port:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._turn = channel, threading.Lock()
+        self._left: list[int] = []
+        self.in_turn = False
 
     def chunk(self, values: Values) -> None:
         self._ask("chunk", values)
@@ -103,6 +106,24 @@ class _Port:
     def call(self, model: str, values: Mapping[str, Any]) -> Values:
         answer: Values = self._ask("call", model, checked(values))
         return answer
+
+    def open(self, model: str, values: Mapping[str, Any]) -> int:
+        self._close_those_left()
+        return int(self._ask("open", model, checked(values)))
+
+    def read(self, number: int) -> Values | None:
+        piece: Values | None = self._ask("read", number)
+        return piece
+
+    def close(self, number: int) -> None:
+        """The collector may call this at any moment, also between two turns, when nobody would answer."""
+        self._left.append(number)
+        if self.in_turn and not self._turn.locked():
+            self._close_those_left()
+
+    def _close_those_left(self) -> None:
+        while self._left:
+            self._ask("close", self._left.pop())
 
     def _ask(self, *message: object) -> Any:
         with self._turn:
@@ -121,13 +142,15 @@ def _serve(op: Op, channel: Channel) -> None:
         port.chunk(values)
 
     while True:
-        performance = Performance(op, [Item(*each) for each in channel.receive()[0]])
+        given = channel.receive()[0]
+        items = [Item(inputs, number, label, info and RequestInfo(*info)) for inputs, number, label, info in given]
+        performance, port.in_turn = Performance(op, items), True
         with contextlib.suppress(Abandoned):
             loop.run_until_complete(performance.run_async(op.work, send)) if op.is_async else performance.run(port)
-        outcome = performance.outcome
+        outcome, port.in_turn = performance.outcome, False
         results = [_packed(each) if isinstance(each, OpFailed) else each for each in outcome.results]
         channel.send("done", results, outcome.seconds, outcome.whole)
-        del performance, outcome, results
+        del given, items, performance, outcome, results
 
 
 def main() -> None:

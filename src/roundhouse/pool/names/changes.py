@@ -12,7 +12,7 @@ from roundhouse.core.checks import check_text
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Progress
-from roundhouse.core.spec import ModelSpec
+from roundhouse.core.spec import CODE_ENGINES, ModelSpec
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Version
 from roundhouse.store.resolving import sources
@@ -75,6 +75,15 @@ def behaving(spec: ModelSpec, wanted: Behaviour) -> ModelSpec:
         if getattr(wanted, key) and spec.engine not in engines:
             raise InvalidRequest(f"The {spec.engine} engine takes no {key}. Clear it, with '{key}=' or a null.", key)
     return replace(spec, **wanted.behaviour)
+
+
+def revised(spec: ModelSpec, last: ModelSpec, is_loaded: Callable[[ModelSpec], bool]) -> ModelSpec:
+    """Code may read data that is no part of its version. So a swap to code that is loaded makes a new revision."""
+    if spec.engine in CODE_ENGINES:
+        spec = last if replace(last, revision=None) == spec else spec
+        while is_loaded(spec):
+            spec = replace(spec, revision=(spec.revision or 0) + 1)
+    return spec
 
 
 def is_same_model(one: Version, other: Version) -> bool:

@@ -1,15 +1,17 @@
 """Carries out the fleet's decisions: sizes models, and sees each replica through from start to exit."""
 
 import asyncio
+import contextvars
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from roundhouse.core.errors import NodeLost, RoundhouseError, Unavailable, fit_to_show
 from roundhouse.core.events import Footprint
-from roundhouse.core.system import machine
+from roundhouse.core.system import logs, machine
 from roundhouse.pool.replicas.deployment import Deployment, Replica
 from roundhouse.pool.telemetry.metrics import Metrics
 from roundhouse.store.files import packed
@@ -49,7 +51,7 @@ class Supervisor:
         if nodes[0].id and (deployment.gpus or deployment.spec.labels):
             return False
         deployment.sizing, deployment.sizing_began = (
-            asyncio.create_task(self._size(deployment, nodes[0])),
+            _for_no_request(self._size(deployment, nodes[0])),
             time.monotonic(),
         )
         return True
@@ -62,7 +64,7 @@ class Supervisor:
             replica.began = deployment.sizing_began if replica.worker else replica.began
         deployment.resident = True
         deployment.replicas.append(replica)
-        replica.life = asyncio.create_task(self._live(deployment, replica, among))
+        replica.life = _for_no_request(self._live(deployment, replica, among))
 
     def stop(self, replica: Replica) -> None:
         if not replica.stopping:
@@ -171,6 +173,12 @@ class Supervisor:
             deployment.resident, deployment.failures = False, 0
         if not died or deployment.failures >= _TRIES:
             self.failed(deployment, error)
+
+
+def _for_no_request(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A worker outlives the request that started it, whose id must not be on its later lines in the log."""
+    (context := contextvars.copy_context()).run(logs.request_id.set, None)
+    return asyncio.create_task(work, context=context)
 
 
 def _about(deployment: Deployment, replica: Replica) -> dict[str, object]:

@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import Forbidden, InvalidRequest, Overloaded, RoundhouseError
+from roundhouse.core.errors import REFUSALS, Forbidden, InvalidRequest, Overloaded, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, ToolCall, Trace, Usage
 from roundhouse.core.requests import Question
 from roundhouse.core.system import logs
@@ -92,8 +92,11 @@ class Meter:
 
     def _failed(self, error: Exception) -> None:
         self._outcome = error.code if isinstance(error, RoundhouseError) else RoundhouseError.code
-        if error is not self._error and not isinstance(error, InvalidRequest | Overloaded | Forbidden):
-            message = error.details.get("unexpected", error.message) if isinstance(error, RoundhouseError) else error
+        details = error.details if isinstance(error, RoundhouseError) else {}
+        refused = isinstance(error, InvalidRequest | Overloaded | Forbidden) or details.get("code") in REFUSALS
+        if error is not self._error and not refused:
+            message = details.get("unexpected", error)
+            message = f"{details['place']}: {message}" if details.get("place") else message
             failure = {"time": int(time.time()), "request_id": logs.request_id.get(), "code": self._outcome}
             self._failures.append(failure | {"message": f"{message!s:.2000}".encode(errors="replace").decode()})
         self._error = error

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.callers import TRUSTED, Caller
+from roundhouse.core.callers import TRUSTED, Caller, RequestInfo
 from roundhouse.core.calls.translation import Translation
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import DiskFull, Forbidden, InvalidRequest, NodeLost
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
-from roundhouse.core.spec import ModelSpec
+from roundhouse.core.spec import CODE_ENGINES, ModelSpec
+from roundhouse.core.system import logs
 from roundhouse.core.tasks import Call
 from roundhouse.pool.names.name import Name
 from roundhouse.pool.replicas.deployment import Deployment
@@ -41,6 +42,7 @@ class Scope:
     cache_salt: str = ""
     pipelines: tuple[Deployment, ...] = ()  # the pipeline, after those that called it
     versions: dict[str, tuple[ModelSpec, Deployment]] = field(default_factory=dict)
+    request_id: str | None = None
 
 
 class Requests:
@@ -128,21 +130,19 @@ class Requests:
             request = replace(request, adapter=lease.adapter)  # type: ignore[arg-type]
         if max_time := _max_time(request):
             request = _with_time(request, max(0, max_time - (time.monotonic() - ticket.arrived)))
-        number = None
+        number = info = None
+        if lease.spec.engine in CODE_ENGINES:
+            deadline = time.time() + (_max_time(request) or 0) if max_time else None
+            info = RequestInfo(logs.request_id.get() or "", caller.key, caller.user, caller.metadata or {}, deadline)
         if lease.spec.engine == "pipeline":
             outer = scope or Scope()
             salt = request.cache_salt if isinstance(request, Generate) else outer.cache_salt
-            inner = Scope(
-                request.bulk,
-                replace(caller, admin=True, models=None),
-                salt,
-                (*outer.pipelines, lease.deployment),
-                outer.versions,
-            )
+            within, pipelines = _within(lease.deployment, caller), (*outer.pipelines, lease.deployment)
+            inner = Scope(request.bulk, within, salt, pipelines, outer.versions, logs.request_id.get())
             self._scopes[number := next(self._numbers)] = inner
             held.callback(self._end_scope, number, outermost=not outer.pipelines)
         assert lease.replica.worker
-        return lease.spec, meter.watch(lease, request, lease.replica.worker.run(request, number, caller.owner))
+        return lease.spec, meter.watch(lease, request, lease.replica.worker.run(request, number, caller.owner, info))
 
     def _end_scope(self, number: int, *, outermost: bool) -> None:
         versions = self._scopes.pop(number).versions
@@ -170,6 +170,7 @@ class Requests:
     async def forward(self, model: str, request: Request, number: int | None) -> Events:
         """A worker's call to another model. Named values are put in the form that the model takes."""
         scope = (self._scopes.get(number) if number is not None else None) or Scope()
+        logs.request_id.set(scope.request_id)
         if not isinstance(request, Question):
             raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
         if len(scope.pipelines) >= limits.PIPELINE_DEPTH:
@@ -213,6 +214,13 @@ class Requests:
         return Ticket(
             name.name, wants, bulk, callers=scope.pipelines if scope else (), patience=max_time or limits.QUEUE_SECONDS
         )
+
+
+def _within(pipeline: Deployment, caller: Caller) -> Caller:
+    """A key that may ask a pipeline may ask, through it, the names that it declares. It cannot steer it to others."""
+    if caller.models is not None and pipeline.info:
+        return replace(caller, admin=True, models=[*dict.fromkeys([*caller.models, *pipeline.info.details["models"]])])
+    return caller if caller.admin else replace(caller, admin=True)
 
 
 def _max_time(request: Question) -> float | None:

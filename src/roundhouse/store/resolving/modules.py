@@ -8,9 +8,11 @@ from pathlib import Path
 
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
+from roundhouse.core.system.environments import LOCK
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
+from roundhouse.store.resolving import requirements
 from roundhouse.store.resolving.model_files import all_files
 
 REFERENCE = re.compile(r"(?P<name>\w[\w.-]{0,99})(?:==(?P<version>\w[\w.+!-]{0,63}))?", re.ASCII)
@@ -25,12 +27,19 @@ class Installed:
     created: int
 
 
-def store_folder(hold: Hold, folder: Path, report: Report) -> dict[str, str]:
+def store_folder(hold: Hold, folder: Path, report: Report, *, refresh: bool = False) -> dict[str, str]:
     """The files' names begin with the folder's own, since a module may import itself by it."""
     if not (folder / "module.py").is_file():
         raise ModelError(f"{folder} is not a folder with a module.py.")
-    package = folder.resolve().name
-    return {f"{package}/{name}": blobs.add(hold, folder / name, report) for name in all_files(folder)}
+    files = store_code(hold, folder / "module.py", all_files(folder), report, refresh=refresh)
+    return {f"{folder.resolve().name}/{name}": digest for name, digest in files.items()}
+
+
+def store_code(hold: Hold, script: Path, names: list[str], report: Report, *, refresh: bool) -> dict[str, str]:
+    """These files beside a module's or a pipeline's script, and the resolved list of its packages."""
+    lock = requirements.locked(hold.home, script, report, refresh=refresh)
+    paths = {name: script.parent / name for name in names} | ({LOCK: lock} if lock else {})
+    return {name: blobs.add(hold, path, report) for name, path in paths.items()}
 
 
 def install(database: Database, name: str, version: str, summary: str, files: dict[str, str]) -> Installed:
@@ -54,8 +63,8 @@ def install(database: Database, name: str, version: str, summary: str, files: di
 
 
 def _contents(files: dict[str, str]) -> set[tuple[str, str]]:
-    """Whatever the folder was called."""
-    return {(name.partition("/")[2], digest) for name, digest in files.items()}
+    """Whatever the folder was called, and whatever its packages resolve to today."""
+    return {(name.partition("/")[2], digest) for name, digest in files.items() if not name.endswith(LOCK)}
 
 
 def read(database: Database) -> list[Installed]:

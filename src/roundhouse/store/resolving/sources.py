@@ -150,7 +150,7 @@ def resolve(
     def store(each: str) -> Files:
         return known.get(each) or store_files(hold, each, report, refresh)
 
-    if not known.get(source) and (other := _not_a_model(hold, source, engine, report)):
+    if not known.get(source) and (other := _not_a_model(hold, source, engine, report, refresh)):
         found = replace(other, adapter_source=adapter)
     else:
         found = _model(hold, source, adapter, store)
@@ -221,7 +221,7 @@ def _with_tokenizer(hold: Hold, found: Resolved, tokenizer: str, report: Report)
     return files | {"tokenizer.json" if tokenizer.endswith(".json") else "tokenizer.txt": digest}
 
 
-def _not_a_model(hold: Hold, source: str, engine: str | None, report: Report) -> Resolved | None:
+def _not_a_model(hold: Hold, source: str, engine: str | None, report: Report, refresh: bool) -> Resolved | None:
     """A server, a module, a pipeline, or a folder for another package's engine. No download is ever taken for code."""
     folder = Path(source).expanduser() if _is_local(source) else None
     if is_url(source):
@@ -237,14 +237,14 @@ def _not_a_model(hold: Hold, source: str, engine: str | None, report: Report) ->
         return None
     with _storing(source):
         if folder.suffix == ".py" and folder.is_file() and engine in (None, "pipeline"):
-            files = {name: blobs.add(hold, folder.parent / name, report) for name in files_of(folder)}
+            files = modules.store_code(hold, folder, files_of(folder), report, refresh=refresh)
             return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
         # What has weights may be a download, whose code must never run unless an admin says that it is a module.
         is_module = (folder / "module.py").is_file() and not any(
             name in ("config.json", INDEX) or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
         )
         if engine == "module" or (is_module and not engine):
-            return Resolved(source, modules.store_folder(hold, folder, report), engine="module")
+            return Resolved(source, modules.store_folder(hold, folder, report, refresh=refresh), engine="module")
         if engine and engine not in _BUILT_IN:
             paths = {name: folder / name for name in all_files(folder)} if folder.is_dir() else {folder.name: folder}
             files = {name: blobs.add(hold, path, report) for name, path in paths.items()}

@@ -1,28 +1,24 @@
 """Reads a file of any supported format as numbered records. Cells stay text."""
 
-import csv
-import datetime
 import io
 import json
 import re
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats import tables
+from roundhouse.core.formats.tables import HEADER_ROWS, Row
 from roundhouse.core.formats.text import encoding_of
-from roundhouse.core.system.extras import require
 from roundhouse.training.data.columns import find_columns, looks_like_header
 from roundhouse.training.options import Options
 
-_HEADER_ROWS = 50  # in which the header is looked for
 _AS_TEXT: dict[str, Any] = dict.fromkeys(["parse_int", "parse_float", "parse_constant"], str)
-
-Row = tuple[int, Sequence[Any]]
 
 
 @dataclass
@@ -48,12 +44,12 @@ def read_records(path: Path, suffix: str, options: Options, records: Records) ->
         raw = path.read_bytes()
     except OSError as error:
         raise InvalidRequest(f"It cannot be read: {error.strerror}.") from None
-    if raw.startswith(b"PAR1"):
-        _read_parquet(raw, records)
-    elif raw.startswith(b"PK\x03\x04"):
+    if (kind := tables.kind_of(raw)) == "parquet":
+        records.unit = "row"
+        for numbered in enumerate(tables.parquet_records(io.BytesIO(raw), partial(_check_size, about="at least ")), 1):
+            records.add(*numbered)
+    elif kind == "xlsx":
         _read_workbook(raw, options, records)
-    elif raw.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")):
-        raise InvalidRequest("It is an old or encrypted workbook, an archive or a PDF. Save it as xlsx or CSV.")
     else:
         text = re.sub(r"\r+\n|\r", "\n", _decode(raw, options.encoding, records.notes)).rstrip("\x1a")
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
@@ -101,8 +97,9 @@ def _read_json(text: str, records: Records) -> None:
 
 
 def _read_text(text: str, options: Options, records: Records, *, prose: bool) -> None:
-    csv.field_size_limit(limits.DATASET_BYTES)
-    tops = {mark: list(islice(_delimited(text[: 2**20], mark, {}), _HEADER_ROWS)) for mark in ",;\t|"}
+    tops = {
+        mark: list(islice(tables.delimited(io.StringIO(text[: 2**20]), mark), HEADER_ROWS)) for mark in tables.MARKS
+    }
     headers = {mark: row for mark, top in tops.items() if (row := _header(top[: 1 if prose else None], options))}
     if prose and not any(len(row[1]) > 1 for row in headers.values()):
         number = 1
@@ -115,26 +112,7 @@ def _read_text(text: str, options: Options, records: Records, *, prose: bool) ->
         mark = max(headers, key=lambda each: len(headers[each][1]))
     else:
         mark = max(tops, key=lambda each: sum(len(cells) > 1 for _, cells in tops[each]))
-    # Spreadsheets quote a cell that holds tabs or quotes; other programs write TSV with no quoting at all.
-    dialects: list[dict[str, Any]] = [{"strict": True}, *([{"quoting": csv.QUOTE_NONE}] if mark == "\t" else [])]
-    for dialect in dialects:
-        try:
-            rows = list(_delimited(text, mark, dialect))
-            break
-        except InvalidRequest:
-            if dialect is dialects[-1]:
-                raise
-    _read_table(rows, options, records)
-
-
-def _delimited(text: str, mark: str, dialect: dict[str, Any]) -> Iterator[Row]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True, **dialect), 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InvalidRequest(f"The row that begins on line {line} has a stray or unclosed quote ({error}).") from None
+    _read_table(tables.text_rows(partial(io.StringIO, text), mark), options, records)
 
 
 def _header(rows: Iterable[Row], options: Options) -> Row | None:
@@ -143,8 +121,7 @@ def _header(rows: Iterable[Row], options: Options) -> Row | None:
 
 
 def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None:
-    filled = ((number, [cell.strip() for cell in cells]) for number, cells in rows if any(map(str.strip, cells)))
-    top = list(islice(filled, _HEADER_ROWS))
+    top = list(islice(filled := tables.filled(rows), HEADER_ROWS))
     if not top:
         return
     start, names = _header(top, options) or max(top, key=lambda row: sum(map(bool, row[1])))
@@ -157,68 +134,15 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
         _check_size(size := size + sum(map(len, cells)) + len(names), "at least ")
         if number > start and cells == names:
             records.notes.append(f"The header is repeated in {records.unit} {number}.")
-        elif number > start and any(cells[len(names) :]):
-            records.add(number, InvalidRequest(f"it has {len(cells)} cells, and the header {len(names)}"))
         elif number > start:
-            records.add(number, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
+            records.add(number, tables.record_of(names, cells))
 
 
 def _read_workbook(raw: bytes, options: Options, records: Records) -> None:
-    require("openpyxl", "train", "Reading a workbook")
-    import openpyxl
-
-    def rows(sheet: Any) -> Iterator[Row]:
-        sheet.reset_dimensions()  # which some programs write wrongly
-        return ((number, [_shown(cell) for cell in cells]) for number, cells in enumerate(sheet.iter_rows(), 1))
-
     records.unit = "row"
-    try:
-        _check_size(sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(raw)).infolist()))
-        sheets = {each.title: each for each in openpyxl.load_workbook(io.BytesIO(raw), True, data_only=True).worksheets}
+    with tables.workbook(io.BytesIO(raw), _check_size) as sheets:
         records.sheets = list(sheets)
-        usable = [name for name, sheet in sheets.items() if _header(islice(rows(sheet), _HEADER_ROWS), options)]
-        chosen = options.sheet or (usable[0] if len(usable) == 1 else None if usable else next(iter(sheets)))
-        if chosen not in sheets:
-            raise InvalidRequest(f"Name one of its sheets with --sheet: {', '.join(map(repr, sheets))}.", "sheet")
-        if len(sheets) > 1:
-            records.notes.append(f"Of its {len(sheets)} sheets, {chosen!r} was read.")
-        _read_table(rows(sheets[chosen]), options, records)
-    except InvalidRequest:
-        raise
-    except Exception as error:  # openpyxl lets through whatever zipfile and the XML parser raise
-        raise InvalidRequest(f"It is not a readable xlsx workbook: {error!s:.300}.") from None
-
-
-def _shown(cell: Any) -> str:
-    """Close to what the spreadsheet shows: 7 formatted as 000 is 007."""
-    value, form = cell.value, getattr(cell, "number_format", None) or ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", form):
-            decimals = len(digits[2] or "")
-            number = f"{value * (100 if digits[3] else 1):.{decimals}f}"
-            return number.zfill(len(digits[1]) + decimals + bool(decimals)) + digits[3]
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return "" if value is None else str(value)
-
-
-def _read_parquet(raw: bytes, records: Records) -> None:
-    require("pyarrow", "train", "Reading Parquet")
-    import pyarrow.parquet
-
-    from roundhouse.training.data.parquet import sizes_of
-
-    records.unit = "row"
-    try:
-        for size in accumulate(sizes_of(raw)):
-            _check_size(size, "at least ")
-        for batch in pyarrow.parquet.ParquetFile(io.BytesIO(raw)).iter_batches(256):
-            for record in batch.to_pylist():
-                records.add(len(records.items) + 1, record)
-    except InvalidRequest:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InvalidRequest(f"It is not a readable Parquet file: {error!s:.300}.") from None
+        usable = [name for name, rows in sheets.items() if _header(islice(rows(), HEADER_ROWS), options)]
+        _read_table(
+            sheets[tables.sheet_among(records.sheets, usable, options.sheet, records.notes)](), options, records
+        )

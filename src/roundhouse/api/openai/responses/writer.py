@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from roundhouse.api.dispatch import Json, named_event
+from roundhouse.api.dispatch import Json, extra_of, named_event
 from roundhouse.api.openai.responses.schema import Item, ResponsesBody
 from roundhouse.api.openai.tools import free_form_input
 from roundhouse.api.replies import Writer
@@ -69,7 +69,13 @@ class ResponseWriter(Writer):
             if cut
             else {"status": "completed"}
         )
-        return {**self._head, **ending, "output": self._items, "usage": counts | details}
+        return {
+            **self._head,
+            **ending,
+            "output": self._items,
+            "usage": counts | details,
+            **extra_of(self.answer.finish),
+        }
 
     def failure(self, error: RoundhouseError) -> Json:
         problem = {"code": "server_error", "message": error.message}

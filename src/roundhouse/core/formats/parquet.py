@@ -1,8 +1,7 @@
 """How large a Parquet file is once its repeated values are written out, found without writing them out."""
 
-import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.compute
@@ -12,9 +11,9 @@ _VALUE = 8  # bytes for each value, null or not
 _BATCH_BYTES = 2**26
 
 
-def sizes_of(raw: bytes) -> Iterator[int]:
+def sizes_of(file: BinaryIO) -> Iterator[int]:
     """Parts of the size. Each is found with memory in proportion to those before it."""
-    metadata = pyarrow.parquet.read_metadata(io.BytesIO(raw))
+    metadata = pyarrow.parquet.read_metadata(file)
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         yield sum(_VALUE * group.column(index).num_values for index in range(group.num_columns))
     for number in range(metadata.num_row_groups):
@@ -25,8 +24,8 @@ def sizes_of(raw: bytes) -> Iterator[int]:
         has_prefixes = any("DELTA_BYTE_ARRAY" in each.encodings for each in chunks)
         rows = max(1, _BATCH_BYTES // max(1, pages)) if has_prefixes else 2**16
         yield -pages
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(raw), metadata=metadata, read_dictionary=coded)
-        for batch in file.iter_batches(rows, [number], use_threads=False):
+        reader = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=coded)
+        for batch in reader.iter_batches(rows, [number], use_threads=False):
             yield sum(map(_bytes_in, batch.columns))
 
 
