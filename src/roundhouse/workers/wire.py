@@ -74,6 +74,7 @@ _TYPES: dict[str, Any] = {
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _FIELDS = {name: [each.name for each in fields(kind) if each.init] for name, kind in _TYPES.items()}
+_BY_KEYWORD = {name for name, kind in _TYPES.items() if any(each.kw_only for each in fields(kind))}  # which is slower
 _DATACLASS = 1
 
 
@@ -90,9 +91,11 @@ def _to_extension(value: Any) -> Any:
     name = type(value).__name__
     if _TYPES.get(name) is not type(value):
         raise TypeError(f"A {name} cannot be sent to another process.")
-    return msgpack.ExtType(_DATACLASS, pack([name, *(getattr(value, field) for field in _FIELDS[name])]))
+    return msgpack.ExtType(_DATACLASS, pack([name, *[getattr(value, field) for field in _FIELDS[name]]]))
 
 
 def _from_extension(_: int, data: bytes) -> Any:
     name, *values = msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
-    return _TYPES[name](**dict(zip(_FIELDS[name], values, strict=True)))
+    return (
+        _TYPES[name](**dict(zip(_FIELDS[name], values, strict=True))) if name in _BY_KEYWORD else _TYPES[name](*values)
+    )

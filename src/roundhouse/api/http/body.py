@@ -10,7 +10,7 @@ from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from roundhouse.api.http.ignored import ignore
 from roundhouse.api.http.room import SMALL
@@ -113,6 +113,10 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     too_large, scope = f"The body is over the limit of {limit} bytes.", request.scope
     if (size := int(scope["named_headers"].get("content-length", 0))) > limit:
         raise TooLarge(too_large)
+    if 0 < size <= SMALL and scope.get("has_arrived"):  # as is usual, and then no clock need be set
+        if (message := await request.receive())["type"] != "http.request":
+            raise ClientDisconnect
+        return bytes(message["body"])
     raw, room = bytearray(), scope.get("room")
     try:
         async with asyncio.timeout(limits.BODY_SECONDS) as patience:

@@ -120,6 +120,7 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        self.scope["has_arrived"] = True  # type: ignore[typeddict-unknown-key]
         if not self.cycle.response_complete:
             self._unasked.pop(self, None)
         super().on_message_complete()

@@ -68,7 +68,9 @@ class ModelCalls:
 
     @property
     def usage(self) -> Usage | None:
-        sums = {name: sum(getattr(each.usage, name) for each in self._tallies) for name in _SUMMED if self._tallies}
+        if not self._tallies:
+            return None
+        sums = {name: sum(getattr(each.usage, name) for each in self._tallies) for name in _SUMMED}
         return Usage(**sums) if any(sums.values()) else None
 
     @property

@@ -14,6 +14,9 @@ from roundhouse.pool.replicas.tickets import Lease
 from roundhouse.pool.telemetry.metrics import Metrics
 from roundhouse.pool.telemetry.usage import Accounts
 
+_PARTS = ("queue_seconds", "load_seconds", "prompt_seconds", "decoding_seconds")
+_UNUSED = Usage(0, 0, 0, 0)
+
 
 class Meter:
     """`facts` are those of its line in the log."""
@@ -36,24 +39,25 @@ class Meter:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, Exception):
             self._failed(error)
-        now, usage = time.monotonic(), self._usage or Usage(self._prompt, self._pieces, 0, 0)
-        self._metrics.requests.labels(*self._labels, self._outcome).inc()
+        now, usage = time.monotonic(), self._usage or _UNUSED
+        self._metrics.series(self._metrics.requests, *self._labels, self._outcome).inc()
         if self._outcome == "ok":
-            self._metrics.request_seconds.labels(*self._labels).observe(now - self._arrived)
-        tokens = (usage.prompt_tokens, usage.completion_tokens) if self._counts_tokens else (0, 0)
+            self._metrics.series(self._metrics.request_seconds, *self._labels).observe(now - self._arrived)
+        tokens = (usage.prompt_tokens, usage.completion_tokens) if self._usage else (self._prompt, self._pieces)
+        tokens = tokens if self._counts_tokens else (0, 0)
         self._accounts.count(self._key, self._labels[0], *tokens, failed=self._outcome not in ("ok", "cancelled"))
         queue = (self._leased or now) - self._arrived - self._loading + usage.queue_seconds
         decoding = usage.decoding_seconds or (self._first and now - self._first)
         prompt = max(0, now - self._arrived - queue - self._loading - decoding)
-        parts = {"queue": queue, "load": self._loading, "prompt": prompt, "decoding": decoding}
-        self._facts.update({f"{part}_seconds": round(seconds, 3) for part, seconds in parts.items()})
+        for part, seconds in zip(_PARTS, (queue, self._loading, prompt, decoding), strict=True):
+            self._facts[part] = round(seconds, 3) if seconds > 0.0005 else 0
 
     def watch(self, lease: Lease, request: Question, events: Events) -> Events:
         """A pipeline's tokens are counted for the models that it calls."""
         self._labels, self._leased = (self._labels[0], lease.spec.version), time.monotonic()
         self._loading = max(0, (lease.replica.ready_at or 0) - max(self._arrived, lease.replica.began))
         self._counts_tokens = lease.spec.engine != "pipeline" and not getattr(request, "only_count", False)
-        self._metrics.queue_seconds.labels(*self._labels).observe(self._leased - self._arrived)
+        self._metrics.series(self._metrics.queue_seconds, *self._labels).observe(self._leased - self._arrived)
         return self._watched(events)
 
     async def _watched(self, events: Events) -> Events:

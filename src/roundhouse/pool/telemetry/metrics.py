@@ -1,5 +1,7 @@
 """What the pool counts, for Prometheus."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from roundhouse.pool.telemetry.timings import Timings
@@ -13,6 +15,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         self.timings = Timings()
         registry.register(self.timings)
+        self.series = cache(lambda metric, *labels: metric.labels(*labels))  # for what every request counts
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, ("model", *labels), "roundhouse", registry=registry)
@@ -71,6 +74,7 @@ class Metrics:
         of_name = (self.loads, self.crashes, self.retries, self.swaps, self.load_seconds)
         for each in (self.requests, *tokens, *times, *(() if version else of_name)):
             each.remove_by_labels(labels)
+        self.series.cache_clear()
         if not version:
             self.timings.forget(model)
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from operator import add
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
@@ -30,8 +29,9 @@ class Timings(Collector):
         self._spans = _exporter()
 
     def record(self, model: str, trace: Trace) -> None:
-        for op, _, *seconds, code in trace.spans:
-            self._sums[model, op] = list(map(add, self._sums[model, op], seconds))
+        for op, _, wait, preprocess, process, postprocess, handover, code in trace.spans:
+            sums = self._sums[model, op]
+            sums[:] = sums[0] + wait, sums[1] + preprocess, sums[2] + process, sums[3] + postprocess, sums[4] + handover
             self._calls[model, op, code or "ok"] += 1
         kept = trace if len(trace.spans) <= _SPANS else Trace(trace.began, trace.spans[:_SPANS])
         self._latest[model].append((logs.request_id.get() or "", kept))
