@@ -40,12 +40,17 @@ _SERVED = {  # what a page takes to be served already
     "training.md": [f"chat={_CHAT}"],
 }
 _LONG = ("images", "training", "bulk", "kinds")
-_SAVED_AS = {"modules.md": "shout/module.py", "pipelines.md": "triage.py"}  # a page's first Python block
+_SAVED_AS = {
+    "code.md": "scorer/module.py",
+    "modules.md": "shout/module.py",
+    "pipelines.md": "triage.py",
+}  # its first block
 _RESULTS = {  # in what each page prints
     "README.md": r"(?s)Promoted to support.*support says: \S",
     "api.md": r"finish_reason='(stop|length)'",
     "bulk.md": r'(?s)1 results and 0 errors.*"status_code": 200',
     "cluster.md": r"(?s)ready +text on cpu.*ray='10.0.0.1:6379'",
+    "code.md": r'"review":true,"amount":"25,000"',
     "engine.md": r"chat is version",
     "images.md": r"(?s)It is served as fox.*ink is version",
     "kinds.md": r"Embedding\(embedding=\[-?0\.\d+",

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.pipeline.files import SCORER, write, write_module
 from tests.servers import Server, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -291,6 +292,48 @@ def test_a_pipeline_is_drawn_tried_and_traced(server, visit):
     expect(graph.get_by_role("listitem", name="length, after clean")).to_contain_text(re.compile(r"\d ms"))
     page.get_by_role("button", name="2 failed").click()
     expect(attempts).to_have_count(2)
+
+
+def test_typed_code_has_a_form_and_a_chat_shows_its_citations(server, visit, tmp_path):
+    server.put("scorer", write_module(tmp_path / "scorer", SCORER))
+    body = f"""
+    from pydantic import BaseModel
+
+    class Asked(BaseModel):
+        input: str
+        pages: list[int] = [1]
+
+    @op(read)
+    def last(asked: Asked):
+        return {{"text": "Yes.", "citations": [{{"page": each, "text": {MARKUP!r}}} for each in asked.pages]}}
+    """
+    server.put("cites", write(tmp_path, body))
+    page = visit(server, "playground?task=call&model=scorer")
+    page.get_by_label("amount").fill("-1")
+    press(page, "Call")
+    expect(page.get_by_role("alert")).to_contain_text("order.amount: Input should be greater than 0")
+    expect(page.get_by_label("amount")).to_be_focused()
+    page.get_by_label("amount").fill("2.5")
+    page.get_by_label("country").select_option(label="fr")
+    page.get_by_label("weight").fill("2")
+    press(page, "Call")
+    expect(page.get_by_role("region", name="Result")).to_contain_text('"risk": 5')
+
+    page = visit(server, "pipelines?name=cites")
+    page.get_by_label("pages", exact=True).fill("[4, 5]")
+    page.get_by_label("input", exact=True).fill("Is it?")
+    press(page, "Run")
+    expect(page.get_by_role("region", name="Answer")).to_contain_text('"page": 5')
+
+    page = visit(server, "playground?model=cites")
+    expect(say(page, "Is it?").get_by_role("listitem")).to_have_text(f"page: 1 text: {MARKUP}")
+
+    page.goto(f"http://127.0.0.1:{server.port}/docs")
+    (route := page.locator(".route", has_text="/modules/scorer")).locator("summary").first.click()
+    route.locator("summary", has_text="orderobject").click()
+    expect(route).to_contain_text('"de" | "fr"')
+    for name in ("scorer", "cites"):
+        server.ok("DELETE", f"/admin/models/{name}")
 
 
 def test_every_page_fits_a_phone_and_names_its_controls(server, visit):

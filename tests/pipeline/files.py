@@ -17,6 +17,24 @@ def note(name, text="."):
         file.write(text)
 """
 HEAD_LINES = HEAD.count("\n")
+SCORER = """
+class Order(BaseModel):
+    amount: float = Field(gt=0, description="In euros.")
+    country: Literal["de", "fr"] = "de"
+
+@dataclass
+class Score:
+    risk: float
+    day: datetime.date
+
+class Scorer:
+    @roundhouse.serving
+    def score(self, order: Order, weight: int = 1, picture: numpy.ndarray = None) -> Score:
+        "Scores an order."
+        if error := {403: roundhouse.Forbidden, 404: roundhouse.NotFound, 500: KeyError}.get(order.amount):
+            raise error("Not this one.")
+        return Score(order.amount * weight, datetime.date(2030, 1, 2))
+"""
 
 
 def write(folder, body, name="flow.py"):

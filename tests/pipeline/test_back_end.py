@@ -8,30 +8,11 @@ import jsonschema
 import openai
 import pytest
 
-from tests.pipeline.files import HEAD_LINES, noted, write, write_module
+from tests.pipeline.files import HEAD_LINES, SCORER, noted, write, write_module
 from tests.servers import Server, wait_for
 
 CHAT = [{"role": "user", "content": "one two three"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
-
-SCORER = """
-class Order(BaseModel):
-    amount: float = Field(gt=0, description="In euros.")
-    country: Literal["de", "fr"] = "de"
-
-@dataclass
-class Score:
-    risk: float
-    day: datetime.date
-
-class Scorer:
-    @roundhouse.serving
-    def score(self, order: Order, weight: int = 1, picture: numpy.ndarray = None) -> Score:
-        "Scores an order."
-        if error := {403: roundhouse.Forbidden, 404: roundhouse.NotFound, 500: KeyError}.get(order.amount):
-            raise error("Not this one.")
-        return Score(order.amount * weight, datetime.date(2030, 1, 2))
-"""
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from roundhouse.store.instance import Instance
 from tests.clusters import HEAD, Cluster, obstacle
 from tests.diffusion_files import distance, drawn, make_pictures, make_pipeline, reference, reference_picture
 from tests.images.test_training import KEYS, gap
-from tests.pipeline.files import write
+from tests.pipeline.files import write, write_module, write_wheel
 from tests.pool import test_pool
 from tests.servers import Server, command, wait_for
 from tests.training.test_jobs import submit, table, until
@@ -156,6 +156,22 @@ def test_a_pipeline_and_its_files_go_to_a_node_and_call_a_model_on_another(clust
     answer = server.ok("POST", "/pipelines/flow", {"go": 1})
     assert answer["text"] == server.ask("base")[1] and answer["pid"] in cluster.pids("a") and not answer["sees"]
     remove(server, "flow", "base")
+
+
+@pytest.mark.long
+def test_a_node_installs_a_modules_packages_and_frees_them(cluster, server, tmp_path):
+    code = "import os, library\nclass It:\n    @roundhouse.serving\n    def go(self):\n"
+    folder = write_module(tmp_path / "it", code + "        return [library.VERSION, library.__file__, os.getpid()]")
+    write_wheel(folder / "wheels", "library", "1.0")
+    (folder / "requirements.txt").write_text("--no-index\n--find-links wheels\nlibrary")
+    server.put("it", folder, labels={"zone": "a"})
+    version, path, pid = server.ok("POST", "/modules/it", {})
+    assert version == "1.0" and pid in cluster.pids("a") and not list(server.home.glob("cache/derived/*/packages-*"))
+    agent = next(each for each in psutil.Process(pid).parents() if each.pid in cluster.pids("a"))
+    there = Path(f"/proc/{agent.parent().pid}/root{path}")
+    assert there.exists()
+    remove(server, "it")
+    wait_for(lambda: not there.exists())
 
 
 @pytest.mark.long
