@@ -37,7 +37,7 @@ def call(port: int | None, method: str, path: str, body: object = None, *, live:
 def packages_of(script: Path) -> Path | None:
     """Install what a module's or a pipeline's script depends on, for a command that imports it."""
     from roundhouse.cli.display import Bars
-    from roundhouse.core.system import environments
+    from roundhouse.core import environments
     from roundhouse.store.home import Home
     from roundhouse.store.resolving import requirements
 

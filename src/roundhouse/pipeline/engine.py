@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from roundhouse.core import environments
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError, OpFailed, WrongTask
 from roundhouse.core.events import Accepted, Delta, Finish, Footprint, ModelInfo, Result, Trace, Usage
 from roundhouse.core.requests import Generate, Inspect, Request, Sampling
 from roundhouse.core.spec import ModelSpec
-from roundhouse.core.system import environments
 from roundhouse.core.tasks import Call
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.user_values import from_wire, to_wire

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roundhouse.core import environments
 from roundhouse.core.errors import ModelError, RoundhouseError
-from roundhouse.core.system import environments, lifetime
+from roundhouse.core.system import lifetime
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import graph
 from roundhouse.pipeline.graph import Pipeline

@@ -20,7 +20,7 @@ def _facts(module: Any) -> dict[str, Any]:
 @app.command()
 def install(folder: Annotated[Path, typer.Argument(help="It holds a module.py.")], as_json: Json = False) -> None:
     """Register a module, to serve it as NAME or NAME==VERSION. This imports its code."""
-    from roundhouse.core.system import environments
+    from roundhouse.core import environments
     from roundhouse.engines.user_module.loading import INFO, find_class
     from roundhouse.store.files.holds import Hold
     from roundhouse.store.resolving import modules

@@ -6,9 +6,9 @@ import logging
 import os
 from pathlib import Path
 
+from roundhouse.core.environments import LOCK
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.spec import CODE_ENGINES
-from roundhouse.core.system.environments import LOCK
 from roundhouse.pool.names.changes import Change
 from roundhouse.pool.pool import Pool
 from roundhouse.store.instance import Version

@@ -9,13 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from roundhouse.core import limits
+from roundhouse.core import environments, limits
 from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import CodeFailed, InvalidRequest, ModelError
 from roundhouse.core.events import Footprint, ModelInfo, Piece, Result
 from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
-from roundhouse.core.system import environments
 from roundhouse.core.tasks import Call
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.options import WORKER_BYTES, declared_memory

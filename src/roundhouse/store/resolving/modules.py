@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roundhouse.core.engine import Report
+from roundhouse.core.environments import LOCK
 from roundhouse.core.errors import InvalidRequest, ModelError
-from roundhouse.core.system.environments import LOCK
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold

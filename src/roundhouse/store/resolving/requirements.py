@@ -10,10 +10,10 @@ from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.engine import Report
+from roundhouse.core.environments import uv
 from roundhouse.core.errors import ModelError
 from roundhouse.core.events import Progress
 from roundhouse.core.formats.text import read_text
-from roundhouse.core.system.environments import uv
 from roundhouse.core.system.files import replacing
 from roundhouse.store.home import Home
 
