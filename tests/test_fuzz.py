@@ -15,10 +15,10 @@ import pytest
 
 from roundhouse.chat.formats import CALL_FORMATS
 from roundhouse.cli.config import read_config
-from roundhouse.cli.tomlfile import reading
 from roundhouse.compat.paddle.settings import read_settings
 from roundhouse.core import strategy
 from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.formats.tomlfile import reading
 from roundhouse.pool.settings import SETTING_KEYS
 from roundhouse.training.data.examples import read_dataset
 from roundhouse.training.image.keys import flatten, sort_keys

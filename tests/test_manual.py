@@ -157,7 +157,8 @@ def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypat
     monkeypatch.chdir(tmp_path)
     reader, blocks = Reader(home, tmp_path), _blocks(page)
     if page.name in _SAVED_AS:
-        Path(_SAVED_AS[page.name]).write_text(blocks[0][1])
+        (saved := Path(_SAVED_AS[page.name])).parent.mkdir(exist_ok=True)
+        saved.write_text(blocks[0][1])
     try:
         if page.name in _SERVED:
             reader.roundhouse("serve", *_SERVED[page.name], "--detach")

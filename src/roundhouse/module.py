@@ -1,4 +1,4 @@
-"""What a module's code imports. It mirrors `paddlehub.module.module`, so that only import lines need to change."""
+"""What a module's code imports. It mirrors `paddlehub.module.module`, and is what that name imports."""
 
 import base64
 import io
@@ -11,7 +11,9 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_number, check_text, check_whole
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.uris import read_base64
-from roundhouse.engines.user_module.loading import INFO, SERVING, Serving, find_class, make
+from roundhouse.engines.user_module.loading import INFO, RUNNABLE, SERVING, Serving, find_class, make
+
+__all__ = ["Module", "base64_to_cv2", "cv2_to_base64", "moduleinfo", "runnable", "serving"]
 
 C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,7 +106,8 @@ def serving(method: Any = None, /, *, batch: str | None = None, batch_size: int 
 
 
 def runnable(method: F) -> F:
-    """PaddleHub's mark for a command-line entry point. It changes nothing here."""
+    """Mark the method that `roundhouse run MODULE ARGS` calls, with the arguments as a list."""
+    setattr(getattr(method, "__func__", method), RUNNABLE, True)
     return method
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import string
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
@@ -11,11 +12,14 @@ import pytest
 import torch
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
+from roundhouse.api.rwkv_runner.schema import DEFAULTS, RunnerChat
 from roundhouse.core.requests import Sampling
+from roundhouse.generation.sampling.rwkv_runner import Marks, RunnerSampler, as_trained
 from roundhouse.generation.sampling.sampler import Sampler, candidates
 from tests.rwkv_files import make_rwkv, rwkv_reference
 from tests.servers import Server, command, free_port, wait_for
 
+WIDE = "\uff0c\uff1a\uff1f\uff01"
 GREEDY = {"top_k": 1, "frequency_penalty": 0, "max_tokens": 6}
 HELLO = [{"role": "user", "content": "Tell me a long story about a train that goes over the mountains at night."}]
 
@@ -160,6 +164,73 @@ def test_its_sampling():
     np.testing.assert_allclose(sampler.adjust(logits), [-2.5, -0.5, -0.5, 0], atol=1e-5)
     tokens, weights = candidates(np.log(np.float32([0.5, 0.3, 0.2])), Sampling(0.5, top_p=0.7, temperature_last=True))
     assert tokens.tolist() == [0, 1] and weights.tolist() == pytest.approx([1, 0.36])
+
+
+def its_probabilities(logits, tokens, answered, encode, *, top_p=0.3, top_k=0, temperature=1, global_penalty=False):
+    """RWKV-Runner's rules for the token after `tokens`, the last `answered` of which are the answer."""
+    spared = {
+        found[0]
+        for mark in string.punctuation.replace("'", "") + string.digits + " \n" + WIDE
+        if (found := encode(mark))
+    }
+    prompt, answer = tokens[: len(tokens) - answered], tokens[len(tokens) - answered :]
+    counted = [each for each in prompt if each not in spared and global_penalty and answer] + answer
+    logits = np.array(logits, np.float64)
+    for age, token in enumerate(reversed(counted)):
+        logits[token] -= 0.996**age
+    if tokens[-1] in (encode(mark)[0] for mark in WIDE):
+        logits[tokens[-1]] = -np.inf
+    odds = np.exp(logits - logits.max())
+    order = np.argsort(-odds)
+    odds[order[min(np.searchsorted(odds[order].cumsum() / odds.sum(), top_p) + 1, top_k or len(odds)) :]] = 0
+    return odds ** (1 / temperature) / (odds ** (1 / temperature)).sum()
+
+
+@pytest.mark.parametrize("more", [{}, {"top_k": 5, "top_p": 0.9, "temperature": 0.5}, {"global_penalty": True}])
+def test_the_next_tokens_probabilities_are_its_own(seven, world, more):
+    tokens = world.encode(f"One, two, 2, 2, two and two{WIDE[0]}")
+    settings = Sampling(
+        **{key: value for key, value in (DEFAULTS | more).items() if key != "max_tokens"}, temperature_last=True
+    )
+    sampler, reference = RunnerSampler(settings, list(tokens), 0, Marks.of(world.encode)), rwkv_reference(seven, 7)
+    for answered, taken in enumerate(world.encode(f" two{WIDE[3]} two two")):
+        logits = reference.forward(tokens, None)[0].float().numpy().copy()
+        logits[tokens] = logits.max() + 3  # so that the rules about them matter
+        logits[tokens] += np.linspace(0, 1, len(tokens))
+        kept, weights = sampler.candidates(sampler.adjust(logits))
+        found = np.bincount(kept, weights / weights.sum(), len(logits))
+        np.testing.assert_allclose(found, its_probabilities(logits, tokens, answered, world.encode, **more), atol=1e-5)
+        tokens.append(sampler.take(taken))
+
+
+def test_its_rules_apply_on_its_routes_only(runner, world):
+    body = {"prompt": "Hi", "logit_bias": {str(world.encode(WIDE[0])[0]): 100}, "max_tokens": 2}
+    assert (text := complete(runner, **body))[0] == WIDE[0] != text[1]
+    assert (
+        runner.main.ok("POST", "/v1/completions", body | {"model": "rwkv-runner"})["choices"][0]["text"] == WIDE[0] * 2
+    )
+    assert [as_trained([1, 535], size) for size in (50_277, 65_536)] == [[1, 187, 187], [1, 535]]
+    forced = {"guided_choice": [" Yes.\n\nStation two"], "messages": HELLO, "user_name": "Station master", "stop": "x"}
+    assert runner.ok("POST", "/chat/completions", forced)["choices"][0]["message"]["content"] == " Yes."
+
+
+def test_presystem_makes_a_system_message_the_assistants_own_words():
+    def prompt(version, user, assistant):
+        messages = [
+            {"role": "system", "content": "You are a guard.\nYour train is late."},
+            {"role": "user", "content": "a\n\nb"},
+        ]
+        details = {"rwkv": version, "speakers": {"user": user, "assistant": assistant, "system": "System"}}
+        return RunnerChat(model="m", messages=messages, presystem=True).as_completion(details, ()).prompt
+
+    assert (
+        prompt(4, "User", "Assistant")
+        == "User: hi\n\nAssistant: Hi. I am a guard. My train is late.\n\nUser: a\nb\n\nAssistant:"
+    )
+    assert prompt(4, "Bob", "Alice").endswith("Bob. Alice is a guard. Alice's train is late.\n\nBob: a\nb\n\nAlice:")
+    assert prompt(7, "User", "Assistant").endswith(
+        "anything.\n\nSystem: You are a guard.\nYour train is late.\n\nUser: a\n\nb\n\nAssistant:"
+    )
 
 
 def test_the_old_model_serves_through_a_switch_and_a_failed_one(runner, tiny):

@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -151,6 +152,7 @@ def test_a_backup_taken_under_traffic_and_changes_restores_whole(new_home, tiny,
         server.client.files.create(file=("kept", b"question,answer"), purpose="fine-tune")
         response = server.client.responses.create(model="m", input="Hi", max_output_tokens=16).id
         expected = everything(server, response)
+        time.sleep(1.5)  # usage is written down once a second
         with Traffic(server.port, 4) as traffic, ThreadPoolExecutor() as threads:
             backup = threads.submit(command, home, "backup", file)
             while not backup.done():

@@ -48,7 +48,7 @@ def test_keys_as_forms_and_configs_give_them():
     ("keys", "cause"),
     [
         ({"network_dims": 8}, "Not implemented: network_dims. Did you mean network_dim?"),
-        ({"dataset_config": "a.toml"}, "Not implemented: dataset_config"),
+        ({"masked_loss": True}, "Not implemented: masked_loss"),
         ({"network_module": "lycoris.kohya"}, "network_module = 'lycoris.kohya' is not implemented"),
         ({"network_args": ["algo=loha"]}, "algo in network_args is not implemented"),
         ({"optimizer_type": "os.system"}, "optimizer_type = 'os.system' is not implemented"),

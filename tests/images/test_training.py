@@ -18,6 +18,7 @@ from accelerate import Accelerator
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
+from tensorboardX.proto.event_pb2 import Event
 
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.store.database import Database
@@ -217,10 +218,43 @@ def test_jobs_queue_fail_with_their_causes_and_stop(server, data, tmp_path):
     assert cards["status"] == ("success" if torch.cuda.is_available() else "pending")
 
 
+@pytest.mark.long
+def test_a_dataset_config_trains_with_its_logs_and_only_its_last_saves(server, tmp_path):
+    for name in ("tandem", "others"):
+        make_pictures(tmp_path / name, 2)
+    (tmp_path / "dataset.toml").write_text(
+        "[general]\ncolor_aug = true\n[[datasets]]\nresolution = 64\nbatch_size = 2\n"
+        "[[datasets.subsets]]\nimage_dir = 'tandem/3_sks'\nnum_repeats = 2\n"
+        "[[datasets.subsets]]\nimage_dir = 'others/3_sks'\nis_reg = true\n"
+    )
+    keys = {"pretrained_model_name_or_path": "base", "dataset_config": "dataset.toml", "max_resolution": "64,64"}
+    keys |= {"optimizer": "DAdaptAdam", "learning_rate": "1", "epoch": 3, "lr_warmup": 10, "loss_type": "huber"}
+    keys |= {"output_name": "bikes", "output_dir": "out", "logging_dir": "logs", "weighted_captions": True}
+    keys |= {"save_every_n_epochs": 1, "save_last_n_epochs": 1, "full_bf16": True, "ip_noise_gamma": 0.1}
+    (tmp_path / "saved.json").write_text(json.dumps(keys))
+    done = server.run("train", tmp_path / "saved.json")
+    assert "steps: 12" in done.stdout + done.stderr
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "bikes-000002.safetensors",
+        "bikes.safetensors",
+    ]
+    steps = []
+    for path in sorted(tmp_path.glob("logs/*/events.out.tfevents.*")):
+        data = path.read_bytes()
+        while data:  # a length, its checksum, an event, and its checksum
+            event = Event.FromString(data[12 : (end := 12 + int.from_bytes(data[:8], "little"))])
+            steps += [event.step for each in event.summary.value if each.tag == "loss/current" and each.simple_value]
+            data = data[end + 4 :]
+    assert steps == list(range(1, 13))
+
+
 def test_bad_requests_name_their_causes(server, data, tiny):
     for keys, cause in [
         ({"model_train_type": "sd3-lora"}, r"not built in.*register it under \[trainers\]"),
-        ({"color_aug": True, "full_fp16": True}, "Not implemented: color_aug, full_fp16"),
+        (
+            {"masked_loss": True, "fp8_base": True, "loss_type": "l3", "network_args": ["a=1"], "dataset_config": "x"},
+            "Not implemented: masked_loss, fp8_base.*'l3'.*a in network_args.*dataset_config: there is no file",
+        ),
         ({"model_train_type": "flux-lora", "guidance_scale": float("nan")}, "must be JSON data"),
         ({"train_data_dir": "missing"}, "train_data_dir: there is no folder"),
         ({"train_data_dir": ""}, "no train_data_dir"),

@@ -1,10 +1,14 @@
 """Paddle's own generated stubs, in a process of their own: they need protobuf's pure-Python back end.
 
-`call ROOT ADDRESS` sends the JSON requests of standard input to a pipeline. `serve ROOT` is a model that doubles `x`.
+`call ROOT ADDRESS` sends the JSON requests of standard input to a pipeline. `serve ROOT` is a model that doubles `x`,
+and `serve_brpc ROOT` the same by brpc.
 """
 
 import json
+import socketserver
+import struct
 import sys
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,6 +56,30 @@ def serve():
     stubs.add_MultiLangGeneralModelServiceServicer_to_server(Doubler(), server)
     print(server.add_insecure_port("127.0.0.1:0"), flush=True)
     server.start()
+    sys.stdin.read()
+
+
+def serve_brpc():
+    sys.path.append(f"{sys.argv[2]}/paddle_serving_server/proto")
+    import general_model_service_pb2 as messages
+
+    class Doubler(socketserver.StreamRequestHandler):
+        def handle(self):
+            while start := self.rfile.read(12):
+                _, size, head_size = struct.unpack(">4sII", start)
+                assert b".GeneralModelService\x12\tinference" in self.rfile.read(head_size)
+                request = messages.Request.FromString(self.rfile.read(size - head_size))
+                [x] = request.tensor
+                assert (x.name, x.alias_name, x.elem_type, request.fetch_var_names) == ("a", "x", 1, ["y"])
+                y = {"float_data": [2 * each for each in x.float_data], "shape": x.shape, "lod": [0, 1], "elem_type": 1}
+                body = messages.Response(outputs=[{"tensor": [y]}]).SerializeToString()
+                head = b"\x12\x00" if any(x.float_data) else b"\x12\r\x08\xeb\x07\x12\x08no zeros"
+                self.wfile.write(struct.pack(">4sII", b"PRPC", len(head + body), len(head)) + head + body)
+
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Doubler)
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_address[1], flush=True)
     sys.stdin.read()
 
 

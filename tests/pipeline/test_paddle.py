@@ -1,10 +1,11 @@
-"""Pipelines written for Paddle Serving, with only their imports changed."""
+"""Pipelines written for Paddle Serving."""
 
 import base64
 import http.client
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 import zipfile
@@ -24,7 +25,8 @@ from tests.servers import Server, command, environment, free_port, wait_for
 
 PEER = [sys.executable, str(Path(__file__).with_name("paddle_peer.py"))]
 SERVICE = """
-from roundhouse.compat.paddle import WebService, Op, ProductErrCode
+from paddle_serving_server.pipeline.channel import ProductErrCode
+from paddle_serving_server.web_service import WebService, Op
 import time
 import numpy as np
 
@@ -299,6 +301,56 @@ server.run_server()
     assert b'roundhouse_op_calls_total{model="jumps",op="b",outcome="ok"} 1' in connection.getresponse().read()
 
 
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        """
+    def preprocess(self, input_dicts):
+        return {"x": np.float32(super().preprocess(input_dicts)["x"].split(","))}
+    def process(self, feed_dict):
+        return {"y": super().process(feed_dict)["y"] + 1}
+    def postprocess(self, input_dict, fetch_dict):
+        return {"y": str(fetch_dict["y"].tolist())}
+""",
+        """
+    def preprocess(self, input_dicts, data_id, log_id):
+        return {"x": np.float32([input_dicts["@DAGExecutor"]["x"].split(",")])}, False, None, ""
+    def process(self, feed_batch, typical_logid):
+        return {"y": super().process(feed_batch, typical_logid)["y"] + 1}
+    def postprocess(self, input_dicts, fetch_dict, log_id):
+        return {"y": str(fetch_dict["y"].tolist())}, None if log_id == 9 else 51, ""
+""",
+    ],
+    ids=["0.3.2", "0.4 to 0.6"],
+)
+def test_older_hooks_are_told_by_their_signatures(server, tmp_path, hooks):
+    start, end = SERVICE.index("    def init_op"), SERVICE.index("class Service")
+    file, config = prepare(tmp_path, SERVICE[:start] + hooks + SERVICE[end:])
+    server.put("uci", file)
+    assert ask(config, 9, x="1,2") == (0, {"y": "[[3.0, 5.0]]"})
+
+
+def test_an_op_asks_by_brpc_with_fail_over_timeouts_and_retries(server, tmp_path, wheels):
+    (tmp_path / "client").mkdir()
+    (tmp_path / "client" / "serving_client_conf.prototxt").write_text(
+        'feed_var { name: "a" alias_name: "x" feed_type: 1 } fetch_var { name: "b" alias_name: "y" fetch_type: 1 }'
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": peer_environment(), "text": True}
+    with (
+        subprocess.Popen([*PEER, "serve_brpc", wheels["0.9.0"]], **pipes) as peer,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        ports = (silent.getsockname()[1], free_port(), int(peer.stdout.readline()))
+        op = {"server_endpoints": [f"127.0.0.1:{port}" for port in ports], "client_config": "client"}
+        file, config = prepare(tmp_path, op=op | {"timeout": 1000, "retry": 2})
+        server.put("uci", file)
+        assert [ask(config, x="1,2") for _ in range(4)] == [(0, DOUBLED | {"y.lod": "array([0, 1], dtype=int32)"})] * 4
+        answer = post(config, {"key": ["x"], "value": ["0,0"]})
+        assert answer["err_no"] == 9000 and "1003: no zeros" in answer["err_msg"]
+        peer.kill()
+    assert ask(config, x="1,2")[0] == 9000
+
+
 def test_the_script_serves_by_itself_under_the_servers_key_and_comes_back(home):
     file, config = prepare(home)
     env = environment(home, ROUNDHOUSE_PORT=str(free_port()), ROUNDHOUSE_API_KEY="secret")
@@ -322,9 +374,8 @@ def test_the_script_serves_by_itself_under_the_servers_key_and_comes_back(home):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"op": {"server_endpoints": ["127.0.0.1:9393"]}}, "Set its client_type to grpc"),
-        ({"op": {"local_service_conf": {"client_type": "brpc"}}}, "would use brpc"),
-        ({"op": {"local_service_conf": {"model_config": "."}}}, "paddle2onnx"),
+        ({"op": {"server_endpoints": ["127.0.0.1:9393"]}}, "needs a client_config"),
+        ({"op": {"local_service_conf": {"model_config": "."}}}, "must be the folder of a Paddle inference model"),
         ({"op": {"concurency": 2}}, "Did you mean concurrency?"),
         ({"http_port": 80}, "http_port must be a whole number from 1024"),
     ],

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roundhouse.cli.tomlfile import reading
 from roundhouse.core import limits, strategy
 from roundhouse.core.checks import check_keys, check_list, check_number, check_text, check_whole, unknown_key
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.sizes import parse_memory
+from roundhouse.core.formats.tomlfile import reading
 from roundhouse.pool.settings import SETTING_KEYS, Settings, check_name, check_options
 from roundhouse.store.resolving.sources import anchored, anchored_options
 from roundhouse.training.processes.launch import Program

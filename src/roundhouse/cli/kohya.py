@@ -46,6 +46,6 @@ def submission(
     ):
         values.pop(overruled, None)
     values |= {_FLAGS[flag]: value for flag, value in flags.items()} | dict(pairs)
-    data = str(values.get("train_data_dir", "")).replace("\\", "/")
+    data = str(values.get("dataset_config") or values.get("train_data_dir", "")).replace("\\", "/")
     root = next((each for each in (Path.cwd(), folder) if os.path.exists(each / data)), Path.cwd())
     return {"config": values, "folder": str(root)}

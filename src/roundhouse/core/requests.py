@@ -121,6 +121,7 @@ class Generate:
     drops_turns: bool = False  # the oldest turns of a conversation that does not fit are left out
     suffix: str | None = None  # the answer is what lies between the prompt and this
     earlier_tokens: Sequence[int] | None = None  # that the last message follows. With any list, `Finish` has `tokens`
+    as_rwkv_runner: bool = False  # its prompt is read, and its tokens are drawn, by that tool's rules
     has_usual_length: bool = False  # `max_tokens` is only its dialect's default
 
     def __post_init__(self) -> None:

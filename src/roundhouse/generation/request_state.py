@@ -8,6 +8,7 @@ from roundhouse.core import callers
 from roundhouse.core.events import Event, FinishReason, Logprob, Usage
 from roundhouse.generation.inputs.input_processor import ProcessedRequest, Prompt
 from roundhouse.generation.outputs.output_processor import OutputProcessor
+from roundhouse.generation.sampling.rwkv_runner import RunnerSampler
 from roundhouse.generation.sampling.sampler import Sampler, score
 from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.generation.stops import Pattern
@@ -76,7 +77,8 @@ class Choice(Sequence):
         )
         self.generation, self.finished = generation, False
         self._prompt, self._top = prompt, request.top_logprobs
-        self._sampler = Sampler(processed.sampling, prompt.tokens if processed.continues else (), index % request.n)
+        given = processed.sampling, prompt.tokens if processed.continues else (), index % request.n
+        self._sampler = RunnerSampler(*given, processed.runner_marks) if processed.runner_marks else Sampler(*given)
         self._grammar = processed.form.grammar and processed.form.grammar.copy()
         self._forced: list[int] = []  # what is left of the tokens that end its reasoning
         self._was_forced = False

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import linecache
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from typing import Any
 from roundhouse.core import environments
 from roundhouse.core.errors import ModelError, RoundhouseError
 from roundhouse.core.system import lifetime
+from roundhouse.engines import user_imports
 from roundhouse.engines.user_code import loading
 from roundhouse.pipeline import graph
 from roundhouse.pipeline.graph import Pipeline
@@ -80,9 +82,14 @@ def load(code: Code) -> list[Pipeline]:
     os.chdir(origin.parent if origin.parent.is_dir() else code.folder)
     sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(code))
     sys.path += [str(origin.parent), code.folder]
+    user_imports.provide()
     sys.argv = [code.origin]
     # A script of Paddle's may build its graph only when it is the program.
-    name = "__main__" if b"roundhouse.compat" in stored(origin).read_bytes() else "roundhouse_pipeline"
+    name = (
+        "__main__"
+        if re.search(rb"roundhouse\.compat|paddle_serving_server", stored(origin).read_bytes())
+        else "roundhouse_pipeline"
+    )
     spec = importlib.util.spec_from_file_location(name, origin, loader=(loader := _Loader(name, code.origin)))
     assert spec
     sys.modules[f"{name}.before"], sys.modules[name] = sys.modules["__main__"], importlib.util.module_from_spec(spec)

@@ -19,7 +19,7 @@ from roundhouse.api.openai.schema import CompletionBody
 from roundhouse.api.replies import converse
 from roundhouse.api.rwkv_runner.schema import DEFAULTS, RunnerChat, RunnerEmbeddings, Settings, Switch
 from roundhouse.core.errors import Forbidden, InvalidRequest, NotFound, RoundhouseError
-from roundhouse.core.requests import Generate
+from roundhouse.core.requests import Generate, Tokenize
 from roundhouse.core.tasks import Embed
 from roundhouse.pool import status
 from roundhouse.pool.names.changes import Change
@@ -222,6 +222,8 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
         ]
 
     async def generate(http: Request, model: str, body: Any, request: Generate, kind: type[OpenAIWriter]) -> Response:
+        is_rwkv = "rwkv" in (await pool.info(model, caller=http.scope["caller"])).details
+        request = replace(request, as_rwkv_runner=is_rwkv)
         return await converse(pool, http, model, runner.tuned(request), kind(body), body.stream)
 
     @app.get(f"{prefix}/models")
@@ -242,7 +244,9 @@ def _add_inference(app: FastAPI, runner: Runner, prefix: str) -> None:
         body.continue_final_message |= body.messages[-1].prefix and body.messages[-1].role == "assistant"
         details, asked = (await pool.info(model, caller=request.scope["caller"])).details, body.request()
         if "rwkv" in details and not (asked.tools.offered or any(each.tool_calls for each in body.messages)):
-            asked = body.as_completion(details).request()
+            named = (Tokenize(each) for each in (body.user_name, body.assistant_name) if each)
+            pieces = [(await ask(pool, request, model, each))[0][0].pieces[0] for each in named]
+            asked = body.as_completion(details, [each.decode(errors="replace") for each in pieces]).request()
         return await generate(request, model, body, asked, ChatWriter)
 
     @app.post(f"{prefix}/completions")

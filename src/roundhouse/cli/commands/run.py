@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import typer.core
 
 from roundhouse.cli.app import Adapter, Strategy, app, home_database
 from roundhouse.cli.display import Bars
+from roundhouse.cli.runnable import run_module
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.system.logs import printable
 
@@ -19,7 +21,15 @@ if TYPE_CHECKING:
     from roundhouse.local import Model
 
 
-@app.command()
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """All that follows a module is its own, also what looks like one of our options."""
+        if args and not args[0].startswith("-") and run_module(args[0], args[1:]):
+            raise typer.Exit
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_Command)
 def run(
     source: Annotated[str, typer.Argument(help="A model's name, a Hugging Face id, a folder or a file.")],
     prompt: Annotated[str | None, typer.Argument(help="Without it: standard input, or a chat on a terminal.")] = None,
@@ -31,7 +41,7 @@ def run(
     temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
 ) -> None:
-    """Answer a prompt, or chat. Needs no running server."""
+    """Answer a prompt, or chat; or give the arguments to a module's @runnable method. Needs no running server."""
     if raw and system:
         raise InvalidRequest("--raw has no system message.")
     if prompt is None and not sys.stdin.isatty():

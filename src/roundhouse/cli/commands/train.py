@@ -71,7 +71,7 @@ def train(
         for key, value in context.params.items()
         if key in (*_PLACES, *OPTION_KEYS) and value not in (None, ())
     }
-    file = Path(flags.pop("base")) if base.lower().endswith(".toml") else None
+    file = Path(flags.pop("base")) if base.lower().endswith((".toml", ".json")) else None
     values = _read_job(file) if file else {}
     if gpu_ids is not None:
         flags["gpu_ids"] = (
@@ -107,11 +107,22 @@ def _text_submission(values: dict[str, Any]) -> dict[str, Any]:
 
 def _read_job(path: Path) -> dict[str, Any]:
     from roundhouse.cli.kohya import is_kohya
-    from roundhouse.cli.tomlfile import reading
     from roundhouse.core.checks import check_keys, check_text
+    from roundhouse.core.formats.text import read_text
+    from roundhouse.core.formats.tomlfile import reading
     from roundhouse.store.resolving.sources import anchored
     from roundhouse.training.options import OPTION_KEYS, Options
 
+    if path.suffix.lower() == ".json":
+        try:
+            saved = json.loads(read_text(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InvalidRequest(f"{path} is not valid JSON: {error}.") from None
+        if not (isinstance(saved, dict) and is_kohya(saved)):
+            raise InvalidRequest(
+                f"{path} is not a job that kohya_ss saved. For data, write: roundhouse train BASE DATA"
+            )
+        return saved
     with reading(path, pasted_paths=True) as (values, where):
         for key in (key for key in values if not _is_plain(values[key])):
             where[:] = [key]

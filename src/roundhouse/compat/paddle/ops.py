@@ -1,6 +1,9 @@
 """Paddle's ops, as users subclass them. `bridge.py` runs them."""
 
+import inspect
+import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,10 +38,13 @@ class Op:
     ) -> None:
         if local_service_handler is not None:
             raise InvalidRequest("Instead of a local_service_handler, set op.NAME.local_service_conf.model_config.")
+        if isinstance(client_type, int):  # a script from before there was that argument, which gives them in order
+            client_type, concurrency, timeout, retry = None, client_type, concurrency, timeout
         self.name, self.concurrency, self._fetch_names = name or f"{type(self).__name__}", concurrency, fetch_list
         self.given = {
             "server_endpoints": server_endpoints,
             "fetch_list": fetch_list,
+            "client_config": client_config,
             "client_type": client_type,
             "concurrency": concurrency,
             "timeout": timeout,
@@ -48,6 +54,12 @@ class Op:
         }
         self.set_input_ops(input_ops)
         self.set_jump_to_ops(jump_to_ops)
+
+    @cached_property
+    def hooks_version(self) -> tuple[int, int]:
+        """Of the interface that its hooks were written for, told by how many arguments they take."""
+        before, during, after = map(_arity, (self.preprocess, self.process, self.postprocess))
+        return (0, 3) if before == 1 or during == 1 or after == 2 else (0, 4) if after == 3 else (0, 7)
 
     def set_input_ops(self, ops: "Sequence[Op] | Op | None") -> None:
         self._input_ops = _listed(ops)
@@ -70,14 +82,17 @@ class Op:
     def preprocess(self, input_dicts: Mapping[str, Any], data_id: int = 0, log_id: int = 0) -> Any:
         if len(input_dicts) != 1:
             raise NotImplementedError("An op with several inputs must have a preprocess of its own.")
-        return next(iter(input_dicts.values())), False, None, ""
+        [values] = input_dicts.values()
+        return values if self.hooks_version < (0, 4) else (values, False, None, "")
 
     def process(self, feed_batch: Sequence[Mapping[str, Any]], typical_logid: int = 0) -> Any:
         feed = concatenated([feed_batch] if isinstance(feed_batch, Mapping) else feed_batch)
-        return self.client.predict(feed=feed, fetch=self._fetch_names, batch=True, log_id=typical_logid), 0, ""
+        answer = self.client.predict(feed, self._fetch_names, self.hooks_version >= (0, 4), typical_logid)
+        return answer if self.hooks_version < (0, 7) else (answer, 0, "")
 
     def postprocess(self, input_data: Any, fetch_data: Any, data_id: int = 0, log_id: int = 0) -> Any:
-        return fetch_data if isinstance(fetch_data, dict) else {}, None, ""
+        values = fetch_data if isinstance(fetch_data, dict) else {}
+        return values if self.hooks_version < (0, 4) else (values, None, "")
 
 
 class RequestOp(Op):
@@ -113,6 +128,11 @@ class ResponseOp(Op):
                 message = f"A response has only strings, or only arrays and lists; {key!r} is a {type(value).__name__}."
                 return respond(err_no=ChannelDataErrcode.TYPE_ERROR.value, err_msg=message)
         return respond(key=map(str, values), value=values.values())
+
+
+def _arity(hook: Any) -> float:
+    parameters = inspect.signature(hook).parameters.values()
+    return math.inf if any(each.kind is each.VAR_POSITIONAL for each in parameters) else len(parameters)
 
 
 def _listed(ops: Sequence[Op] | Op | None) -> list[Op]:

@@ -47,7 +47,7 @@ _LOCAL = dict.fromkeys(
     [
         *("model_config", "client_type", "fetch_list", "devices", "device_type", "thread_num", "workdir", "mem_optim"),
         *("ir_optim", "precision", "use_mkldnn", "mkldnn_cache_capacity", "mkldnn_op_list", "mkldnn_bf16_op_list"),
-        *("use_calib", "min_subgraph_size"),
+        *("use_calib", "min_subgraph_size", "use_profile"),
     ]
 )
 _EARLY = {

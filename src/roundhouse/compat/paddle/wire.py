@@ -9,7 +9,7 @@ import numpy as np
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.pipeline.remote.protos import messages
+from roundhouse.core.formats.protos import messages
 
 PACKAGE = "baidu.paddle_serving.pipeline_serving"
 PROFILE = "pipeline.profile"

@@ -4,14 +4,18 @@ CLIP reads 75 tokens. A longer text is read in windows whose states are laid end
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundhouse.engines.image.loading import Parts
+
+_EMPHASIS = re.compile(r"(?s)\\(.)|:\s*([+-]?(?:\d+\.?\d*|\.\d+))\s*\)|(.)")
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,13 @@ def count_tokens(parts: Parts, text: str) -> int:
     return len(parts.tokenizers[0](text, add_special_tokens=False, verbose=False).input_ids)
 
 
-def encode(parts: Parts, texts: Sequence[str], clip_skip: int, most_tokens: int) -> Condition:
+def encode(parts: Parts, texts: Sequence[str], clip_skip: int, most_tokens: int, weighted: bool = False) -> Condition:
     """`clip_skip` counts as in kohya's and A1111: 1 is the last layer. SDXL always takes the one before it."""
     states, pooled = [], None
     for tokenizer, encoder in zip(parts.tokenizers, parts.encoders, strict=True):
-        windows = _windows(tokenizer, texts, encoder.config.max_position_embeddings, most_tokens).to(parts.device)
+        pieces = [emphasised(text) if weighted else [(text, 1.0)] for text in texts]
+        windows, weights = _windows(tokenizer, pieces, encoder.config.max_position_embeddings, most_tokens)
+        windows = windows.to(parts.device)
         output = encoder(windows.flatten(0, 1), output_hidden_states=True)
         if parts.model.xl:
             state = output.hidden_states[-2]
@@ -44,18 +50,57 @@ def encode(parts: Parts, texts: Sequence[str], clip_skip: int, most_tokens: int)
             state = getattr(encoder, "text_model", encoder).final_layer_norm(output.hidden_states[-clip_skip])
         else:
             state = output.last_hidden_state
-        states.append(state.reshape(len(texts), -1, state.shape[-1]))
+        state = state.reshape(len(texts), -1, state.shape[-1])
+        if weighted:  # as in A1111, the states keep their mean; but not SDXL's, whose mean is near 0
+            scaled = state.float() * weights.flatten(1)[..., None].to(state.device)
+            kept = 1 if parts.model.xl else state.float().mean((1, 2), True) / scaled.mean((1, 2), True)
+            state = (scaled * kept).to(state.dtype)
+        states.append(state)
     return Condition(torch.cat(states, -1), pooled)
 
 
-def _windows(tokenizer: Any, texts: Sequence[str], length: int, most_tokens: int) -> Tensor:
-    """Text, window, position."""
-    rows = [row[:most_tokens] for row in tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids]
+def emphasised(text: str) -> list[tuple[str, float]]:
+    """In pieces with their weights: `(a)` is 1.1, `[a]` its inverse, `(a:1.5)` as it says. A backslash escapes."""
+    letters, weights = list[str](), list[float]()
+    starts: dict[str, list[int]] = {"(": [], "[": []}
+
+    def close(bracket: str, factor: float) -> None:
+        start = starts[bracket].pop()
+        weights[start:] = [each * factor for each in weights[start:]]
+
+    for found in _EMPHASIS.finditer(text):
+        escaped, number, letter = found.groups()
+        if letter in starts:
+            starts[letter].append(len(letters))
+        elif (number or letter == ")") and starts["("]:
+            close("(", float(number or 1.1))
+        elif letter == "]" and starts["["]:
+            close("[", 1 / 1.1)
+        else:
+            letters.append(escaped or found[0])
+            weights.append(1.0)
+    for bracket, factor in (("(", 1.1), ("[", 1 / 1.1)):
+        while starts[bracket]:
+            close(bracket, factor)
+    runs = groupby(zip(letters, weights, strict=True), lambda each: each[1])
+    return [("".join(letter for letter, _ in run), weight) for weight, run in runs]
+
+
+def _windows(
+    tokenizer: Any, texts: Sequence[Sequence[tuple[str, float]]], length: int, most_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Tokens and their weights, by text, window and position."""
+
+    def tokens(piece: str) -> list[int]:
+        return list(tokenizer(piece, add_special_tokens=False, verbose=False).input_ids)
+
+    rows = [[(token, weight) for piece, weight in text for token in tokens(piece)][:most_tokens] for text in texts]
     inner = length - 2
     starts = range(0, inner * max(1, math.ceil(max(map(len, rows)) / inner)), inner)
 
-    def window(tokens: list[int]) -> list[int]:
-        padding = [tokenizer.pad_token_id] * (inner - len(tokens))
-        return [tokenizer.bos_token_id, *tokens, tokenizer.eos_token_id, *padding]
+    def window(pairs: list[tuple[int, float]]) -> list[tuple[int, float]]:
+        padding = [(tokenizer.pad_token_id, 1.0)] * (inner - len(pairs))
+        return [(tokenizer.bos_token_id, 1.0), *pairs, (tokenizer.eos_token_id, 1.0), *padding]
 
-    return torch.tensor([[window(row[start : start + inner]) for start in starts] for row in rows])
+    both = torch.tensor([[window(row[start : start + inner]) for start in starts] for row in rows])
+    return both[..., 0].long(), both[..., 1]

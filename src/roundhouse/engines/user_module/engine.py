@@ -19,7 +19,7 @@ from roundhouse.core.tasks import Call
 from roundhouse.engines.batching import Batcher
 from roundhouse.engines.options import WORKER_BYTES, declared_memory
 from roundhouse.engines.user_code import loading, message_of, place_of, refusal_of
-from roundhouse.engines.user_module.loading import INFO, Serving, find_class, make, serving_method
+from roundhouse.engines.user_module.loading import INFO, SERVING, Serving, find_class, make, marked_method
 from roundhouse.engines.user_types import Arguments
 from roundhouse.engines.user_values import from_wire, to_wire
 from roundhouse.engines.worker_thread import WorkerThread
@@ -51,7 +51,7 @@ class ModuleEngine:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(self._gpu)
         environments.activate(environments.of_version(self._folder, self._host.cache, self._host.report))
         kind = self._thread.block(partial(find_class, self._folder))
-        name, serving = serving_method(kind)
+        name, serving = marked_method(kind, SERVING)
         with loading(f"{kind.__name__}(**init_args)", self._folder):
             self._method = getattr(self._thread.block(partial(make, kind, self._init_args)), name)
         parameters = inspect.signature(self._method).parameters

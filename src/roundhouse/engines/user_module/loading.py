@@ -13,9 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from roundhouse.core.errors import ModelError
+from roundhouse.engines import user_imports
 from roundhouse.engines.user_code import loading
 
-INFO, SERVING = "__roundhouse_module__", "__roundhouse_serving__"
+INFO, SERVING, RUNNABLE = "__roundhouse_module__", "__roundhouse_serving__", "__roundhouse_runnable__"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Serving:
 def find_class(folder: Path) -> Any:
     if not (folder / "module.py").is_file():
         raise ModelError(f"{folder} is not a folder with a module.py.")
+    user_imports.provide()
     with loading("module.py", folder):
         code = _import(folder)
     found: list[Any] = [each for each in vars(code).values() if inspect.isclass(each) and INFO in vars(each)]
@@ -40,20 +42,21 @@ def find_class(folder: Path) -> Any:
     return found[0]
 
 
-def serving_method(kind: type) -> tuple[str, Serving]:
+def marked_method(kind: type, mark: str) -> tuple[str, Any]:
     """The nearest class that marks one decides, so a subclass may override the method without marking it again."""
+    decorator = f"@{mark.strip('_').removeprefix('roundhouse_')}"
     for each in kind.__mro__:
         members = {name: getattr(member, "__func__", member) for name, member in vars(each).items()}
         marked = [
-            (name, vars(member)[SERVING])
+            (name, vars(member)[mark])
             for name, member in members.items()
-            if inspect.isfunction(member) and SERVING in vars(member)
+            if inspect.isfunction(member) and mark in vars(member)
         ]
         if len(marked) > 1:
-            raise ModelError(f"{each.__name__} has {len(marked)} methods with @serving; it can have one.")
+            raise ModelError(f"{each.__name__} has {len(marked)} methods with {decorator}; it can have one.")
         if marked:
             return marked[0]
-    raise ModelError(f"{kind.__name__} has no method with @serving.")
+    raise ModelError(f"{kind.__name__} has no method with {decorator}.")
 
 
 def make(kind: Any, arguments: Mapping[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops, Tokenize
 from roundhouse.generation.inputs.answer_form import AnswerForm, answer_form
 from roundhouse.generation.inputs.generation_config import GenerationConfig
+from roundhouse.generation.sampling.rwkv_runner import Marks, as_trained
 from roundhouse.generation.stops import Pattern, compile_stops
 from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.batch import Adapter
@@ -50,6 +52,7 @@ class ProcessedRequest:
     strips_space: bool
     form: AnswerForm = field(default_factory=AnswerForm)
     turn_ends: Sequence[int] = ()  # the tokens that end a message
+    runner_marks: Marks | None = None
 
     def accepted(self) -> Accepted:
         return Accepted(sum(len(prompt.tokens) for prompt in self.prompts), self.form.relaxed)
@@ -139,7 +142,13 @@ class InputProcessor:
             and not request.continue_final
             and (self.tokenizer.strips_space or bool(self.turn_starts)),
         )
+        if request.as_rwkv_runner:
+            processed = replace(processed, runner_marks=self._runner_marks)
         return self.formed(processed, start, vocab_size)
+
+    @cached_property
+    def _runner_marks(self) -> Marks:
+        return Marks.of(lambda text: self.tokenizer.encode(text, add_special=False))
 
     def tokenize(self, request: Tokenize, vocab_size: int, context: int) -> Tokenized:
         if isinstance(given := request.given, Generate):
@@ -226,6 +235,7 @@ class InputProcessor:
             also = f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated" if any_size else ""
             raise _overflow(f"{length} characters{also}", context, field)
         tokens = self._tokens(request, given) if isinstance(given, str) else list(given)
+        tokens = as_trained(tokens, vocab_size) if request.as_rwkv_runner and isinstance(given, str) else tokens
         if not tokens:
             raise InvalidRequest("The prompt is empty, and this model has no start token to continue from.", field)
         _check_ids(field, tokens, vocab_size)

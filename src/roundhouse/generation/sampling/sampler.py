@@ -52,10 +52,13 @@ class Sampler:
         if not np.isfinite(logits[token]):
             raise ModelError("The model's logits are not finite. With a 16-bit strategy, try fp32 or bf16.")
         if self._settings.temperature:
-            tokens, weights = candidates(logits, self._settings)
+            tokens, weights = self.candidates(logits)
             totals = weights.cumsum(dtype=np.float64)
             token = int(tokens[totals.searchsorted(self._uniform() * totals[-1], "right")])
         return self.take(token if among is None else int(among[token]))
+
+    def candidates(self, logits: Logits) -> tuple[NDArray[np.intp], Logits]:
+        return candidates(logits, self._settings)
 
     def take(self, token: int) -> int:
         """As the next one, however it was chosen."""

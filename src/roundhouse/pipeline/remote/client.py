@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -33,8 +33,15 @@ def check_endpoints(endpoints: Sequence[str], fetch_list: Sequence[str]) -> None
 
 class Remote:
     def __init__(
-        self, endpoints: Sequence[str], fetch_list: Sequence[str], timeout: float | None, key: str | None
+        self,
+        endpoints: Sequence[str],
+        fetch_list: Sequence[str],
+        timeout: float | None,
+        key: str | None,
+        connect: Callable[[str, float], Any] | None = None,
     ) -> None:
+        """`connect` makes a client of another protocol for a `host:port`, given its seconds."""
+        self._connect = connect
         self._endpoints, self._fetch, self._seconds, self._key = endpoints, fetch_list, timeout or _SECONDS, key
         self._turns, self._failed = itertools.count(), dict[str, float]()
         self._channels: dict[str, Any] = {}
@@ -51,18 +58,18 @@ class Remote:
                 return (
                     self._post(endpoint, values, fetch)
                     if "://" in endpoint
-                    else self._grpc(endpoint).predict(values, fetch, log_id)
+                    else self._channel(endpoint).predict(values, fetch, log_id)
                 )
             except Unreachable as error:
                 self._failed[endpoint] = time.monotonic() + _REST_SECONDS
                 causes.append(f"{endpoint.rpartition('@')[2]}: {error}")
         raise OpFailed.of("", "remote_error", f"No endpoint answered. {'; '.join(causes):.1000}")
 
-    def _grpc(self, endpoint: str) -> Any:
+    def _channel(self, endpoint: str) -> Any:
         from roundhouse.pipeline.remote.multi_lang import MultiLang
 
         if endpoint not in self._channels:
-            self._channels[endpoint] = MultiLang(endpoint, self._seconds)
+            self._channels[endpoint] = (self._connect or MultiLang)(endpoint, self._seconds)
         return self._channels[endpoint]
 
     @cached_property

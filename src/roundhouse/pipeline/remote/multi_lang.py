@@ -6,16 +6,15 @@ from typing import Any
 
 import grpc
 import numpy as np
-from google.protobuf import text_format
 
 from roundhouse.core import limits
 from roundhouse.core.errors import OpFailed
+from roundhouse.core.formats.paddle import DTYPES, Signature
+from roundhouse.core.formats.protos import messages
 from roundhouse.pipeline.context import Values
 from roundhouse.pipeline.remote.errors import Unreachable
-from roundhouse.pipeline.remote.protos import messages
 
 _PACKAGE = "baidu.paddle_serving.multi_lang"
-_DTYPES = ("int64", "float32", "int32")
 _MESSAGES = messages(
     _PACKAGE,
     "proto2",
@@ -27,8 +26,6 @@ _MESSAGES = messages(
         "Output": "1 insts Instance[], 2 engine_name string",
         "Response": "1 outputs Output[], 3 err_code int32",
         "ConfigText": "1 client_config_str string",
-        "Variable": "2 alias_name string, 4 feed_type int32, 5 fetch_type int32",
-        "Config": "1 feed_var Variable[], 2 fetch_var Variable[]",
     },
 )
 
@@ -65,9 +62,9 @@ class MultiLang:
     @cached_property
     def _types(self) -> tuple[dict[str, str], dict[str, str]]:
         text = _MESSAGES.ConfigText.FromString(self._call("GetClientConfig", b"")).client_config_str
-        config = text_format.Merge(text, _MESSAGES.Config(), allow_unknown_field=True)
-        feeds = {each.alias_name: _DTYPES[each.feed_type] for each in config.feed_var}
-        return feeds, {each.alias_name: _DTYPES[each.fetch_type] for each in config.fetch_var}
+        config = Signature.read(text, "The server's config")
+        feeds, fetches = ({each.alias: DTYPES[each.type] for each in side} for side in (config.feeds, config.fetches))
+        return feeds, fetches
 
     def _call(self, method: str, request: bytes) -> bytes:
         try:

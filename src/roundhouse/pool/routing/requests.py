@@ -12,7 +12,7 @@ from roundhouse.core import limits
 from roundhouse.core.callers import TRUSTED, Caller, RequestInfo
 from roundhouse.core.calls.translation import Translation
 from roundhouse.core.engine import Events
-from roundhouse.core.errors import DiskFull, Forbidden, InvalidRequest, NodeLost
+from roundhouse.core.errors import DiskFull, Forbidden, InvalidRequest, NodeLost, RoundhouseError
 from roundhouse.core.events import ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import CODE_ENGINES, ModelSpec
@@ -174,7 +174,7 @@ class Requests:
         if not isinstance(request, Question):
             raise InvalidRequest(f"A worker cannot send {type(request).__name__} to another model.")
         if len(scope.pipelines) >= limits.PIPELINE_DEPTH:
-            raise InvalidRequest(f"Pipelines call each other more than {limits.PIPELINE_DEPTH} deep.")
+            raise RoundhouseError(f"Pipelines call each other more than {limits.PIPELINE_DEPTH} deep.")
         request, translation = replace(request, bulk=request.bulk or scope.bulk), None
         if isinstance(request, Call):
             request = (translation := Translation(request, await self.info(model, scope, caller=scope.caller))).request

@@ -8,6 +8,7 @@ from typing import Any
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX
 from roundhouse.core.formats.gguf_header import gguf_names, read_gguf
+from roundhouse.core.formats.paddle import program_of
 
 # The `ARCHITECTURES` of `models/registry.py`, which the server cannot import.
 NATIVE_TEXT = (
@@ -25,6 +26,8 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForIma
 def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Path]) -> str:
     if INDEX in present or CHECKPOINT in present:
         return "image"
+    if program_of(present):
+        return "paddle"
     if "config.json" not in present:
         if any(name.endswith(".pth") for name in present):
             return "text"

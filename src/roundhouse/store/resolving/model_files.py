@@ -9,6 +9,7 @@ from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import INDEX, is_xl
 from roundhouse.core.formats.file_names import TEXT_MODULE_CONFIGS, TOOL_TEMPLATE
+from roundhouse.core.formats.paddle import files_of_model
 from roundhouse.store.resolving.kinds import RWKV, engine_for, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -68,6 +69,8 @@ def folder_files(source: str, folder: Path) -> list[str]:
     """An adapter that lies beside whole weights is for those. In a repository, `transformers` takes it to be for the
     base that it names."""
     present = list_folder(folder)
+    if paddle := files_of_model(present):  # never from a repository, since such a graph can write files
+        return paddle
     names = model_files(source, present, folder.joinpath)
     if ADAPTER_CONFIG in names and "config.json" in present and present & {"model.safetensors", _INDEX}:
         return [*ADAPTER_FILES, *model_files(source, present - {ADAPTER_CONFIG}, folder.joinpath)]

@@ -16,7 +16,10 @@ import yaml
 
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
+from roundhouse.core.formats.paddle import CLIENT_CONFIG, files_of_model
 from roundhouse.core.system.files import walk
+
+_CONFIGS = (".yml", ".yaml", ".prototxt")
 
 
 def files_of(script: Path) -> list[str]:
@@ -67,7 +70,7 @@ def _named_by(path: Path, folder: Path) -> Iterator[Path]:
         elif isinstance(node, ast.ImportFrom) and node.level <= len(path.relative_to(folder).parts):
             base = path.parents[node.level - 1] if node.level else folder
             yield from (each for alias in node.names for each in _modules(base, f"{node.module or ''}.{alias.name}"))
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith((".yml", ".yaml")):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_CONFIGS):
             if named := _inside(folder, node.value):
                 yield named
         elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "Pipeline":
@@ -90,9 +93,14 @@ def _listed(node: ast.expr, folder: Path) -> Iterator[Path]:
 
 
 def _models_of(path: Path, folder: Path) -> Iterator[Path]:
-    """The ONNX files that a config of Paddle Serving's names, so that a new one makes a new version."""
-    for name in _values_of("model_config", path) if path.suffix in (".yml", ".yaml") else ():
+    """The models that a config of Paddle Serving's names, so that a new one makes a new version."""
+    if path.suffix not in (".yml", ".yaml"):
+        return
+    for client in filter(None, (_inside(folder, name) for name in _values_of("client_config", path))):
+        yield from (client, client / CLIENT_CONFIG)
+    for name in _values_of("model_config", path):
         if named := _inside(folder, name):
+            yield from map(named.joinpath, files_of_model(os.listdir(named)) if os.path.isdir(named) else ())
             yield from (
                 (each for pattern in ("*.onnx", "*.onnx?data") for each in named.glob(pattern))
                 if os.path.isdir(named)

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from roundhouse.core.engine import Report
+from roundhouse.core.environments import LOCK
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.formats.diffusion import CHECKPOINT, INDEX, LORA, TITLES, Header
 from roundhouse.core.formats.file_names import DRAFT
@@ -19,7 +20,7 @@ from roundhouse.core.formats.gguf_header import gguf_names, is_gguf
 from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
-from roundhouse.store.resolving import modules, ollama_store
+from roundhouse.store.resolving import modules, ollama_store, requirements
 from roundhouse.store.resolving.kinds import engine_for
 from roundhouse.store.resolving.model_files import (
     ADAPTER_CONFIG,
@@ -52,6 +53,7 @@ _BUILT_IN = (
     "piper",
     "image",
     "onnx",
+    "paddle",
     "gguf",
     "external",
     "module",
@@ -158,6 +160,8 @@ def resolve(
         found = replace(found, engine=engine or engine_for(found.source, paths, paths.__getitem__))
         if (hub_id := _hub_id(source)) and source not in known and not (hub_id["file"] or hub_id["tag"]):
             found = _with_usual_tag(found)
+    if found.engine == "paddle" and (lock := requirements.for_paddle_model(hold.home, found.files, report, refresh)):
+        found = replace(found, files=found.files | {LOCK: blobs.add(hold, lock, report)})
     if config is not None or (CHECKPOINT in found.files and INDEX not in found.files):
         found = replace(found, files=_with_configs(hold, found, config, report))
     if tokenizer is not None:
@@ -239,17 +243,20 @@ def _not_a_model(hold: Hold, source: str, engine: str | None, report: Report, re
         if folder.suffix == ".py" and folder.is_file() and engine in (None, "pipeline"):
             files = modules.store_code(hold, folder, files_of(folder), report, refresh=refresh)
             return Resolved(source, files, engine="pipeline", origin=_absolute(str(folder)))
-        # What has weights may be a download, whose code must never run unless an admin says that it is a module.
-        is_module = (folder / "module.py").is_file() and not any(
-            name in ("config.json", INDEX) or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
-        )
-        if engine == "module" or (is_module and not engine):
+        if engine == "module" or (is_module(folder) and not engine):
             return Resolved(source, modules.store_folder(hold, folder, report, refresh=refresh), engine="module")
         if engine and engine not in _BUILT_IN:
             paths = {name: folder / name for name in all_files(folder)} if folder.is_dir() else {folder.name: folder}
             files = {name: blobs.add(hold, path, report) for name, path in paths.items()}
             return Resolved(source, files, engine=engine)
     return None
+
+
+def is_module(folder: Path) -> bool:
+    """What has weights may be a download, whose code must never run unless an admin says that it is a module."""
+    return os.path.isfile(folder / "module.py") and not any(
+        name in ("config.json", INDEX) or name.endswith((*WEIGHTS, ".bin", ".pt")) for name in list_folder(folder)
+    )
 
 
 def _checked_url(source: str) -> str:

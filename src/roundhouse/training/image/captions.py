@@ -1,8 +1,11 @@
 """A caption as one step sees it. A pure function."""
 
+import re
 from random import Random
 
 from roundhouse.training.image.recipe import Recipe
+
+_WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace is a plain one
 
 
 def vary(caption: str, recipe: Recipe, epoch: int, chance: Random) -> str:
@@ -10,7 +13,17 @@ def vary(caption: str, recipe: Recipe, epoch: int, chance: Random) -> str:
     every = recipe.caption_dropout_every_n_epochs
     if chance.random() < recipe.caption_dropout_rate or (every and epoch % every == 0):
         return ""
+    caption = chance.choice(caption.split("\n")) if recipe.enable_wildcard else caption
     caption = " ".join(filter(None, (recipe.caption_prefix, caption, recipe.caption_suffix)))
+    if recipe.enable_wildcard:
+        caption = _WILDCARD.sub(lambda each: chance.choice(each[1].split("|")) if each[1] else each[0][0], caption)
+    caption = _shuffled(caption, recipe, chance)
+    return (
+        caption.replace(recipe.secondary_separator, recipe.caption_separator) if recipe.secondary_separator else caption
+    )
+
+
+def _shuffled(caption: str, recipe: Recipe, chance: Random) -> str:
     marked = recipe.keep_tokens_separator and recipe.keep_tokens_separator in caption
     if not (marked or recipe.shuffle_caption or recipe.caption_tag_dropout_rate):
         return caption

@@ -1,16 +1,19 @@
-"""Reads kohya's `<repeats>_<concept>` folders of pictures and captions. It changes nothing in them."""
+"""Reads pictures and their captions, from kohya's `<repeats>_<concept>` folders or from subsets. It changes nothing."""
 
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.formats.text import encoding_of
+from roundhouse.training.image.datasets import Subset
+from roundhouse.training.image.recipe import Recipe
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _OTHER_PICTURES = (".gif", ".tif", ".tiff", ".avif", ".jxl", ".heic", ".heif", ".jfif", ".psd")
@@ -27,6 +30,8 @@ class Item:
     caption: str
     repeats: int
     regularising: bool
+    dataset: int = 0
+    subset: int | None = None  # its place among the job's
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Listing:
     items: list[Item] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
     size: int = 0
+    alternatives: bool = False  # for what is read next: the lines of a caption are wildcards
     remarks: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # each with its files
 
     @property
@@ -45,8 +51,8 @@ def listed(labels: list[str], separator: str = ", ") -> str:
     return separator.join(labels[:5]) + (f"{separator}and {len(labels) - 5} more" if len(labels) > 5 else "")
 
 
-def read_folders(training: Path, regularising: Path | None, extension: str | None) -> Listing:
-    listing, extensions = Listing(), [f".{extension.lstrip('.')}".lower()] if extension else _CAPTIONS
+def read_folders(training: Path, regularising: Path | None, extension: str | None, wildcards: bool = False) -> Listing:
+    listing, extensions = Listing(alternatives=wildcards), _extensions(extension)
     for key, root in (("train_data_dir", training), ("reg_data_dir", regularising)):
         before = len(listing.items)
         try:
@@ -61,6 +67,66 @@ def read_folders(training: Path, regularising: Path | None, extension: str | Non
                 key,
             )
     return listing
+
+
+def read_listed(subsets: Sequence[Subset], recipe: Recipe) -> Listing:
+    listing = Listing()
+    for index, subset in enumerate(subsets):
+        own, before, place = replace(recipe, **subset.keys), len(listing.items), subset.metadata or subset.folder
+        usual = Item("", subset.class_tokens, own.dataset_repeats, subset.regularising, subset.dataset, index)
+        listing.alternatives = own.enable_wildcard
+        try:
+            if subset.metadata:
+                _read_metadata(listing, subset.metadata, subset.folder, usual)
+            elif subset.folder:
+                _read_subset(listing, subset.folder.parent, subset.folder, _extensions(own.caption_extension), usual)
+        except OSError as error:
+            raise InvalidRequest(f"{_shown(error.filename)} cannot be read: {error.strerror}.") from None
+        if len(listing.items) == before:
+            raise InvalidRequest(f"{_shown(place)} has no pictures ({', '.join(_PICTURES)}). {' '.join(listing.notes)}")
+    if all(each.regularising for each in listing.items):
+        raise InvalidRequest("Every subset has is_reg, so there is nothing to learn.", "dataset_config")
+    return listing
+
+
+def _extensions(given: str | None) -> Sequence[str]:
+    return [f".{given.lstrip('.')}".lower()] if given else _CAPTIONS
+
+
+def _read_metadata(listing: Listing, file: Path, folder: Path | None, usual: Item) -> None:
+    """It maps a picture's path, or its name with or without the ending, to a `caption` and `tags`."""
+    if file.stat().st_size > limits.DATASET_BYTES:
+        raise InvalidRequest(f"{file.name} is over the limit of {show_size(limits.DATASET_BYTES)}.")
+    try:
+        entries = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{file.name} is not valid JSON: {error}.") from None
+    if not (isinstance(entries, dict) and all(isinstance(each, dict) for each in entries.values())):
+        raise InvalidRequest(f"{file.name} must map each picture to an object with its caption or tags.")
+    folder, missing = folder or file.parent, []
+    by_stem = {each.stem: each for each in _entries(folder) if each.suffix.lower() in _PICTURES}
+    for key, entry in entries.items():
+        name = key.replace("\\", "/")
+        tried = (folder / f"{name}{end}" for end in ("", *_PICTURES))
+        last = name.rpartition("/")[2]  # the file may have been written on another machine
+        found = next(filter(os.path.isfile, tried), None) or by_stem.get(last) or by_stem.get(os.path.splitext(last)[0])
+        texts = (each for part in ("caption", "tags") if (each := entry.get(part)))
+        caption = ", ".join(", ".join(map(str, each)) if isinstance(each, list) else str(each) for each in texts)
+        if not found:
+            missing.append(_shown(key))
+        else:
+            caption = (
+                _joined([*filter(str.strip, caption.splitlines())], key, listing.alternatives)
+                if caption.strip()
+                else ""
+            )
+            _add(
+                listing,
+                found,
+                replace(usual, label=_shown(f"{folder.name}/{found.name}"), caption=caption or usual.caption),
+            )
+    if missing:
+        raise InvalidRequest(f"{file.name} names pictures that are not in {_shown(folder)}: {listed(missing)}.")
 
 
 def read_lines(path: Path, label: str) -> list[str]:
@@ -116,7 +182,7 @@ def _read_subset(listing: Listing, root: Path, folder: Path, extensions: Sequenc
             listing.remarks["Left out, since their formats are not read"].append(label)
         elif path.suffix.lower() in _PICTURES and not path.is_dir():
             if file := beside(path, extensions):
-                caption = _caption(file, _shown(file.relative_to(root).as_posix()))
+                caption = _caption(file, _shown(file.relative_to(root).as_posix()), listing.alternatives)
             elif file := beside(path, _CAPTIONS):
                 raise InvalidRequest(
                     f"{label} has a {file.suffix} caption, but caption_extension is {extensions[0]}. "
@@ -125,15 +191,21 @@ def _read_subset(listing: Listing, root: Path, folder: Path, extensions: Sequenc
                 )
             elif not usual.regularising:
                 wanted = " or ".join(extensions)
-                listing.remarks[f"Captioned by their folders' names, for want of a {wanted} file"].append(label)
-            _add(listing, path, Item(label, caption, usual.repeats, usual.regularising))
+                by = "their folders' names" if usual.subset is None else "their class_tokens" if caption else "nothing"
+                listing.remarks[f"Captioned by {by}, for want of a {wanted} file"].append(label)
+            _add(listing, path, replace(usual, label=label, caption=caption))
 
 
-def _caption(file: Path, label: str) -> str:
-    """The end of a line parts tags, as a comma does."""
+def _caption(file: Path, label: str, alternatives: bool) -> str:
     if not (lines := read_lines(file, label) if file.is_file() else []):
         raise InvalidRequest(f"The caption {label} is empty. Write one, or delete the file.")
-    caption = " ".join([*(line if line[-1] in ",.;:!?" else f"{line}," for line in lines[:-1]), lines[-1]])
+    return _joined(lines, label, alternatives)
+
+
+def _joined(lines: list[str], label: str, alternatives: bool) -> str:
+    """The end of a line parts tags, as a comma does."""
+    parted = (line if line[-1] in ",.;:!?" else f"{line}," for line in lines[:-1])
+    caption = "\n".join(lines) if alternatives else " ".join([*parted, lines[-1]])
     if len(caption) > limits.PICTURE_CHARACTERS:
         raise InvalidRequest(f"The caption {label} is over the limit of {limits.PICTURE_CHARACTERS} characters.")
     return caption

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.diffusion import Header
 from roundhouse.core.formats.sizes import show_size
-from roundhouse.training.image.folders import Listing, read_folders
+from roundhouse.training.image.datasets import Subset, read_subsets
+from roundhouse.training.image.folders import Listing, read_folders, read_listed
 from roundhouse.training.image.paths import existing_path, local_path
 from roundhouse.training.image.previews import prompt_lines, read_previews
 from roundhouse.training.image.recipe import Recipe
@@ -24,12 +25,13 @@ class Inputs:
     files: dict[str, Path]  # by the keys that name them
     previews: list[dict[str, Any]]
     output_dir: Path | None
+    subsets: Sequence[Subset] = ()
 
     @classmethod
     def find(cls, recipe: Recipe, root: Path) -> "Inputs":
         """Relative paths start at `root`."""
-        training = existing_path("train_data_dir", recipe.train_data_dir, root, folder=True)
-        others = existing_path("reg_data_dir", recipe.reg_data_dir, root, folder=True) if recipe.reg_data_dir else None
+        subsets = read_subsets(recipe, root)
+        listing = read_listed(subsets, recipe) if subsets else _numbered(recipe, root)
         given = {"vae": recipe.vae, "network_weights": recipe.network_weights}
         files = {key: existing_path(key, text, root, folder=False) for key, text in given.items() if text}
         for key, path in files.items():
@@ -48,7 +50,7 @@ class Inputs:
             if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
                 raise InvalidRequest(f"output_dir: {nearest} is not a folder that can be written.", "output_dir")
         previews = read_previews(prompt_lines(recipe.sample_prompts, root) if recipe.sample_prompts else [])
-        return cls(read_folders(training, others, recipe.caption_extension), files, previews, output_dir)
+        return cls(listing, files, previews, output_dir, subsets)
 
     def copy_into(self, order: Mapping[str, Any], folder: Path) -> None:
         if self.listing.size > (free := shutil.disk_usage(folder).free):
@@ -64,4 +66,11 @@ class Inputs:
                 raise InvalidRequest(f"{path} cannot be copied into the job: {error.strerror}.") from None
         with (folder / "pictures.jsonl").open("w") as lines:
             lines.writelines(json.dumps(asdict(item)) + "\n" for item in self.listing.items)
-        (folder / "order.json").write_text(json.dumps({"format": 1, **order, "previews": self.previews}))
+        more = {"previews": self.previews, "subsets": [each.keys for each in self.subsets]}
+        (folder / "order.json").write_text(json.dumps({"format": 1, **order, **more}))
+
+
+def _numbered(recipe: Recipe, root: Path) -> Listing:
+    training = existing_path("train_data_dir", recipe.train_data_dir, root, folder=True)
+    others = existing_path("reg_data_dir", recipe.reg_data_dir, root, folder=True) if recipe.reg_data_dir else None
+    return read_folders(training, others, recipe.caption_extension, recipe.enable_wildcard)

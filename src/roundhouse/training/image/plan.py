@@ -3,9 +3,11 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,14 +29,30 @@ def read_items(folder: Path) -> list[Item]:
         return [Item(**json.loads(line)) for line in lines]
 
 
+def recipes_of(recipe: Recipe, items: Sequence[Item], subsets: Sequence[Mapping[str, Any]]) -> list[Recipe]:
+    """For each picture: the job's, with what its subset sets."""
+    own = [replace(recipe, **keys) for keys in subsets]
+    return [recipe if each.subset is None else own[each.subset] for each in items]
+
+
 class Plan:
-    def __init__(self, recipe: Recipe, items: Sequence[Item], buckets: Sequence[Size]) -> None:
+    """A batch has pictures of one kind: of one dataset, bucket and batch size."""
+
+    def __init__(
+        self, recipe: Recipe, items: Sequence[Item], buckets: Sequence[Size], subsets: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         self._recipe, self.items, self.buckets = recipe, items, buckets
-        self.repeats = _balanced(items)
+        self.recipes, self.repeats = recipes_of(recipe, items, subsets), _balanced(items)
+        self._kinds = [
+            (item.dataset, bucket, own.train_batch_size)
+            for item, bucket, own in zip(items, buckets, self.recipes, strict=True)
+        ]
+        self._totals = Counter[tuple[int, Size, int]]()
         self.counts = Counter[Size]()  # of an epoch's pictures
-        for bucket, repeats in zip(buckets, self.repeats, strict=True):
-            self.counts[bucket] += repeats
-        self.batches = sum(math.ceil(count / recipe.train_batch_size) for count in self.counts.values())
+        for kind, repeats in zip(self._kinds, self.repeats, strict=True):
+            self.counts[kind[1]] += repeats
+            self._totals[kind] += repeats
+        self.batches = sum(math.ceil(count / size) for (_, _, size), count in self._totals.items())
         self._width = recipe.step_batches
         self.epoch_steps = math.ceil(self.batches / self._width)
         self.steps = recipe.max_train_epochs * self.epoch_steps or recipe.max_train_steps
@@ -50,17 +68,18 @@ class Plan:
         """Each further step, with the batches of all processes."""
         while done < self.steps:
             epoch, skipped = divmod(done, self.epoch_steps)
-            chance, size = np.random.default_rng([self._recipe.seed or 0, epoch]), self._recipe.train_batch_size
-            kinds = {bucket: index for index, bucket in enumerate(sorted(self.counts))}
-            kind_of = np.array([kinds[bucket] for bucket in self.buckets])
+            chance = np.random.default_rng([self._recipe.seed or 0, epoch])
+            kinds = {kind: index for index, kind in enumerate(sorted(self._totals))}
+            kind_of, sizes = np.array([kinds[kind] for kind in self._kinds]), [size for _, _, size in kinds]
             order = chance.permutation(np.repeat(np.arange(len(self.items)), self.repeats))
             order = order[np.argsort(kind_of[order], kind="stable")]
-            ends = np.cumsum([self.counts[bucket] for bucket in kinds])
-            starts = np.concatenate([np.arange(a, b, size) for a, b in zip([0, *ends], ends, strict=False)])
+            ends = np.cumsum([self._totals[kind] for kind in kinds])
+            starts = np.concatenate([np.arange(*each) for each in zip([0, *ends], ends, sizes, strict=False)])
             starts, seeds = chance.permutation(starts), chance.integers(2**63, size=len(starts))
             for at in range(skipped * self._width, len(starts), self._width)[: self.steps - done]:
                 done, chosen = done + 1, zip(starts[at : at + self._width], seeds[at:], strict=False)
-                spans = [(start, min(start + size, ends[kind_of[order[start]]]), seed) for start, seed in chosen]
+                begun = [(start, kind_of[order[start]], seed) for start, seed in chosen]
+                spans = [(start, min(start + sizes[kind], ends[kind]), seed) for start, kind, seed in begun]
                 yield done, [Batch(order[start:end].tolist(), int(seed)) for start, end, seed in spans]
 
     def saves(self, step: int) -> list[str]:
@@ -89,16 +108,16 @@ class Plan:
 
 
 def _balanced(items: Sequence[Item]) -> list[int]:
-    """Regularisation pictures are taken in turn, until an epoch has as many of them as of the others."""
+    """Regularisation pictures are taken in turn, until their dataset has as many of them as of the others."""
     repeats = [0 if each.regularising else each.repeats for each in items]
-    if (wanted := sum(repeats)) > limits.EPOCH_PICTURES:
-        raise InvalidRequest(
-            f"An epoch has {wanted} pictures with their repeats; the limit is {limits.EPOCH_PICTURES}."
-        )
-    others = [index for index, each in enumerate(items) if each.regularising]
-    for index in others:
-        repeats[index] = min(items[index].repeats, wanted)
-        wanted -= repeats[index]
-    for turn, index in enumerate(others):
-        repeats[index] += wanted // len(others) + (turn < wanted % len(others))
+    if (total := sum(repeats)) > limits.EPOCH_PICTURES:
+        raise InvalidRequest(f"An epoch has {total} pictures with their repeats; the limit is {limits.EPOCH_PICTURES}.")
+    for _, members in groupby(range(len(items)), lambda index: items[index].dataset):
+        wanted = sum(map(repeats.__getitem__, indices := list(members)))
+        others = [index for index in indices if items[index].regularising]
+        for index in others:
+            repeats[index] = min(items[index].repeats, wanted)
+            wanted -= repeats[index]
+        for turn, index in enumerate(others):
+            repeats[index] += wanted // len(others) + (turn < wanted % len(others))
     return repeats

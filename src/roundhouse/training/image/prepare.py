@@ -23,7 +23,7 @@ from roundhouse.store.home import Home
 from roundhouse.training.image.buckets import Size, bucket_of, bucket_sizes
 from roundhouse.training.image.folders import Item, listed
 from roundhouse.training.image.memory import LIBRARY_BYTES, training_bytes
-from roundhouse.training.image.plan import Plan, read_items
+from roundhouse.training.image.plan import Plan, read_items, recipes_of
 from roundhouse.training.image.recipe import Recipe
 from roundhouse.training.processes.devices import choose_gpus
 
@@ -39,15 +39,19 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     processes = len(gpus) or recipe.processes or 1
     recipe = replace(recipe, resolution=[width, height], gpu_ids=gpus, processes=processes)
     _check_fit(recipe, model, previews)
-    sizes = bucket_sizes(recipe, (width, height))
-    plan = Plan(recipe, items, [bucket_of(size, sizes, recipe) for size in _measure(folder, items)])
+    recipes = recipes_of(recipe, items, subsets := order.get("subsets", ()))
+    distinct = {id(own): own for own in recipes}
+    sizes = {key: bucket_sizes(own, tuple(own.resolution or ())) for key, own in distinct.items()}  # type: ignore[arg-type]
+    buckets = [bucket_of(size, sizes[id(own)], own) for size, own in zip(_measure(folder, items), recipes, strict=True)]
+    plan = Plan(recipe, items, buckets, subsets)
     plan.check_outputs(len(previews))
     with replacing(folder / "buckets.json") as file:
         file.write(json.dumps(plan.buckets).encode())
     with replacing(folder / "job.toml") as file:
         tomli_w.dump({key: value for key, value in asdict(recipe).items() if value is not None}, file)
 
-    each = training_bytes(model, recipe, max(map(math.prod, plan.counts)), bool(previews))
+    steps = {(id(own), math.prod(bucket)) for own, bucket in zip(recipes, buckets, strict=True)}
+    each = max(training_bytes(model, distinct[key], pixels, bool(previews)) for key, pixels in steps)
     staging = model.weight_bytes(2) if gpus else each  # a GPU's weights pass through memory
     return {
         "options": {key: getattr(recipe, key) for key in _SHOWN},
@@ -94,7 +98,15 @@ def _notes(recipe: Recipe, model: Diffusion, plan: Plan, previews: list[dict[str
     remarks = {
         f"model_train_type is {recipe.model_train_type}, but the base is {TITLES[model.family]}.": mistyped,
         "clip_skip has no effect on SDXL.": model.xl and recipe.clip_skip > 2,
-        "Latents are not cached, since random_crop changes them.": recipe.cache_latents and recipe.random_crop,
+        "Latents are not cached where random_crop or color_aug changes them.": any(
+            each.cache_latents and not each.caches_latents for each in plan.recipes
+        ),
+        "train_data_dir and reg_data_dir are not read, since there is a dataset_config.": (
+            recipe.dataset_config and (recipe.train_data_dir or recipe.reg_data_dir)
+        ),
+        "D-Adaptation has one learning rate, so the first is used for every part.": (
+            recipe.optimizer_type.startswith("DAdapt") and len(set(recipe.rates(model.parts).values())) > 1
+        ),
         f"{unused} regularisation pictures are left out, since an epoch has fewer of the others.": unused,
         "No samples are drawn, since sample_prompts has no prompt.": recipe.sample_prompts and not previews,
         "No samples are drawn without sample_every_n_epochs or sample_every_n_steps.": previews and not sampled,

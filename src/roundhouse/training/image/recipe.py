@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from reprlib import repr as brief
 from typing import Any
 
@@ -11,7 +12,7 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_list, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.diffusion import SAMPLERS
-from roundhouse.training.image.keys import ADVICE
+from roundhouse.training.image.keys import ADVICE, together
 from roundhouse.training.options import Options
 
 OPTIMIZERS = {
@@ -24,6 +25,9 @@ OPTIMIZERS = {
     "SGDNesterov": "torch.optim:SGD",
     "Adafactor": "transformers.optimization:Adafactor",
     "Prodigy": "prodigyopt:Prodigy",
+    **{f"DAdapt{each}": f"dadaptation:DAdapt{each}" for each in ("Adam", "AdaGrad", "Adan", "Lion", "SGD")},
+    **{f"DAdapt{each}": f"dadaptation.experimental:DAdapt{each}" for each in ("AdamPreprint", "AdanIP")},
+    "DAdaptation": "dadaptation.experimental:DAdaptAdamPreprint",
 }
 _SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "adafactor")
 _MOST_STEPS, _RATE = 10**8, (0, 100)
@@ -52,6 +56,9 @@ class Recipe:
     zero_terminal_snr: bool = False
     train_data_dir: str = ""
     reg_data_dir: str | None = None
+    dataset_config: str | None = None
+    in_json: str | None = None
+    dataset_repeats: int = _whole(1, 1)
     prior_loss_weight: float = _number(1, 0, 100)
     network_weights: str | None = None
     resume: str | None = None
@@ -64,12 +71,16 @@ class Recipe:
     bucket_no_upscale: bool = False
     cache_latents: bool = False
     flip_aug: bool = False
+    color_aug: bool = False
     random_crop: bool = False
     # Captions
     caption_extension: str | None = None
     caption_separator: str = ","
     caption_prefix: str = ""
     caption_suffix: str = ""
+    secondary_separator: str = ""
+    enable_wildcard: bool = False
+    weighted_captions: bool = False
     shuffle_caption: bool = False
     keep_tokens: int = _whole(0, 0, 1000)
     keep_tokens_separator: str = ""
@@ -99,8 +110,16 @@ class Recipe:
     lr_scheduler_power: float = _number(1, 0, 100)
     max_grad_norm: float = _number(1, 0, 1e6)
     # The loss
-    loss_type: str = _choice("l2", "l1")
+    loss_type: str = _choice("l2", "l1", "huber", "smooth_l1")
+    huber_schedule: str = _choice("snr", "exponential", "constant")
+    huber_c: float = _number(0.1, 0, 100)
+    huber_scale: float = _number(1, 0, 100)
+    debiased_estimation_loss: bool = False
     noise_offset: float = _number(0, 0, 10)
+    noise_offset_random_strength: bool = False
+    adaptive_noise_scale: float = _number(0, -10, 10)
+    ip_noise_gamma: float = _number(0, 0, 10)
+    ip_noise_gamma_random_strength: bool = False
     multires_noise_iterations: int = _whole(0, 0, 64)
     multires_noise_discount: float = _number(0.3, 0, 1)
     min_snr_gamma: float = _number(0, 0, 1000)
@@ -124,6 +143,12 @@ class Recipe:
     save_every_n_epochs: int = _whole(0, 0)
     save_every_n_steps: int = _whole(0, 0)
     save_n_epoch_ratio: int = _whole(0, 0)
+    save_last_n_epochs: int = _whole(0, 0)
+    save_last_n_steps: int = _whole(0, 0)
+    save_last_n_epochs_state: int = _whole(0, 0)
+    save_last_n_steps_state: int = _whole(0, 0)
+    logging_dir: str | None = None
+    log_prefix: str = ""
     save_state: bool = False
     save_state_on_train_end: bool = False
     training_comment: str = ""
@@ -145,7 +170,7 @@ class Recipe:
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "Recipe":
         """The values are all of `KEYS`. A form sends numbers as text, so they are taken that way too."""
-        return cls(**{key: _read(key, value) for key, value in values.items() if value is not None})
+        return cls(**read_values(values))
 
     def __post_init__(self) -> None:
         Options(gpu_ids=self.gpu_ids, processes=self.processes, labels=self.labels)
@@ -161,6 +186,10 @@ class Recipe:
             raise InvalidRequest("lr_warmup_steps needs a schedule that warms up, such as constant_with_warmup.")
         if self.lr_scheduler == "adafactor" and not self.sets_own_rate:
             raise InvalidRequest("The lr_scheduler adafactor is for Adafactor with relative_step.", "lr_scheduler")
+        if self.loss_type in ("huber", "smooth_l1") and not (self.huber_c and self.huber_scale):
+            raise InvalidRequest(
+                f"The loss_type {self.loss_type} needs a huber_c and a huber_scale above 0.", "huber_c"
+            )
         check_output_name(self.output_name)
 
     @property
@@ -174,6 +203,10 @@ class Recipe:
     @property
     def sets_own_rate(self) -> bool:
         return self.optimizer_type == "Adafactor" and bool(self.optimizer_args.get("relative_step", True))
+
+    @property
+    def caches_latents(self) -> bool:
+        return self.cache_latents and not (self.random_crop or self.color_aug)
 
     def rates(self, parts: Sequence[str]) -> dict[str, float]:
         """Of the parts that are trained. The UNet is the first."""
@@ -198,6 +231,11 @@ _NETWORK_ARGS: dict[str, dict[str, Any]] = {
 def check_output_name(name: str) -> None:
     if not re.fullmatch(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]*', name) or len(name.encode()) > 150:
         raise InvalidRequest(f"output_name must be a file's name of up to 150 bytes, not {brief(name)}.", "output_name")
+
+
+def read_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    keys = [key for key, value in values.items() if value is not None]
+    return dict(zip(keys, together(partial(_read, key, values[key]) for key in keys), strict=True))
 
 
 def read_gpu_ids(value: Any) -> list[int]:
@@ -276,10 +314,12 @@ def _arguments(key: str, value: Any) -> dict[str, Any]:
             arguments[name] = _literal(text[:200])
         except ValueError:
             arguments[name] = text
+    if key == "network_args" and (unknown := [name for name in arguments if name not in _NETWORK_ARGS]):
+        known = ", ".join(_NETWORK_ARGS)
+        raise InvalidRequest(
+            f"{', '.join(unknown):.300} in {key} is not implemented; there are: {known}. {ADVICE}.", key
+        )
     for name, given in arguments.items():
-        if key == "network_args" and name not in _NETWORK_ARGS:
-            known = ", ".join(_NETWORK_ARGS)
-            raise InvalidRequest(f"{name:.100} in {key} is not implemented; there are: {known}. {ADVICE}.", key)
         if key == "network_args":
             arguments[name] = _bounded(f"{name} in {key}", given, _NETWORK_ARGS[name])
         elif not isinstance(given, bool):

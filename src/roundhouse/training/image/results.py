@@ -1,6 +1,7 @@
 """What an image job has written, as the server takes it up."""
 
 import filecmp
+import glob
 import re
 import shutil
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.system.files import replacing
+from roundhouse.training.image.recipe import Recipe
 
-STATE = "state.pt"
+STATE, EVENTS = "state.pt", "events.out.tfevents."
 _SAMPLE = re.compile(r"([0-9]{8,9})_([0-9]{2})\.png")
 
 
@@ -20,6 +22,35 @@ def sample_name(step: int, prompt: int) -> str:
 def list_samples(folder: Path, prompts: Sequence[str]) -> list[dict[str, Any]]:
     found = filter(None, (_SAMPLE.fullmatch(path.name) for path in sorted(folder.glob("samples/*.png"))))
     return [{"name": each[0], "step": int(each[1]), "prompt": prompts[int(each[2])]} for each in found]
+
+
+def thin_out(folder: Path, recipe: Recipe, delivered: dict[Path, Path]) -> None:
+    """Delete the periodic saves that `save_last_n_epochs` and its kin do not keep, and this job's copies of them."""
+    kept = {
+        ("", ".safetensors"): recipe.save_last_n_epochs,
+        ("step", ".safetensors"): recipe.save_last_n_steps,
+        ("", f"-state/{STATE}"): recipe.save_last_n_epochs_state or recipe.save_last_n_epochs,
+        ("step", f"-state/{STATE}"): recipe.save_last_n_steps_state or recipe.save_last_n_steps,
+    }
+    for (unit, end), last in ((kind, last) for kind, last in kept.items() if last):
+        start = f"{recipe.output_name}-{unit}"
+        paths = folder.glob(f"outputs/{glob.escape(start)}{'[0-9]' * (8 if unit else 6)}{end}")
+        found = sorted(
+            (int(path.relative_to(folder / "outputs").as_posix()[len(start) : -len(end)]), path) for path in paths
+        )
+        old = [each for each in found if each[0] < found[-1][0] - last] if unit else found[:-last]
+        for _, path in old:
+            for each in filter(None, (delivered.pop(path, None), path)):
+                each.unlink(missing_ok=True)
+                if each.name == STATE and not any(each.parent.iterdir()):
+                    each.parent.rmdir()
+
+
+def deliver_events(folder: Path, run: Path) -> None:
+    for path in sorted(folder.glob(f"outputs/{EVENTS}{'[0-9]' * 10}")):
+        if not (run / path.name).exists():
+            with replacing(run / path.name, run / ".draft") as copy:  # TensorBoard would read a draft of the usual name
+                copy.write(path.read_bytes())
 
 
 def deliver(folder: Path, output_dir: Path, output_name: str, mark: str, delivered: dict[Path, Path]) -> None:

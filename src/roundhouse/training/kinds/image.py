@@ -18,11 +18,13 @@ from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import check_name, check_options, is_name
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
+from roundhouse.training.image.datasets import read_subsets
+from roundhouse.training.image.form import from_form
 from roundhouse.training.image.inputs import Inputs
-from roundhouse.training.image.keys import sort_keys
-from roundhouse.training.image.paths import model_source
+from roundhouse.training.image.keys import sort_keys, together
+from roundhouse.training.image.paths import local_path, model_source
 from roundhouse.training.image.recipe import KEYS, OPTIMIZERS, Recipe
-from roundhouse.training.image.results import deliver, list_samples
+from roundhouse.training.image.results import deliver, deliver_events, list_samples, thin_out
 from roundhouse.training.jobs import Job, Jobs
 from roundhouse.training.kinds.kind import Draft, Kind
 from roundhouse.training.processes.launch import Program
@@ -40,11 +42,26 @@ class ImageKind(Kind):
 
     async def draft(self, values: Mapping[str, Any], root: Path, identity: str, hold: Hold) -> Draft:
         """Relative paths start at `root`."""
-        given, needless = sort_keys(values, KEYS)
-        recipe = Recipe.read(given := {"seed": secrets.randbits(32)} | given)
+        values = from_form(values)
+        given = {"seed": secrets.randbits(32)} | {key: value for key, value in values.items() if key in KEYS}
+        config_file = Recipe(dataset_config=str(given.get("dataset_config", "")))
+        checks = (
+            partial(sort_keys, values, KEYS),
+            partial(Recipe.read, given),
+            partial(read_subsets, config_file, root),
+        )
+        (_, needless), recipe, _ = await asyncio.to_thread(together, checks)
         check_options(given)
         for key in (key for key in (_BASE, "train_data_dir") if not getattr(recipe, key)):
-            raise InvalidRequest(f"The job has no {key}.", key)
+            if key == _BASE or not recipe.dataset_config:
+                raise InvalidRequest(f"The job has no {key}.", key)
+        if recipe.logging_dir:
+            require("tensorboardX", "image", "logging_dir")
+            try:
+                given["logging_dir"] = str(local_path("logging_dir", recipe.logging_dir, root))
+            except InvalidRequest:  # a folder on another machine is no reason to refuse the job
+                del given["logging_dir"]
+                needless.append("logging_dir")
         for module in ("diffusers", "peft", "accelerate", re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]):
             require(module, "image", "Training on pictures")
         check_name(name := recipe.name or _name_for(recipe.output_name, identity))
@@ -98,6 +115,15 @@ class ImageKind(Kind):
         job.samples = await asyncio.to_thread(list_samples, folder, (job.summary or {})["prompts"])
         await self._store.save(job)
         try:
+            if recipe.logging_dir:
+                run = re.sub(r"[/\\]", "-", recipe.log_prefix) + time.strftime(
+                    "%Y%m%d%H%M%S", time.localtime(job.created)
+                )
+                await asyncio.to_thread(deliver_events, folder, Path(recipe.logging_dir, f"{run}-{job.id[-8:]}"))
+        except OSError as error:
+            await self._store.note(job, f"logging_dir cannot be written: {error.strerror}.")
+        try:
+            await asyncio.to_thread(thin_out, folder, recipe, self._delivered)
             if recipe.output_dir:
                 place = Path(recipe.output_dir), recipe.output_name, job.id[-8:]
                 await asyncio.to_thread(deliver, folder, *place, self._delivered)

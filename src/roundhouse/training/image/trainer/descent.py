@@ -19,6 +19,8 @@ class Descent:
     def __init__(self, network: Network, recipe: Recipe, steps: int, device: torch.device) -> None:
         self._network, self._recipe, groups = network, recipe, list(network.groups())
         self.parameters: list[torch.Tensor] = list(network.weights.values())
+        if recipe.optimizer_type.startswith("DAdapt"):  # which refuses several rates
+            groups = [group | {"lr": groups[0]["lr"]} for group in groups]
         self._rates = [group["lr"] for group in groups]
         usual: dict[str, Any] = {"momentum": 0.9, "nesterov": True} if recipe.optimizer_type == "SGDNesterov" else {}
         if recipe.sets_own_rate:
@@ -50,6 +52,14 @@ class Descent:
         self._optimizer.zero_grad(set_to_none=False)
         if self._recipe.scale_weight_norms:
             self._network.limit_norms(self._recipe.scale_weight_norms)
+
+    def rates(self) -> dict[str, float]:
+        """Of the last step, by part. An optimiser that finds its own step size has that in `d`."""
+        groups = self._optimizer.param_groups[::2]
+        return {
+            part: float((each["lr"] or 0) * each.get("d", 1))
+            for part, each in zip(self._network.rates, groups, strict=True)
+        }
 
     def save(self, path: Path, step: int) -> None:
         weights = {name: each.detach() for name, each in self._network.weights.items()}

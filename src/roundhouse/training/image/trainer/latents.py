@@ -14,7 +14,6 @@ from roundhouse.engines.image.loading import Parts
 from roundhouse.engines.pictures import read_picture
 from roundhouse.training.image.buckets import covering
 from roundhouse.training.image.plan import Plan
-from roundhouse.training.image.recipe import Recipe
 
 Frame = tuple[int, ...]  # as SDXL is told it: the picture's height and width, its crop's top and left, and its size
 
@@ -22,13 +21,14 @@ Frame = tuple[int, ...]  # as SDXL is told it: the picture's height and width, i
 class Latents:
     """The cache holds the VAE's means and deviations rather than one draw from them, so it changes no result."""
 
-    def __init__(self, parts: Parts, recipe: Recipe, plan: Plan, folder: Path, cache: IO[bytes]) -> None:
-        self._parts, self._recipe, self._plan, self._folder, self._cache = parts, recipe, plan, folder, cache
+    def __init__(self, parts: Parts, plan: Plan, folder: Path, cache: IO[bytes]) -> None:
+        self._parts, self._plan, self._folder, self._cache = parts, plan, folder, cache
         self._cached: dict[tuple[int, bool], tuple[int, tuple[int, ...], Frame]] = {}
 
     def draw(self, index: int, chance: Random, generator: torch.Generator) -> tuple[Tensor, Frame]:
         """On the CPU, in float32."""
-        key = index, self._recipe.flip_aug and chance.random() < 0.5
+        recipe = self._plan.recipes[index]
+        key = index, recipe.flip_aug and chance.random() < 0.5
         if key in self._cached:
             offset, shape, frame = self._cached[key]
             self._cache.seek(offset)
@@ -36,8 +36,8 @@ class Latents:
             moments = torch.frombuffer(raw, dtype=torch.float32).view(shape)
         else:
             picture, frame = self._cropped(*key, chance)
-            moments = self._encode(picture)
-            if self._recipe.cache_latents and not self._recipe.random_crop:
+            moments = self._encode(_recoloured(picture, chance) if recipe.color_aug else picture)
+            if recipe.caches_latents:
                 self._cached[key] = self._cache.seek(0, 2), tuple(moments.shape), frame
                 self._cache.write(moments.numpy().tobytes())
         mean, deviation = moments
@@ -50,7 +50,8 @@ class Latents:
         width, height = self._plan.buckets[index]
         scaled = covering(picture.size, (width, height))
         spare = scaled[0] - width, scaled[1] - height
-        left, top = (chance.randint(0, each) if self._recipe.random_crop else each // 2 for each in spare)
+        anywhere = self._plan.recipes[index].random_crop
+        left, top = (chance.randint(0, each) if anywhere else each // 2 for each in spare)
         box = [
             min(picture.size[axis], edge * picture.size[axis] / scaled[axis])
             for axis, edge in zip((0, 1, 0, 1), (left, top, left + width, top + height), strict=True)
@@ -63,3 +64,14 @@ class Latents:
         pixels = torch.from_numpy(np.array(picture)).to(self._parts.device).permute(2, 0, 1)[None] / 127.5 - 1
         found = self._parts.vae.encode(pixels.contiguous()).latent_dist
         return torch.cat([found.mean, found.std]).cpu()
+
+
+def _recoloured(picture: Image.Image, chance: Random) -> Image.Image:
+    """One picture in three gets its hue turned by up to 16 degrees, or its values raised to a power near 1."""
+    if chance.random() > 1 / 3:
+        return picture
+    if chance.random() < 0.5:
+        power = chance.uniform(0.95, 1.05)
+        return picture.point(lambda value: min(255, int(value**power)))
+    turn, (hue, *rest) = round(chance.uniform(-16, 16) / 360 * 256), picture.convert("HSV").split()
+    return Image.merge("HSV", [hue.point(lambda value: (value + turn) % 256), *rest]).convert("RGB")

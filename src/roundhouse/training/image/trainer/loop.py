@@ -30,7 +30,7 @@ def train(rank: Rank) -> None:
     folder, accelerator, recipe = rank.folder, rank.accelerator, Recipe.read(rank.job)
     order = json.loads((folder / "order.json").read_bytes())
     buckets = json.loads((folder / "buckets.json").read_bytes())
-    plan = Plan(recipe, read_items(folder), [(width, height) for width, height in buckets])
+    plan = Plan(recipe, read_items(folder), [(width, height) for width, height in buckets], order.get("subsets", ()))
     parts = _load(rank, recipe, order)
     network = Network(parts, recipe)
     descent = Descent(network, recipe, plan.steps, parts.device)
@@ -42,7 +42,7 @@ def train(rank: Rank) -> None:
 
     # The cache has no name, so it goes with the process. The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=rank.home.path) as cache:
-        objective = Objective(parts, recipe, plan, Latents(parts, recipe, plan, folder, cache))
+        objective = Objective(parts, recipe, plan, Latents(parts, plan, folder, cache))
         pace = Pace(rank, first, plan.steps)
         for step, batches in plan.after(first):
             loss, epoch = torch.zeros((), device=parts.device), plan.epoch_of(step)
@@ -54,7 +54,7 @@ def train(rank: Rank) -> None:
                 loss = sum_across_processes(accelerator, descent.parameters, loss)
             descent.take(step)
             pace.report(step, sum(len(each.pictures) for each in batches), epoch=epoch, loss=loss.item())
-            if outputs and outputs.write(step, network, descent):
+            if outputs and outputs.write(step, loss.item(), network, descent):
                 rank.report(saved=step)
 
 

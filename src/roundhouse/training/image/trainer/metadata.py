@@ -24,6 +24,7 @@ _AS_GIVEN = (
     *("caption_dropout_rate", "caption_dropout_every_n_epochs", "caption_tag_dropout_rate", "flip_aug", "random_crop"),
     *("enable_bucket", "bucket_no_upscale", "min_bucket_reso", "max_bucket_reso", "prior_loss_weight", "loss_type"),
     *("noise_offset", "multires_noise_iterations", "multires_noise_discount", "min_snr_gamma", "training_comment"),
+    *("color_aug", "adaptive_noise_scale", "ip_noise_gamma", "huber_schedule", "huber_c", "debiased_estimation_loss"),
 )
 _TAGS = 20_000  # the most frequent ones, shared among the folders
 

@@ -1,8 +1,10 @@
 """What the first process writes: LoRAs and states in `outputs/`, pictures in `samples/`, and `checkpoints/`."""
 
+import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from roundhouse.engines.image.denoising import draw
 from roundhouse.engines.image.loading import Parts
 from roundhouse.training.image.plan import Plan
 from roundhouse.training.image.recipe import Recipe
-from roundhouse.training.image.results import STATE, sample_name
+from roundhouse.training.image.results import EVENTS, STATE, sample_name
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.metadata import describe, write_lora
 from roundhouse.training.image.trainer.network import Network
@@ -27,14 +29,14 @@ DTYPES = {"no": torch.float32, "float": torch.float32, "fp16": torch.float16, "b
 class Outputs:
     def __init__(self, rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, order: Mapping[str, Any]) -> None:
         self._folder, self._parts, self._recipe, self._plan = rank.folder, parts, recipe, plan
-        self._report = rank.report
+        self._report, self._unlogged = rank.report, list[tuple[int, float, dict[str, float]]]()
         self._metadata = describe(recipe, parts.model, plan, order)
         self._checkpoints = Checkpoints(rank.folder, recipe.checkpoint_seconds, plan.steps)
         side, skip = parts.model.side, max(1, recipe.clip_skip)
         usual = Draw("", side, side, steps=30, guidance_scale=7.5, sampler=recipe.sample_sampler, clip_skip=skip)
         self._previews = [replace(usual, **each) for each in order["previews"]]
 
-    def write(self, step: int, network: Network, descent: Descent) -> bool:
+    def write(self, step: int, loss: float, network: Network, descent: Descent) -> bool:
         """All that is due after this step, and whether there was any. The checkpoint is last: a resumed run goes on
         after it."""
         recipe, plan, stems = self._recipe, self._plan, self._plan.saves(step)
@@ -47,10 +49,29 @@ class Outputs:
                 descent.save(self._folder / "outputs" / f"{stem}-state" / STATE, step)
         if sampled := plan.samples(step):
             self.sample(step)
-        if due := self._checkpoints.due(step):
+        if recipe.logging_dir:
+            rates = {f"lr/{part.replace('_', '')}": rate for part, rate in descent.rates().items()}
+            self._unlogged.append((step, time.time(), {"loss/current": loss, **rates}))
+        due = self._checkpoints.due(step)
+        if self._unlogged and (due or stems):
+            self._log(step)
+        if due:
             with self._checkpoints.writing(step) as draft:
                 descent.save(draft / STATE, step)
         return bool(stems) or sampled or due
+
+    def _log(self, step: int) -> None:
+        """TensorBoard reads a run's files in the order of their names. So each is whole, and is delivered once."""
+        from tensorboardX import SummaryWriter
+
+        with tempfile.TemporaryDirectory() as scratch:
+            with SummaryWriter(scratch, flush_secs=1) as writer:
+                for each, seconds, scalars in self._unlogged:
+                    for tag, value in scalars.items():
+                        writer.add_scalar(tag, value, each, seconds)
+            with replacing(self._folder / "outputs" / f"{EVENTS}{step:010d}") as file:
+                file.writelines(path.read_bytes() for path in Path(scratch).iterdir())
+        self._unlogged.clear()
 
     def sample(self, step: int) -> None:
         for network in self._parts.networks.values():
