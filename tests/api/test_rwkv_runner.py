@@ -181,8 +181,9 @@ def its_probabilities(logits, tokens, answered, encode, *, top_p=0.3, top_k=0, t
     if tokens[-1] in (encode(mark)[0] for mark in WIDE):
         logits[tokens[-1]] = -np.inf
     odds = np.exp(logits - logits.max())
-    order = np.argsort(-odds)
-    odds[order[min(np.searchsorted(odds[order].cumsum() / odds.sum(), top_p) + 1, top_k or len(odds)) :]] = 0
+    order = np.argsort(-odds, kind="stable")
+    odds[odds < odds[order[np.searchsorted(odds[order].cumsum() / odds.sum(), top_p)]]] = 0
+    odds[order[top_k or len(odds) :]] = 0
     return odds ** (1 / temperature) / (odds ** (1 / temperature)).sum()
 
 

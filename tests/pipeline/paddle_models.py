@@ -81,7 +81,11 @@ def detector():
 def sequences():
     words = static.data("words", [None, 1], "int64", lod_level=1)
     total = static.nn.sequence_pool(static.nn.embedding(words, [10, 3]), "sum")
-    return predicted(saved("sequences", words, total), words=(np.arange(6).reshape(-1, 1), [0, 1, 4, 6]))
+    answer = predicted(saved("sequences", words, total), words=(np.arange(6).reshape(-1, 1), [0, 1, 4, 6]))
+    (folder / "sequences" / "__params__").unlink()  # the oldest models have a file for each weight
+    weights = static.default_main_program().all_parameters()
+    static.io.save_vars(static.Executor(), str(folder / "sequences"), vars=weights)
+    return answer
 
 
 answers = {"classifier": classifier()}

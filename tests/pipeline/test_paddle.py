@@ -5,6 +5,7 @@ import http.client
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -20,6 +21,9 @@ import yaml
 
 from roundhouse.compat.paddle import PipelineClient
 from roundhouse.compat.paddle.batches import concatenated, sliced
+from roundhouse.compat.paddle.brpc import Brpc
+from roundhouse.core.formats.paddle import Signature, Variable
+from roundhouse.pipeline.remote.errors import Unreachable
 from tests.pipeline.files import noted
 from tests.servers import Server, command, environment, free_port, wait_for
 
@@ -351,8 +355,29 @@ def test_an_op_asks_by_brpc_with_fail_over_timeouts_and_retries(server, tmp_path
     assert ask(config, x="1,2")[0] == 9000
 
 
+def test_a_brpc_request_has_the_bytes_that_paddles_client_sends():
+    """As captured from paddle-serving-client 0.9.0, but for the number of the call."""
+    feeds = (("a", "x", 1), ("b", "w", 0), ("c", "k", 2), ("d", "s", 20))
+    values = {"x": np.float32([[1, 2]]), "w": np.int64([[1], [2]]), "w.lod": [0, 2], "k": np.int32([[3]]), "s": "hi"}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = Brpc(
+            Signature(tuple(Variable(*each) for each in feeds)), f"127.0.0.1:{listener.getsockname()[1]}", 0.2
+        )
+        with pytest.raises(Unreachable, match="timed out"):
+            client.predict(values, ["y"], 7)
+        with listener.accept()[0] as link:
+            assert link.recv(1000) == (
+                b"PRPC\x00\x00\x00\xa8\x00\x00\x00U"
+                b"\nO\n@baidu.paddle_serving.predictor.general_model.GeneralModelService"
+                b"\x12\tinference\x18\x00\x18\x00 \x01"
+                b"\n\x16\x12\x08\x00\x00\x80?\x00\x00\x00@P\x01Z\x02\x01\x02j\x01ar\x01x"
+                b"\n\x12\n\x02\x01\x02Z\x02\x02\x01b\x02\x00\x02j\x01br\x01w"
+                b"\n\x0f\x1a\x01\x03P\x02Z\x02\x01\x01j\x01cr\x01k\n\x0fJ\x02hiP\x14Z\x01\x01j\x01dr\x01s\x12\x01y \x07"
+            )
+
+
 def test_the_script_serves_by_itself_under_the_servers_key_and_comes_back(home):
-    file, config = prepare(home)
+    file, config = prepare(home, re.sub(r"paddle_serving_server\S+", "roundhouse.compat.paddle", SERVICE))
     env = environment(home, ROUNDHOUSE_PORT=str(free_port()), ROUNDHOUSE_API_KEY="secret")
     with subprocess.Popen([sys.executable, file], env=env, cwd=home, stderr=subprocess.DEVNULL) as script:
         try:

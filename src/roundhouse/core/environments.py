@@ -47,7 +47,7 @@ def installed(lock: Path, cache: Path, beside: Path, report: Report) -> Path:
         if not packages.is_dir():
             with new_folder(packages) as draft:
                 downloads = draft / ".downloads"  # not uv's own cache, which nothing would prune
-                arguments = ["install", "-r", "-", "--target", str(draft), "--cache-dir", str(downloads)]
+                arguments = ["install", "--no-deps", "-r", "-", "--target", str(draft), "--cache-dir", str(downloads)]
                 with lock.open("rb") as given:  # of a file, uv would read paths as relative to that
                     uv(arguments, beside, tell, "installed", given)
                 shutil.rmtree(downloads)

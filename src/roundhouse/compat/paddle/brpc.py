@@ -73,7 +73,7 @@ class Brpc:
         return results if len(results) > 1 else results.popitem()[1]
 
     def _call(self, body: bytes) -> bytes:
-        asking = {"service_name": f"{PACKAGE}.GeneralModelService", "method_name": "inference"}
+        asking = {"service_name": f"{PACKAGE}.GeneralModelService", "method_name": "inference", "log_id": 0}
         head = HEADS.Head(request=asking, compress_type=0, correlation_id=next(self._ids)).SerializeToString()
         message = FRAME.pack(b"PRPC", len(head) + len(body), len(head)) + head + body
         try:

@@ -51,10 +51,11 @@ def encode(parts: Parts, texts: Sequence[str], clip_skip: int, most_tokens: int,
         else:
             state = output.last_hidden_state
         state = state.reshape(len(texts), -1, state.shape[-1])
-        if weighted:  # as in A1111, the states keep their mean; but not SDXL's, whose mean is near 0
+        if weighted:  # as in A1111, the states keep their mean; but not SDXL's, nor one that is next to 0
             scaled = state.float() * weights.flatten(1)[..., None].to(state.device)
-            kept = 1 if parts.model.xl else state.float().mean((1, 2), True) / scaled.mean((1, 2), True)
-            state = (scaled * kept).to(state.dtype)
+            before, after = state.float().mean((1, 2), True), scaled.mean((1, 2), True)
+            keeps = (torch.minimum(before.abs(), after.abs()) > 1e-3) & (not parts.model.xl)
+            state = (scaled * before.where(keeps, 1) / after.where(keeps, 1)).to(state.dtype)
         states.append(state)
     return Condition(torch.cat(states, -1), pooled)
 

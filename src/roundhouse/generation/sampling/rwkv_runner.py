@@ -54,7 +54,9 @@ class RunnerSampler(Sampler):
         return super().take(token)
 
     def candidates(self, logits: Logits) -> tuple[NDArray[np.intp], Logits]:
-        """Top-p is a share of all the tokens, not of top-k's."""
-        tokens, weights = candidates(logits, replace(self._settings, top_k=0))
+        """Top-p is a share of all the tokens, not of top-k's, and it keeps those that tie with its last."""
+        tokens, _ = candidates(logits, replace(self._settings, top_k=0))
+        tokens = np.flatnonzero(logits >= logits[tokens].min())
+        weights = np.exp((logits[tokens] - logits.max()) / np.float32(self._settings.temperature or 1))
         best = np.argsort(-weights, kind="stable")[: self._settings.top_k] if self._settings.top_k else slice(None)
         return tokens[best], weights[best]

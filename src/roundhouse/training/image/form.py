@@ -46,11 +46,10 @@ def from_form(given: Mapping[str, Any]) -> dict[str, Any]:
         values.pop(theirs, None)
     if isinstance(values.get("gpu_ids"), str):
         values["gpu_ids"] = values["gpu_ids"].split(",")
+    values.setdefault("enable_bucket", True)
     if 0 < _number(values, "bucket_reso_steps") < 8:  # a latent is 8 pixels wide
         values["bucket_reso_steps"] = 8
-    if values.setdefault("enable_bucket", True) and isinstance(
-        sides := values.get("resolution"), str
-    ):  # only their area counts
+    if isinstance(sides := values.get("resolution"), str):
         values["resolution"] = re.sub(r"\d{1,5}", lambda side: str(int(side[0]) // 8 * 8), sides)
     more = _flags(values.pop("additional_parameters", ""))
     return values | more
