@@ -156,6 +156,12 @@ def test_code_knows_who_is_calling(server, tmp_path):
     assert "several in a batch" in server.refused("/pipelines/flow", {}, 500)
 
 
+def test_a_modules_calls_keep_what_it_set_as_it_loaded(server, tmp_path):
+    code = "numpy.seterr(divide='raise')\nclass It:\n    @roundhouse.serving\n    def go(self):\n"
+    server.put("it", write_module(tmp_path / "it", code + "        return numpy.geterr()['divide']"))
+    assert server.ok("POST", "/modules/it", {}) == "raise"
+
+
 def test_a_keys_limits_hold_through_a_pipeline(server, tmp_path, tiny):
     server.put("private", tiny)
     body = """

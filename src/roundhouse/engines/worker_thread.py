@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from contextvars import copy_context
 from typing import Any, TypeVar
+
+from roundhouse.core.callers import RequestInfo, answering
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ class WorkerThread:
 
     async def run(self, work: Callable[[], T]) -> T:
         """Cancelled before its turn, the work never starts."""
-        return await asyncio.wrap_future(self._thread.submit(copy_context().run, self._watched, work))
+        return await asyncio.wrap_future(self._thread.submit(self._watched, work, answering.get()))
 
     def block(self, work: Callable[[], T]) -> T:
         """The same, for another thread that does its own watching."""
@@ -31,8 +32,13 @@ class WorkerThread:
                 if value is not None:
                     yield value
         finally:
-            self._thread.submit(copy_context().run, self._watched, steps.close)
+            self._thread.submit(self._watched, steps.close, answering.get())
 
-    def _watched(self, work: Callable[[], T]) -> T:
-        with self._working():
-            return work()
+    def _watched(self, work: Callable[[], T], info: RequestInfo | None) -> T:
+        """The thread keeps its own context, in which code may have set NumPy's or `decimal`'s options."""
+        answering.set(info)
+        try:
+            with self._working():
+                return work()
+        finally:
+            answering.set(None)
