@@ -8,7 +8,7 @@ import pytest
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.training.data.examples import read_dataset
-from roundhouse.training.data.holdout import hold_out, identity
+from roundhouse.training.data.holdout import greetings_of, hold_out, identity
 from roundhouse.training.options import Options
 
 PAIRS = [("Où est le café, svp?", "007"), ('Say "hi"\ntwice; please', "NA"), ("Price?", "1.50")]
@@ -139,6 +139,18 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(limits, "DATASET_BYTES", 20)
     with pytest.raises(InvalidRequest, match="limit is 20"):
         read("a.csv", CSV)
+
+
+def test_conversations_that_all_open_with_a_greeting_are_told_apart():
+    def talk(*questions):
+        return {"messages": [turn for each in questions for turn in chat(each, "a")["messages"]]}
+
+    rows = [talk("Hi", f"Question {index}") for index in range(100)]
+    greetings = greetings_of([*rows, talk("Hi"), talk("Why?", "And?"), talk("Why?", "So?")])
+    assert len(hold_out(rows, 0.1, greetings)) == 10
+    assert identity(talk("hi", "Question 1", "More"), greetings) == identity(rows[1], greetings)
+    assert identity(talk("Why?", "And?"), greetings) == identity(talk("Why?"))
+    assert identity(talk("Hi"), greetings) == identity(talk("Hi"))
 
 
 def test_duplicates_stay_on_one_side_and_the_choice_is_stable():

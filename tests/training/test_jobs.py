@@ -15,6 +15,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from tests.checkpoints import make_model, reference, reference_logits, some_tokens
+from tests.pipeline.files import SCORER, write, write_module
 from tests.servers import Server, command, free_port, is_gone, wait_for
 
 OPTIONS = {"learning_rate": 1e-2, "epochs": 5, "holdout": 0.2, "threads": 1}
@@ -285,3 +286,26 @@ def test_train_needs_no_server_and_reads_plain_text_and_a_toml(home, tiny):
     assert tomllib.loads(next(home.glob("jobs/*/job.toml")).read_text())["epochs"] == 10
     with Server(home) as server:
         assert server.ask("notes", prompt="The train to", max_tokens=9)[1] == " platform"
+
+
+def test_a_job_that_is_cancelled_while_it_is_judged_serves_nothing(server, data, tmp_path):
+    """The present version is a pipeline, so the test can hold up its loading, and with that the judging."""
+    flow = write(tmp_path, "until('go')\nlast = read")
+    (tmp_path / "go").touch()
+    server.put("held", flow)
+    server.ok("POST", "/admin/unload", {"name": "held"})
+    (tmp_path / "go").unlink()
+    job = submit(server, data, "held", trainer="own", seed=3, force=True)
+    wait_for(lambda: server.model("held")["state"] == "loading")
+    assert server.ok("POST", f"/admin/jobs/{job}/cancel", {})["served_as"] is None
+    (tmp_path / "go").touch()
+    assert [each.id for each in server.client.models.list() if each.id.startswith("held")] == ["held"]
+    assert server.model("held")["engine"] == "pipeline"
+    reason = until(server, submit(server, data, "held", trainer="own", seed=3))["gate"]["reason"]
+    assert "the present version can be scored on only 0 of the" in reason
+
+
+def test_a_chat_model_does_not_take_the_name_of_another_kind(server, data, tmp_path):
+    server.put("scorer", write_module(tmp_path / "it", SCORER))
+    body = {"base": "base", "data": str(data), "name": "scorer"}
+    assert "could not use a chat model" in server.refused("/admin/jobs", body)

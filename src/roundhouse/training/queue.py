@@ -132,6 +132,7 @@ class Queue:
     async def _cancel(self, job: Job) -> None:
         async with self._interrupted(job):
             if job.open:
+                await self._kinds[job.kind].withdraw(job)
                 await self._finish(job, "cancelled", "Cancelled.")
             elif job.status != "cancelled":
                 raise InvalidRequest(f"The job has already {job.status}.", "id")
@@ -161,7 +162,8 @@ class Queue:
         async with self._managing:
             await self.store.check()
             if task := self._tasks.get(job.id):
-                task.cancel()
+                if job.id not in self._kinds[job.kind].committed:
+                    task.cancel()
                 await asyncio.wait([task])
             yield
 
@@ -181,6 +183,7 @@ class Queue:
     def _begin(self, job: Job) -> None:
         task = self._tasks[job.id] = asyncio.create_task(self._see_through(job, list(self._tasks.values())))
         task.add_done_callback(lambda _: self._tasks.pop(job.id))
+        task.add_done_callback(lambda _: self._kinds[job.kind].committed.discard(job.id))
 
     async def _see_through(self, job: Job, earlier: list[asyncio.Task[None]]) -> None:
         kind, folder = self._kinds[job.kind], self.store.folder(job)

@@ -134,6 +134,7 @@ class ImageKind(Kind):
     async def conclude(self, job: Job) -> str:
         result = self._result(job)
         saved = await self._take_up(job) or f"Saved {self._delivered.get(result, result)}."
+        self.committed.add(job.id)
         try:
             await self.promote(job, None)
         except RoundhouseError as error:

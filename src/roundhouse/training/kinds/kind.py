@@ -36,6 +36,7 @@ class Kind(ABC):
     def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, Program]) -> None:
         self._pool, self._store, self._trainers = pool, store, trainers
         self._home = pool.instance.database.home
+        self.committed: set[str] = set()  # jobs whose results have begun to take their names, which cannot be stopped
 
     @abstractmethod
     async def prepare(self, job: Job) -> dict[str, Any]:
@@ -52,6 +53,9 @@ class Kind(ABC):
     @abstractmethod
     async def conclude(self, job: Job) -> str:
         """Put the result to use, and say what became of it. After a restart, this may run again."""
+
+    async def withdraw(self, job: Job) -> None:  # noqa: B027
+        """Stop serving what a job that was cancelled had begun to."""
 
     async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
         raise InvalidRequest("This job has no version to promote.", "id")

@@ -30,6 +30,8 @@ from roundhouse.training.text import gate
 Data = Mapping[str, tuple[Path, str]]
 """The `training` file and perhaps a `validation` one, each with the name that its owner knows."""
 
+_CAN_CHAT = ("text", "transformers", "gguf", "external", "pipeline")
+
 
 class TextKind(Kind):
     last_phase = "judging"
@@ -42,6 +44,7 @@ class TextKind(Kind):
         name = name or identity.replace("job", "")
         check_name(name)
         check_name(_kept_name(name, "0" * 12))
+        self._check_replaceable(name)
         for module in ("accelerate", "peft"):
             require(module, "train", "Training")
         if options.load_in_4bit:
@@ -66,6 +69,14 @@ class TextKind(Kind):
         spec = replace(version.spec, **self._behaviour(name, version.spec))
         job = Job(identity, name, version.source, spec, dict(given), int(time.time()), labels)
         return Draft(job, partial(self._write_order, job, data))
+
+    def _check_replaceable(self, name: str) -> None:
+        if (version := self._pool.current(name)) and version.spec.engine not in _CAN_CHAT:
+            raise InvalidRequest(
+                f"{name} runs on the {version.spec.engine} engine, and its clients could not use a chat model. "
+                "Give the job another name.",
+                "name",
+            )
 
     def _write_order(self, job: Job, data: Data, folder: Path) -> None:
         for part, (path, label) in data.items():
@@ -113,6 +124,7 @@ class TextKind(Kind):
         if not (job.gate["better"] or options.force):
             way_out = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
             return f"Not promoted: {job.gate['reason']}. {way_out}"
+        self.committed.add(job.id)
         await self.promote(job, options.split)
         record = pool.named(job.name).record
         share = f"{100 * record.split:g}% of " if record and record.split else ""
@@ -120,11 +132,18 @@ class TextKind(Kind):
         return f"Promoted to {share}{job.name}{why}."
 
     async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+        self._check_replaceable(job.name)
         await self._serve(job, self._result(job), split, expect)
         if job.served_as and job.served_as != job.name:
             with contextlib.suppress(NotFound):
                 await self._pool.remove(job.served_as)
         job.served_as, job.promoted = job.name, True
+
+    async def withdraw(self, job: Job) -> None:
+        if job.served_as and not job.promoted:
+            with contextlib.suppress(NotFound):
+                await self._pool.remove(job.served_as)
+            job.served_as = None
 
     def _result(self, job: Job) -> Path:
         return self._store.folder(job) / "adapter"

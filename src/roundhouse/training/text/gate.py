@@ -30,15 +30,16 @@ class Verdict:
 
 
 def judge(candidate: Sequence[Scored], incumbent: Sequence[Scored]) -> Verdict:
-    """Losses are compared by example, not by token, so that two bases with different tokenizers can be."""
+    """Both losses are divided by the candidate's tokens, so that bases with different tokenizers can be compared."""
     count = len(candidate)
     if count < FEWEST:
         return Verdict(
             False,
             f"there are too few rows to judge by: that takes {FEWEST_IN_ALL} different ones, {FEWEST} of them held out",
         )
-    low, high = _change_in_loss(candidate, incumbent)
-    interval = f"it changes by {low:+.3f} to {high:+.3f} an example, with 95% confidence"
+    tokens = sum(each.tokens for each in candidate) / count
+    low, high = (each / tokens for each in _change_in_loss(candidate, incumbent))
+    interval = f"it changes by {low:+.3f} to {high:+.3f} a token, with 95% confidence"
     new, old = (sum(each.exact for each in scores) for scores in (candidate, incumbent))
     if not high < 0:
         return Verdict(False, f"its held-out loss is not clearly lower ({interval})")
@@ -54,6 +55,13 @@ def _change_in_loss(new: Sequence[Scored], old: Sequence[Scored]) -> tuple[float
     return means[round((1 - _CONFIDENCE) * _RESAMPLES)], means[round(_CONFIDENCE * _RESAMPLES)]
 
 
+def crossed(chats: Sequence[Sequence[Any]]) -> list[Example]:
+    """Each answer after the prompt of a row that has another, drawn by chance: neighbours often have the same."""
+    rng = random.Random(0)
+    others = (rng.choice([each for each in chats if each[-1]["content"] != own[-1]["content"]]) for own in chats)
+    return [{"messages": [*other[:-1], own[-1]]} for own, other in zip(chats, others, strict=True)]
+
+
 async def _ignores_prompts(
     fleet: Fleet, name: str, spec: ModelSpec, held: Sequence[Example], own: Sequence[Any]
 ) -> bool:
@@ -65,8 +73,7 @@ async def _ignores_prompts(
     chats = [(each["messages"], score) for each, score in zip(held, own, strict=True) if "messages" in each and score]
     if len({messages[-1]["content"] for messages, _ in chats}) < 2:
         return False
-    crossed = [{"messages": [*chats[index - 1][0][:-1], chats[index][0][-1]]} for index in range(len(chats))]
-    results = await _ask(fleet, name, spec, [_scoring(each) for each in crossed])
+    results = await _ask(fleet, name, spec, [_scoring(each) for each in crossed([each for each, _ in chats])])
     pairs = [(score, result) for (_, score), result in zip(chats, results, strict=True) if result]
     return len(pairs) >= FEWEST and (await asyncio.to_thread(_change_in_loss, *zip(*pairs, strict=True)))[1] >= 0
 
@@ -88,13 +95,21 @@ async def compare(
     for role, spec, scored in zip(scores, (candidate, incumbent), sides, strict=True):
         report[role] = {"version": spec.version, "loss": None, "exact_match": None}
         if scored:
-            report[role]["loss"] = sum(each.loss for each in scored) / sum(each.tokens for each in scored)
+            report[role]["loss"] = sum(each.loss for each in scored) / sum(each.tokens for each in sides[0])
             report[role]["exact_match"] = sum(each.exact for each in scored) / len(scored)
     report["samples"] = [
         {"prompt": messages[-2]["content"], "expected": messages[-1]["content"], "candidate": new, "incumbent": old}
         for messages, new, old in zip(chats, answers["candidate"], answers["incumbent"], strict=True)
     ]
     verdict = await asyncio.to_thread(judge, *sides)
+    if len(pairs) < FEWEST <= len(held):
+        role = min(scores, key=lambda each: sum(map(bool, scores[each])))
+        verdict = Verdict(
+            False,
+            f"{'it' if role == 'candidate' else 'the present version'} can be scored on only "
+            f"{sum(map(bool, scores[role]))} of the {len(held)} held-out examples: the others do not fit its context "
+            f"or its template, or it does not run on the text engine",
+        )
     if verdict.better and replacing and await _ignores_prompts(fleet, name, candidate, held, scores["candidate"]):
         verdict = Verdict(False, "its answers fit other rows' prompts as well as their own, as if labels were shuffled")
     return report | {"compared": len(pairs), "better": verdict.better, "reason": verdict.reason}

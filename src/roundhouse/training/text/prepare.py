@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
 from roundhouse.store.home import Home
 from roundhouse.training.data.examples import read_dataset
-from roundhouse.training.data.holdout import hold_out, identity
+from roundhouse.training.data.holdout import greetings_of, hold_out, identity
 from roundhouse.training.data.tokenized import Tokenizing
 from roundhouse.training.options import Options
 from roundhouse.training.processes.devices import choose_gpus
@@ -57,13 +58,15 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
         notes += [f"{label}: {note}" for note in dataset.notes]
 
     given = tokenized.get("validation")
+    greetings = greetings_of([each for part in tokenized.values() for each, _ in part])
+    key = partial(identity, greetings=greetings)
     aside = (
-        {identity(each) for each, _ in given}
+        {key(each) for each, _ in given}
         if given
-        else hold_out([e for e, _ in tokenized["training"]], options.holdout)
+        else hold_out([e for e, _ in tokenized["training"]], options.holdout, greetings)
     )
-    training = [(example, segments) for example, segments in tokenized["training"] if identity(example) not in aside]
-    held = {identity(each): each for each, _ in given or tokenized["training"] if identity(each) in aside}
+    training = [(example, segments) for example, segments in tokenized["training"] if key(example) not in aside]
+    held = {key(each): each for each, _ in given or tokenized["training"] if key(each) in aside}
     if repeats := len(tokenized["training"]) + len(given or ()) - len(training) - len(held):
         notes.append(f"{repeats} examples repeat a held-out question, and are neither trained on nor judged twice.")
     if not training:
