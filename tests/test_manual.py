@@ -162,7 +162,7 @@ def test_the_examples_run(page, home, tmp_path, tiny, other, adapters, monkeypat
     try:
         if page.name in _SERVED:
             reader.roundhouse("serve", *_SERVED[page.name], "--detach")
-        for language, text in blocks:
+        for language, text in blocks[blocks[0][1].startswith("# /// script") :]:  # which only the server can import
             text = text.replace("8866", str(reader.port)).replace("512x768", "64x96")
             getattr(reader, language)(text.replace(f'model="{_CHAT}"', f'model="{Path(_CHAT).name}"'))
     finally:

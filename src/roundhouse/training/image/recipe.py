@@ -29,6 +29,7 @@ OPTIMIZERS = {
     **{f"DAdapt{each}": f"dadaptation.experimental:DAdapt{each}" for each in ("AdamPreprint", "AdanIP")},
     "DAdaptation": "dadaptation.experimental:DAdaptAdamPreprint",
 }
+WITHOUT_WHEELS = {"dadaptation": "3.2"}  # so they are in no extra, and the first job that needs one installs it
 _SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "adafactor")
 _MOST_STEPS, _RATE = 10**8, (0, 100)
 

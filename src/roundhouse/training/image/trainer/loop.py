@@ -1,12 +1,16 @@
 """The training loop for an image LoRA."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from roundhouse.core import environments
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.diffusion import Diffusion
 from roundhouse.engines.image.denoising import check_drawable
@@ -15,7 +19,7 @@ from roundhouse.engines.image.prompts import count_tokens
 from roundhouse.store.files import blobs, trees
 from roundhouse.training.image.folders import listed
 from roundhouse.training.image.plan import Plan, read_items
-from roundhouse.training.image.recipe import Recipe
+from roundhouse.training.image.recipe import OPTIMIZERS, WITHOUT_WHEELS, Recipe
 from roundhouse.training.image.results import STATE
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.latents import Latents
@@ -33,6 +37,7 @@ def train(rank: Rank) -> None:
     plan = Plan(recipe, read_items(folder), [(width, height) for width, height in buckets], order.get("subsets", ()))
     parts = _load(rank, recipe, order)
     network = Network(parts, recipe)
+    _provide_optimizer(rank, recipe)
     descent = Descent(network, recipe, plan.steps, parts.device)
     first = _begin(rank, parts, recipe, plan, network, descent)
     outputs = Outputs(rank, parts, recipe, plan, order) if accelerator.is_main_process else None
@@ -56,6 +61,14 @@ def train(rank: Rank) -> None:
             pace.report(step, sum(len(each.pictures) for each in batches), epoch=epoch, loss=loss.item())
             if outputs and outputs.write(step, loss.item(), network, descent):
                 rank.report(saved=step)
+
+
+def _provide_optimizer(rank: Rank, recipe: Recipe) -> None:
+    package = re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]
+    if package in WITHOUT_WHEELS and not find_spec(package):
+        with tempfile.TemporaryDirectory() as scratch:
+            (lock := Path(scratch, environments.LOCK)).write_text(f"{package}=={WITHOUT_WHEELS[package]}\n")
+            environments.activate(environments.installed(lock, rank.home.cache, lock.parent, lambda _: None))
 
 
 def _load(rank: Rank, recipe: Recipe, order: Mapping[str, Any]) -> Parts:
