@@ -179,7 +179,7 @@ def test_a_name_is_trained_and_judged_with_its_behaviour(server, data, tiny):
     held = [json.loads(line)["messages"] for line in Path(job["folder"], "heldout.jsonl").read_text().splitlines()]
     losses = []
     for question, answer in held:
-        text = f"Say Y or N.|{question['content']}|{answer['content']}|<|im_end|>"
+        text = f"Say Y or N.|{question['content']}|{answer['content']}|<|end|>"
         body = {"model": "base", "prompt": text, "max_tokens": 0, "echo": True, "logprobs": 0}
         losses += server.ok("POST", "/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][-3:]
     assert job["gate"]["incumbent"]["loss"] == pytest.approx(-np.mean(losses), abs=1e-3)

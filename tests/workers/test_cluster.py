@@ -188,7 +188,7 @@ def test_labels_gpus_and_memory_are_each_nodes_own(server, tiny, other):
     assert server.metric("node_workers", node="b", model="one") == 1
     shown = command(server.home, "ps", "--port", server.port).stdout
     assert "@b" in shown and "1 of 1" in shown and "zone=a" in shown
-    remove(server, "no", "one", "two")
+    remove(server, "one", "two")
 
 
 @pytest.mark.long
