@@ -76,7 +76,8 @@ def test_pull_downloads_and_rm_frees_all_of_it(home, tmp_path):
         (SMALL, "unloaded")
     ]
     assert answer(home, "rm", SMALL, "--port", port, **options)["freed"] > 400e6
-    assert not [path for folder in (home, tmp_path) for path in folder.rglob("*") if path.stat().st_size > 2**20]
+    large = [path for folder in (home, tmp_path) for path in folder.rglob("*") if path.stat().st_size > 2**20]
+    assert large == [home / "reserve"]  # the room that the database keeps for a full disk
 
 
 @pytest.mark.long
