@@ -45,7 +45,6 @@ def _load(
     **init_args: Any,
 ) -> Any:
     from roundhouse.store.database import Database
-    from roundhouse.store.files import trees
     from roundhouse.store.home import Home
     from roundhouse.store.resolving import modules
 
@@ -54,8 +53,7 @@ def _load(
     home = Home.find()
     if not (found := modules.matching(Database(home), f"{name}=={version}" if version else str(name))):
         raise ModelError(f"No module {name!r} is installed. Run: roundhouse install FOLDER")
-    files = found[-1].files
-    return make(find_class(trees.folder_of(home, files) / next(iter(files)).partition("/")[0]), init_args)
+    return make(find_class(found[-1].folder(home)), init_args)
 
 
 def moduleinfo(

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from roundhouse.bulk.lines import read_lines
 from roundhouse.bulk.table_input import read_table
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.tables import plain
 from roundhouse.core.system.files import walk
 
 TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -33,9 +33,9 @@ class BulkItem:
         """A typed pipeline's fields find their columns however those are spelt, and a blank cell is no number."""
         if self.row is None or not (fields := schema.get("properties")):
             return self
-        absent, values = {_plain(name): name for name in fields if name not in self.row}, {}
+        absent, values = {plain(name): name for name in fields if name not in self.row}, {}
         for column, value in self.row.items():
-            name = column if column in fields else absent.pop(_plain(column), column)
+            name = column if column in fields else absent.pop(plain(column), column)
             is_text = name not in fields or (fields[name].get("type") == "string" and "format" not in fields[name])
             if value not in ("", None) or (is_text and value == ""):
                 values[name] = value
@@ -88,10 +88,6 @@ def as_json(value: object) -> str:
         ensure_ascii=False,
         default=lambda each: base64.b64encode(each).decode() if isinstance(each, bytes) else str(each),
     )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def _sampled(path: Path) -> str:

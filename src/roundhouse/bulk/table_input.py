@@ -11,7 +11,6 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats import tables
 from roundhouse.core.formats.tables import HEADER_ROWS, Row
-from roundhouse.core.formats.text import encoding_of
 
 Records = Iterator[tuple[int, dict[str, Any], str | None]]  # a row's number, its cells, and what is wrong with it
 
@@ -42,9 +41,7 @@ def _check_size(size: int) -> None:
 
 
 def _of_text(file: BinaryIO, start: bytes, given: str | None, notes: list[str]) -> Records:
-    encoding = given or encoding_of(start.rstrip(b"\x1a"), code_pages=True)
-    if not (given or encoding.startswith("utf")):
-        notes.append(f"It is not UTF-8, and was read as {encoding}. If letters look wrong, give --encoding.")
+    encoding = tables.chosen_encoding(start.rstrip(b"\x1a"), given, notes)
 
     def lines() -> Iterator[str]:
         text.seek(0)

@@ -10,13 +10,12 @@ from roundhouse.cli.display import Bars
 def run_module(source: str, arguments: list[str]) -> bool:
     """Print what its `@runnable` method returns. False if the source is no module."""
     from roundhouse.core import environments
-    from roundhouse.store.files import trees
     from roundhouse.store.resolving import modules, sources
 
     if sources.is_module(folder := Path(source).expanduser().absolute()):
         packages = packages_of(folder / "module.py")
     elif found := modules.matching(database := home_database(), source):
-        folder = trees.folder_of(database.home, found[-1].files) / next(iter(found[-1].files)).partition("/")[0]
+        folder = found[-1].folder(database.home)
         with Bars() as bars:
             packages = environments.of_version(folder, database.home.cache, bars.report)
     else:

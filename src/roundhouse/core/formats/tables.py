@@ -6,12 +6,13 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, BinaryIO
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.text import encoding_of
 from roundhouse.core.system.extras import require
 
 Row = tuple[int, Sequence[Any]]  # its number, and its cells
@@ -26,6 +27,19 @@ def kind_of(start: bytes) -> str:
     if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")):
         raise InvalidRequest("It is an old or encrypted workbook, an archive or a PDF. Save it as xlsx or CSV.")
     return "parquet" if start.startswith(b"PAR1") else "xlsx" if start.startswith(b"PK\x03\x04") else "text"
+
+
+@lru_cache(4096)
+def plain(name: str) -> str:
+    """A column's name, whatever its letter case, spaces and underscores."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def chosen_encoding(raw: bytes, given: str | None, notes: list[str]) -> str:
+    encoding = given or encoding_of(raw, code_pages=True)
+    if not (given or encoding.startswith("utf")):
+        notes.append(f"It is not UTF-8, and was read as {encoding}. If letters look wrong, give --encoding.")
+    return encoding
 
 
 def delimited(lines: Iterable[str], mark: str, **dialect: Any) -> Iterator[Row]:

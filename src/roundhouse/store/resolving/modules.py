@@ -10,8 +10,9 @@ from roundhouse.core.engine import Report
 from roundhouse.core.environments import LOCK
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.store.database import Database
-from roundhouse.store.files import blobs
+from roundhouse.store.files import blobs, trees
 from roundhouse.store.files.holds import Hold
+from roundhouse.store.home import Home
 from roundhouse.store.resolving import requirements
 from roundhouse.store.resolving.model_files import all_files
 
@@ -25,6 +26,9 @@ class Installed:
     summary: str
     files: dict[str, str]
     created: int
+
+    def folder(self, home: Home) -> Path:
+        return trees.folder_of(home, self.files) / next(iter(self.files)).partition("/")[0]
 
 
 def store_folder(hold: Hold, folder: Path, report: Report, *, refresh: bool = False) -> dict[str, str]:

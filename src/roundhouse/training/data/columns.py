@@ -1,10 +1,9 @@
 """Which columns of a table hold what."""
 
-import re
 from collections.abc import Sequence
-from functools import lru_cache
 
 from roundhouse.core.errors import InvalidRequest
+from roundhouse.core.formats.tables import plain
 from roundhouse.training.options import Options
 
 _NAMES = {
@@ -14,11 +13,6 @@ _NAMES = {
     "answer": ("answer", "response", "completion", "output", "assistant", "reply", "label", "target", "a"),
     "text": ("text",),
 }
-
-
-@lru_cache(4096)
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def looks_like_header(cells: Sequence[str], options: Options) -> bool:

@@ -14,7 +14,8 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.training.data.columns import find_columns, plain
+from roundhouse.core.formats.tables import plain
+from roundhouse.training.data.columns import find_columns
 from roundhouse.training.data.marks import UnclearMark, is_mark, is_wanted
 from roundhouse.training.data.records import Records, read_records
 from roundhouse.training.options import Options

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.training.data.columns import plain
+from roundhouse.core.formats.tables import plain
 
 _FOR = {
     *("label", "weight", "train", "trainable", "loss", "ktotag", "thumb", "thumbs", "thumbsup", "feedback", "vote"),

@@ -14,7 +14,6 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats import tables
 from roundhouse.core.formats.tables import HEADER_ROWS, Row
-from roundhouse.core.formats.text import encoding_of
 from roundhouse.training.data.columns import find_columns, looks_like_header
 from roundhouse.training.options import Options
 
@@ -64,9 +63,7 @@ def _check_size(size: int, about: str = "") -> None:
 
 
 def _decode(raw: bytes, given: str | None, notes: list[str]) -> str:
-    encoding = given or encoding_of(raw, code_pages=True)
-    if not (given or encoding.startswith("utf")):
-        notes.append(f"It is not UTF-8, and was read as {encoding}. If letters look wrong, give --encoding.")
+    encoding = tables.chosen_encoding(raw, given, notes)
     try:
         return raw.decode(encoding).lstrip("\ufeff")
     except (UnicodeError, LookupError) as error:

@@ -206,6 +206,10 @@ class Recipe:
         return self.optimizer_type == "Adafactor" and bool(self.optimizer_args.get("relative_step", True))
 
     @property
+    def optimizer_package(self) -> str:
+        return re.split("[.:]", OPTIMIZERS[self.optimizer_type])[0]
+
+    @property
     def caches_latents(self) -> bool:
         return self.cache_latents and not (self.random_crop or self.color_aug)
 

@@ -23,7 +23,7 @@ from roundhouse.training.image.form import from_form
 from roundhouse.training.image.inputs import Inputs
 from roundhouse.training.image.keys import sort_keys, together
 from roundhouse.training.image.paths import local_path, model_source
-from roundhouse.training.image.recipe import KEYS, OPTIMIZERS, WITHOUT_WHEELS, Recipe
+from roundhouse.training.image.recipe import KEYS, WITHOUT_WHEELS, Recipe
 from roundhouse.training.image.results import deliver, deliver_events, list_samples, thin_out
 from roundhouse.training.jobs import Job, Jobs
 from roundhouse.training.kinds.kind import Draft, Kind
@@ -62,7 +62,7 @@ class ImageKind(Kind):
             except InvalidRequest:  # a folder on another machine is no reason to refuse the job
                 del given["logging_dir"]
                 needless.append("logging_dir")
-        for module in ("diffusers", "peft", "accelerate", re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]):
+        for module in ("diffusers", "peft", "accelerate", recipe.optimizer_package):
             if module not in WITHOUT_WHEELS:
                 require(module, "image", "Training on pictures")
         check_name(name := recipe.name or _name_for(recipe.output_name, identity))

@@ -1,7 +1,6 @@
 """The training loop for an image LoRA."""
 
 import json
-import re
 import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -19,7 +18,7 @@ from roundhouse.engines.image.prompts import count_tokens
 from roundhouse.store.files import blobs, trees
 from roundhouse.training.image.folders import listed
 from roundhouse.training.image.plan import Plan, read_items
-from roundhouse.training.image.recipe import OPTIMIZERS, WITHOUT_WHEELS, Recipe
+from roundhouse.training.image.recipe import WITHOUT_WHEELS, Recipe
 from roundhouse.training.image.results import STATE
 from roundhouse.training.image.trainer.descent import Descent
 from roundhouse.training.image.trainer.latents import Latents
@@ -64,7 +63,7 @@ def train(rank: Rank) -> None:
 
 
 def _provide_optimizer(rank: Rank, recipe: Recipe) -> None:
-    package = re.split("[.:]", OPTIMIZERS[recipe.optimizer_type])[0]
+    package = recipe.optimizer_package
     if package in WITHOUT_WHEELS and not find_spec(package):
         with tempfile.TemporaryDirectory() as scratch:
             (lock := Path(scratch, environments.LOCK)).write_text(f"{package}=={WITHOUT_WHEELS[package]}\n")
