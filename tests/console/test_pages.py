@@ -105,6 +105,28 @@ def test_a_names_behaviour_is_changed_and_used(server, visit, tiny):
 
 
 @pytest.mark.long
+def test_compare_models_on_a_file(server, visit, tmp_path):
+    for name, said in (("always", "'yes'"), ("echoes", "request['input'].split()[0]")):
+        server.put(name, write(tmp_path, f"@op(read)\ndef last(request): return {{'text': {said}}}", f"{name}.py"))
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("q", "a"), *((f"{word} {MARKUP}", word) for word in ["yes", "no"] * 10)])
+    page = visit(server, "training?on=Compare")
+    page.get_by_label("Drop or choose a file of examples").set_input_files(tmp_path / "rows.csv")
+    expect(page.get_by_text("20 examples")).to_be_visible()
+    for name in ("always", "echoes"):
+        page.get_by_role("checkbox", name=name).check()
+    press(page, "Compare")
+    expect(page.get_by_role("region", name="Result")).to_contain_text("echoes is better than always: 100% against 50%")
+    expect(page.get_by_role("table", name="Differences").get_by_role("row").nth(1)).to_have_text(
+        f"line 3no {MARKUP}noyesno"
+    )
+    page.get_by_text("What always answered").click()
+    expect(page.get_by_role("table", name="Labels of always").get_by_role("row").nth(1)).to_have_text("no10")
+    page.screenshot(path="/tmp/w/compare.png", full_page=True)
+    for name in ("always", "echoes"):
+        server.ok("DELETE", f"/admin/models/{name}")
+
+
 def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     rng = random.Random(0)
     words = ["".join(rng.choices("cdef", k=5)) + rng.choice("ab") for _ in range(160)]
@@ -141,6 +163,7 @@ def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     expect(page.get_by_role("img", name=re.compile(f"The loss went from .* by step {steps}$"))).to_be_visible()
     assert page.locator(".chart .faint").get_attribute("d").count("L") == steps - 1
     expect(page.get_by_role("table", name="Held-out answers").get_by_role("row")).to_have_count(6)
+    expect(page.get_by_role("region", name="Drift")).to_contain_text("of 80 right")
     assert server.model("judge")["split"]["weight"] == 0.1
     page.set_viewport_size({"width": 360, "height": 700})
     assert fits(page)

@@ -44,7 +44,7 @@ def test_what_any_release_stored_opens_whole(dump, tmp_path):
         ("99391a5bf322", None),
         ("036410dbf815", "org/lora"),
     ]
-    assert record.split == 0.25
+    assert record.split == 0.25 and len(instance.kept_examples("team/support:v2")) == (dump.stem >= "schema-6")
     assert [(key.name, key.hash, key.role, key.rate) for key in keys.read(database)] == [
         ("ops", keys.fingerprint("rh-sample"), "admin", 60)
     ]

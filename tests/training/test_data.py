@@ -1,4 +1,7 @@
+import gzip
+import io
 import json
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -38,6 +41,12 @@ def read(tmp_path):
     return read
 
 
+def zipped(name):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, CSV)
+    return file.getvalue()
+
+
 def examples(dataset):
     assert dataset.rejects == []
     return [example for _, example in dataset.examples]
@@ -57,6 +66,12 @@ FILES = {
     ),
     "completions.jsonl": lines(lambda q, a: {"Prompt": q, "Completion": a}).replace('"1.50"', "1.50").encode("utf-16"),
     "alpaca.json": json.dumps([{"instruction": q, "input": "", "output": a} for q, a in PAIRS], indent=2),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "packed.jsonl.gz": gzip.compress(lines(chat).encode()),
+    "edited.jsonl": "```json\n// exported\n" + lines(chat).replace("]}", "],},") + "\n```",
+    "jq.json": "\n".join(json.dumps(each, indent=2) for each in EXPECTED),
+    "pandas.csv": "messages\n"
+    + "".join('"{}"\n'.format(repr(each["messages"]).replace('"', '""')) for each in EXPECTED),
     "wrapped.json": json.dumps({"version": 1, "data": EXPECTED}),
 }
 
@@ -104,7 +119,15 @@ def test_other_shapes(read):
     [
         ("Body,Team\nHelp,IT\n", "columns are: 'Body', 'Team'.*--prompt-column"),
         ("question,answer,response\na,b,c\n", "any of the columns 'answer', 'response'"),
-        ("question,answer,answer\na,b,c\n", "any of the columns"),
+        ("question,answer,answer\na,b,c\n", "columns 2 and 3 have the same name, 'answer'"),
+        ("q,a,good,good\na,b,no,yes\n", "columns 3 and 4 have the same name"),
+        ("When do you open?,At nine.\nWhere?,Here.\n", "no header: its first row is 'When"),
+        (b"\x89PNG\r\n\x1a\n", "It is a picture"),
+        (b"%PDF-1.7", "It is a PDF"),
+        ("<html><table><tr><td>question", "a web page"),
+        (zipped("rows.csv"), "It is a zip archive. Unpack"),
+        (zipped("word/document.xml"), r"a Word document \(docx"),
+        (b"\xd0\xcf\x11\xe0 not really", "not a readable xls"),
         ("text,sentiment\na,b\n", "columns are: 'text', 'sentiment'"),
         ('question,answer\na,b\n"open,c\nd,e\n', "line 3 has a stray or unclosed quote"),
         ("question,answer\n", "no usable example"),
@@ -169,6 +192,8 @@ def test_duplicates_stay_on_one_side_and_the_choice_is_stable():
         ("is_correct", "Yes", "no"),
         ("weight", 1, 0),
         ("skip", "", "TRUE"),
+        ("rejected", False, True),
+        ("kto_tag", True, False),
     ],
 )
 def test_an_answer_that_is_marked_as_bad_is_left_out(read, key, good, bad):
@@ -180,7 +205,7 @@ def test_an_answer_that_is_marked_as_bad_is_left_out(read, key, good, bad):
         assert examples(dataset) == [chat("a", "b")] and "marked as not to be learned (line" in dataset.notes[0]
 
 
-@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"masked": True}])
+@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"masked": True}, {"loss": False}, {"loss_mask": 0}])
 def test_a_turn_that_is_marked_is_only_context(read, mark):
     given, expected = chat("a", "BAD", "b", "good", "c", "BAD"), chat("a", "BAD", "b", "good")
     for index in (1, 5):
@@ -189,7 +214,9 @@ def test_a_turn_that_is_marked_is_only_context(read, mark):
     assert examples(read("a.json", json.dumps(given))) == [expected]
 
 
-@pytest.mark.parametrize(("key", "value"), [("rating", "1"), ("label", "billing"), ("weight", "0.5")])
+@pytest.mark.parametrize(
+    ("key", "value"), [("rating", "1"), ("label", "billing"), ("weight", "-2"), ("train_on_this", "false")]
+)
 def test_a_mark_that_is_not_understood_is_refused_by_name(read, key, value):
     with pytest.raises(InvalidRequest, match=f"line 2, '{key}' is '{value}'.*--ignore-column"):
         read("a.csv", f"question,answer,{key}\na,b,{value}\n")

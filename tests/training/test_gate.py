@@ -1,34 +1,61 @@
 import random
 
 from roundhouse.core.events import Scored
-from roundhouse.training.text.gate import crossed, judge
+from roundhouse.evals.cases import cases_of
+from roundhouse.evals.general import general_cases
+from roundhouse.training.text import mix
+from roundhouse.training.text.gate import Side, crossed, judge, with_drift
 
 
-def scores(losses, exact=0):
-    return [Scored(loss, 1, index < exact) for index, loss in enumerate(losses)]
+def side(losses, right=0, tokens=1):
+    return Side([Scored(loss, tokens) for loss in losses], [float(index < right) for index in range(len(losses))])
 
 
-def test_a_small_but_steady_gain_passes_unless_exact_match_falls():
+def test_a_small_but_steady_gain_passes_unless_fewer_answers_are_right():
     before = [index / 10 for index in range(50)]
     after = [loss - 0.01 for loss in before]
-    assert judge(scores(after, 5), scores(before, 5)).better
-    assert "fewer" in judge(scores(after, 4), scores(before, 5)).reason
-    assert not judge(scores(before), scores(before)).better
-    assert "too few" in judge(scores(after[:9]), scores(before[:9])).reason
+    assert judge(side(after, 5), side(before, 5), "its base").better
+    worse = judge(side(after, 4), side(before, 5), "its base")
+    assert (worse.better, worse.reason) == (False, "it gets 4 of 50 held-out examples right, and its base gets 5")
+    assert not judge(side(before), side(before), "its base").better
+
+
+def test_clearly_more_right_answers_pass_with_a_higher_loss_or_with_none():
+    assert judge(side([2] * 50, 40), side([1] * 50, 25), "its base").better
+    assert judge(Side([], [1] * 20), Side([], [0, 1] * 10), "its base").better
+    assert "may be chance" in judge(side([2] * 50, 26), side([1] * 50, 25), "its base").reason
 
 
 def test_the_interval_is_by_the_token_as_the_losses_are():
-    before, after = ([Scored(loss, 10, False)] * 10 for loss in (20, 15))
-    assert "-0.500 to -0.500 a token" in judge(after, before).reason
+    verdict = judge(side([15] * 10, tokens=10), side([20] * 10, tokens=10), "its base")
+    assert "2.000 before, 1.500 now; with 95% confidence it changes by -0.500 to -0.500" in verdict.statistics[0]
 
 
 def test_in_a_sorted_table_each_answer_is_tried_after_the_prompt_of_another_label():
-    chats = [[{"content": f"{label}{index}"}, {"content": label}] for label in "ab" for index in range(10)]
-    found = [[turn["content"][0] for turn in each["messages"]] for each in crossed(chats)]
+    chats = [
+        {"messages": [{"role": "user", "content": f"{label}{index}"}, {"role": "assistant", "content": label}]}
+        for label in "ab"
+        for index in range(10)
+    ]
+    found = [[turn["content"][0] for turn in each["messages"]] for each in crossed(cases_of(chats))]
     assert found == [["b", "a"]] * 10 + [["a", "b"]] * 10
 
 
 def test_noise_seldom_passes():
     rng = random.Random(0)
-    verdicts = [judge(*(scores([rng.gauss(2, 1) for _ in range(30)]) for _ in range(2))).better for _ in range(100)]
-    assert sum(verdicts) <= 8
+    sides = ([side([rng.gauss(2, 1) for _ in range(30)]) for _ in range(2)] for _ in range(1000))
+    assert sum(judge(*each, "its base").better for each in sides) <= 40
+
+
+def test_drift_is_always_said_and_blocks_only_where_it_must():
+    report = {"better": True, "reason": "it is good", "statistics": []}
+    found = {"on": "general", "count": 80, "before": 60, "after": 3, "worse": True}
+    new, general = (with_drift(report, found | {"blocks": blocks}, "its base") for blocks in (False, True))
+    assert new["better"] and "now a specialist: it gets 3 of 80" in new["reason"]
+    assert not general["better"] and general["reason"].startswith("it has forgotten")
+    assert new["statistics"] == ["General questions: 60 of 80 right before, 3 now."]
+
+
+def test_the_mix_has_none_of_the_questions_that_judge_it():
+    prompts = mix.prompts()
+    assert len(set(prompts)) == len(prompts) > 200 and not set(prompts) & {each.prompt for each in general_cases()}

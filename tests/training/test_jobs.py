@@ -152,7 +152,7 @@ def test_shuffled_labels_do_not_replace_a_good_version(server, trained, tmp_path
     good = server.model("tuned")["version"]
     job = until(server, submit(server, table(tmp_path / "bad.csv", shuffled=True), "tuned"))
     assert (job["status"], job["promoted"], server.model("tuned")["version"]) == ("succeeded", False, good)
-    assert "as if labels were shuffled" in job["events"][-1]["message"] and server.ask(job["served_as"])[0] != good
+    assert "as if the labels were shuffled" in job["events"][-1]["message"] and server.ask(job["served_as"])[0] != good
     command(server.home, "jobs", "promote", job["id"], "--split", 0.5, "--port", server.port)
     assert server.model("tuned")["split"]["version"] == job["gate"]["candidate"]["version"]
     assert server.ok("POST", "/admin/rollback", {"name": "tuned"})["version"] == good
@@ -191,6 +191,25 @@ def test_two_processes_learn_what_one_does(server, trained, data):
     assert job["promoted"], job["error"]
     one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (trained, job))
     np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
+
+
+def test_a_job_continues_from_a_names_adapter_and_the_name_remembers_what_to_keep(server, trained, data, tmp_path):
+    """The new rows turn the labels round, and are in two files."""
+    server.run("cp", "tuned", "desk2")
+    header, *rows = data.read_text().translate(str.maketrans("YN", "NY")).splitlines()
+    for index in (0, 1):
+        (tmp_path / f"{index}.csv").write_text("\n".join([header, *rows[index::2]]))
+    flags = [part for key, value in OPTIONS.items() for part in ("--set", f"{key}={value}")]
+    arguments = ["train", "desk2", tmp_path / "0.csv", tmp_path / "1.csv", "--name", "desk2", *flags]
+    keep = table(tmp_path / "keep.csv", rows=8)
+    job = json.loads(server.run(*arguments, "--keep", keep, "--mix", 0.05, "--json").stdout)
+    assert job["summary"]["examples"] == trained["summary"]["examples"] and "mixed in" in str(job["summary"]["notes"])
+    assert job["gate"]["incumbent"]["version"] == trained["gate"]["candidate"]["version"]
+    assert not job["promoted"] and "0 of the 8 examples to keep right" in job["gate"]["reason"]
+    shown = server.run("train", "desk2", data, "--name", "desk2", "--learning-rate", 1e-9, "--epochs", 1).stdout
+    assert shown.startswith("Not promoted") and "Examples to keep: 8 of 8 right before, 8 now." in shown
+    assert "[[Y<|end|>]]" in server.run("data", "preview", data, "--base", "desk2", "-n", 9).stdout
+    assert "has the rank 16" in until(server, submit(server, data, "x", "desk2", rank=4))["error"]
 
 
 def test_bad_rows_fail_a_job_before_any_weights_load(server, tmp_path):
@@ -302,7 +321,7 @@ def test_a_job_that_is_cancelled_while_it_is_judged_serves_nothing(server, data,
     assert [each.id for each in server.client.models.list() if each.id.startswith("held")] == ["held"]
     assert server.model("held")["engine"] == "pipeline"
     reason = until(server, submit(server, data, "held", trainer="own", seed=3))["gate"]["reason"]
-    assert "the present version can be scored on only 0 of the" in reason
+    assert "the present version cannot answer enough of the" in reason
 
 
 def test_a_chat_model_does_not_take_the_name_of_another_kind(server, data, tmp_path):

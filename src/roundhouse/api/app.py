@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api import llama_server, lora_scripts, pipelines, scoring
-from roundhouse.api.admin import config, console, datasets, jobs, usage
+from roundhouse.api.admin import config, console, datasets, evals, jobs, usage
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import routes as anthropic
 from roundhouse.api.http import ignored
@@ -50,6 +50,7 @@ def create_app(
     config.add_routes(app, pool, guard, reread)
     usage.add_routes(app, pool)
     datasets.add_routes(app, pool)
+    evals.add_routes(app, pool)
     console.add_routes(app)
     reference.add_routes(app, pool, guard)
     _add_metrics(app, pool)

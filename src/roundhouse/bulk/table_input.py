@@ -11,6 +11,7 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats import tables
 from roundhouse.core.formats.tables import HEADER_ROWS, Row
+from roundhouse.core.formats.workbooks import WORKBOOKS, sheet_among, workbook
 
 Records = Iterator[tuple[int, dict[str, Any], str | None]]  # a row's number, its cells, and what is wrong with it
 
@@ -20,17 +21,16 @@ _SAMPLE = 2**20
 def read_table(path: Path, sheet: str | None, encoding: str | None, notes: list[str]) -> Records:
     try:
         with path.open("rb") as file:
-            kind = tables.kind_of(start := file.read(_SAMPLE))
-            if kind == "parquet":
+            if (kind := tables.kind_of(file)) == "parquet":
                 records = enumerate(tables.parquet_records(file, _check_size), 1)
                 yield from ((number, record, None) for number, record in records)
-            elif kind == "xlsx":
-                with tables.workbook(file, _check_size) as sheets:
+            elif kind in WORKBOOKS:
+                with workbook(file, kind, _check_size) as sheets:
                     tops = {name: list(islice(tables.filled(rows()), HEADER_ROWS)) for name, rows in sheets.items()}
                     usable = [name for name, top in tops.items() if len(top) > 1]
-                    yield from _records(sheets[tables.sheet_among(list(sheets), usable, sheet, notes)](), "row", notes)
+                    yield from _records(sheets[sheet_among(list(sheets), usable, sheet, notes)](), "row", notes)
             else:
-                yield from _of_text(file, start, encoding, notes)
+                yield from _of_text(file, file.read(_SAMPLE), encoding, notes)
     except InvalidRequest as error:
         raise InvalidRequest(f"{path}: {error}", error.field) from None
 

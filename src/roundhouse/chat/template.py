@@ -124,6 +124,14 @@ class ChatTemplate:
                 return prompt, start
         return prompt + form.answer + self._masked(text), "answer"
 
+    def answered(self, prompt: str, answer: Message) -> str:
+        """What follows a prompt if the model writes this answer in its own formats, without the turn's end."""
+        form, start, reasoning = self.reasoning, self.begun(prompt)[1], self._masked(answer.reasoning)
+        thought = {"reasoning": reasoning + form.ending, "open": reasoning and form.written(reasoning)}.get(start, "")
+        calls = [(call.name, self._masked(call.values())) for call in answer.tool_calls]
+        text = answer.text and form.answer + self._masked(answer.text) + "\n" * bool(calls)
+        return f"{thought}{text}{self.traits(tools=True).calls.written(calls) if calls else ''}"
+
     def _render(self, template: Template, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         usual = {"add_generation_prompt": True, "documents": None, "tools": None, **self.named_tokens}
         return template.render(

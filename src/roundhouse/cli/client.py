@@ -88,13 +88,20 @@ def running(port: int | None) -> daemon.Daemon:
     raise Unavailable(f"No server runs on port {port}. {hint}")
 
 
+def instance_of(database: Database, port: int | None) -> str:
+    """The port of a stopped second server still names its instance."""
+    config = read_config({"port": port})
+    if server := daemon.find(database.home, config.port):
+        return server.instance
+    named = port is not None and database.query("SELECT 1 FROM names WHERE instance = ?", str(port))
+    return config.instance or (str(port) if named else "default")
+
+
 @contextlib.contextmanager
 def connect(port: int | None, *, training: bool = False) -> Iterator[Client]:
     """Only a temporary server that is for `training` works on the open jobs."""
     config, database = read_config({"port": port}), Database(Home.find())
-    # The port of a stopped second server still names its instance.
-    named = port is not None and database.query("SELECT 1 FROM names WHERE instance = ?", str(port))
-    name = config.instance or (str(port) if named else "default")
+    name = instance_of(database, port)
     holder = daemon.holder_of(database.home, name)
     if server := daemon.find(database.home, config.port) or (holder if holder and holder.temporary else None):
         yield Client(server)

@@ -79,3 +79,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def brief(text: str | None, width: int = 44) -> str:
+    line = " ".join((text or "").split())
+    return line if len(line) <= width else f"{line[: width - 3]}..."

@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from roundhouse.cli.client import Client
-from roundhouse.cli.display import Bars, print_table
+from roundhouse.cli.display import Bars, brief, print_table
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.system.logs import printable
 
@@ -61,12 +61,12 @@ def follow(client: Client, identity: str, as_json: bool) -> None:
         sys.exit(f"The job {goes_on} 'roundhouse jobs show {identity}'; 'roundhouse jobs cancel {identity}' ends it.")
     if as_json:
         print(json.dumps(job))
-    elif job["gate"]:
-        _print_gate(job["gate"])
     if job["status"] != "succeeded":
         raise RoundhouseError(job["error"] or "The job was cancelled.")
     if last and not as_json:
         print(printable(last["message"]))
+        if job["gate"]:
+            _print_gate(job["gate"])
 
 
 def _status(progress: Mapping[str, Any]) -> str:
@@ -86,23 +86,20 @@ def _panel(job: Mapping[str, Any], losses: Sequence[float]) -> Group:
 
 
 def _print_gate(gate: Mapping[str, Any]) -> None:
-    if not gate["compared"]:
-        return
-    sides = {"before": gate["incumbent"], "candidate": gate["candidate"]}
-    rows = [
-        [role, each["version"], f"{each['loss']:.3f}", f"{each['exact_match']:.1%}"] for role, each in sides.items()
-    ]
-    print_table([f"ON {gate['compared']} HELD OUT", "VERSION", "LOSS", "EXACT MATCH"], rows)
-    if gate["samples"]:
+    drift = gate.get("drift") or {"samples": [], "on": ""}
+    titles = ("HELD-OUT PROMPT", "PROMPT TO KEEP" if drift["on"] == "keep" else "GENERAL QUESTION")
+    for title, samples in zip(titles, (gate["samples"], drift["samples"]), strict=True):
+        if samples:
+            rows = [[brief(each[key]) for key in ("prompt", "expected", "incumbent", "candidate")] for each in samples]
+            print()
+            print_table([title, "EXPECTED", "BEFORE", "CANDIDATE"], rows)
+    if gate["compared"]:
+        sides = {"before": gate["incumbent"], "candidate": gate["candidate"]}
+        forms = {"loss": ".3f", "exact_match": ".1%"}
+        rows = [
+            [role, each["version"], *("" if each[key] is None else format(each[key], forms[key]) for key in forms)]
+            for role, each in sides.items()
+        ]
         print()
-        keys = ("prompt", "expected", "incumbent", "candidate")
-        print_table(
-            ["PROMPT", "EXPECTED", "BEFORE", "CANDIDATE"],
-            [[_brief(each[key]) for key in keys] for each in gate["samples"]],
-        )
-    print()
-
-
-def _brief(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= 44 else f"{line[:41]}..."
+        print_table([f"ON {gate['compared']} HELD OUT", "VERSION", "LOSS", "EXACT MATCH"], rows)
+    print("", *gate.get("statistics", ()), sep="\n")

@@ -30,6 +30,7 @@ SECTIONS = {
     "Fine-tune": [
         ("data preview tickets.csv", "See how a dataset is read."),
         ("train chat tickets.csv --name support", "Train an adapter, and serve it."),
+        ("eval chat support tickets.csv", "See which is better on your data."),
         ("jobs show JOB", "List and manage training jobs."),
         ("export support ./out", "Write an adapter or merged weights."),
     ],

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_keys, check_list, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.messages import conversation_of
+from roundhouse.core.examples import conversation_of
 from roundhouse.core.requests import EFFORTS, Generate, Request, Stops, Tokenize, thinking_settings
 from roundhouse.core.tasks import Embed
 
@@ -70,7 +70,7 @@ class Behaviour:
             return example
         own = sum(each["role"] == "system" for each in turns[:1])
         added = [{**each, "weight": 0} for each in self._opening(has_system=bool(own))]
-        options = thinking_settings(self.thinking)["template_options"]
+        options = thinking_settings(self.thinking)["template_options"] | example.get("template_options", {})
         return {**example, "messages": [*turns[:own], *added, *turns[own:]], "template_options": options}
 
     def _opening(self, *, has_system: bool) -> list[Mapping[str, str]]:

@@ -120,7 +120,6 @@ class Tokenized:
 class Scored:
     loss: float  # summed over the tokens
     tokens: int
-    exact: bool  # whether greedy decoding gives just these tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,11 +138,6 @@ def read_messages(given: Any) -> list[Message]:
     return [_read_message(f"messages[{index}]", each) for index, each in enumerate(given)]
 
 
-def conversation_of(turns: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """From a training example, whose turns are text, and may have a weight."""
-    return [Message(turn["role"], [turn["content"]]) for turn in turns]
-
-
 def _read_message(where: str, given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise InvalidRequest(f"{where} must have a role and a content.", where)

@@ -145,7 +145,7 @@ class Generate:
         last = self.messages[-1] if self.messages else None
         if self.continue_final and not (last and last.role == "assistant" and not last.images):
             raise InvalidRequest("Only an assistant's text, as the last message, can be continued.", "messages")
-        _check_template_options(self.template_options)
+        check_template_options(self.template_options)
         check_whole("max_tokens", self.max_tokens, 0 if self.echo else 1, limits.TOKENS)
         check_whole("n", self.n, 1, limits.CHOICES // max(1, len(self.prompts)), required=True)
         check_whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
@@ -161,7 +161,7 @@ class Generate:
         return [image.data for message in self.messages or () for image in message.images]
 
 
-def _check_template_options(options: Mapping[str, object]) -> None:
+def check_template_options(options: Mapping[str, object]) -> None:
     where = "chat_template_kwargs"
     if not isinstance(options, Mapping):
         raise InvalidRequest(f"{where} must map names to values.", where)

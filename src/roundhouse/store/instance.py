@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -85,6 +85,8 @@ class Instance:
         query, own = self.database.query, "instance = ? AND name = ?"
         with self.database.transaction():
             query(f"DELETE FROM names WHERE {own}", self.name, name)
+            if not record:
+                query(f"DELETE FROM kept_examples WHERE {own}", self.name, name)
             if entry:
                 query("INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *astuple(entry))
             older = f"SELECT rowid FROM history WHERE {own} ORDER BY rowid DESC LIMIT -1 OFFSET ?"
@@ -105,6 +107,16 @@ class Instance:
                         each.chosen_strategy,
                     )
                     query("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *row)
+
+    def kept_examples(self, name: str) -> list[Any]:
+        rows = self.database.query(
+            "SELECT examples FROM kept_examples WHERE instance = ? AND name = ?", self.name, name
+        )
+        return json.loads(rows[0][0]) if rows else []
+
+    def keep_examples(self, name: str, examples: Sequence[Any]) -> None:
+        with self.database.transaction():
+            self.database.query("REPLACE INTO kept_examples VALUES (?, ?, ?)", self.name, name, json.dumps(examples))
 
     def history(self, name: str) -> list[Entry]:
         """The latest first."""

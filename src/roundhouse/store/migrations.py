@@ -198,4 +198,9 @@ MIGRATIONS: Migrations = [
         "CREATE INDEX history_by_name ON history (instance, name)",
         _begin_history,
     ],
+    [
+        # The examples on which a name's next versions must not get worse, as a list in JSON.
+        """CREATE TABLE kept_examples (
+            instance TEXT NOT NULL, name TEXT NOT NULL, examples TEXT NOT NULL, PRIMARY KEY (instance, name))""",
+    ],
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_keys, check_list, check_number, check_text, check_whole
@@ -24,11 +24,12 @@ class Options:
     max_length: int = 4096
     holdout: float = 0.1
     # Training
+    mix: float = 0
     epochs: int | None = None
     batch_size: int = 8
     learning_rate: float | None = None
     learning_rate_multiplier: float = 1.0
-    rank: int = 16
+    rank: int | None = None
     alpha: float | None = None
     seed: int = 0
     pack_tokens: int | None = None
@@ -46,6 +47,8 @@ class Options:
     # Promoting
     force: bool = False
     split: float | None = None
+
+    needs_answers: ClassVar[bool] = True
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "Options":
@@ -76,6 +79,12 @@ class Options:
                 raise InvalidRequest("Each process needs one GPU of its own in gpu_ids.", "gpu_ids")
 
 
+class Prompts(Options):
+    """For a file whose rows need no answers."""
+
+    needs_answers = False
+
+
 OPTION_KEYS = tuple(each.name for each in fields(Options))
 _WHOLE = {
     "max_length": (8, 2**20),
@@ -90,9 +99,11 @@ _WHOLE = {
 }
 _NUMBERS = {
     "holdout": (0, 0.5),
+    "mix": (0, 10),
     "learning_rate": (1e-9, 1),
     "learning_rate_multiplier": (1e-3, 100),
     "alpha": (1e-3, 1e5),
     "checkpoint_seconds": (0, 86400),
     "split": (0, 1),
 }
+NUMERIC = (*_WHOLE, *_NUMBERS)

@@ -295,7 +295,7 @@ class Queue:
         ending = {"finished": int(time.time()), "error": message if status == "failed" else None}
         await self.store.save(job, message, status=status, phase=None, **ending)
         log.info("Job %s", status, extra={"job": job.id, "model": job.name})
-        needless = ("base", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else []))
+        needless = ("base", "start", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else []))
         await asyncio.to_thread(_remove, [self.store.folder(job) / each for each in needless])
 
 

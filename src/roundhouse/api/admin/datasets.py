@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,21 +12,25 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from roundhouse.api.http.body import AdminBody, read_json, validate
-from roundhouse.core.checks import check_whole
+from roundhouse.core import limits
+from roundhouse.core.checks import check_list, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.system import lifetime
 from roundhouse.pool.pool import Pool
 from roundhouse.store import uploads
+from roundhouse.training.data.sources import DataFile, files_of
 from roundhouse.training.options import Options
 
 _MOST_SHOWN = 100
 _SECONDS = 600
+_LONGEST_PATH = 4096
 
 
 class Preview(AdminBody):
     file: str  # an upload's id
     base: str | None = None  # a served name, whose tokenizer finds the examples that are too long
     count: int = 5
+    needs_answers: bool = True  # an eval takes prompts alone
     options: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -46,22 +51,31 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
         order = {"path": str(uploads.path_of(database, upload.id)), "label": upload.filename, "spec": spec}
         order |= {"home": str(database.home.path)}
         async with turn:
-            report = await _read(order | body.model_dump(include={"count", "options"}))
+            report = await read_with("preview", order | body.model_dump(include={"count", "options", "needs_answers"}))
         return Response(report, media_type="application/json")
 
 
-async def _read(order: dict[str, Any]) -> bytes:
+async def data_files(field: str, given: str | list[str], splits: Sequence[str]) -> list[DataFile]:
+    check_list(field, sources := [given] if isinstance(given, str) else given, 1, limits.DATASET_FILES)
+    for source in sources:
+        check_text(field, source)
+        if "\0" in source or len(source) > _LONGEST_PATH:
+            raise InvalidRequest(f"{field} is no path: {source!r:.80}.", field)
+    return await asyncio.to_thread(files_of, sources, splits)
+
+
+async def read_with(module: str, order: dict[str, Any]) -> bytes:
     """In a process of its own: a large file takes much time and memory, and the server imports no tokenizer."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", "roundhouse.training.data.preview", stdin=pipe, stdout=pipe
+        sys.executable, "-P", "-m", f"roundhouse.training.data.{module}", stdin=pipe, stdout=pipe
     )
     try:
         lifetime.adopt(process.pid)
         async with asyncio.timeout(_SECONDS):
             output, _ = await process.communicate(json.dumps(order).encode())
     except TimeoutError:
-        raise InvalidRequest(f"Reading the file took over {_SECONDS} seconds. Preview a part of it.", "file") from None
+        raise InvalidRequest(f"Reading the file took over {_SECONDS} seconds. Give a part of it.", "file") from None
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
+from roundhouse.api.admin.datasets import data_files
 from roundhouse.api.admin.following import follow
 from roundhouse.api.admin.models import Expecting
 from roundhouse.api.http.body import AdminBody, read_json, validate
@@ -24,8 +25,9 @@ from roundhouse.training.queue import Queue
 
 class Submission(AdminBody):
     base: str
-    data: str  # a path on the server
+    data: str | list[str]  # paths on the server, or datasets' ids on Hugging Face
     validation: str | None = None
+    keep: str | None = None  # "none" makes the name forget its own
     name: str
     options: dict[str, Any] = Field(default_factory=dict)
 
@@ -49,10 +51,12 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
             check_text("folder", kohya.folder)
             return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id(), hold)
         body = validate(Submission, given)
-        for field in ("base", "data", "validation"):
-            check_text(field, getattr(body, field) or "")
-        paths = {"training": body.data, "validation": body.validation}
-        data = {part: (Path(path), Path(path).name) for part, path in paths.items() if path is not None}
+        check_text("base", body.base)
+        data = {"training": await data_files("data", body.data, ["train"])}
+        if body.validation is not None:
+            data["validation"] = await data_files("validation", body.validation, ["validation", "test"])
+        if body.keep is not None:
+            data["keep"] = [] if body.keep == "none" else await data_files("keep", body.keep, ["test", "train"])
         return await queue.text.draft(body.base, body.name, data, body.options, {}, hold)
 
     @app.post("/admin/jobs")

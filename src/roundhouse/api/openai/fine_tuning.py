@@ -19,6 +19,7 @@ from roundhouse.core.checks import check_text
 from roundhouse.core.errors import ModelError
 from roundhouse.pool.pool import Pool
 from roundhouse.store import uploads
+from roundhouse.training.data.sources import check_files
 from roundhouse.training.jobs import Job
 from roundhouse.training.processes.checkpoints import checkpoints_of
 from roundhouse.training.queue import Queue
@@ -50,7 +51,9 @@ class JobBody(Supervised):
     seed: int | None = None
     method: Method = Field(default_factory=Method)
     metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
-    options: dict[str, Any] = Field(default_factory=dict)  # beyond OpenAI's
+    # Beyond OpenAI's own
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_file: str | None = None
 
 
 def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
@@ -67,9 +70,11 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
         options = {"seed": body.seed} if body.seed is not None else {}
         for each in (body.hyperparameters, body.method.supervised.hyperparameters):
             options |= {_OPTIONS[key]: value for key, value in each.model_dump().items() if value != "auto"}
-        given = {"training": body.training_file, "validation": body.validation_file}
+        given = {"training": body.training_file, "validation": body.validation_file, "keep": body.keep_file}
         files = {part: uploads.find(database, each, f"{part}_file") for part, each in given.items() if each is not None}
-        data = {part: (uploads.path_of(database, each.id), each.filename) for part, each in files.items()}
+        data = {part: [(uploads.path_of(database, each.id), each.filename)] for part, each in files.items()}
+        for part in data.values():
+            check_files(part)
         labels = body.model_dump(include={"model", "training_file", "validation_file", "metadata"})
         try:
             draft = partial(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from roundhouse.api import llama_server, scoring
-from roundhouse.api.admin import config, datasets, jobs
+from roundhouse.api.admin import config, datasets, evals, jobs
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import schema as anthropic
 from roundhouse.api.http.body import Body
@@ -168,6 +168,12 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "GET /v1/fine_tuning/jobs/{job}/checkpoints": Entry("List a job's results.", query=_PAGED),
         "POST /admin/datasets/preview": Entry(
             "Show how an uploaded file would be read.", datasets.Preview, {"file": "file-123"}
+        ),
+        "POST /admin/evals": Entry(
+            "Score what several models answer to a file's examples.",
+            evals.Eval,
+            {"models": ["chat", "support"], "data": "/data/tickets.csv"},
+            answers=_LINES,
         ),
         "POST /admin/jobs": Entry(
             "Train on files that the server has: a table, or pictures with kohya's keys.",

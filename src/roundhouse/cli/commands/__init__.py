@@ -4,6 +4,7 @@ from roundhouse.cli.app import app
 from roundhouse.cli.commands import (
     data,
     doctor,
+    evals,
     keys,
     models,
     modules,
@@ -20,6 +21,7 @@ __all__ = [
     "app",
     "data",
     "doctor",
+    "evals",
     "keys",
     "models",
     "modules",

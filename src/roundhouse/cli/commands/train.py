@@ -15,6 +15,7 @@ from roundhouse.cli.commands.data import (
     IgnoreColumns,
     PromptColumn,
     Sheet,
+    SkipInvalid,
     SystemColumn,
     TextColumn,
 )
@@ -26,16 +27,24 @@ app.add_typer(jobs, name="jobs")
 
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 Split = Annotated[float | None, typer.Option(help="Promote it to only this share of the requests.")]
-_PLACES = ("base", "data", "validation", "name")
+_PLACES = ("base", "data", "validation", "keep", "name")
 
 
 @app.command()
 def train(
     context: typer.Context,
     base: Annotated[str, typer.Argument(help="A Hugging Face id, a folder or a served name; or a job's TOML file.")],
-    data: Annotated[str | None, typer.Argument(help="A table, JSON or text; or a folder of pictures.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Tables, JSON, text, or datasets' ids; or a folder of pictures.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The name that the result competes for.")] = None,
     validation: Annotated[str | None, typer.Option(help="Judge by this file instead of a held-out part.")] = None,
+    keep: Annotated[
+        str | None, typer.Option(help="Examples on which the name must never get worse; 'none' forgets them.")
+    ] = None,
+    mix: Annotated[
+        float | None, typer.Option(help="The base's own general answers for each example, such as 0.25.")
+    ] = None,
     prompt_column: PromptColumn = None,
     answer_column: AnswerColumn = None,
     system_column: SystemColumn = None,
@@ -43,9 +52,7 @@ def train(
     ignore_columns: IgnoreColumns = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
-    skip_invalid: Annotated[
-        bool | None, typer.Option("--skip-invalid", help="Leave out rows that cannot be used.")
-    ] = None,
+    skip_invalid: SkipInvalid = None,
     epochs: Annotated[int | None, typer.Option(help="[default: enough for 200 steps, at most 10]")] = None,
     batch_size: Annotated[int | None, typer.Option(help="[default: 8]")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="[default: by the base's size]")] = None,
@@ -69,7 +76,7 @@ def train(
     flags = {
         key: value
         for key, value in context.params.items()
-        if key in (*_PLACES, *OPTION_KEYS) and value not in (None, ())
+        if key in (*_PLACES, *OPTION_KEYS) and value not in (None, (), [])
     }
     file = Path(flags.pop("base")) if base.lower().endswith((".toml", ".json")) else None
     values = _read_job(file) if file else {}
@@ -77,7 +84,9 @@ def train(
         flags["gpu_ids"] = (
             [] if gpu_ids == "cpu" else [int(each) if each.isdecimal() else each for each in gpu_ids.split(",")]
         )
-    if kohya.is_kohya(values) or (not file and data and os.path.isdir(data)):
+    if data and len(data) == 1:
+        flags["data"] = data[0]
+    if kohya.is_kohya(values) or (not file and data and os.path.isdir(data[0])):
         body = kohya.submission(
             values or None, file.absolute().parent if file else Path.cwd(), flags, read_pairs(more or [])
         )
@@ -94,24 +103,35 @@ def train(
 
 
 def _text_submission(values: dict[str, Any]) -> dict[str, Any]:
-    from roundhouse.store.resolving.sources import anchored
     from roundhouse.training.options import Options
 
     body = {key: values.pop(key) for key in _PLACES if key in values}
     Options.read(values)
     if missing := [key for key in ("base", "data", "name") if key not in body]:
         raise InvalidRequest(f"The job has no {missing[0]}. Write: roundhouse train BASE DATA --name NAME")
-    body |= {key: os.path.abspath(os.path.expanduser(body[key])) for key in ("data", "validation") if key in body}
-    return body | {"base": anchored(body["base"]), "options": values}
+    return body | _anchored(body, None) | {"options": values}
+
+
+def _anchored(values: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    from roundhouse.store.resolving import sources as models
+    from roundhouse.training.data.sources import anchored
+
+    found: dict[str, Any] = {"base": models.anchored(values["base"], folder)} if "base" in values else {}
+    for key in ("data", "validation", "keep"):
+        if (given := values.get(key, "none")) != "none":
+            found[key] = (
+                anchored(given, folder) if isinstance(given, str) else [anchored(each, folder) for each in given]
+            )
+    return found
 
 
 def _read_job(path: Path) -> dict[str, Any]:
+    from roundhouse.cli.config import read_pairs
     from roundhouse.cli.kohya import is_kohya
     from roundhouse.core.checks import check_keys, check_text
     from roundhouse.core.formats.text import read_text
     from roundhouse.core.formats.tomlfile import reading
-    from roundhouse.store.resolving.sources import anchored
-    from roundhouse.training.options import OPTION_KEYS, Options
+    from roundhouse.training.options import NUMERIC, OPTION_KEYS, Options
 
     if path.suffix.lower() == ".json":
         try:
@@ -133,10 +153,14 @@ def _read_job(path: Path) -> dict[str, Any]:
             where[:] = [key]
             check_keys("", {key: value}, [*_PLACES, *OPTION_KEYS])
             if key in _PLACES:
-                check_text(key, value)
+                for each in value if key == "data" and isinstance(value, list) else [value]:
+                    check_text(key, each)
             else:
-                Options.read({key: value})
-    return values | {key: anchored(values[key], path.absolute().parent) for key in _PLACES[:3] if key in values}
+                values[key] = (
+                    read_pairs([f"{key}={value}"])[key] if isinstance(value, str) and key in NUMERIC else value
+                )
+                Options.read({key: values[key]})
+    return values | _anchored(values, path.absolute().parent)
 
 
 def _is_plain(value: object) -> bool:

@@ -18,7 +18,7 @@ const CHOICES = {
 
 /** `context()` gives the `base` and `options` that bear on which examples fit. `onChange` follows each new report. */
 export function datasetPanel(context, onChange) {
-  const hint = "CSV, Excel, JSON, JSON lines, Parquet or text, up to 512 MiB";
+  const hint = "CSV, a spreadsheet, JSON, JSON lines, Parquet or text, up to 512 MiB";
   const zone = dropZone("Drop or choose a file of examples", hint, (file) => attempt((signal) => take(file, signal)));
   const chooser = ([name, label]) => field(label, h("select", { name, onchange: () => choose(name) }));
   const choosers = Object.entries(CHOICES).map(chooser);
@@ -65,8 +65,8 @@ export function datasetPanel(context, onChange) {
 
   function preview(signal) {
     patch(view, progress({ task: "Reading" }));
-    const { base, options: more } = context();
-    const body = { file: panel.file.id, base, options: { ...more, ...options() } };
+    const { options: more, ...rest } = context();
+    const body = { file: panel.file.id, ...rest, options: { ...more, ...options() } };
     return call("POST", "/admin/datasets/preview", body, { signal });
   }
 

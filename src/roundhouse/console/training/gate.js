@@ -61,23 +61,39 @@ function measure(label, before, after, show, sign) {
 }
 
 export function gateCard(job) {
-  const { candidate, incumbent, better, reason, compared } = job.gate;
+  const { candidate, incumbent, better, reason, compared, statistics = [] } = job.gate;
   return h("section.card.stack.gate", { "aria-label": "The gate" },
     h(".row.apart", h("h2", "The gate"), compared > 0 && h("small", `On ${count(compared, "held-out example")}`)),
-    compared > 0 && h(".row.measures",
-      measure("Loss", incumbent.loss, candidate.loss, number, -1),
-      measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1)),
     notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(reason)}.`),
+    compared > 0 && h(".row.measures",
+      candidate.loss !== null && measure("Loss", incumbent.loss, candidate.loss, number, -1),
+      candidate.exact_match !== null &&
+        measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1)),
+    statistics.map((line) => h("small", line)),
     job.status === "succeeded" && actions(job));
 }
 
-export function answersCard({ base, gate: { incumbent, candidate, samples } }) {
+function samplesTable(label, heads, samples) {
   const cell = (text, look) => h("td", h(".excerpt.text", { class: look }, text));
   const answer = (text, expected) => cell(text, text?.trim() === expected.trim() && "better");
   const row = ({ prompt, expected, incumbent, candidate }) =>
     [cell(prompt), cell(expected), answer(incumbent, expected), answer(candidate, expected)];
+  return table(label, heads, samples.map(row));
+}
+
+export function answersCard({ base, gate: { incumbent, candidate, samples } }) {
   const before = [incumbent.version === base ? "Base " : "Before ", chip(incumbent.version)];
   const heads = ["Held-out prompt", "Expected", before, ["Trained ", chip(candidate.version)]];
   return samples.length > 0 &&
-    h("section.card.held", { "aria-label": "Answers" }, table("Held-out answers", heads, samples.map(row)));
+    h("section.card.held", { "aria-label": "Answers" }, samplesTable("Held-out answers", heads, samples));
+}
+
+export function driftCard({ gate: { drift } }) {
+  if (!drift) return null;
+  const { on, before, after, worse, samples } = drift;
+  const [title, rival] = on === "keep" ? ["Examples to keep", "Before"] : ["General questions", "Base"];
+  const figures = `${number(before)} → ${number(after)} of ${number(drift.count)} right`;
+  return h("section.card.held", { "aria-label": "Drift" },
+    h(".row.apart", h("h2", title), h("b", { class: worse && "worse" }, figures)),
+    samples.length > 0 && samplesTable(title, ["Prompt", "Expected", rival, "Trained"], samples));
 }

@@ -6,7 +6,7 @@ import { count, duration, link, number, sentence } from "../lib/format.js";
 import { confirm } from "../lib/forms.js";
 import { changed, find } from "../lib/server.js";
 import { badge, bar, button, facts, failure, table } from "../lib/widgets.js";
-import { answersCard, fate, gateCard, promote } from "./gate.js";
+import { answersCard, driftCard, fate, gateCard, promote } from "./gate.js";
 import { PICTURES } from "./history.js";
 import { lossChart } from "./loss.js";
 
@@ -98,6 +98,7 @@ export function jobView(job, history, redraw) {
     headCard(job),
     h(".results", chart, job.gate && gateCard(job)),
     job.gate && answersCard(job),
+    job.gate && driftCard(job),
     samplesCard(job, history),
     recordCard(job, history),
   ].map((card) => card && Object.assign(card, { key: `${job.id} ${card.ariaLabel}` }));

@@ -5,6 +5,7 @@ import { h, patch } from "../lib/dom.js";
 import { ago, link } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { empty, progress, tabs } from "../lib/widgets.js";
+import { comparePanel } from "./compare.js";
 import { History } from "./history.js";
 import { jobView, standing } from "./job.js";
 import { picturesPanel } from "./pictures.js";
@@ -15,7 +16,7 @@ const LISTED = 100;
 export function trainingPage() {
   const [head, stage, view] = [h(".row.apart"), h(".stack"), h(".stack")];
   const list = h("nav.jobs", { "aria-label": "Jobs" });
-  const forms = new Map([["Text", textPanel()], ["Pictures", picturesPanel()]]);
+  const forms = new Map([["Text", textPanel()], ["Pictures", picturesPanel()], ["Compare", comparePanel()]]);
   let jobs, history, kind = "Text";
 
   async function load() {
@@ -43,7 +44,7 @@ export function trainingPage() {
     const kinds = [...forms.keys()].map((each) => [each, link("training", { on: each }), each === kind]);
     patch(head,
       h("h1", "Training"),
-      history ? h("a.button.primary", { href: "#/training" }, icon("plus"), "New job") : tabs("Learn from", kinds));
+      history ? h("a.button.primary", { href: "#/training" }, icon("plus"), "New job") : tabs("Task", kinds));
     patch(list, jobs?.slice(0, LISTED).map(entry), jobs?.length > LISTED && h("small", `The latest ${LISTED} jobs`));
     [list.hidden, view.hidden, stage.hidden] = [!jobs?.length, !history, Boolean(history)];
     patch(view, history && chosen());

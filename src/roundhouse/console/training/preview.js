@@ -11,6 +11,7 @@ const forPage = (advice) =>
   advice
     .replace(/Name (them|one) with --[^.]*\.$/, "Choose $1 above.")
     .replace(/Name one of its sheets with --sheet/, "Choose one of its sheets above")
+    .replace(/name these with --[^.]*\.$/, "choose these above.")
     .replace(/give --encoding/, "name its encoding under More");
 
 function examplesTable({ unit, examples }) {

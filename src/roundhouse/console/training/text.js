@@ -9,7 +9,7 @@ import { datasetPanel } from "./dataset.js";
 
 const STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const OUTCOMES = [["", "Serve it"], ["0.1", "Try it on 10% of the requests"], ["0.5", "Try it on 50% of the requests"]];
-const isBase = (model) => model?.engine === "text" && !model.adapter;
+const isBase = (model) => model?.engine === "text";
 
 export function textPanel() {
   const [bases, names] = [h("datalist", { id: "bases" }), h("datalist", { id: "names" })];
@@ -44,7 +44,7 @@ export function textPanel() {
 
   const settings = form(submit, [
     h(".fields.wide",
-      field("Base", base, "A served name, a Hugging Face id, or a folder on the server."),
+      field("Base", base, "A served name, whose adapter is trained further; a Hugging Face id; or a folder."),
       h(".field", field("Name", name), verdict),
       outcomeField),
     h("details", h("summary", "More"), h(".stack",
@@ -54,6 +54,7 @@ export function textPanel() {
         field("Rank", whole("rank", "16")),
         field("Batch size", whole("batch_size", "8")),
         field("Most tokens", whole("max_length", "4096")),
+        field("General answers mixed in", numeric("mix", { min: 0, max: 10, placeholder: "Such as 0.25" })),
         field("Share held out", numeric("holdout", { min: 0, max: 0.5, placeholder: "0.1" }))),
       h(".fields.wide",
         field("The file's encoding", input("encoding", { placeholder: "Detected" })),
@@ -66,7 +67,7 @@ export function textPanel() {
 
   function refresh() {
     const served = server.models.filter(isBase).map((model) => model.name);
-    base.placeholder = served[0] ?? STARTER;
+    base.placeholder = served.find((each) => !find(each).adapter) ?? STARTER;
     suggest(bases, [...served, STARTER]);
     suggest(names, server.models.filter((model) => model.engine === "text").map((model) => model.name));
     const taken = find(name.value.trim())?.version;

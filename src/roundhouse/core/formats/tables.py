@@ -1,12 +1,12 @@
-"""The rows of CSV files, workbooks and Parquet files, one at a time. Cells stay text, but for Parquet's."""
+"""The rows of CSV and Parquet files, one at a time. Cells stay text, but for Parquet's."""
 
 import csv
-import datetime
 import re
+import unicodedata
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, BinaryIO
 
@@ -20,19 +20,50 @@ Check = Callable[[int], None]  # is told how many bytes a file unfolds to at lea
 
 HEADER_ROWS = 50  # in which the header is looked for
 MARKS = ",;\t|"
+_SIGNS = {
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftyp(hei|avif)": "a picture",
+    rb"RIFF....WAVE|ID3[\2-\4]|OggS\0|fLaC\0|\0...ftyp": "a recording",
+    rb"%PDF": "a PDF",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|.{257}ustar[\0 ]": "an archive",
+    rb"ARROW1|\xff{4}": "an Arrow file",
+    rb"SQLite format 3\0": "a database",
+    rb"\{\\rtf": "an RTF document",
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype html|html|\?xml)": "a web page or XML",
+}
+_IN_ZIP = {
+    "word/document.xml": "a Word document (docx)",
+    "ppt/presentation.xml": "a PowerPoint presentation",
+    "xl/workbook.bin": "a binary workbook (xlsb)",
+    "Index/Document.iwa": "a Numbers or Pages document",
+    "content.xml": "an OpenDocument file that is no spreadsheet",
+}
 
 
-def kind_of(start: bytes) -> str:
-    """By a file's first bytes: "parquet", "xlsx" or "text"."""
-    if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")):
-        raise InvalidRequest("It is an old or encrypted workbook, an archive or a PDF. Save it as xlsx or CSV.")
-    return "parquet" if start.startswith(b"PAR1") else "xlsx" if start.startswith(b"PK\x03\x04") else "text"
+def kind_of(file: BinaryIO) -> str:
+    """By what is in it: "parquet", "xlsx", "xls", "ods" or "text"."""
+    start = file.read(512)
+    other = next((what for sign, what in _SIGNS.items() if re.match(sign, start, re.DOTALL)), None)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        try:
+            with zipfile.ZipFile(file) as archive:
+                names = archive.namelist()
+                stated = archive.open("mimetype").read(100) if "mimetype" in names else b""
+        except (zipfile.BadZipFile, RuntimeError, OSError, zlib.error):
+            raise InvalidRequest("It is a damaged zip, so it is not a readable xlsx or ods workbook.") from None
+        if "xl/workbook.xml" in names or b"spreadsheet" in stated:
+            return "ods" if stated else "xlsx"
+        other = next((what for name, what in _IN_ZIP.items() if name in names), "a zip archive")
+    if other:
+        way_out = "Unpack it, and give the files in it" if "archive" in other else "Give a table, JSON or plain text"
+        raise InvalidRequest(f"It is {other}. {way_out}.")
+    file.seek(0)
+    return "parquet" if start.startswith(b"PAR1") else "xls" if start.startswith(b"\xd0\xcf\x11\xe0") else "text"
 
 
 @lru_cache(4096)
 def plain(name: str) -> str:
     """A column's name, whatever its letter case, spaces and underscores."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def chosen_encoding(raw: bytes, given: str | None, notes: list[str]) -> str:
@@ -71,51 +102,6 @@ def record_of(names: Sequence[str], cells: Sequence[str]) -> dict[str, str] | In
     if any(cells[len(names) :]):
         return InvalidRequest(f"it has {len(cells)} cells, and the header {len(names)}")
     return dict(zip(names, [*cells, *[""] * len(names)], strict=False))
-
-
-@contextmanager
-def workbook(file: BinaryIO, check: Check) -> Iterator[dict[str, Callable[[], Iterator[Row]]]]:
-    """Each sheet's rows, by its name."""
-    require("openpyxl", "tables", "Reading a workbook")
-    import openpyxl
-
-    def rows(sheet: Any) -> Iterator[Row]:
-        sheet.reset_dimensions()  # which some programs write wrongly
-        return ((number, [_shown(cell) for cell in cells]) for number, cells in enumerate(sheet.iter_rows(), 1))
-
-    try:
-        check(sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()))
-        sheets = openpyxl.load_workbook(file, True, data_only=True).worksheets
-        yield {each.title: partial(rows, each) for each in sheets}
-    except InvalidRequest:
-        raise
-    except Exception as error:  # openpyxl lets through whatever zipfile and the XML parser raise
-        raise InvalidRequest(f"It is not a readable xlsx workbook: {error!s:.300}.") from None
-
-
-def sheet_among(sheets: Sequence[str], usable: Sequence[str], asked: str | None, notes: list[str]) -> str:
-    chosen = asked or (usable[0] if len(usable) == 1 else None if usable else sheets[0])
-    if chosen is None or chosen not in sheets:
-        raise InvalidRequest(f"Name one of its sheets with --sheet: {', '.join(map(repr, sheets))}.", "sheet")
-    if len(sheets) > 1:
-        notes.append(f"Of its {len(sheets)} sheets, {chosen!r} was read.")
-    return chosen
-
-
-def _shown(cell: Any) -> str:
-    """Close to what the spreadsheet shows: 7 formatted as 000 is 007."""
-    value, form = cell.value, getattr(cell, "number_format", None) or ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", form):
-            decimals = len(digits[2] or "")
-            number = f"{value * (100 if digits[3] else 1):.{decimals}f}"
-            return number.zfill(len(digits[1]) + decimals + bool(decimals)) + digits[3]
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return "" if value is None else str(value)
 
 
 def parquet_records(file: BinaryIO, check: Check) -> Iterator[dict[str, Any]]:

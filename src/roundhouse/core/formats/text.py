@@ -24,6 +24,16 @@ def encoding_of(raw: bytes, *, code_pages: bool = False) -> str:
     return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
 
 
+def as_typed(text: str) -> str:
+    """With one kind of line end, and without the code fence of a chat or a README. Lines keep their numbers."""
+    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    if (fence := re.match(r"(\s*)```\w*[ \t]*(?=\n)", text)) and (rest := text[fence.end() :].rstrip()).endswith(
+        "\n```"
+    ):
+        return fence[1] + rest[:-3]
+    return text
+
+
 def read_text(path: Path) -> str:
     """Of a file as small as a config."""
     try:

@@ -9,9 +9,12 @@ from typing import Any
 
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.core.formats.text import encoding_of
+from roundhouse.core.formats.text import as_typed, encoding_of
 
 _PASTED = re.compile(r'''^([ \t]*[\w-]+[ \t]*=[ \t]*)"((?:[A-Za-z]:|\.\.?)\\[^\\"'\n][^"'\n]*)"''', re.MULTILINE)
+_AROUND_KEY = re.compile(
+    r"^[ \t\xa0]*[\w.-]+[ \t\xa0]*=[ \t\xa0]*", re.MULTILINE
+)  # web pages have no-break spaces there
 
 
 @contextmanager
@@ -23,7 +26,7 @@ def reading(path: Path, *, pasted_paths: bool = False) -> Iterator[tuple[dict[st
             raw = file.read(limits.CONFIG_BYTES + 1)
         if len(raw) > limits.CONFIG_BYTES:
             raise InvalidRequest(f"it is over the limit of {limits.CONFIG_BYTES} bytes")
-        text = raw.decode(encoding_of(raw))
+        text = _AROUND_KEY.sub(lambda found: found[0].replace("\xa0", " "), as_typed(raw.decode(encoding_of(raw))))
         text = _PASTED.sub(r"\1'\2'", text) if pasted_paths else text
         document = tomllib.loads(text)
     except OSError as error:

@@ -112,7 +112,7 @@ class TextEngine:
                 prompts=[segment.tokens],
                 max_tokens=0,
                 echo=True,
-                top_logprobs=1,
+                top_logprobs=0,
                 score_from=segment.labels[0] - 1,
                 bulk=True,
                 adapter=request.adapter,
@@ -120,8 +120,7 @@ class TextEngine:
             async with aclosing(self._generate(scoring)) as events:
                 [delta] = [event async for event in events if isinstance(event, Delta)]
             scores += [delta.logprobs[label - len(segment.tokens)] for label in segment.labels]
-        exact = all(each.token == each.top[0].token for each in scores)
-        yield Scored(-sum(each.logprob or 0 for each in scores), len(scores), exact)
+        yield Scored(-sum(each.logprob or 0 for each in scores), len(scores))
 
     async def _adapt(self, request: Attach | Detach) -> Events:
         if isinstance(request, Attach):

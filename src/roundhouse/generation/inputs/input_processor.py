@@ -97,7 +97,7 @@ class InputProcessor:
         has = {"tools": chats, "thinking": chats and self.chat.traits(tools=False).reasoning}
         return [name for name, value in {**has, "vision": self._sees, "insert": self._infill}.items() if value]
 
-    def adapted(self, adapter: Adapter, paths: Mapping[str, Path]) -> "InputProcessor":
+    def adapted(self, adapter: Adapter | None, paths: Mapping[str, Path]) -> "InputProcessor":
         """For an adapter, whose own chat template, if it has one, is what it was trained with."""
         processor = copy.copy(self)
         processor._adapter = adapter

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
-from roundhouse.training.data.examples import Example
+from roundhouse.core.examples import Example
 
 FEWEST = 10  # held-out examples that can support a verdict
 FEWEST_IN_ALL = 3 * FEWEST  # so that most are left to train on

@@ -1,47 +1,87 @@
-"""The keys by which a dataset says that an example, or a turn, is not to be learned."""
+"""The keys by which a dataset says how much an example, or a turn, is to be learned."""
 
+import math
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.tables import plain
 
+_WEIGHTS = {"weight", "sampleweight", "exampleweight", "lossweight", "lossscale"}
 _FOR = {
-    *("label", "weight", "train", "trainable", "loss", "ktotag", "thumb", "thumbs", "thumbsup", "feedback", "vote"),
+    *("label", "train", "trainable", "training", "trainon", "dotrain", "shouldtrain", "usefortraining", "learn", "use"),
+    *("loss", "lossmask", "steplossmask", "computeloss", "ktotag", "thumb", "thumbs", "thumbsup", "feedback", "vote"),
     *("good", "correct", "accepted", "approved", "liked", "desirable", "helpful", "keep", "include", "verdict"),
 }
-_AGAINST = {"bad", "wrong", "incorrect", "thumbsdown", "disliked", "flagged", "skip", "exclude", "mask", "masked"}
-_SCALES = {"rating", "score", "stars", "reward", "quality", "traindetail"}  # on which 1 may be the best or the worst
-_YES = {"true", "yes", "y", "good", "up", "thumbsup", "like", "positive", "correct", "ok", "👍"}
-_NO = {"false", "no", "n", "bad", "down", "thumbsdown", "dislike", "negative", "wrong", "incorrect", "👎"}
+_AGAINST = {
+    *("bad", "wrong", "incorrect", "thumbsdown", "disliked", "flagged", "rejected", "undesirable", "deleted"),
+    *("skip", "skipped", "exclude", "excluded", "ignore", "ignored", "mask", "masked", "maskloss", "noloss"),
+    *("notrain", "donottrain", "donttrain", "contextonly"),
+}
+_SCALES = {"rating", "score", "stars", "reward", "quality", "traindetail", "labels"}  # 1 may be the best or the worst
+_HINTS = re.compile(r"(?<![a-z])(train|training|learn|loss|mask|masked|skip|ignore|exclude|thumbs?)(?![a-z])")
+_YES = {"true", "yes", "y", "good", "up", "thumbsup", "like", "positive", "correct", "ok", "👍", "wahr", "vrai"}
+_NO = {
+    "false",
+    "no",
+    "n",
+    "bad",
+    "down",
+    "thumbsdown",
+    "dislike",
+    "negative",
+    "wrong",
+    "incorrect",
+    "👎",
+    "falsch",
+    "faux",
+}
 _NUMBERS = {"1": True, "1.0": True, "+1": True, "0": False, "0.0": False, "-1": False, "-1.0": False}
+_HEAVIEST = 100
 
 
 class UnclearMark(InvalidRequest):
     """It refuses the whole file: if 4 is not understood, neither is the 1 in another row."""
 
 
+@lru_cache(4096)
 def _name(key: str) -> str:
-    return plain(key).removeprefix("is").removeprefix("user")
+    known = (_WEIGHTS, _FOR, _AGAINST, _SCALES)
+    names = (plain(key), plain(key).removeprefix("is").removeprefix("user"))
+    if name := next((each for each in names if any(each in group for group in known)), ""):
+        return name
+    return "?" if _HINTS.search(re.sub("([a-z])([A-Z])", r"\1 \2", key).lower()) else ""
 
 
 def is_mark(key: str) -> bool:
-    return (name := _name(key)) in _FOR or name in _AGAINST or name in _SCALES
+    return _name(key) not in ("", "?")
 
 
-def is_wanted(fields: Mapping[str, Any]) -> bool:
-    return all([_allows(key, value) for key, value in fields.items() if is_mark(key)])  # noqa: C419 (each is checked)
+def yes_or_no(value: Any) -> bool | None:
+    word = plain(text := str(value).strip()[:20]) or text[:1]
+    return True if word in _YES else False if word in _NO else _NUMBERS.get(text)
 
 
-def _allows(key: str, value: Any) -> bool:
-    if value is None or not (text := str(value).strip()):
-        return True
-    word = plain(text) or text[0]
-    said = True if word in _YES else False if word in _NO else None if _name(key) in _SCALES else _NUMBERS.get(text)
-    if said is None:
+def weight_of(fields: Mapping[str, Any]) -> float:
+    """0 for what is marked as bad, and 1 if nothing is said."""
+    return math.prod(_weight(key, value) for key, value in fields.items() if _name(key))
+
+
+def _weight(key: str, value: Any) -> float:
+    if value is None or value == [] or not (text := str(value).strip()):
+        return 1
+    name, said = _name(key), yes_or_no(text)
+    if name == "?" and said is None and not isinstance(value, list):  # such as a training_date
+        return 1
+    if name in _WEIGHTS and re.fullmatch(r"\d+([.,]\d+)?", text) and float(text.replace(",", ".")) <= _HEAVIEST:
+        return float(text.replace(",", "."))
+    if said is None or name == "?" or (name in _SCALES and text in _NUMBERS):
+        mend = "Name it train" if name == "?" else "Make it true or false"
         raise UnclearMark(
-            f"{key!r:.60} is {text!r:.40}, which may say that an answer is bad. Make it true or false, or else "
+            f"{key!r:.60} is {text!r:.40}, which may say that an answer is bad. {mend}, or else "
             f"give --ignore-column {key!r:.60} (ignore_columns).",
             "ignore_columns",
         )
-    return said != (_name(key) in _AGAINST)
+    return said != (name in _AGAINST)

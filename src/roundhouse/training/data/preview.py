@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import RoundhouseError
+from roundhouse.core.examples import Example, written
 from roundhouse.core.spec import ModelSpec
-from roundhouse.training.data.examples import Dataset, Example, read_dataset
-from roundhouse.training.options import Options
+from roundhouse.training.data.examples import Dataset, read_dataset
+from roundhouse.training.options import Options, Prompts
 
 _REJECTS = 100
 _TURNS, _CHARACTERS = 20, 2000  # of an example, and of each of its turns
@@ -17,7 +18,7 @@ _TURNS, _CHARACTERS = 20, 2000  # of an example, and of each of its turns
 
 def preview(order: Mapping[str, Any]) -> dict[str, Any]:
     """A file that cannot be read has a report too, with the columns or sheets to choose from."""
-    options, problem, tokens = Options.read(order["options"]), None, None
+    options, problem, tokens = (Options if order["needs_answers"] else Prompts).read(order["options"]), None, None
     try:
         dataset = read_dataset(Path(order["path"]), options, order["label"])
         if order["spec"]:
@@ -50,7 +51,11 @@ def _brief(example: Example) -> Example:
 
     if "text" in example:
         return {"text": cut(example["text"])}
-    return {"messages": [turn | {"content": cut(turn["content"])} for turn in example["messages"][-_TURNS:]]}
+    return {"messages": [_shown(turn) | {"content": cut(written(turn))} for turn in example["messages"][-_TURNS:]]}
+
+
+def _shown(turn: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: turn[key] for key in ("role", "weight") if key in turn}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Reads a file of any supported format as numbered records. Cells stay text."""
 
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +16,11 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats import tables
 from roundhouse.core.formats.tables import HEADER_ROWS, Row
-from roundhouse.training.data.columns import find_columns, looks_like_header
+from roundhouse.core.formats.text import as_typed
+from roundhouse.core.formats.workbooks import WORKBOOKS, sheet_among, workbook
+from roundhouse.training.data.columns import check_header, looks_like_header
+from roundhouse.training.data.values import parsed, without_nulls
 from roundhouse.training.options import Options
-
-_AS_TEXT: dict[str, Any] = dict.fromkeys(["parse_int", "parse_float", "parse_constant"], str)
 
 
 @dataclass
@@ -41,16 +44,19 @@ def read_records(path: Path, suffix: str, options: Options, records: Records) ->
     try:
         _check_size(path.stat().st_size)
         raw = path.read_bytes()
-    except OSError as error:
-        raise InvalidRequest(f"It cannot be read: {error.strerror}.") from None
-    if (kind := tables.kind_of(raw)) == "parquet":
+        if raw.startswith(b"\x1f\x8b"):
+            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(limits.DATASET_BYTES + 1)
+            _check_size(len(raw), "at least ")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidRequest(f"It cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    if (kind := tables.kind_of(file := io.BytesIO(raw))) == "parquet":
         records.unit = "row"
-        for numbered in enumerate(tables.parquet_records(io.BytesIO(raw), partial(_check_size, about="at least ")), 1):
-            records.add(*numbered)
-    elif kind == "xlsx":
-        _read_workbook(raw, options, records)
+        for number, record in enumerate(tables.parquet_records(file, partial(_check_size, about="at least ")), 1):
+            records.add(number, {name: without_nulls(value) for name, value in record.items()})
+    elif kind in WORKBOOKS:
+        _read_workbook(file, kind, options, records)
     else:
-        text = re.sub(r"\r+\n|\r", "\n", _decode(raw, options.encoding, records.notes)).rstrip("\x1a")
+        text = as_typed(_decode(raw, options.encoding, records.notes))
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             _read_json(text, records)
         else:
@@ -65,7 +71,7 @@ def _check_size(size: int, about: str = "") -> None:
 def _decode(raw: bytes, given: str | None, notes: list[str]) -> str:
     encoding = tables.chosen_encoding(raw, given, notes)
     try:
-        return raw.decode(encoding).lstrip("\ufeff")
+        return raw.decode(encoding)
     except (UnicodeError, LookupError) as error:
         raise InvalidRequest(
             f"It cannot be read as {encoding}: {error}. Save it as UTF-8, or give --encoding.", "encoding"
@@ -74,14 +80,14 @@ def _decode(raw: bytes, given: str | None, notes: list[str]) -> str:
 
 def _read_json(text: str, records: Records) -> None:
     try:
-        whole = json.loads(text, **_AS_TEXT)
+        whole = parsed(_as_list(text))
     except (ValueError, RecursionError) as error:
         if re.match(r"\s*(\[|\{\s*\n)", text) and not re.match(r"\s*\[.*\]\s*\n\s*\[", text):
             raise InvalidRequest(f"It is not valid JSON: {error}.") from None
         for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
+            if (line := line.lstrip("\ufeff").strip()) and not line.startswith(("//", "#")):
                 try:
-                    records.add(number, json.loads(line.lstrip("\ufeff"), **_AS_TEXT))
+                    records.add(number, parsed(line.rstrip(",")))
                 except (json.JSONDecodeError, RecursionError) as broken:
                     records.add(number, InvalidRequest(f"it is not valid JSON ({getattr(broken, 'msg', 'too deep')})"))
         return
@@ -91,6 +97,12 @@ def _read_json(text: str, records: Records) -> None:
     records.unit = "item"
     for number, item in enumerate(whole if isinstance(whole, list) else [whole], 1):
         records.add(number, item)
+
+
+def _as_list(text: str) -> str:
+    """Objects that follow each other, each over several lines, as `jq` writes them."""
+    joined, count = re.subn(r"^}(?=\s*\n\{)", "},", text, flags=re.MULTILINE)
+    return f"[{joined}]" if count else text
 
 
 def _read_text(text: str, options: Options, records: Records, *, prose: bool) -> None:
@@ -123,7 +135,7 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
         return
     start, names = _header(top, options) or max(top, key=lambda row: sum(map(bool, row[1])))
     records.columns = [name for name in names[: limits.DATASET_COLUMNS] if name]
-    find_columns(names, options)  # here, while two columns of one name can still be told apart
+    check_header(names, options)
     if top[0][0] < start:
         records.notes.append(f"The header is {records.unit} {start}; what is above it is left out.")
     size = 0  # a workbook stores a text once, however many cells show it
@@ -135,11 +147,9 @@ def _read_table(rows: Iterable[Row], options: Options, records: Records) -> None
             records.add(number, tables.record_of(names, cells))
 
 
-def _read_workbook(raw: bytes, options: Options, records: Records) -> None:
+def _read_workbook(file: io.BytesIO, kind: str, options: Options, records: Records) -> None:
     records.unit = "row"
-    with tables.workbook(io.BytesIO(raw), _check_size) as sheets:
+    with workbook(file, kind, _check_size) as sheets:
         records.sheets = list(sheets)
         usable = [name for name, rows in sheets.items() if _header(islice(rows(), HEADER_ROWS), options)]
-        _read_table(
-            sheets[tables.sheet_among(records.sheets, usable, options.sheet, records.notes)](), options, records
-        )
+        _read_table(sheets[sheet_among(records.sheets, usable, options.sheet, records.notes)](), options, records)

@@ -71,6 +71,8 @@ class ImageKind(Kind):
         base = model_source(_BASE, recipe.pretrained_model_name_or_path, root)
         config = {"config": model_source("model_config", recipe.model_config, root)} if recipe.model_config else None
         version = await self._base(hold, base, name, config)
+        if version.adapter:
+            raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         if version.spec.engine != "image":
             raise InvalidRequest(f"{base} runs on the {version.spec.engine} engine, not the image engine.", _BASE)
         spec = await asyncio.to_thread(self._as_trained, version.spec, recipe)

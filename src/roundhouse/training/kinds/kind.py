@@ -67,8 +67,6 @@ class Kind(ABC):
             settings = names[name].settings if name in names else Settings()
             version = await self._pool.resolve(hold, Change(base, options=options), settings)
         await hold.database.write(hold.keep, version.spec.digests)
-        if version.adapter:
-            raise InvalidRequest(f"{base} is an adapter. Train on its base, {version.source}.", "model")
         return version
 
     async def _serve(self, job: Job, adapter: Path, split: float | None, expect: str | None) -> None:

@@ -5,30 +5,33 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.formats.gguf_header import gguf_names
-from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
+from roundhouse.evals.asking import Contestant
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.resolving import sources
+from roundhouse.store.resolving.model_files import ADAPTER_CONFIG
+from roundhouse.training.data.sources import DataFile
 from roundhouse.training.jobs import Job
 from roundhouse.training.kinds.kind import Draft, Kind, new_id
 from roundhouse.training.options import Options
 from roundhouse.training.processes.launch import Program
-from roundhouse.training.text import gate
+from roundhouse.training.text import drift, gate
+from roundhouse.training.text.job_files import read_lines, write_lines
+from roundhouse.training.text.mix import mix_of
 
-Data = Mapping[str, tuple[Path, str]]
-"""The `training` file and perhaps a `validation` one, each with the name that its owner knows."""
+Data = Mapping[str, Sequence[DataFile]]
+"""The files for `training`, and perhaps for `validation` and to `keep`. With none to keep, the name forgets its own."""
 
 _CAN_CHAT = ("text", "transformers", "gguf", "external", "pipeline")
 
@@ -51,9 +54,6 @@ class TextKind(Kind):
             require("bitsandbytes", "qlora", "Training on a 4-bit base")
         if options.trainer is not None:
             self._script(options.trainer)
-        for path, label in data.values():
-            if not path.is_file() or path.stat().st_size > limits.DATASET_BYTES:
-                raise InvalidRequest(f"{label} is not a file of at most {show_size(limits.DATASET_BYTES)}.", "data")
         version = await self._base(hold, base, name)
         if version.spec.engine != "text":
             raise InvalidRequest(
@@ -64,6 +64,12 @@ class TextKind(Kind):
             raise InvalidRequest(
                 f"{base} is a GGUF file, which the trainer cannot read. Train on the model that it was made from; "
                 "the adapter then runs on the file too.",
+                "model",
+            )
+        if version.spec.adapter and ADAPTER_CONFIG not in version.spec.adapter:
+            raise InvalidRequest(
+                f"{base} has an adapter that is not in PEFT's format, so training cannot continue from it. "
+                f"Train on its base, {version.source}.",
                 "model",
             )
         spec = replace(version.spec, **self._behaviour(name, version.spec))
@@ -79,18 +85,28 @@ class TextKind(Kind):
             )
 
     def _write_order(self, job: Job, data: Data, folder: Path) -> None:
-        for part, (path, label) in data.items():
-            suffix = Path(label).suffix if Path(label).suffix[1:].isalnum() else ""
-            shutil.copyfile(path, folder / f"{part}-data{suffix[:10]}")
+        labels = {}
+        for role, files in data.items():
+            for number, (path, label) in enumerate(files, 1):
+                labels[part := role if number == 1 else f"{role}.{number}"] = label
+                suffix = Path(label).suffix if Path(label).suffix[1:].isalnum() else ""
+                shutil.copyfile(path, folder / f"{part}-data{suffix[:10]}")
+        if "keep" in data:
+            write_lines(folder / "keep.jsonl", [])
+        if job.base.adapter:
+            (folder / "start").mkdir()
+            for name, path in blobs.verified(self._home, job.base.adapter).items():
+                shutil.copyfile(path, folder / "start" / name)
         revision = sources.commit_of(self._pool.instance.database, job.base.files)
         order = {"files": job.base.files, "source": job.source, "revision": revision, "options": job.options}
-        order["behaviour"] = job.base.behaviour
-        (folder / "order.json").write_text(
-            json.dumps(order | {"data": {part: label for part, (_, label) in data.items()}})
-        )
+        order |= {"behaviour": job.base.behaviour, "adapter": job.base.adapter, "data": labels}
+        (folder / "order.json").write_text(json.dumps(order))
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        summary = await self._check("roundhouse.training.text.prepare", job)
+        while count := (summary := await self._check("roundhouse.training.text.prepare", job)).get("mix_wanted"):
+            await self._store.save(job, phase="asking the base general questions")
+            examples = await mix_of(self._contestant(job, replace(job.base, adapter=None)), count)
+            await asyncio.to_thread(write_lines, self._store.folder(job) / "mix.jsonl", examples)
         counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**summary)
         return summary | {"notes": [*summary["notes"], counts]}
 
@@ -104,7 +120,9 @@ class TextKind(Kind):
         pool, options = self._pool, Options.read(job.options)
         if not self._result(job).is_dir():
             raise RoundhouseError("The trainer ended without writing an adapter to its output_dir.")
-        held = [json.loads(line) for line in (self._store.folder(job) / "heldout.jsonl").read_bytes().splitlines()]
+        if (keep := self._store.folder(job) / "keep.jsonl").exists():
+            examples = await asyncio.to_thread(read_lines, keep)
+            await pool.instance.database.insist(pool.instance.keep_examples, job.name, examples)
         kept = replace(self._change(job, self._result(job)), load=False)
         with Hold(pool.instance.database) as hold:
             candidate = (await pool.resolve(hold, kept, Settings(**kept.settings))).spec
@@ -119,8 +137,7 @@ class TextKind(Kind):
             return f"It is served as {job.name}."
         # The name may be swapped meanwhile.
         while not job.gate or job.gate["incumbent"]["version"] != incumbent().version:
-            replacing = incumbent() != job.base
-            job.gate = await gate.compare(pool.fleet, job.name, candidate, incumbent(), held, replacing=replacing)
+            job.gate = await self._judge(job, candidate, incumbent())
         if not (job.gate["better"] or options.force):
             way_out = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
             return f"Not promoted: {job.gate['reason']}. {way_out}"
@@ -130,6 +147,22 @@ class TextKind(Kind):
         share = f"{100 * record.split:g}% of " if record and record.split else ""
         why = f"{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}"
         return f"Promoted to {share}{job.name}{why}."
+
+    async def _judge(self, job: Job, new: ModelSpec, old: ModelSpec) -> dict[str, Any]:
+        candidate, incumbent, base = (
+            self._contestant(job, each) for each in (new, old, replace(job.base, adapter=None))
+        )
+        rival = "its base" if old == base.spec else "the present version"
+        held = await asyncio.to_thread(read_lines, self._store.folder(job) / "heldout.jsonl")
+        report = await gate.compare(candidate, incumbent, held, rival, replacing=old != base.spec)
+        if kept := self._pool.instance.kept_examples(job.name):
+            return gate.with_drift(report, await drift.from_kept(candidate, incumbent, kept), rival)
+        present = incumbent if self._pool.current(job.name) else None
+        return gate.with_drift(report, await drift.from_general(candidate, base, present), rival)
+
+    def _contestant(self, job: Job, spec: ModelSpec) -> Contestant:
+        name = self._pool.names.get(job.name)
+        return Contestant(self._pool.fleet, job.name, spec, name.settings if name else Settings())
 
     async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
         self._check_replaceable(job.name)

@@ -1,161 +1,164 @@
 """Decides whether a candidate is better than what it would replace, by asking both as they would be served."""
 
-import asyncio
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
 
-from roundhouse.core.errors import InvalidRequest, Unavailable
-from roundhouse.core.events import Delta, Event, Scored
-from roundhouse.core.messages import conversation_of
-from roundhouse.core.requests import Generate, Request, Sampling, Score
-from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.replicas.fleet import Fleet
-from roundhouse.pool.replicas.tickets import Lease, Ticket
-from roundhouse.training.data.examples import Example
+from roundhouse.core.events import Scored
+from roundhouse.core.examples import Example, written
+from roundhouse.evals import comparison, intervals
+from roundhouse.evals.asking import Contestant
+from roundhouse.evals.cases import Case, cases_of, labels_of
+from roundhouse.evals.comparison import Scoring
 from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
+from roundhouse.training.text import drift
 
-T = TypeVar("T")
+_SAMPLES = 5
+_ANSWERED_CHARACTERS = 40_000  # of expected answers; beyond them, only the loss is measured
+_SURELY = 0.99
 
-_RESAMPLES, _CONFIDENCE = 2000, 0.975  # one-sided
-_SAMPLES, _SAMPLE_TOKENS = 5, 64
-_AT_ONCE = 8
+
+@dataclass(frozen=True)
+class Side:
+    """On the examples that both sides have them for."""
+
+    losses: Sequence[Scored]
+    scores: Sequence[float]  # of its answers
 
 
 @dataclass(frozen=True)
 class Verdict:
     better: bool
     reason: str
+    statistics: Sequence[str] = ()
 
 
-def judge(candidate: Sequence[Scored], incumbent: Sequence[Scored]) -> Verdict:
+def judge(new: Side, old: Side, rival: str) -> Verdict:
     """Both losses are divided by the candidate's tokens, so that bases with different tokenizers can be compared."""
-    count = len(candidate)
-    if count < FEWEST:
-        return Verdict(
-            False,
-            f"there are too few rows to judge by: that takes {FEWEST_IN_ALL} different ones, {FEWEST} of them held out",
+    loss = score = None
+    statistics = []
+    if len(new.losses) >= FEWEST:
+        tokens = fmean(each.tokens for each in new.losses)
+        after, before = ([each.loss / tokens for each in side.losses] for side in (new, old))
+        loss = intervals.change(after, before)
+        statistics.append(
+            f"Loss a token: {fmean(before):.3f} before, {fmean(after):.3f} now; with 95% confidence it changes by "
+            f"{loss.low:+.3f} to {loss.high:+.3f}."
         )
-    tokens = sum(each.tokens for each in candidate) / count
-    low, high = (each / tokens for each in _change_in_loss(candidate, incumbent))
-    interval = f"it changes by {low:+.3f} to {high:+.3f} a token, with 95% confidence"
-    new, old = (sum(each.exact for each in scores) for scores in (candidate, incumbent))
-    if not high < 0:
-        return Verdict(False, f"its held-out loss is not clearly lower ({interval})")
-    if new < old:
-        return Verdict(False, f"it answers fewer held-out examples exactly ({new} against {old} of {count})")
-    return Verdict(True, f"its held-out loss is lower ({interval}), and exact match did not fall")
+    is_count = {*new.scores, *old.scores} <= {0, 1}
+    if len(new.scores) >= FEWEST:
+        score = intervals.change(new.scores, old.scores)
+        statistics.append(
+            f"Score of its answers: {fmean(old.scores):.1%} before, {fmean(new.scores):.1%} now; with 95% confidence "
+            f"it changes by {100 * score.low:+.1f} to {100 * score.high:+.1f} points."
+        )
+    gets, got = round(sum(new.scores)), round(sum(old.scores))
+    right = f"it gets {gets} of {len(new.scores)} held-out examples right, and {rival} gets {got}"
+    held = f"{max(len(new.losses), len(new.scores))} held-out examples"
+    if score and (score.mean if is_count else score.high) < 0:
+        return Verdict(False, right if is_count else f"its answers to {held} are worse than {rival}'s", statistics)
+    counts = is_count and score and score.mean > 0
+    if (score and score.low > 0) or (loss and loss.high < 0):
+        return Verdict(
+            True, right if counts else f"it fits the answers of {held} clearly better than {rival}", statistics
+        )
+    unclear = f"{right}, which may be chance" if counts else f"it is not clearly better than {rival} on {held}"
+    return Verdict(False, unclear, statistics)
 
 
-def _change_in_loss(new: Sequence[Scored], old: Sequence[Scored]) -> tuple[float, float]:
-    """The paired bootstrap's interval for the mean."""
-    changes, rng = [a.loss - b.loss for a, b in zip(new, old, strict=True)], random.Random(0)
-    means = sorted(sum(rng.choices(changes, k=len(changes))) / len(changes) for _ in range(_RESAMPLES))
-    return means[round((1 - _CONFIDENCE) * _RESAMPLES)], means[round(_CONFIDENCE * _RESAMPLES)]
-
-
-def crossed(chats: Sequence[Sequence[Any]]) -> list[Example]:
+def crossed(cases: Sequence[Case]) -> list[Example]:
     """Each answer after the prompt of a row that has another, drawn by chance: neighbours often have the same."""
-    rng = random.Random(0)
-    others = (rng.choice([each for each in chats if each[-1]["content"] != own[-1]["content"]]) for own in chats)
-    return [{"messages": [*other[:-1], own[-1]]} for own, other in zip(chats, others, strict=True)]
+    rng, texts = random.Random(0), [written(each.turn or {}) for each in cases]
+    others = (rng.choice([each for each, text in zip(cases, texts, strict=True) if text != own]) for own in texts)
+    return [_answered(own, other) for own, other in zip(cases, others, strict=True)]
 
 
-async def _ignores_prompts(
-    fleet: Fleet, name: str, spec: ModelSpec, held: Sequence[Example], own: Sequence[Any]
-) -> bool:
+def _answered(own: Case, asked: Case) -> Example:
+    context = [turn | {"weight": 0} for turn in asked.example["messages"]]
+    return own.example | {"messages": [*context, own.turn]}
+
+
+async def _ignores_prompts(candidate: Contestant, cases: Sequence[Case]) -> bool:
     """Whether the answers are no likelier after their own prompts than after others'.
 
     If a table's labels are shuffled, so are the held-out ones. On those, a model that guesses has a lower loss than
     a good one that is confidently "wrong", and their exact matches differ only by chance.
     """
-    chats = [(each["messages"], score) for each, score in zip(held, own, strict=True) if "messages" in each and score]
-    if len({messages[-1]["content"] for messages, _ in chats}) < 2:
+    if len({written(each.turn or {}) for each in cases}) < 2:
         return False
-    results = await _ask(fleet, name, spec, [_scoring(each) for each in crossed([each for each, _ in chats])])
-    pairs = [(score, result) for (_, score), result in zip(chats, results, strict=True) if result]
-    return len(pairs) >= FEWEST and (await asyncio.to_thread(_change_in_loss, *zip(*pairs, strict=True)))[1] >= 0
+    own, other = (
+        await candidate.losses([_answered(each, each) for each in cases]),
+        await candidate.losses(crossed(cases)),
+    )
+    after, before = comparison.paired(cases, *([each.loss if each else None for each in side] for side in (own, other)))
+    return len(after) >= FEWEST and intervals.change(after, before, _SURELY).high >= 0
 
 
 async def compare(
-    fleet: Fleet, name: str, candidate: ModelSpec, incumbent: ModelSpec, held: Sequence[Example], *, replacing: bool
+    candidate: Contestant, incumbent: Contestant, held: Sequence[Example], rival: str, *, replacing: bool
 ) -> dict[str, Any]:
-    chats = [each["messages"] for each in held if "messages" in each][:_SAMPLES]
-    report: dict[str, Any] = {"held_out": len(held)}
-    scores, answers = {}, {}
-    for role, spec in (("candidate", candidate), ("incumbent", incumbent)):
-        results = await _ask(
-            fleet, name, spec, [*(_scoring(each) for each in held), *(_sampling(each) for each in chats)]
-        )
-        scores[role], answers[role] = results[: len(held)], results[len(held) :]
+    """`rival` is what the verdict calls the incumbent."""
+    sizes = accumulate(sum(len(written(turn)) for turn in each.get("messages", ())[-1:]) for each in held)
+    cases = cases_of(held[: max(FEWEST_IN_ALL, sum(size <= _ANSWERED_CHARACTERS for size in sizes))])
+    results, losses = [], []
+    for each in (candidate, incumbent):
+        results.append(await comparison.run(each, cases, Scoring()))
+        losses.append(await each.losses(held))
     # An example that does not fit one side's context or template cannot be compared.
-    pairs = [pair for pair in zip(scores["candidate"], scores["incumbent"], strict=True) if all(pair)]
-    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
-    for role, spec, scored in zip(scores, (candidate, incumbent), sides, strict=True):
-        report[role] = {"version": spec.version, "loss": None, "exact_match": None}
-        if scored:
-            report[role]["loss"] = sum(each.loss for each in scored) / sum(each.tokens for each in sides[0])
-            report[role]["exact_match"] = sum(each.exact for each in scored) / len(scored)
-    report["samples"] = [
-        {"prompt": messages[-2]["content"], "expected": messages[-1]["content"], "candidate": new, "incumbent": old}
-        for messages, new, old in zip(chats, answers["candidate"], answers["incumbent"], strict=True)
-    ]
-    verdict = await asyncio.to_thread(judge, *sides)
-    if len(pairs) < FEWEST <= len(held):
-        role = min(scores, key=lambda each: sum(map(bool, scores[each])))
+    pairs = [pair for pair in zip(*losses, strict=True) if all(pair)]
+    mains = (
+        [None if it.error else score for it, score in zip(each.answers, each.main, strict=True)] for each in results
+    )
+    sides = [Side([pair[at] for pair in pairs], scores) for at, scores in enumerate(comparison.paired(cases, *mains))]
+    verdict, compared = judge(sides[0], sides[1], rival), max(len(pairs), len(sides[0].scores))
+    if len(held) < FEWEST:
+        needed = f"that takes {FEWEST_IN_ALL} different ones, {FEWEST} of them held out"
+        verdict = Verdict(False, f"there are too few rows to judge by: {needed}")
+    elif compared < FEWEST:
+        errors = [each.error for result in results for each in result.answers if each.error]
+        who = "it" if any(each.error for each in results[0].answers) or not any(losses[0]) else rival
+        cause = (
+            errors[0].rstrip(".") if errors else "they do not fit its context, or it does not run on the text engine"
+        )
         verdict = Verdict(
-            False,
-            f"{'it' if role == 'candidate' else 'the present version'} can be scored on only "
-            f"{sum(map(bool, scores[role]))} of the {len(held)} held-out examples: the others do not fit its context "
-            f"or its template, or it does not run on the text engine",
+            False, f"{who} cannot answer enough of the {len(held)} held-out examples to compare ({cause})"
         )
-    if verdict.better and replacing and await _ignores_prompts(fleet, name, candidate, held, scores["candidate"]):
-        verdict = Verdict(False, "its answers fit other rows' prompts as well as their own, as if labels were shuffled")
-    return report | {"compared": len(pairs), "better": verdict.better, "reason": verdict.reason}
+    elif verdict.better and (replacing or labels_of(cases)) and await _ignores_prompts(candidate, cases):
+        guessing = "its answers do not depend on the question, as if the labels were shuffled"
+        verdict = Verdict(False, guessing, verdict.statistics)
+    report: dict[str, Any] = {"held_out": len(held), "compared": compared, **vars(verdict)}
+    tokens = sum(each.tokens for each in sides[0].losses)
+    for role, each, side, result in zip(
+        ("candidate", "incumbent"), (candidate, incumbent), sides, results, strict=True
+    ):
+        found = comparison.summary(cases, result)
+        report[role] = found | {
+            "version": each.spec.version,
+            "loss": sum(each.loss for each in side.losses) / tokens if tokens else None,
+            "exact_match": found["scores"].get("exact_match"),
+        }
+    return report | {
+        "samples": [drift.sample(case, results[0], results[1], at) for at, case in enumerate(cases[:_SAMPLES])]
+    }
 
 
-def _scoring(example: Example) -> Callable[[Lease], Awaitable[Any]]:
-    async def score(lease: Lease) -> Event | None:
-        return next(iter(await _events(lease, Score(lease.spec.as_served(example), lease.adapter))), None)
-
-    return score
-
-
-def _sampling(messages: Sequence[Any]) -> Callable[[Lease], Awaitable[Any]]:
-    async def sample(lease: Lease) -> str:
-        greedy = Sampling(temperature=0)
-        request = Generate(
-            conversation_of(messages[:-1]), max_tokens=_SAMPLE_TOKENS, sampling=greedy, bulk=True, adapter=lease.adapter
-        )
-        return "".join(
-            event.text for event in await _events(lease, lease.spec.applied_to(request)) if isinstance(event, Delta)
-        )
-
-    return sample
-
-
-async def _events(lease: Lease, request: Request) -> list[Event]:
-    assert lease.replica.worker
-    try:
-        return [event async for event in lease.replica.worker.run(request)]
-    except InvalidRequest:
-        return []
-
-
-async def _ask(fleet: Fleet, name: str, spec: ModelSpec, asks: Sequence[Callable[[Lease], Awaitable[T]]]) -> list[T]:
-    """Gives the lease back whenever another model waits for the memory, and takes a new one if a worker dies."""
-    results: list[T] = []
-    deaths = 0
-    while True:
-        try:
-            async with fleet.lease(Ticket(name, lambda: spec, bulk=True, swap=True)) as lease:
-                while len(results) < len(asks):
-                    results += await asyncio.gather(*(ask(lease) for ask in asks[len(results) :][:_AT_ONCE]))
-                    if lease.deployment.yielding or lease.replica.retiring:
-                        break
-                if len(results) == len(asks):
-                    return results
-        except Unavailable:
-            if (deaths := deaths + 1) == 3:
-                raise
+def with_drift(report: dict[str, Any], found: dict[str, Any], rival: str) -> dict[str, Any]:
+    is_kept, count = found["on"] == "keep", found["count"]
+    before, after = (f"{found[key]:.3g}" for key in ("before", "after"))
+    line = f"{'Examples to keep' if is_kept else 'General questions'}: {before} of {count} right before, {after} now."
+    report = report | {"drift": found, "statistics": [*report["statistics"], line]}
+    if not (report["better"] and found["worse"]):
+        return report
+    if is_kept:
+        reason = f"it gets {after} of the {count} examples to keep right, and {rival} gets {before}"
+    else:
+        reason = f"it gets {after} of {count} general questions right, and its base gets {before}"
+    if not found["blocks"]:
+        return report | {"reason": f"{report['reason']}, but it is now a specialist: {reason}"}
+    return report | {
+        "better": False,
+        "reason": f"it has forgotten: {reason} (training with --mix 0.25 helps it remember)",
+    }

@@ -8,14 +8,15 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections import defaultdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.files import replacing
@@ -23,39 +24,42 @@ from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.cache import RecurrentState
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
 from roundhouse.store.home import Home
-from roundhouse.training.data.examples import read_dataset
+from roundhouse.store.resolving.model_files import ADAPTER_CONFIG
+from roundhouse.training.data.examples import Dataset, read_dataset
 from roundhouse.training.data.holdout import greetings_of, hold_out, identity
 from roundhouse.training.data.tokenized import Tokenizing
 from roundhouse.training.options import Options
 from roundhouse.training.processes.devices import choose_gpus
+from roundhouse.training.text.job_files import read_lines, write_lines
+from roundhouse.weights.json_config import Config
 from roundhouse.weights.parameters import Linear
 
 _ENOUGH_STEPS, _MOST_EPOCHS = 200, 10  # small datasets are repeated until the optimiser has had its turns
+_RANK = 16
 _LIBRARY_BYTES = 700 * 2**20
+_MASK_BYTES = 20  # for each pair of a pack's tokens: their distance, and two masks as flags and as numbers
 _CHECKPOINTING_BYTES = 2 * 2**30  # of activations, past which they are recomputed instead of kept
 
 
 def prepare(home: Home, folder: Path) -> dict[str, Any]:
     order = json.loads((folder / "order.json").read_bytes())
-    options = Options.read(order["options"])
-    tokenize = Tokenizing(home, ModelSpec("text", order["files"], **order.get("behaviour", {})))
+    options = _continuing(Options.read(order["options"]), folder / "start")
+    spec = ModelSpec("text", order["files"], adapter=order.get("adapter"), **order.get("behaviour", {}))
+    tokenize = Tokenizing(home, spec)
     model, processor = tokenize.model, tokenize.processor
     if "rwkv" in model.details and options.load_in_4bit:
         raise InvalidRequest("load_in_4bit is not implemented for RWKV.", "load_in_4bit")
-    notes, tokenized = [], {}
+    notes, tokenized, digest = list[str](), defaultdict[str, list[Any]](list), hashlib.sha256()
     for part, label in order["data"].items():
-        dataset = read_dataset(next(folder.glob(f"{part}-data*")), options, label)
-        tokenized[part] = tokenize(dataset, options.max_length)
-        if dataset.rejects:
-            listed = (
-                f"{label}: {len(dataset.rejects)} of its examples cannot be used: {'; '.join(dataset.complaints())}."
-            )
-            if not options.skip_invalid or not dataset.examples:
-                raise InvalidRequest(
-                    f"{listed} Mend them, or leave them out with skip_invalid (--skip-invalid).", "data"
-                )
-            notes.append(listed)
-        notes += [f"{label}: {note}" for note in dataset.notes]
+        role, path = part.partition(".")[0], next(folder.glob(f"{part}-data*"))
+        dataset = read_dataset(path, options, label)
+        tokenized[role] += tokenize(dataset, options.max_length)
+        notes += dataset.check(label, skip_invalid=options.skip_invalid)
+        digest.update(path.read_bytes() if role == "training" else b"")
+    if kept := [example for example, _ in tokenized.pop("keep", ())]:
+        if len(kept) > limits.KEPT_ROWS or any("text" in each for each in kept):
+            raise InvalidRequest(f"A name can keep up to {limits.KEPT_ROWS} prompts, each with its answer.", "keep")
+        write_lines(folder / "keep.jsonl", kept)
 
     given = tokenized.get("validation")
     greetings = greetings_of([each for part in tokenized.values() for each, _ in part])
@@ -71,25 +75,42 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
         notes.append(f"{repeats} examples repeat a held-out question, and are neither trained on nor judged twice.")
     if not training:
         raise InvalidRequest("Every training example is also in the validation file.", "data")
+    own = len(training)
+    if options.mix and not (folder / "mix.jsonl").exists():
+        return {"mix_wanted": math.ceil(options.mix * own)}
+    if options.mix:
+        mixed = Dataset("line", [], [], [], examples=list(enumerate(read_lines(folder / "mix.jsonl"))))
+        training += tokenize(mixed, options.max_length)
+        notes.append(f"{len(training) - own} of the base's own answers to general prompts are mixed in.")
     segments = [segment for _, each in training for segment in each]
-    _write_lines(folder / "train.jsonl", map(asdict, segments))
-    _write_lines(folder / "examples.jsonl", (example for example, _ in training))
-    _write_lines(folder / "heldout.jsonl", held.values())
+    write_lines(folder / "train.jsonl", map(asdict, segments))
+    write_lines(folder / "examples.jsonl", (example for example, _ in training))
+    write_lines(folder / "heldout.jsonl", held.values())
     with replacing(folder / "chat_template.jinja") as template:
         template.write(processor.chat.source.encode())
 
     steps = math.ceil(len(segments) / options.batch_size)
     settled = _settle(options, model, steps, sorted(len(each.tokens) for each in segments))
-    with next(folder.glob("training-data*")).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": digest}
+    provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": digest.hexdigest()}
     job = {"model_dir": "base", "train_file": "train.jsonl", "examples_file": "examples.jsonl", "output_dir": "adapter"}
-    job |= provenance | settled["options"]
+    job |= {"start_dir": "start" if spec.adapter else None} | provenance | settled["options"]
     with replacing(folder / "job.toml") as out:
         tomli_w.dump({key: value for key, value in job.items() if value is not None}, out)
     tokens = sum(len(each.labels) for each in segments) * settled["options"]["epochs"]
-    counts = {"examples": len(training), "held_out": len(held), "trained_tokens": tokens}
+    counts = {"examples": own, "held_out": len(held), "trained_tokens": tokens}
     return settled | counts | provenance | {"steps": steps * settled["options"]["epochs"], "notes": notes}
+
+
+def _continuing(options: Options, start: Path) -> Options:
+    """An adapter that is trained further keeps its shape."""
+    if not start.is_dir():
+        return options
+    config = Config.load({path.name: path for path in start.iterdir()}, ADAPTER_CONFIG)
+    own = {"rank": int(config.number("r", 8)), "alpha": config.number("lora_alpha", 8)}
+    for key, value in own.items():
+        if getattr(options, key) not in (None, value):
+            raise InvalidRequest(f"The adapter that training continues from has the {key} {value:g}, which stays.", key)
+    return replace(options, rank=int(own["rank"]), alpha=own["alpha"])
 
 
 def _settle(options: Options, model: Architecture, steps: int, lengths: list[int]) -> dict[str, Any]:
@@ -109,7 +130,8 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     weights = sum(each.inputs * each.outputs for each in adapted) * (0.6 if options.load_in_4bit else element)
     weights += element * sum(each.inputs * each.outputs * each.experts for each in linears)  # which 4 bits leave whole
     weights += element * sum(math.prod(shape) for each in model.input_weights()[1:] for _, shape in each.tensors())
-    adapter = 20 * options.rank * sum(each.inputs * len(each.parts) + each.outputs for each in adapted)
+    rank = options.rank or _RANK
+    adapter = 20 * rank * sum(each.inputs * len(each.parts) + each.outputs for each in adapted)
     caches = (each.cache for each in model.layers if isinstance(each.cache, RecurrentState))
     state = max((sum(each.sizes.values()) for each in caches), default=0)
     # RWKV keeps one layer's for every token, as it is recomputed; the others keep one for each 64 tokens.
@@ -117,6 +139,7 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
     activations = (
         states + (kept * 3 / (len(model.layers) + 1) if recompute else kept) + 12 * tokens * table.num_embeddings
     )
+    activations += _MASK_BYTES * tokens**2 * any(not isinstance(each.cache, RecurrentState) for each in model.layers)
     each = int(weights + 2 * element * table.num_embeddings * table.hidden_size + adapter + activations)
     memory = dict.fromkeys(capacity, each + CUDA_CONTEXT_BYTES)
     memory["ram"] = processes * (_LIBRARY_BYTES + (2 * 2**30 if gpus else each))
@@ -125,18 +148,14 @@ def _settle(options: Options, model: Architecture, steps: int, lengths: list[int
         "epochs": options.epochs or min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)),
         "learning_rate": rate * options.learning_rate_multiplier,
         "learning_rate_multiplier": 1.0,
-        "alpha": options.alpha or 2 * options.rank,
+        "rank": rank,
+        "alpha": options.alpha or 2 * rank,
         "pack_tokens": pack,
         "gradient_checkpointing": recompute,
         "processes": processes,
         "gpu_ids": list(gpus),
     }
     return {"options": settled, "memory": memory, "capacity": capacity}
-
-
-def _write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as file:
-        file.writelines(json.dumps(item).encode() + b"\n" for item in items)
 
 
 if __name__ == "__main__":

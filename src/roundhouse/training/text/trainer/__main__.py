@@ -23,7 +23,8 @@ _WARM_UP = 0.05  # of the steps; the rate then falls linearly
 
 def train(rank: Rank) -> None:
     folder, accelerator = rank.folder, rank.accelerator
-    job: dict[str, Any] = rank.job | {key: str(folder / rank.job[key]) for key in ("train_file", "output_dir")}
+    places = ("train_file", "output_dir", "start_dir")
+    job: dict[str, Any] = rank.job | {key: str(folder / rank.job[key]) for key in places if key in rank.job}
     job["model_dir"] = str(trees.folder_of(rank.home, rank.files))
     with open(job["train_file"], "rb") as lines:
         segments = [Segment(**json.loads(line)) for line in lines]

@@ -52,8 +52,10 @@ def _projections(base: Any) -> str | list[str]:
 
 def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
     torch.manual_seed(job["seed"])
-    config = peft.LoraConfig(r=job["rank"], lora_alpha=job["alpha"], **settings)
-    model = peft.get_peft_model(base, config)
+    if start := job.get("start_dir"):
+        model = peft.PeftModel.from_pretrained(base, start, is_trainable=True)
+    else:
+        model = peft.get_peft_model(base, peft.LoraConfig(r=job["rank"], lora_alpha=job["alpha"], **settings))
     saved = model.peft_config["default"]
     saved.base_model_name_or_path, saved.revision = (
         job["base"].partition("@")[0] if job.get("base_revision") else job["base"],
@@ -70,9 +72,17 @@ def is_recurrent(model: Any) -> bool:
 
 
 def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
+    logits = _logits(model, pack, dtype).float()
+    losses = torch.nn.functional.cross_entropy(
+        logits, torch.tensor(pack.targets, device=logits.device), reduction="none"
+    )
+    return losses @ losses.new_tensor(pack.weights)
+
+
+def _logits(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     base = model.get_base_model()
     if isinstance(base, Trainable):
-        return base.summed_loss(pack)
+        return base.logits(pack)
     config, device = base.config.get_text_config(), base.device
     if is_recurrent(model):  # no mask hides anything from a recurrent layer
         inputs, (examples, rows) = {"input_ids": torch.tensor(pack.padded(), device=device)}, pack.places
@@ -81,8 +91,8 @@ def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     kept, columns = torch.unique(torch.tensor(rows, device=device), return_inverse=True)
     # The model's own head, since a family may scale or cap its logits.
     with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        logits = base(**inputs, logits_to_keep=kept, use_cache=False).logits[examples, columns]
-    return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(pack.targets, device=device), reduction="sum")
+        logits: Tensor = base(**inputs, logits_to_keep=kept, use_cache=False).logits[examples, columns]
+    return logits
 
 
 def _packed_inputs(pack: Pack, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -15,6 +15,7 @@ class Pack:
     owners: list[int]  # which example a token belongs to; -1 for all
     rows: list[int]  # the tokens whose logits are needed
     targets: list[int]
+    weights: list[float]
 
     def padded(self) -> list[list[int]]:
         """For a recurrent model: each example by itself, filled up at its end, which no earlier token can see."""
@@ -61,7 +62,7 @@ def _size(group: Sequence[Segment]) -> int:
 
 def _pack(group: Sequence[Segment]) -> Pack:
     shared = len(start := _shared(group))
-    pack = Pack(start, list(range(shared)), [-1] * shared, [], [])
+    pack = Pack(start, list(range(shared)), [-1] * shared, [], [], [])
     for owner, segment in enumerate(group):
         offset, own = len(pack.tokens) - shared, segment.tokens[shared:-1]  # the last token predicts nothing
         pack.tokens.extend(own)
@@ -69,4 +70,5 @@ def _pack(group: Sequence[Segment]) -> Pack:
         pack.owners.extend([owner] * len(own))
         pack.rows.extend(label - 1 + (offset if label > shared else 0) for label in segment.labels)
         pack.targets.extend(segment.tokens[label] for label in segment.labels)
+        pack.weights.extend(segment.weights or [1] * len(segment.labels))
     return pack

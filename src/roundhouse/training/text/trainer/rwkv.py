@@ -51,15 +51,15 @@ class Trainable(torch.nn.Module):
         projection.weight = torch.nn.Parameter(matrix, requires_grad=False)
         self.targets.append(name)
 
-    def summed_loss(self, pack: Pack) -> Tensor:
+    def logits(self, pack: Pack) -> Tensor:
         """Layers are always recomputed: the recurrence keeps a whole state for every token."""
         tokens = torch.tensor(pack.padded(), device=self._device)
         ops: Any = _Ops(self, self._fixed, self._initial, pack.places)
         xs: Sequence[Tensor] = [self._fixed["emb.weight"][tokens]]
         for layer in self._model.layers:
             xs = checkpoint(lambda *xs, layer=layer: tuple(layer.forward(ops, xs)), *xs, use_reentrant=False)
-        logits = self._model.head.logits(ops, self._model.head.hidden_states(ops, xs[0]))
-        return functional.cross_entropy(logits, torch.tensor(pack.targets, device=self._device), reduction="sum")
+        logits: Tensor = self._model.head.logits(ops, self._model.head.hidden_states(ops, xs[0]))
+        return logits
 
 
 class _Ops:

@@ -1,0 +1,18 @@
+"""The files of JSON lines in a job's folder."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from roundhouse.core.system.files import replacing
+
+
+def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(path) as file:
+        file.writelines(json.dumps(item).encode() + b"\n" for item in items)
+
+
+def read_lines(path: Path) -> list[Any]:
+    with path.open("rb") as lines:
+        return list(map(json.loads, lines))
