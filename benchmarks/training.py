@@ -2,7 +2,6 @@
 
 python -m benchmarks.training loop FOLDER    the whole loop at default settings, with a chat every 10 s meanwhile
 python -m benchmarks.training gain FOLDER BASE ROWS    one epoch of the first rows, and the accuracy before and after
-python -m benchmarks.training trl FOLDER     against TRL's SFTTrainer, on the first rows (needs `pip install trl`)
 """
 
 import csv
@@ -20,7 +19,7 @@ from benchmarks import load
 from tests.servers import Server, command, wait_for
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FEW = 240  # rows for the comparison with TRL and for the run on shuffled labels
+FEW = 240  # rows for the run on shuffled labels
 
 
 def read(path: Path) -> list[list[str]]:
@@ -100,49 +99,8 @@ def loop(server: Server, folder: Path) -> dict[str, Any]:
     }
 
 
-def trl(server: Server, folder: Path) -> dict[str, Any]:
-    """One epoch each, at rank 16 and batch 8. Both adapters' held-out losses are measured by Roundhouse's gate."""
-    import datasets
-    import peft
-    import torch
-    from trl import SFTConfig, SFTTrainer
-
-    rows = read(folder / "train.csv")[:FEW]
-    turns = [
-        {"prompt": [{"role": "user", "content": q}], "completion": [{"role": "assistant", "content": a}]}
-        for q, a in rows
-    ]
-    speeds = {}
-    # Its defaults are bfloat16 and recomputed activations, which suit a GPU. It gets a run without them too.
-    for label, settings in (
-        ("trl_defaults", {"max_steps": 2}),
-        ("trl_tuned", {"bf16": False, "gradient_checkpointing": False}),
-    ):
-        config = SFTConfig(
-            str(server.home / "trl"),
-            num_train_epochs=1,
-            use_cpu=not torch.cuda.is_available(),
-            save_strategy="no",
-            **settings,
-        )
-        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-        trainer = SFTTrainer(BASE, config, train_dataset=datasets.Dataset.from_list(turns), peft_config=lora)
-        speeds[label] = trainer.train().metrics["train_samples_per_second"]
-    trainer.model.save_pretrained(server.home / "trl")
-    del trainer
-    server.put("tuned", BASE, adapter=str(server.home / "trl"))
-    held = write(server.home / "held.csv", read(folder / "test.csv")[:100])
-    job = train(server, write(server.home / "few.csv", rows), "--epochs", 1, "--validation", held)
-    losses = {"trl_loss": job["gate"]["incumbent"]["loss"], "roundhouse_loss": job["gate"]["candidate"]["loss"]}
-    return speeds | {"roundhouse": job["progress"]["examples_per_second"]} | losses
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home, Server(Path(home), f"base={BASE}") as running:
         print(
-            json.dumps(
-                {"loop": loop, "gain": gain, "trl": trl}[sys.argv[1]](
-                    running, Path(sys.argv[2]).absolute(), *sys.argv[3:]
-                )
-            )
+            json.dumps({"loop": loop, "gain": gain}[sys.argv[1]](running, Path(sys.argv[2]).absolute(), *sys.argv[3:]))
         )

@@ -71,7 +71,7 @@ def on_int8_grid(matrix, step):
     return steps * step
 
 
-def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", original=True, **settings):
+def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB", original=True, gain=1, **settings):
     """Every parameter is random, norms and biases too, so that leaving one out shows.
 
     Matrices lie on a grid that the `torch` back end's int8 holds exactly, so that can be held to a tight tolerance.
@@ -94,10 +94,11 @@ def make_model(folder, kind="llama", *, seed=0, dtype=torch.float32, shard="1GB"
     buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("scalar", "expert_bias"))]
     for name, parameter in [*model.named_parameters(), *buffers]:
         parameter.data.normal_(1.0 if re.search("norm|scalar$|scale$", name) else 0.0, 0.15)
+        parameter.data *= gain if "q_norm" in name else 1
         if parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name):
             rows = parameter.data.mT if parameter.ndim == 3 and kind == "gpt_oss" else parameter.data
             matrix = rows.flatten(0, -2)
-            rows[:] = on_int8_grid(matrix, 1 / 256).view_as(rows)
+            rows[:] = gain * on_int8_grid(matrix, 1 / 256).view_as(rows)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=original)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>", "tokenizer_class": "TokenizersBackend"}

@@ -18,8 +18,8 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.generation.memory_plan import MemoryPlan
 from roundhouse.store.resolving.kinds import engine_for
-from roundhouse.training.text.trainer.model import load_model, summed_loss
-from roundhouse.training.text.trainer.packing import Segment, packs
+from roundhouse.training.text.packing import Segment, packs
+from roundhouse.training.text.torch_trainer.model import load_model, log_probabilities
 from roundhouse.weights.memory_map import round_up
 from roundhouse.weights.packed_weights import PackedWeights
 from tests.checkpoints import (
@@ -178,7 +178,7 @@ def test_the_language_model_of_one_that_also_sees(kind, case, settings, tmp_path
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     runner = open_runner(tmp_path / "whole", cache)
     logits = logits_of(runner, TOKENS, adapter=runner.attach(*files_of(tmp_path / "adapter", cache))[0])
-    loss = summed_loss(model, next(packs([Segment(TOKENS, [149])], 512)), torch.float32)
+    loss = -log_probabilities(model, next(packs([[Segment(TOKENS, [149])]], 512)), torch.float32)
     assert loss.item() == pytest.approx(-torch.from_numpy(logits[148]).log_softmax(0)[TOKENS[149]].item(), abs=1e-3)
 
 

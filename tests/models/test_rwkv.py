@@ -25,8 +25,8 @@ from roundhouse.generation.scheduling.sequence import Sequence
 from roundhouse.models.registry import load_architecture
 from roundhouse.runtime.batch import INITIAL, Chunk
 from roundhouse.runtime.cache import CacheSizes
-from roundhouse.training.text.trainer.model import load_model, summed_loss
-from roundhouse.training.text.trainer.packing import Segment, packs
+from roundhouse.training.text.packing import Segment, packs
+from roundhouse.training.text.torch_trainer.model import load_model, log_probabilities
 from tests.checkpoints import files_of, median_error, open_runner, some_tokens
 from tests.rwkv_files import make_rwkv, rwkv_logits, rwkv_reference
 from tests.samples import sentences
@@ -113,7 +113,7 @@ def test_the_trainer_computes_the_same_loss_and_its_adapter_serves(made, cache, 
         for each in segments
         for label in each.labels
     )
-    (loss := summed_loss(model, next(packs(segments, 512)), torch.float32)).backward()
+    (loss := -log_probabilities(model, next(packs([segments], 512)), torch.float32).sum()).backward()
     assert loss.item() == pytest.approx(float(expected), abs=1e-3)
     assert all(each.grad.abs().sum() > 0 for each in model.parameters() if each.requires_grad)
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from roundhouse.generation.inputs.training_labels import Segment
-from roundhouse.training.text.trainer.model import load_model, summed_loss
-from roundhouse.training.text.trainer.packing import packs
+from roundhouse.training.text.packing import packs
+from roundhouse.training.text.torch_trainer.model import load_model, log_probabilities
 from tests.checkpoints import files_of, logits_of, make_model, open_runner, some_tokens
 from tests.families import FAMILIES, make_mxfp4
 
 STEM = some_tokens(20)
 BATCH = [Segment(STEM + some_tokens(size, size), [3, 20, 19 + size]) for size in (2, 9, 30, 5)]
+UNITS = [[each] for each in BATCH]
 JOB = {"load_in_4bit": False, "gradient_checkpointing": False, "seed": 0, "rank": 4, "alpha": 8, "base": "base"}
 KINDS = [
     ("llama", {}),
@@ -23,6 +24,10 @@ KINDS = [
 ]
 
 
+def summed_loss(model, pack, dtype):
+    return -log_probabilities(model, pack, dtype).sum()
+
+
 def assert_served_as_trained(model, base, cache):
     for name, parameter in model.named_parameters():
         assert not (parameter.requires_grad and re.search(r"\.(experts|router|gate)\.", name))
@@ -32,7 +37,7 @@ def assert_served_as_trained(model, base, cache):
     runner, tokens = open_runner(base, cache), BATCH[2].tokens
     logits = logits_of(runner, tokens, adapter=runner.attach(*files_of(base / "adapter", cache))[0])
     served = torch.nn.functional.cross_entropy(torch.from_numpy(logits[:-1]), torch.tensor(tokens[1:]), reduction="sum")
-    loss = summed_loss(model, next(packs([Segment(tokens, list(range(1, len(tokens))))], 512)), torch.float32)
+    loss = summed_loss(model, next(packs([[Segment(tokens, list(range(1, len(tokens))))]], 512)), torch.float32)
     assert loss.item() == pytest.approx(served.item(), rel=1e-4)
 
 
@@ -52,7 +57,7 @@ def test_packs_give_the_loss_and_gradient_of_each_example_alone(kind, settings, 
         expected += model(torch.tensor([each.tokens]), labels=torch.tensor([labels])).loss * len(each.labels)
     expected.backward()
     reference = gradient(model)
-    loss = sum(summed_loss(model, pack, torch.float32) for pack in packs(BATCH, limit))
+    loss = sum(summed_loss(model, pack, torch.float32) for pack in packs(UNITS, limit))
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (gradient(model) - reference).norm() < 1e-3 * reference.norm()
@@ -66,7 +71,7 @@ def test_a_base_in_mxfp4_is_trained_as_it_is_served(tmp_path, cache):
 
 
 def test_a_common_start_is_computed_once():
-    [pack] = packs(BATCH, 1000)
+    [pack] = packs(UNITS, 1000)
     assert len(pack.tokens) == 20 + 1 + 8 + 29 + 4
 
 
@@ -77,7 +82,7 @@ def test_narrow_bases_train_too(dtype, four_bits, tmp_path):
     assert four_bits == any(each.dtype == torch.uint8 for each in model.parameters())
     optimizer, losses = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 3e-3), []
     for _ in range(15):
-        losses.append(sum(summed_loss(model, pack, dtype) for pack in packs(BATCH, 1000)))
+        losses.append(sum(summed_loss(model, pack, dtype) for pack in packs(UNITS, 1000)))
         losses[-1].backward()
         optimizer.step()
         optimizer.zero_grad()

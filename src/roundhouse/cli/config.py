@@ -147,7 +147,7 @@ def _trainers(table: object, folder: Path, where: list[str]) -> dict[str, Progra
         paths = {key: os.path.join(folder, os.path.expanduser(_text(key, path))) for key, path in given.items()}
         for key in (key for key, path in paths.items() if not os.path.isfile(path)):
             raise InvalidRequest(f"There is no {key} {paths[key]}.")
-        scripts[name] = Program(**paths)
+        scripts[name] = Program(script=paths["script"], python=paths.get("python"))
     return scripts
 
 

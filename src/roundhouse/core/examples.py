@@ -23,6 +23,14 @@ def is_learned(turn: Mapping[str, Any]) -> bool:
     return bool(turn["role"] == "assistant" and turn.get("weight", 1))
 
 
+def rejected_of(pair: Example) -> Example:
+    """With its rejected answer in place of the chosen one."""
+    turns = pair["messages"]
+    first = next(index for index, turn in enumerate(turns) if is_learned(turn))
+    weight = {key: turns[first][key] for key in ("weight",) if key in turns[first]}
+    return pair | {"messages": [*turns[:first], *(weight | turn for turn in pair["rejected"])]}
+
+
 def conversation_of(turns: Sequence[Mapping[str, Any]]) -> list[Message]:
     return [
         Message(

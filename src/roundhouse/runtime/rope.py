@@ -42,6 +42,9 @@ class RopeTable:
     def rows(self, batch: Batch) -> NDArray[np.float32]:
         return np.vstack([self._table(chunk.long, chunk.end)[chunk.start : chunk.end] for chunk in batch.chunks])
 
+    def at(self, positions: NDArray[np.intp], *, long: bool) -> NDArray[np.float32]:
+        return self._table(long, int(positions.max()) + 1)[positions]
+
     def _table(self, long: bool, length: int) -> NDArray[np.float32]:
         if length > len(table := self._tables[long]):
             frequencies = np.array(self._rope.long_frequencies if long else self._rope.frequencies, np.float32)

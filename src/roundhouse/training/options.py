@@ -24,6 +24,8 @@ class Options:
     max_length: int = 4096
     holdout: float = 0.1
     # Training
+    method: str = "sft"
+    beta: float = 0.1  # of dpo
     mix: float = 0
     epochs: int | None = None
     batch_size: int = 8
@@ -38,6 +40,7 @@ class Options:
     load_in_4bit: bool = False
     checkpoint_seconds: float = 60
     # Launching
+    backend: str | None = None
     trainer: str | None = None
     threads: int | None = None
     processes: int | None = None
@@ -69,8 +72,12 @@ class Options:
         for name, (low, high) in _NUMBERS.items():
             check_number(name, getattr(self, name), low, high)
         read_labels(self.labels)
-        if self.precision not in (None, "fp32", "bf16"):
-            raise InvalidRequest("precision must be fp32 or bf16.", "precision")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InvalidRequest(f"{name} must be {' or '.join(choices)}.", name)
+        for name, other in (("backend", "trainer"), ("mix", "dpo"), ("trainer", "dpo")):
+            if getattr(self, name) and (self.method == other or getattr(self, other, None)):
+                raise InvalidRequest(f"{name} does not go with {other}.", name)
         if self.gpu_ids is not None:
             check_list("gpu_ids", self.gpu_ids, 0, 64)
             for gpu in self.gpu_ids:
@@ -86,6 +93,7 @@ class Prompts(Options):
 
 
 OPTION_KEYS = tuple(each.name for each in fields(Options))
+_CHOICES = {"precision": ("fp32", "bf16"), "backend": ("cpu", "torch"), "method": ("sft", "dpo")}
 _WHOLE = {
     "max_length": (8, 2**20),
     "epochs": (1, 1000),
@@ -100,6 +108,7 @@ _WHOLE = {
 _NUMBERS = {
     "holdout": (0, 0.5),
     "mix": (0, 10),
+    "beta": (1e-4, 100),
     "learning_rate": (1e-9, 1),
     "learning_rate_multiplier": (1e-3, 100),
     "alpha": (1e-3, 1e5),

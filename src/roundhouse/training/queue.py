@@ -23,6 +23,7 @@ from roundhouse.core.errors import (
     fit_to_show,
     is_full,
 )
+from roundhouse.core.events import Footprint
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system import machine
 from roundhouse.core.system.files import flush_tree, has_no_room, make_folder, writing_to
@@ -250,6 +251,7 @@ class Queue:
         for gpu, capacity in summary["capacity"].items():
             fleet.limits.setdefault(gpu, machine.default_budget(capacity))
         claims = {f"{job.id} {resource}": (resource, size) for resource, size in summary["memory"].items()}
+        claims |= budget.claims_of(Footprint({}, shared=summary.get("shared", {})), job.id)
         need = Need(claims, read_labels(options.get("labels")) or {}, len(options["gpu_ids"]), bool(program.script))
         count, suited = options.get("nodes", 1), fleet.placement.suited(need)
         if len(suited) < count:
@@ -258,7 +260,7 @@ class Queue:
         if short := budget.short_of(fleet.limits, need.on(suited[count - 1].id)):
             resource = short.partition("@")[0]
             raise NoRoom(
-                f"Training needs about {show_size(summary['memory'][resource])} of {resource}, but the budget is "
+                f"Training needs about {show_size(budget.usage(claims)[resource])} of {resource}, but the budget is "
                 f"{show_size(fleet.limits[short])}. Raise --memory, or {kind.thrift}."
             )
         return need, count

@@ -67,6 +67,7 @@ def choose_format(checkpoint: Checkpoint, quantization: str | None, linear: Line
 class PackedWeights:
     def __init__(self, checkpoint: Checkpoint, weights: Sequence[Weight], quantization: str | None) -> None:
         self._checkpoint, self.size = checkpoint, 0
+        self._bytes: NDArray[np.uint8] = np.zeros(0, np.uint8)  # until it is opened
         self._entries: dict[Weight, _Entry] = {}
         self._matrices: dict[Linear, list[Linear]] = {}
         self._unpacked: dict[Embedding, GgufTensor] = {}

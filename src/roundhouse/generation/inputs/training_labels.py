@@ -19,6 +19,7 @@ class Segment:
     tokens: list[int]
     labels: list[int]  # the positions of the tokens to predict
     weights: list[float] = field(default_factory=list)  # of the labels, unless all are 1
+    pair: int | None = None  # of answers that it belongs to, of which the rejected one has negative weights
 
 
 def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: int) -> list[Segment]:

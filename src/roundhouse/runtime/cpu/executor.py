@@ -19,14 +19,14 @@ class Executor:
         self._scratch_stride = round_up(max(graph.scratch, library.isa.float_rows * limits.ADAPTER_RANK), LANES)
         self._scratch = reserve(0, np.float32)
 
-    def run(self, ops: int, lists: Mapping[str, Sequence[int]], threads: int) -> None:
-        """The first so many ops. `lists` are the arrays that `structs.STEP` points to; one left out is empty."""
+    def run(self, ops: int, lists: Mapping[str, Sequence[int]], threads: int, first: int = 0) -> None:
+        """So many ops from the `first`. `lists` are those that `structs.STEP` points to; one left out is empty."""
         if len(self._scratch) < threads * self._scratch_stride:
             self._scratch = reserve(threads * self._scratch_stride, np.float32)
         arrays = {name: np.array(values, np.int64) for name, values in lists.items()}
         arrays |= {"claimed": np.zeros(threads * ops, np.int64), "done": np.zeros(ops, np.int64)}
         fields = {name: address(array) for name, array in arrays.items()} | {
-            "graph": address(self._graph.ops),
+            "graph": address(self._graph.ops[first:]),
             "ops": ops,
             "threads": threads,
             "scratch": address(self._scratch),

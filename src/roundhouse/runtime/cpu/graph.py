@@ -36,6 +36,7 @@ class Graph:
         self._fixed: dict[int, int] = {}  # the addresses of buffers that are weights
         self._memory: dict[int, NDArray[np.float32]] = {}
         self.caching_ops = 0  # through the last that writes a cache
+        self.cuts: list[int] = []
         self.scratch = 0  # the most words that a task needs for itself
         self.ops = np.zeros(0, structs.OP)
 
@@ -44,7 +45,7 @@ class Graph:
 
     @property
     def kernels(self) -> set[str]:
-        return {note["kernel"] for note in self._notes}
+        return {note["kernel"] for note in self._notes if "cut" not in note}
 
     def need_scratch(self, words: int) -> None:
         self.scratch = max(self.scratch, words)
@@ -76,8 +77,29 @@ class Graph:
         if KERNELS[kernel].writes_cache:
             self.caching_ops = len(self._notes)
 
+    def cut(self) -> None:
+        """A run may begin with the next op, which `cuts` then has the number of."""
+        self._notes.append({"cut": True})
+
+    def prune(self, *results: Matrix) -> None:
+        """Drop the ops whose `out` nothing reads."""
+        needed, kept = {each.buffer for each in results}, []
+        for note in reversed(self._notes):
+            if "out" not in note or note["out"].buffer in needed:
+                needed.update(each.buffer for each in note.values() if isinstance(each, Matrix))
+                kept.append(note)
+        self._notes = kept[::-1]
+
+    @property
+    def size(self) -> int:
+        """Once finished: the bytes of its buffers, when a step has the most rows."""
+        return sum({id(each): each.nbytes for each in self._memory.values()}.values())
+
     def finish(self, addresses: Mapping[str, int], *results: Matrix) -> None:
         """Give each buffer memory, reusing that of buffers whose last reader has run, so that it stays in cache."""
+        places = [index for index, note in enumerate(self._notes) if "cut" in note]
+        self.cuts = [place - earlier for earlier, place in enumerate(places)]
+        self._notes = [note for note in self._notes if "cut" not in note]
         for note in self._notes:
             note["kernel"] = addresses[note["kernel"]]
             note |= {
@@ -114,8 +136,8 @@ class Graph:
     def _chain(self) -> None:
         """Neighbouring ops that keep to their row need no barrier between them, and find that row in the cache."""
         first = self.ops[0]
-        for op in self.ops:
-            both = first["split"] == ROWS and op["split"] == ROWS
+        for index, op in enumerate(self.ops):
+            both = first["split"] == ROWS and op["split"] == ROWS and index not in self.cuts
             first = first if both and all(op[name] == first[name] for name in ("picked", "top_k")) else op
             first["chain"] += 1
 

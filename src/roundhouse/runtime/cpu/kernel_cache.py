@@ -62,7 +62,9 @@ def build(isa: Isa, kernels: Collection[str], cache: Path, cores: int, report: R
     with FileLock(folder / "lock"):
         objects = _cached(folder, kernels)
         # The products take longest, so they start first.
-        missing = deque(sorted({*kernels} - {*objects}, key=lambda name: not name.startswith(("linear", "attend"))))
+        missing = deque(
+            sorted({*kernels} - {*objects}, key=lambda name: not name.startswith(("linear", "transposed", "attend")))
+        )
         task, total, found = f"Compiling kernels for {isa.name}", len(missing), len(objects)
 
         def work(_: int) -> None:

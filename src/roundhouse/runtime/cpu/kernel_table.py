@@ -44,4 +44,17 @@ KERNELS = {
     "merge_attention": Kernel("attention"),
     **dict.fromkeys(["shift", "recur"], Kernel("rwkv", CHUNKS, writes_cache=True)),
     **dict.fromkeys(["convolve", "delta_rule"], Kernel("recurrent", CHUNKS, writes_cache=True)),
+    # For training
+    **{f"transposed_{name}": Kernel("transposed", WHOLE) for name in FORMATS},
+    "rotate": Kernel("transposed"),
+    **dict.fromkeys(["to_rank", "from_rank"], Kernel("factors", ADAPTER_RUNS)),
+    **dict.fromkeys(["factor_gradient", "sum_squares", "adam"], Kernel("factors", WHOLE)),
+    "attend_pack": Kernel("packed_attention", ATTENTION_TILES),
+    **dict.fromkeys(["to_panels", "attend_pack_backward"], Kernel("packed_attention", WHOLE)),
+    "sum_heads": Kernel("packed_attention"),
+    **dict.fromkeys(["clear", "log_probability"], Kernel("gradients")),
+    **{
+        f"{name}_backward": Kernel("gradients")
+        for name in ("rms_norm", "swiglu", "geglu", "clamped_swiglu", "soft_cap", "combine", "gather", "route")
+    },
 }

@@ -17,6 +17,7 @@ from roundhouse.runtime.cpu.structs import GROUP_WORDS, attention_scratch
 from roundhouse.runtime.ops import Activation, Attention, Convolution, DeltaRule, Recurrence, Routing
 from roundhouse.runtime.rope import Rope
 from roundhouse.runtime.stage import StagePlan
+from roundhouse.weights.formats import Format
 from roundhouse.weights.memory_map import address, reserve, round_up
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
@@ -34,6 +35,7 @@ class Recorder:
         self._plan, self._weights, self._states, self.graph = plan, weights, states, Graph(plan.rows)
         self._routes: Matrix | None = None  # within `experts`
         self._groups: Matrix | None = None
+        self._tokens: Matrix | None = None
         self._adapter_entries = 0
         self._stored: dict[KVCache, tuple[Matrix, Matrix]] = {}  # last, in each
         self.caches: dict[KVCache, list[NDArray[Any]]] = {}
@@ -68,13 +70,16 @@ class Recorder:
                 fields |= {"split": EXPERT_PANELS, "y": self._groups, "experts": matrix.experts}
                 fields["expert_stride"] = self._weights.expert_stride(matrix)
             self.graph.add(f"linear_{stored.name}", operand, out=out, span=out.width, **fields)
-            if not x.picked:
-                fields = {"part": self._adapter_entries, "parts": len(matrix.parts), "y": self._routes or 0}
-                self.graph.add("lora", x, out=out, repeat=len(matrix.parts), **fields)
-                self._adapter_entries += len(matrix.parts) * (matrix.experts or 1)
-                self.adaptable.append(matrix)
+            self._adapt(x, out, matrix, stored)
             results += self.split(out, [outputs for _, outputs in matrix.parts])
         return results
+
+    def _adapt(self, x: Matrix, out: Matrix, matrix: Linear, stored: Format) -> None:
+        if not x.picked:
+            fields = {"part": self._adapter_entries, "parts": len(matrix.parts), "y": self._routes or 0}
+            self.graph.add("lora", x, out=out, repeat=len(matrix.parts), **fields)
+            self._adapter_entries += len(matrix.parts) * (matrix.experts or 1)
+            self.adaptable.append(matrix)
 
     def _tiled(self, x: Matrix, together: int, size: int) -> Matrix:
         """The first of every so many heads, then each second, and so on."""
@@ -94,7 +99,7 @@ class Recorder:
         graph.add("route", logits, out=routes, span=top_k, part=routing.sigmoid, parts=routing.normalized, **vectors)
         graph.add("sort_routes", routes, out=tokens, y=groups, span=top_k, experts=logits.width)
         graph.add("gather", x, y=tokens, out=(gathered := graph.new(x.width, False, top_k)), top_k=top_k)
-        self._routes, self._groups = routes, groups
+        self._routes, self._groups, self._tokens = routes, groups, tokens
         results = mlp(gathered)
         self._routes = self._groups = None
         return self._map("combine", x, y=routes, z=results, span=top_k)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roundhouse.weights.quantize import GROUP, LANES
+from roundhouse.weights.quantize import GROUP, LANES, Integers
 
 GROUP_WORDS = GROUP // 4 + 4
 """A group of activations: its int8 values, what each run's sums start from, the same for both, and its scale.
@@ -15,6 +15,12 @@ activations in their place, as int16: of each 16, and then of each run.
 SEGMENT = 256  # tokens that attention takes at a time, whose keys and values stay in a core's own cache
 QUERIES = 48  # the most in a task of attention
 TILE_FIELDS = 6
+
+# For training
+TURNED = Integers(8, GROUP).unpacked  # how a transposed product has quantised weights
+TURNED_OUTPUTS = 4096  # that it takes at a time
+PACK_QUERIES = 24  # in a tile
+FACTOR_COLUMNS = 64  # in a task
 
 
 def attention_scratch(head_dim: int) -> int:

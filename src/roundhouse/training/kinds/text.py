@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
-from roundhouse.core.formats.gguf_header import gguf_names
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.evals.asking import Contestant
@@ -48,7 +47,7 @@ class TextKind(Kind):
         check_name(name)
         check_name(_kept_name(name, "0" * 12))
         self._check_replaceable(name)
-        for module in ("accelerate", "peft"):
+        for module in ("accelerate", "peft") if options.backend == "torch" else ():
             require(module, "train", "Training")
         if options.load_in_4bit:
             require("bitsandbytes", "qlora", "Training on a 4-bit base")
@@ -58,12 +57,6 @@ class TextKind(Kind):
         if version.spec.engine != "text":
             raise InvalidRequest(
                 f"{base} runs on the {version.spec.engine} engine, and only the text engine's models can be tuned.",
-                "model",
-            )
-        if gguf_names(version.spec.files):
-            raise InvalidRequest(
-                f"{base} is a GGUF file, which the trainer cannot read. Train on the model that it was made from; "
-                "the adapter then runs on the file too.",
                 "model",
             )
         if version.spec.adapter and ADAPTER_CONFIG not in version.spec.adapter:
@@ -98,21 +91,27 @@ class TextKind(Kind):
             for name, path in blobs.verified(self._home, job.base.adapter).items():
                 shutil.copyfile(path, folder / "start" / name)
         revision = sources.commit_of(self._pool.instance.database, job.base.files)
-        order = {"files": job.base.files, "source": job.source, "revision": revision, "options": job.options}
+        order: dict[str, Any] = {
+            "files": job.base.files,
+            "source": job.source,
+            "revision": revision,
+            "options": job.options,
+        }
         order |= {"behaviour": job.base.behaviour, "adapter": job.base.adapter, "data": labels}
+        order |= {"strategy": job.base.strategy, "budget": self._pool.fleet.limits.get("ram")}
         (folder / "order.json").write_text(json.dumps(order))
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        while count := (summary := await self._check("roundhouse.training.text.prepare", job)).get("mix_wanted"):
+        while wanted := (summary := await self._check("roundhouse.training.text.prepare", job)).get("unanswered"):
             await self._store.save(job, phase="asking the base general questions")
-            examples = await mix_of(self._contestant(job, replace(job.base, adapter=None)), count)
+            examples = await mix_of(self._contestant(job, replace(job.base, adapter=None)), wanted["mix"])
             await asyncio.to_thread(write_lines, self._store.folder(job) / "mix.jsonl", examples)
-        counts = "{examples} examples to train on, in {steps} steps; {held_out} held out.".format(**summary)
-        return summary | {"notes": [*summary["notes"], counts]}
+        return summary
 
     async def program(self, job: Job) -> Program:
         if (trainer := job.options.get("trainer")) is None:
-            return Program(module="roundhouse.training.text.trainer")
+            backend = (job.summary or {})["options"].get("backend", "torch")
+            return Program(module=f"roundhouse.training.text.{backend}_trainer", accelerated=backend == "torch")
         await asyncio.to_thread(blobs.link_into, self._home, job.base.files, self._store.folder(job) / "base")
         return self._script(trainer)
 

@@ -61,7 +61,7 @@ async def _train(home: Home, order: Mapping[str, Any], folder: Path, send: Calla
         send("facts", facts)
 
     try:
-        await run.train(home, folder, options, Program(order["module"]), order["cores"], report, part)
+        await run.train(home, folder, options, Program(**order["program"]), order["cores"], report, part)
     except run.Crash:
         sender.send_changes()
         raise

@@ -92,7 +92,7 @@ async def train(
         if not first.port.done():
             await first.ended
         for rank, (reservation, guest) in enumerate(zip(reservations, guests, strict=True)):
-            order = {"instance": instance.name, "job": folder.name, "folder": str(folder), "module": program.module}
+            order = {"instance": instance.name, "job": folder.name, "folder": str(folder), "program": asdict(program)}
             part = asdict(Part(first.port.result(), reservations[0].node.address, rank, len(reservations)))
             place = {
                 "part": part,

@@ -15,6 +15,7 @@ class Program:
     script: str | None = None
     flag: str = "--config"  # before the path of `job.toml`
     python: str | None = None  # of the script's own environment
+    accelerated: bool = True  # it runs under `accelerate launch`
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def launch_command(
 ) -> Launch:
     """`threads` are shared by this machine's `processes`."""
     each = str(max(1, threads // processes))
+    if not program.accelerated:
+        return Launch(["-m", program.module or "", "--home", home, program.flag, config], {"OMP_NUM_THREADS": each})
     arguments = ["-m", "accelerate.commands.launch", "--num_machines", str(part.nodes)]
     arguments += ["--machine_rank", str(part.rank), "--num_processes", str(processes * part.nodes)]
     arguments += ["--num_cpu_threads_per_process", each, "--mixed_precision", "no", "--dynamo_backend", "no"]

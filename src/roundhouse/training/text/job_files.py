@@ -1,4 +1,4 @@
-"""The files of JSON lines in a job's folder."""
+"""The files in a job's folder."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -16,3 +16,9 @@ def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
 def read_lines(path: Path) -> list[Any]:
     with path.open("rb") as lines:
         return list(map(json.loads, lines))
+
+
+def base_of(job: Mapping[str, Any]) -> tuple[str, str | None]:
+    """From `job.toml`: the source and the revision that an adapter's config names."""
+    revision = job.get("base_revision")
+    return job["base"].partition("@")[0] if revision else job["base"], revision

@@ -109,3 +109,25 @@ def paged_tile(b: Any, kinds: Any, *arguments: Value) -> None:
             stretch(first, own, b.select(b.icmp_signed("<", left, length), left, length), later)
 
     _float_tile(b, kinds[3].dtype, (rows, x, x_stride, out, out_stride, cgutils.false_bit), walk)
+
+
+@primitive(types.void)
+def strided_tile(b: Any, _: Any, *arguments: Value) -> None:
+    """As `float_tile`, for matrices that are not packed: `x` moves on by `x_step`, and the panel by `panel_step`."""
+    rows, x, x_stride, x_step, panel, panel_step, depth, out, out_stride, resume = arguments
+
+    def emit(height: int) -> None:
+        outs = [offset(b, out, (out_stride, row)) for row in range(height)]
+        sums = [cgutils.alloca_once_value(b, lanes(f32)(None)) for _ in outs]
+        with b.if_then(resume):
+            for total, target in zip(sums, outs, strict=True):
+                b.store(read(b, target, lanes(f32)), total)
+        with cgutils.for_range(b, depth) as loop:
+            column = read(b, offset(b, panel, (loop.index, panel_step)), lanes(f32))
+            for row, total in enumerate(sums):
+                factor = b.load(offset(b, x, (x_stride, row), (loop.index, x_step)))
+                b.store(multiply_add(b, broadcast(b, factor), column, b.load(total)), total)
+        for total, target in zip(sums, outs, strict=True):
+            write(b, target, b.load(total))
+
+    for_each_height(b, rows, ISA.float_rows, emit)

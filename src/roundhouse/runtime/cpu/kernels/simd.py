@@ -147,7 +147,7 @@ def widen(b: Any, element: Any, pointer: Value) -> Value:
 def _narrow(b: Any, element: Any, x: Value) -> Value:
     if element == types.float32:
         return x
-    return b.trunc(_nearest(b, x), lanes(ir.IntType(element.bitwidth)))
+    return b.trunc(nearest(b, x), lanes(ir.IntType(element.bitwidth)))
 
 
 @primitive(VECTOR)
@@ -181,7 +181,7 @@ def _smaller(b: Any, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered("<", x, y), x, y)
 
 
-def _nearest(b: Any, x: Value) -> Value:
+def nearest(b: Any, x: Value) -> Value:
     """Round to int32: adding 1.5 * 2**23 leaves the integer in the low bits."""
     return b.sub(b.bitcast(b.fadd(x, constant(f32, 1.5 * 2**23)), lanes(i32)), constant(i32, 0x4B400000))
 
@@ -209,7 +209,8 @@ larger = primitive(VECTOR)(lambda b, _, x, y: _larger(b, x, y))
 smaller = primitive(VECTOR)(lambda b, _, x, y: _smaller(b, x, y))
 absolute = primitive(VECTOR)(lambda b, _, x: call(b, f"llvm.fabs.v{LANES}f32", lanes(f32), x))
 sqrt = primitive(types.float64)(lambda b, _, x: call(b, "llvm.sqrt.f64", x.type, x))
-rounded = primitive(VECTOR)(lambda b, _, x: b.sitofp(_nearest(b, x), lanes(f32)))
+root = primitive(VECTOR)(lambda b, _, x: call(b, f"llvm.sqrt.v{LANES}f32", lanes(f32), x))
+rounded = primitive(VECTOR)(lambda b, _, x: b.sitofp(nearest(b, x), lanes(f32)))
 lane_sum = _fold(lambda b, x, y: b.fadd(x, y))
 first_lane = primitive(types.float32)(lambda b, _, x: b.extract_element(x, i32(0)))
 lane_max = _fold(_larger)
@@ -237,11 +238,17 @@ def within(b: Any, _: Any, x: Value, first: Value, stop: Value, other: Value) ->
 
 
 @primitive(VECTOR)
+def unless_above(b: Any, _: Any, x: Value, y: Value, limit: Value) -> Value:
+    """`x`, but 0 where `y` is above the limit."""
+    return b.select(b.fcmp_ordered(">", y, limit), constant(f32, 0), x)
+
+
+@primitive(VECTOR)
 def exp(b: Any, _: Any, x: Value) -> Value:
     """2**n times a Taylor series in the remainder. Exactly 0 below -60, so that no denormal slows later products."""
     vanishes = b.fcmp_ordered("<", x, constant(f32, -60))
     x = _smaller(b, constant(f32, 87), _larger(b, constant(f32, -60), x))
-    n = _nearest(b, b.fmul(x, constant(f32, 1.4426950408889634)))
+    n = nearest(b, b.fmul(x, constant(f32, 1.4426950408889634)))
     for part in (0.693145751953125, 1.4286068203094172e-6):  # ln 2, split so that the first product is exact
         x = multiply_add(b, b.sitofp(n, lanes(f32)), constant(f32, -part), x)
     series = constant(f32, 1 / 5040)

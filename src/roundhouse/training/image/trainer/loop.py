@@ -26,7 +26,8 @@ from roundhouse.training.image.trainer.network import Network
 from roundhouse.training.image.trainer.objective import Objective
 from roundhouse.training.image.trainer.outputs import DTYPES, Outputs
 from roundhouse.training.processes.checkpoints import last_checkpoint
-from roundhouse.training.processes.ranks import Pace, Rank, sum_across_processes
+from roundhouse.training.processes.ranks import Rank, sum_across_processes
+from roundhouse.training.processes.task import Pace
 
 
 def train(rank: Rank) -> None:
@@ -96,5 +97,5 @@ def _begin(rank: Rank, parts: Parts, recipe: Recipe, plan: Plan, network: Networ
         rank.report(message=f"Captions are cut at max_token_length, {most} tokens, for: {listed(long)}.")
     for each in parts.networks.values():
         each.train()
-    rank.report_start(first, parts.dtype)
+    rank.report_start(first, rank.running_in(parts.dtype))
     return first

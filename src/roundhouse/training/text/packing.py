@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from roundhouse.generation.inputs.training_labels import Segment
 
@@ -16,6 +16,7 @@ class Pack:
     rows: list[int]  # the tokens whose logits are needed
     targets: list[int]
     weights: list[float]
+    pairs: list[int | None]  # that each target belongs to
 
     def padded(self) -> list[list[int]]:
         """For a recurrent model: each example by itself, filled up at its end, which no earlier token can see."""
@@ -31,24 +32,35 @@ class Pack:
         return [max(0, self.owners[row]) for row in self.rows], [self.positions[row] for row in self.rows]
 
 
-def batches(segments: Sequence[Segment], size: int, epochs: int, seed: int) -> Iterator[list[Segment]]:
-    """The same for the same seed, so a resumed run carries on exactly where it was."""
+def units_of(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """What a batch counts, and a pack does not part: a segment, or all those of a pair."""
+    groups = groupby(enumerate(segments), lambda each: -1 - each[0] if each[1].pair is None else each[1].pair)
+    return [[segment for _, segment in group] for _, group in groups]
+
+
+def batches(segments: Sequence[Segment], size: int, epochs: int, seed: int) -> Iterator[list[list[Segment]]]:
+    """Of units. The same for the same seed, so a resumed run carries on exactly where it was."""
+    units = units_of(segments)
     for epoch in range(epochs):
-        order = random.Random(f"{seed} {epoch}").sample(segments, len(segments))
+        order = random.Random(f"{seed} {epoch}").sample(units, len(units))
         yield from (order[start : start + size] for start in range(0, len(order), size))
 
 
-def packs(batch: Sequence[Segment], limit: int, *, padded: bool = False) -> Iterator[Pack]:
-    """Examples of like length go together, up to `limit` tokens, since attention costs the square of a pack."""
+def packs(units: Sequence[Sequence[Segment]], limit: int, *, padded: bool = False) -> Iterator[Pack]:
+    """Examples of like length go together, up to `limit` tokens, since a mask costs the square of a pack."""
     group: list[Segment] = []
-    for segment in sorted(batch, key=lambda each: len(each.tokens)):
-        size = (len(group) + 1) * (len(segment.tokens) - 1) if padded else _size([*group, segment])
+    for unit in sorted(units, key=length_of):
+        size = (len(group) + len(unit)) * (length_of(unit) // len(unit)) if padded else _size([*group, *unit])
         if group and size > limit:
             yield _pack(group)
             group = []
-        group.append(segment)
+        group += unit
     if group:
         yield _pack(group)
+
+
+def length_of(unit: Sequence[Segment]) -> int:
+    return sum(len(each.tokens) - 1 for each in unit)
 
 
 def _shared(group: Sequence[Segment]) -> list[int]:
@@ -62,7 +74,7 @@ def _size(group: Sequence[Segment]) -> int:
 
 def _pack(group: Sequence[Segment]) -> Pack:
     shared = len(start := _shared(group))
-    pack = Pack(start, list(range(shared)), [-1] * shared, [], [], [])
+    pack = Pack(start, list(range(shared)), [-1] * shared, [], [], [], [])
     for owner, segment in enumerate(group):
         offset, own = len(pack.tokens) - shared, segment.tokens[shared:-1]  # the last token predicts nothing
         pack.tokens.extend(own)
@@ -71,4 +83,5 @@ def _pack(group: Sequence[Segment]) -> Pack:
         pack.rows.extend(label - 1 + (offset if label > shared else 0) for label in segment.labels)
         pack.targets.extend(segment.tokens[label] for label in segment.labels)
         pack.weights.extend(segment.weights or [1] * len(segment.labels))
+        pack.pairs.extend([segment.pair] * len(segment.labels))
     return pack

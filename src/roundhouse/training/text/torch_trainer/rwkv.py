@@ -14,7 +14,7 @@ from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.ops import Activation, Recurrence
 from roundhouse.runtime.torch.rwkv import ACTIVATIONS, recur
 from roundhouse.store.resolving.kinds import is_rwkv
-from roundhouse.training.text.trainer.packing import Pack
+from roundhouse.training.text.packing import Pack
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.parameters import LayerNorm, Linear, Vector
 

@@ -1,4 +1,4 @@
-"""The base with a fresh adapter, and its loss on a pack."""
+"""The base with a fresh adapter, and its log-probabilities for a pack."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from roundhouse.runtime.cpu import isa
 from roundhouse.training.text.base_model import open_base
-from roundhouse.training.text.trainer.packing import Pack
-from roundhouse.training.text.trainer.rwkv import Trainable, open_rwkv
+from roundhouse.training.text.job_files import base_of
+from roundhouse.training.text.packing import Pack
+from roundhouse.training.text.torch_trainer.rwkv import Trainable, open_rwkv
 
 
 def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
@@ -57,11 +58,11 @@ def _adapted(base: Any, job: Mapping[str, Any], **settings: Any) -> Any:
     else:
         model = peft.get_peft_model(base, peft.LoraConfig(r=job["rank"], lora_alpha=job["alpha"], **settings))
     saved = model.peft_config["default"]
-    saved.base_model_name_or_path, saved.revision = (
-        job["base"].partition("@")[0] if job.get("base_revision") else job["base"],
-        job.get("base_revision"),
-    )
-    return model.train()
+    saved.base_model_name_or_path, saved.revision = base_of(job)
+    model.train()
+    for each in model.modules():  # a continued adapter may ask for dropout, with which a resumed run would differ
+        each.training &= not isinstance(each, torch.nn.Dropout)
+    return model
 
 
 def is_recurrent(model: Any) -> bool:
@@ -71,12 +72,11 @@ def is_recurrent(model: Any) -> bool:
     return any(each not in ("full_attention", "sliding_attention") for each in types)
 
 
-def summed_loss(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
+def log_probabilities(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
     logits = _logits(model, pack, dtype).float()
-    losses = torch.nn.functional.cross_entropy(
+    return -torch.nn.functional.cross_entropy(
         logits, torch.tensor(pack.targets, device=logits.device), reduction="none"
     )
-    return losses @ losses.new_tensor(pack.weights)
 
 
 def _logits(model: Any, pack: Pack, dtype: torch.dtype) -> Tensor:
