@@ -13,8 +13,10 @@ from roundhouse.evals.general import general_cases
 _STILL_GENERAL = 0.8  # of the base's score on general questions
 _FEWEST = 10  # of them that a base must get right, to have something to forget
 _SLACK = 0.9  # of a score by shared words, which any rewording changes
-_SHOWN = 5
+_SHOWN, _REMEMBERED = 5, 16
 _SCORING = Scoring(lenient=True)
+
+_latest: dict[tuple[str, str], Result] = {}
 
 
 async def from_kept(candidate: Contestant, incumbent: Contestant, kept: Sequence[Example]) -> dict[str, Any]:
@@ -31,12 +33,23 @@ async def from_kept(candidate: Contestant, incumbent: Contestant, kept: Sequence
 async def from_general(candidate: Contestant, base: Contestant, present: Contestant | None) -> dict[str, Any]:
     """It blocks only if the name's `present` version is itself no specialist."""
     cases = general_cases()
-    new, old = [await comparison.run(each, cases, _SCORING) for each in (candidate, base)]
+    new, old = await _general(candidate), await _general(base)
     needed = _STILL_GENERAL * _total(old) if _total(old) >= _FEWEST else 0
     blocks = is_worse = _total(new) < needed
     if is_worse and not (present and present.spec == base.spec):
-        blocks = present is not None and _total(await comparison.run(present, cases, _SCORING)) >= needed
+        blocks = present is not None and _total(await _general(present)) >= needed
     return _drift("general", cases, new, old) | {"worse": is_worse, "blocks": blocks}
+
+
+async def _general(contestant: Contestant) -> Result:
+    """Each retraining asks the same base, and a version that was itself a candidate. Another server's may change."""
+    key = contestant.spec.version, repr(contestant.settings.sampling)
+    result = _latest.pop(key, None) or await comparison.run(contestant, general_cases(), _SCORING)
+    if contestant.spec.engine == "text":
+        _latest[key] = result
+        for old in list(_latest)[:-_REMEMBERED]:
+            del _latest[old]
+    return result
 
 
 def _total(result: Result) -> float:
