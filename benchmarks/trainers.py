@@ -2,6 +2,7 @@
 
 python -m benchmarks.trainers compare FOLDER BASE [ROWS]    one epoch with each: speed, memory, accuracy, estimates
 python -m benchmarks.trainers trl FOLDER BASE ROWS    TRL's SFTTrainer on the first rows (needs `pip install trl`)
+python -m benchmarks.trainers dpo    the loss on pairs, beside that of TRL's DPOTrainer
 python -m benchmarks.trainers long FILE.gguf    steps on examples of 512 tokens, while the same file answers chats
 """
 
@@ -9,6 +10,7 @@ import contextlib
 import json
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -19,8 +21,8 @@ from typing import Any
 import psutil
 
 from benchmarks import load
-from benchmarks.training import accuracy, read, write
-from tests.servers import Server
+from benchmarks.training import BASE, accuracy, read, write
+from tests.servers import Server, wait_for
 
 MIB = 2**20
 
@@ -82,6 +84,58 @@ def trl(server: Server, folder: str, base: str, rows: str) -> None:
     print(json.dumps({"examples_per_second": speed, "peak_mib": resource.getrusage(0).ru_maxrss // 1024}))
 
 
+def dpo(server: Server) -> None:
+    """On one batch, after a few steps have made the adapter matter: both start from that, with the base as reference."""
+    import datasets
+    import peft
+    import torch
+    import transformers
+    from trl import DPOConfig, DPOTrainer
+
+    server.put("base", BASE, strategy="cpu fp32")
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"What is {a} plus {a + 1}?"}],
+            "chosen": [{"role": "assistant", "content": f"It is {2 * a + 1}."}],
+            "rejected": [{"role": "assistant", "content": "No idea"}],
+        }
+        for a in range(8)
+    ]
+    (data := server.home / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"method": "dpo", "epochs": 3, "checkpoint_seconds": 0, "learning_rate": 2e-4}
+    identity = server.ok("POST", "/admin/jobs", {"base": "base", "data": str(data), "name": "x", "options": options})[
+        "id"
+    ]
+    while not (adapter := server.home / "jobs" / identity / "checkpoints" / "2").is_dir():
+        time.sleep(0.01)
+    adapter = shutil.copytree(adapter, server.home / "two")
+    job = wait_for(lambda: not (found := server.ok("GET", f"/admin/jobs/{identity}"))["phase"] and found)
+    bases = [transformers.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32) for _ in range(2)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+    # Roundhouse learns an answer through its end token, and not the line break that the template puts after that.
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "'<|im_end|>' + '\n'", "'<|im_end|>' + ('\n' if message.role != 'assistant' else '')"
+    )
+    model = peft.PeftModel.from_pretrained(bases[0], adapter).merge_and_unload()
+    config = DPOConfig(str(server.home / "trl"), use_cpu=True, bf16=False, beta=0.1)
+    trainer = DPOTrainer(
+        model,
+        bases[1],
+        config,
+        train_dataset=(given := datasets.Dataset.from_list(rows)),
+        eval_dataset=given,
+        processing_class=tokenizer,
+    )
+    print(
+        json.dumps(
+            {
+                "own": [each["metrics"]["loss"] for each in job["events"] if each["metrics"]],
+                "trl_of_the_last": trainer.evaluate()["eval_loss"],
+            }
+        )
+    )
+
+
 def long(server: Server, file: str) -> None:
     server.put("base", file, thinking=False)
     rng, words = random.Random(0), "the train left north station at nine and came back late with coal".split()  # noqa: SIM905
@@ -101,4 +155,4 @@ def long(server: Server, file: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home, Server(Path(home)) as running:
-        {"compare": compare, "trl": trl, "long": long}[sys.argv[1]](running, *sys.argv[2:])
+        {"compare": compare, "trl": trl, "dpo": dpo, "long": long}[sys.argv[1]](running, *sys.argv[2:])

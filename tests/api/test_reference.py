@@ -23,7 +23,7 @@ def test_it_is_openapi_and_has_every_route_and_no_other():
     pool = MagicMock()
     for action in ("load", "unload", "rollback"):
         getattr(pool, action).__name__ = action
-    app = create_app(pool, *(MagicMock() for _ in range(5)))
+    app = create_app(pool, *(MagicMock() for _ in range(6)))
     routes = {
         (method, each.path.replace(":path", ""))
         for each in app.routes

@@ -122,9 +122,41 @@ def test_compare_models_on_a_file(server, visit, tmp_path):
     )
     page.get_by_text("What always answered").click()
     expect(page.get_by_role("table", name="Labels of always").get_by_role("row").nth(1)).to_have_text("no10")
-    page.screenshot(path="/tmp/w/compare.png", full_page=True)
     for name in ("always", "echoes"):
         server.ok("DELETE", f"/admin/models/{name}")
+
+
+def test_review_by_keyboard_and_the_sides_of_a_split(server, visit, tmp_path):
+    old, new = (
+        write(tmp_path, f"@op(read)\ndef last(request): return {{'text': '{each}'}}", f"{each}.py") for each in "AB"
+    )
+    server.put("desk", old)
+    page = visit(server, "review?name=desk")
+    press(page, "Record them")
+    expect(page.get_by_text("Nothing to review")).to_be_visible()
+    server.put("desk", new, split=0.5)
+    for text in ("first", "second", "third", MARKUP):
+        server.client.chat.completions.create(model="desk", messages=[{"role": "user", "content": text}])
+    page.reload()
+    card = page.get_by_role("region", name="Conversation")
+    for text, key in ((MARKUP, "g"), ("third", "b"), ("second", "j"), ("first", "e")):
+        expect(card).to_contain_text(text)
+        page.screenshot(path="/tmp/w/review.png")
+        page.keyboard.press(key)
+    page.keyboard.type(" begged")
+    page.keyboard.press("Control+Enter")
+    expect(page.get_by_text("That was the last one")).to_be_visible()
+    lines = server.ok("POST", "/admin/traffic/list", {"name": "desk"})["records"]
+    assert [each["record"]["score"] for each in lines] == [1, 0, None, None]
+    assert lines[-1]["messages"][-1]["content"] == lines[-1]["record"]["answer"]["content"] + " begged"
+    follow(page, "Train on them")
+    expect(page.get_by_label("Traffic of")).to_have_value("desk")
+    follow(page, "Models")
+    expect(page.get_by_role("table", name="The two sides of desk").get_by_role("row")).to_have_count(3)
+    page.get_by_label("End by itself").click()
+    wait_for(lambda: server.model("desk")["split"]["auto"])
+    page.screenshot(path="/tmp/w/sides.png")
+    server.ok("DELETE", "/admin/models/desk")
 
 
 def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
@@ -155,7 +187,7 @@ def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     press(page, "Start training")
 
     gate = page.get_by_role("region", name="The gate")
-    expect(gate.get_by_text("is on trial with")).to_be_visible(timeout=300_000)
+    expect(gate.get_by_text("is on trial with")).to_be_visible(timeout=120_000)
     [job] = server.ok("GET", "/admin/jobs")["jobs"]
     after, steps = job["gate"]["candidate"]["version"], job["summary"]["steps"]
     expect(gate).to_contain_text("Passed.")

@@ -27,9 +27,9 @@ INSERT INTO "keys" VALUES('ops',X'8515BBB1CBB375A2DF6D1F74FC487CAF77C644E01276BF
 CREATE TABLE modules (name TEXT NOT NULL, version TEXT NOT NULL, summary TEXT NOT NULL, files TEXT NOT NULL, created INTEGER NOT NULL, PRIMARY KEY (name, version));
 INSERT INTO "modules" VALUES('shout','1.2.0','Upper case.','{"shout/module.py": "abababababababababababababababababababababababababababababababab"}',1798200000);
 CREATE TABLE names (
-            instance TEXT NOT NULL, name TEXT NOT NULL, settings TEXT NOT NULL, split REAL, declared TEXT, made_for TEXT NOT NULL DEFAULT '[]',
+            instance TEXT NOT NULL, name TEXT NOT NULL, settings TEXT NOT NULL, split REAL, declared TEXT, made_for TEXT NOT NULL DEFAULT '[]', shadow REAL, auto INTEGER NOT NULL DEFAULT 0,
             PRIMARY KEY (instance, name));
-INSERT INTO "names" VALUES('default','team/support:v2','{"strategy": null, "kv_cache": null, "workers": 2, "pinned": true, "idle_timeout": null, "sampling": {"temperature": 0.5}}',0.25,'{"earlier": ["99391a5bf322", "036410dbf815"], "settings": {}}','[]');
+INSERT INTO "names" VALUES('default','team/support:v2','{"strategy": null, "kv_cache": null, "workers": 2, "pinned": true, "idle_timeout": null, "sampling": {"temperature": 0.5}}',0.25,'{"earlier": ["99391a5bf322", "036410dbf815"], "settings": {}}','[]',NULL,1);
 CREATE TABLE pulls (source TEXT PRIMARY KEY, files TEXT NOT NULL, commit_hash TEXT);
 INSERT INTO "pulls" VALUES('org/base','{"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "model.safetensors": "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"}',NULL);
 CREATE TABLE response_bytes (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL);

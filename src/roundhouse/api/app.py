@@ -10,16 +10,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from roundhouse.api import llama_server, lora_scripts, pipelines, scoring
+from roundhouse.api import llama_server, lora_scripts, pipelines, recording, scoring
 from roundhouse.api.admin import config, console, datasets, evals, jobs, usage
 from roundhouse.api.admin import models as admin
+from roundhouse.api.admin import traffic as admin_traffic
 from roundhouse.api.anthropic import routes as anthropic
 from roundhouse.api.http import ignored
 from roundhouse.api.http.access import FOR_INFERENCE, Access, Guard
 from roundhouse.api.http.errors import error_response
 from roundhouse.api.http.exchange import Exchange
 from roundhouse.api.ollama import routes as ollama
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, stored_completions
 from roundhouse.api.openai import routes as openai
 from roundhouse.api.openai.responses import routes as responses
 from roundhouse.api.paddle import hub as paddlehub
@@ -31,13 +32,21 @@ from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool import status
 from roundhouse.pool.pool import Pool
+from roundhouse.traffic.service import Traffic
 from roundhouse.training.queue import Queue
 
 
 def create_app(
-    pool: Pool, queue: Queue, bulk: Batches, guard: Guard, stop: Callable[[], None], reread: config.Reread
+    pool: Pool,
+    traffic: Traffic,
+    queue: Queue,
+    bulk: Batches,
+    guard: Guard,
+    stop: Callable[[], None],
+    reread: config.Reread,
 ) -> FastAPI:
     app = _guarded(pool, guard, FOR_INFERENCE, console.PAGES)
+    app.state.traffic = traffic
     dialects = (openai, embeddings, scoring, audio, images, paddlehub, responses, anthropic, ollama, llama_server)
     for dialect in (pipelines, *dialects):
         dialect.add_routes(app, pool)
@@ -50,7 +59,9 @@ def create_app(
     config.add_routes(app, pool, guard, reread)
     usage.add_routes(app, pool)
     datasets.add_routes(app, pool)
-    evals.add_routes(app, pool)
+    evals.add_routes(app, pool, traffic.recorder)
+    admin_traffic.add_routes(app, pool, traffic)
+    stored_completions.add_routes(app, pool, traffic.recorder)
     console.add_routes(app)
     reference.add_routes(app, pool, guard)
     _add_metrics(app, pool)
@@ -89,8 +100,11 @@ def create_side_app(pool: Pool, guard: Guard, protocol: str, model: str) -> Fast
     return app
 
 
-def create_runner_app(pool: Pool, guard: Guard, first: str | None, stop: Callable[[], None]) -> FastAPI:
+def create_runner_app(
+    pool: Pool, traffic: Traffic, guard: Guard, first: str | None, stop: Callable[[], None]
+) -> FastAPI:
     app = _guarded(pool, guard, rwkv_runner.FOR_INFERENCE)
+    app.state.traffic = traffic
     rwkv_runner.add_routes(app, pool, first, stop)
     return app
 
@@ -112,7 +126,7 @@ def _guarded(pool: Pool, guard: Guard, for_inference: tuple[str, ...], pages: Co
     if origins := guard.options.allowed_origins:
         methods, exposed = (
             ["GET", "POST", "PUT", "PATCH", "DELETE"],
-            ["X-Roundhouse-Version", "X-Request-Id", ignored.HEADER],
+            ["X-Roundhouse-Version", "X-Request-Id", ignored.HEADER, recording.HEADER],
         )
         guards.insert(0, Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
     app = FastAPI(title="Roundhouse", openapi_url=None, middleware=guards, redirect_slashes=False)

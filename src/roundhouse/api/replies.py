@@ -1,5 +1,6 @@
 """The one path from a generation's events to a reply, streamed or not, for every dialect."""
 
+import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
@@ -8,10 +9,12 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from roundhouse.api import recording
 from roundhouse.api.dispatch import begin, note, noted, reply
 from roundhouse.api.http.streaming import Stream
 from roundhouse.core.errors import ContextOverflow, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, Event, Finish, ToolCall, Usage
+from roundhouse.core.messages import FunctionCall, Message
 from roundhouse.core.requests import Generate
 from roundhouse.pool.pool import Pool
 
@@ -36,6 +39,11 @@ class Answer:
     def cut(self) -> bool:
         return self.finish.reason in ("length", "deadline")
 
+    def as_choice(self) -> dict[str, Any]:
+        calls = [FunctionCall(f"call_{each.id}", each.name, each.arguments) for each in self.calls]
+        message = Message("assistant", [self.text], calls, self.reasoning).as_openai()
+        return {"message": message, "finish_reason": "length" if self.cut else "tool_calls" if calls else "stop"}
+
 
 class Writer:
     """A dialect's reply. It sees every event whether or not it streams, so the two forms cannot differ."""
@@ -44,6 +52,8 @@ class Writer:
     ending = b""  # of a stream
     streams_calls = True  # their arguments, as they are made
     on_overflow = "Shorten it."  # advice, which names only what this dialect has
+    is_completion = False  # of OpenAI's chats, which `store: true` keeps
+    identity = ""  # of the answer, if the dialect has one
 
     def begin(self, request: Generate, version: str, streamed: bool) -> None:
         self.request, self.version, self.streamed = request, version, streamed
@@ -107,6 +117,8 @@ async def converse(
             if isinstance(event, Usage):
                 made = list(made)
                 await writer.conclude()
+                if keep:
+                    keep(lambda: [each.as_choice() for each in writer.answers], event)
             for piece in made:
                 yield piece
             event = await anext(events, None)
@@ -126,6 +138,8 @@ async def converse(
         events, headers = await begin(pool, http, model, request, resources, streamed=stream)
         leased()
         writer.begin(request, http.scope["facts"]["version"], stream)
+        headers[recording.HEADER] = identity = writer.identity or f"answer-{secrets.token_hex(12)}"
+        keep = recording.keeper(pool, http, request, identity, is_completion=writer.is_completion)
         try:  # until the engine accepts the request, a refusal can still be the answer's status
             note(http, first := await anext(events))
         except ContextOverflow as error:

@@ -21,6 +21,8 @@ Port = Annotated[int | None, typer.Option("--port", "-p", help="The server's por
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Strategy = Annotated[str | None, typer.Option(help="Where and how a model runs, such as 'cpu fp32i8' or 'cuda fp16'.")]
 Expect = Annotated[str | None, typer.Option(metavar="VERSION", help="Change nothing unless the name serves this.")]
+Shadow = Annotated[bool | None, typer.Option("--shadow", help="Send it only copies: of all requests, or of --split.")]
+Auto = Annotated[bool | None, typer.Option("--auto/--no-auto", help="End the split once the difference is clear.")]
 Adapter = Annotated[str | None, typer.Option(help="A LoRA adapter for it, in PEFT's format.")]
 
 

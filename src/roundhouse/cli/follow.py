@@ -95,11 +95,13 @@ def _print_gate(gate: Mapping[str, Any]) -> None:
             print_table([title, "EXPECTED", "BEFORE", "CANDIDATE"], rows)
     if gate["compared"]:
         sides = {"before": gate["incumbent"], "candidate": gate["candidate"]}
-        forms = {"loss": ".3f", "exact_match": ".1%"}
+        forms = {"loss": ".3f", "exact_match": ".1%", "preference_accuracy": ".1%"}
+        forms = {key: form for key, form in forms.items() if gate["candidate"].get(key) is not None}
         rows = [
-            [role, each["version"], *("" if each[key] is None else format(each[key], forms[key]) for key in forms)]
-            for role, each in sides.items()
+            [role, each["version"], *(format(each[key], forms[key]) for key in forms)] for role, each in sides.items()
         ]
         print()
-        print_table([f"ON {gate['compared']} HELD OUT", "VERSION", "LOSS", "EXACT MATCH"], rows)
+        print_table(
+            [f"ON {gate['compared']} HELD OUT", "VERSION", *(key.upper().replace("_", " ") for key in forms)], rows
+        )
     print("", *gate.get("statistics", ()), sep="\n")

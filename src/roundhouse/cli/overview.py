@@ -21,13 +21,14 @@ SECTIONS = {
     ],
     "Change a model while it serves": [
         ("swap chat ./new --split 0.1", "Point a name at a model."),
-        ("split chat 1", "Move or end a split."),
+        ("split chat 1", "Show, move or end a split."),
         ("rollback chat", "Go back a version."),
         ("history chat", "List its versions: when, who, why."),
         ("apply --dry-run", "Bring names to the config file."),
         ("set chat temperature=0.2", "Change a name's settings."),
     ],
     "Fine-tune": [
+        ("traffic support", "List a name's recorded conversations."),
         ("data preview tickets.csv", "See how a dataset is read."),
         ("train chat tickets.csv --name support", "Train an adapter, and serve it."),
         ("eval chat support tickets.csv", "See which is better on your data."),

@@ -14,6 +14,7 @@ import { modelsPage } from "./models/page.js";
 import { sample } from "./models/traffic.js";
 import { pipelinesPage } from "./pipelines/page.js";
 import { playgroundPage } from "./playground/page.js";
+import { reviewPage } from "./review/page.js";
 import { trainingPage } from "./training/page.js";
 
 const TURN_MS = 1000;
@@ -21,6 +22,7 @@ const TURN_MS = 1000;
 const PAGES = new Map([
   ["models", { title: "Models", make: modelsPage }],
   ["playground", { title: "Playground", make: playgroundPage, place: "task", forAnyKey: true }],
+  ["review", { title: "Review", make: reviewPage, place: "name" }],
   ["training", { title: "Training", make: trainingPage, place: "job" }],
   ["pipelines", { title: "Pipelines", make: pipelinesPage, place: "name" }],
 ]);

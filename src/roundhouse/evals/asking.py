@@ -3,15 +3,15 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from roundhouse.core import callers
 from roundhouse.core.callers import RequestInfo
-from roundhouse.core.errors import RoundhouseError, Unavailable
+from roundhouse.core.errors import Overloaded, RoundhouseError, Unavailable
 from roundhouse.core.events import Delta, Event, Finish, Scored, ToolCall, Usage
-from roundhouse.core.examples import Example
+from roundhouse.core.examples import Example, conversation_of
 from roundhouse.core.messages import FunctionCall
 from roundhouse.core.requests import Generate, Request, Score
 from roundhouse.core.spec import CODE_ENGINES, ModelSpec
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _AT_ONCE = 16
 _DEATHS = 3  # of its workers, after which the work fails
+_PAUSES = (1, 2, 4, 8, 16, 32)  # seconds, after a server has said that it is too busy
 _REASONING_TOKENS = 1024  # that a model which thinks has beside its answer
 
 
@@ -34,6 +35,11 @@ class Answer:
     tokens: int = 0
     seconds: float = 0
     error: str | None = None
+
+    @classmethod
+    def recorded(cls, found: Mapping[str, Any]) -> "Answer":
+        [message] = conversation_of([found["message"]])
+        return cls(message.text, message.tool_calls, False, found["tokens"], found["seconds"], found.get("error"))
 
     @property
     def turn(self) -> dict[str, Any]:
@@ -50,6 +56,7 @@ class Contestant:
     name: str
     spec: ModelSpec
     settings: Settings = field(default_factory=Settings)
+    as_asked: bool = False  # a model that thinks gets no room for that beyond a request's own
     advance: Callable[[], None] = lambda: None  # after each request
     seconds: float = 0  # that it has spent on them, once loaded
 
@@ -62,7 +69,8 @@ class Contestant:
 
     async def _answer(self, lease: Lease, request: Generate) -> Answer:
         request, began = self.spec.applied_to(self.settings.apply(request)), time.monotonic()
-        may_think = request.thinking_budget is None and request.template_options.get("enable_thinking") is not False
+        is_told = request.thinking_budget is not None or request.template_options.get("enable_thinking") is False
+        may_think = not (is_told or self.as_asked)
         if may_think and request.max_tokens and lease.deployment.info and "thinking" in lease.deployment.info.abilities:
             request = replace(
                 request, max_tokens=request.max_tokens + _REASONING_TOKENS, thinking_budget=_REASONING_TOKENS
@@ -114,9 +122,13 @@ async def _events(lease: Lease, request: Request) -> list[Event] | str:
     """Or why it was refused."""
     assert lease.replica.worker
     info = RequestInfo("", callers.current.get().key, None, {}, None) if lease.spec.engine in CODE_ENGINES else None
-    try:
-        return [event async for event in lease.replica.worker.run(request, info=info)]
-    except Unavailable:
-        raise
-    except RoundhouseError as error:
-        return error.message
+    for pause in (*_PAUSES, None):
+        try:
+            return [event async for event in lease.replica.worker.run(request, info=info)]
+        except Unavailable:
+            raise
+        except RoundhouseError as error:
+            if pause is None or not isinstance(error, Overloaded):
+                return error.message
+            await asyncio.sleep(pause)
+    raise AssertionError

@@ -47,7 +47,7 @@ def cases_of(examples: Sequence[Example]) -> list[Case]:
     for row, example in enumerate(examples):
         turns = example.get("messages", [])
         places = [index for index, turn in enumerate(turns) if is_learned(turn)]
-        for index in places + [len(turns)] * bool(turns and turns[-1]["role"] == "user"):
+        for index in places + [len(turns)] * bool(turns and turns[-1]["role"] != "assistant"):
             cases.append(Case(row, example | {"messages": turns[:index]}, next(iter(turns[index:]), None)))
     return cases
 

@@ -55,17 +55,21 @@ class Result:
     answers: list[Answer]
     scores: dict[str, list[float | None]]
     main: list[float | None]
-    seconds: float
+    speed: float | None  # in tokens a second, of all the answers that it was asked for
 
 
 async def run(contestant: Contestant, cases: Sequence[Case], scoring: Scoring) -> Result:
-    requests = await asyncio.to_thread(lambda: [each.request(scoring.max_tokens) for each in cases])
-    before, answers = contestant.seconds, await contestant.answers(requests)
-    seconds = contestant.seconds - before
+    known = [each.example.get("recorded", {}).get(contestant.spec.version) for each in cases]
+    open_ = [case for case, found in zip(cases, known, strict=True) if not found]
+    requests = await asyncio.to_thread(lambda: [each.request(scoring.max_tokens) for each in open_])
+    before, fresh = contestant.seconds, await contestant.answers(requests)
+    speed = sum(each.tokens for each in fresh) / (contestant.seconds - before) if fresh else None
+    asked = iter(fresh)
+    answers = [Answer.recorded(found) if found else next(asked) for found in known]
     scores, main = await asyncio.to_thread(_scores, cases, answers, scoring)
     if scoring.judge:
         scores["judge"] = await judged(scoring.judge, cases, answers)
-    return Result(answers, scores, scores[scoring.asked[0]] if scoring.asked else main, seconds)
+    return Result(answers, scores, scores[scoring.asked[0]] if scoring.asked else main, speed)
 
 
 def _scores(
@@ -105,7 +109,7 @@ def summary(cases: Sequence[Case], result: Result) -> dict[str, Any]:
         "scores": {name: each.mean for name, each in shares.items()},
         "intervals": {name: [each.low, each.high] for name, each in shares.items()},
         "counts": {name: len(rows[name]) for name in shares},
-        "tokens_per_second": sum(each.tokens for each in given) / max(result.seconds, 1e-9),
+        "tokens_per_second": result.speed,
         "median_seconds": median(each.seconds for each in given) if given else None,
         "cut": sum(each.cut for each in given),
         "errors": len(result.answers) - len(given),

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, median, stdev
 from typing import NamedTuple
+
+_LIKELY = 0.15  # the size of a difference that `lasting_change` finds soonest
 
 
 class Estimate(NamedTuple):
@@ -16,7 +18,11 @@ def share(values: Sequence[float]) -> Estimate:
     """Of scores from 0 to 1, at 95%: Wilson's interval for right and wrong, and else Student's."""
     if len(values) > 1 and set(values) - {0, 1}:
         return Estimate(*(min(1, max(0, each)) for each in mean(values)))
-    found, z2 = fmean(values), NormalDist().inv_cdf(0.975) ** 2 / len(values)
+    return proportion(fmean(values), len(values))
+
+
+def proportion(found: float, count: int) -> Estimate:
+    z2 = NormalDist().inv_cdf(0.975) ** 2 / count
     middle, half = (found + z2 / 2) / (1 + z2), math.sqrt(z2 * (found * (1 - found) + z2 / 4)) / (1 + z2)
     return Estimate(found, max(0, min(found, middle - half)), min(1, max(found, middle + half)))
 
@@ -44,3 +50,23 @@ def _student(p: float, freedom: int) -> float:
         (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
     )
     return z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
+def lasting_change(new: Sequence[float], old: Sequence[float], error: float) -> Estimate:
+    """Between two groups of scores from 0 to 1 that go on growing. The chance is about `error` that the interval ever
+    misses, however often it is looked at: it is that of the mixture sequential probability ratio test."""
+    # With a 0 and a 1 added to each, so that a run of like scores does not pass for certainty.
+    noise = sum(_variance([*each, 0, 1]) / len(each) for each in (new, old))
+    half = math.sqrt(noise * (noise + _LIKELY**2) / _LIKELY**2 * math.log((noise + _LIKELY**2) / noise / error**2))
+    return Estimate(found := fmean(new) - fmean(old), max(-1, found - half), min(1, found + half))
+
+
+def median_of(values: Sequence[float]) -> Estimate:
+    """At 95%, by the ranks between which it lies."""
+    ordered, reach = sorted(values), NormalDist().inv_cdf(0.975) * math.sqrt(len(values)) / 2
+    low = max(0, math.floor(len(ordered) / 2 - reach))
+    return Estimate(median(ordered), ordered[low], ordered[-1 - low])
+
+
+def _variance(values: Sequence[float]) -> float:
+    return sum(each * each for each in values) / len(values) - fmean(values) ** 2

@@ -34,7 +34,7 @@ from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
 from roundhouse.pool.names.changes import Change, behaving, is_same_model, revised, store_version
 from roundhouse.pool.names.declarations import Declaration
-from roundhouse.pool.names.history import entry_for, rolled_back, trimmed, with_chosen_strategy, with_version
+from roundhouse.pool.names.history import entry_for, on_trial, rolled_back, trimmed, with_chosen_strategy, with_version
 from roundhouse.pool.names.name import Name, settings_of
 from roundhouse.pool.names.rolling import rolling
 from roundhouse.pool.replicas.deployment import Demand, Deployment
@@ -126,7 +126,11 @@ class Pool:
         check_text("engine", change.engine or "")
         check_options(change.options or {})
         check_number("split", change.split, 0, 1)
-        if change.split is not None and not self.current(model):
+        if change.auto and (change.split is None or change.shadow):
+            raise InvalidRequest(
+                "auto needs a split, and no shadow: it goes by callers' feedback on both sides.", "auto"
+            )
+        if (change.split is not None or change.shadow) and not self.current(model):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
         name = self.find(model) if change.source is None else self._name(model)
         work = self._enforce if change.enforced else self._declare if change.declared else self._apply
@@ -177,18 +181,31 @@ class Pool:
 
         return self._in_turn(name, go_back, "rollback", expect)
 
-    def split(self, model: str, weight: float, expect: str | None = None) -> asyncio.Task[None]:
-        """Move a split. At 1 the newer version has won, and at 0 it is dropped."""
+    def split(
+        self,
+        model: str,
+        weight: float | None,
+        expect: str | None = None,
+        auto: bool | None = None,
+        reason: str = "split",
+    ) -> asyncio.Task[None]:
+        """Move a split, which ends a shadow. At 1 the newer version has won, and at 0 it is dropped."""
         name = self.find(model)
-        check_number("weight", weight, 0, 1, required=True)
+        check_number("weight", weight, 0, 1, required=auto is None)
 
         async def move() -> None:
-            if not name.record or name.record.split is None:
+            if not (record := name.record) or record.split is None:
                 raise InvalidRequest(f"{model} has no split. A swap with a split starts one.", "name")
-            moved = replace(name.record, split=weight if weight < 1 else None)
-            await self._commit(name, moved if weight else rolled_back(moved, moved.versions[-2]))
+            if weight is None and auto and not record.split:
+                raise InvalidRequest(
+                    "Callers see only one side, so there is no feedback to go by. Give a weight.", "auto"
+                )
+            if weight is not None:
+                record = replace(record, split=weight if weight < 1 else None, shadow=None)
+            moved = replace(record, auto=record.split is not None and (record.auto if auto is None else auto))
+            await self._commit(name, rolled_back(moved, moved.versions[-2]) if weight == 0 else moved)
 
-        return self._in_turn(name, move, "split", expect)
+        return self._in_turn(name, move, reason, expect)
 
     def load(self, model: str, expect: str | None = None) -> asyncio.Task[None]:
         name = self.find(model)
@@ -375,7 +392,7 @@ class Pool:
                 version = replace(version, spec=replace(version.spec, license=None))
             if old:
                 version = replace(version, spec=revised(version.spec, old.versions[-1].spec, self._has_workers))
-            record = with_version(old, version, None if change.split == 1 else change.split)
+            record = on_trial(old, version, change)
             declared = declarations.after_swap(record.declared, change, version.spec)
             made_for = (change.made_for,) if change.made_for else ()
             record = replace(record, settings=settings.stored, declared=declared, made_for=made_for)

@@ -92,6 +92,7 @@ class Settings(Behaviour):
     cooldown: float = 60  # for which a worker must not have been needed before it is stopped
     pinned: bool = False
     shared_cache: bool = False  # all keys share the prefix cache
+    record: bool | float = False  # its conversations, or this share of them
     idle_timeout: float | None = None  # None: as the server says; 0: never
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
@@ -108,6 +109,8 @@ class Settings(Behaviour):
         check_number("cooldown", self.cooldown, 0.1, 86400, required=True)
         for name in ("pinned", "shared_cache"):
             check_flag(name, getattr(self, name), required=True)
+        if not isinstance(self.record, bool | int | float) or not 0 <= self.record <= 1:
+            raise InvalidRequest("record must be true, false, or a share from 0 to 1.", "record")
         check_number("idle_timeout", self.idle_timeout, 0, 365 * 86400)
         check_keys("sampling", self.sampling, SAMPLING_KEYS)
         Sampling(**self.sampling)

@@ -17,7 +17,7 @@ from roundhouse.pool.names.name import Name
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.replicas import budget
 from roundhouse.pool.replicas.deployment import Deployment, State
-from roundhouse.store.instance import Version
+from roundhouse.store.instance import NameRecord, Version
 from roundhouse.workers.nodes import NODE_ID, Node
 
 
@@ -50,7 +50,7 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         "requests": name.queue.total,
         "spec": asdict(current.spec) if current else None,
         "settings": asdict(name.settings),
-        "split": {**_version(name.serving[1]), "weight": record.split} if record and record.split is not None else None,
+        "split": _trial(record) if record and record.split is not None else None,
         "history": [_version(each) for each in reversed(record.versions[: -len(name.serving)])] if record else [],
         "undone": [_version(each) for each in reversed(record.undone)] if record else [],
         "failures": list(reversed(name.failures)),
@@ -195,6 +195,10 @@ def _state(name: Name, deployment: Deployment | None) -> State:
     if state == "ready" and spec.adapter and not any(spec.version in each.attached() for each in deployment.replicas):
         return "unloaded"
     return state
+
+
+def _trial(record: NameRecord) -> dict[str, Any]:
+    return {**_version(record.serving[1]), "weight": record.split, "shadow": record.shadow, "auto": record.auto}
 
 
 def _version(version: Version | None) -> dict[str, Any]:

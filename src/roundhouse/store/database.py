@@ -1,4 +1,4 @@
-"""The home's SQLite file."""
+"""A SQLite file of the home's."""
 
 import asyncio
 import random
@@ -31,12 +31,14 @@ class Database:
     Reading never waits. Writing may, so an event loop does that only through `write` and `insist`.
     """
 
-    def __init__(self, home: Home, migrations: Migrations = MIGRATIONS) -> None:
+    def __init__(self, home: Home, migrations: Migrations = MIGRATIONS, path: Path | None = None) -> None:
         self.home, self._local = home, threading.local()
-        self._path, self._writer = home.database, ThreadPoolExecutor(1, "database")
+        self._path, self._writer = path or home.database, ThreadPoolExecutor(1, "database")
         self.waiting = 0  # calls of `write`
         try:
             home.make_private()
+            if not self._path.exists():
+                self._path.touch(0o600)
             if self._version() != len(migrations):
                 self._migrate(migrations)
         except (OSError, sqlite3.Error) as error:
@@ -160,7 +162,8 @@ class Database:
                     f"{len(migrations)}). Upgrade, or set ROUNDHOUSE_HOME to another folder."
                 )
             if 0 < version < len(migrations):
-                self.copy_to(self.home.path / "backups" / f"schema-{version}.db")
+                prefix = "" if self._path == self.home.database else f"{self._path.stem}-"
+                self.copy_to(self.home.path / "backups" / f"{prefix}schema-{version}.db")
             self.query("PRAGMA journal_mode = WAL")
             with self.transaction():
                 for migration in migrations[version:]:

@@ -11,7 +11,12 @@ import platformdirs
 from roundhouse.core.system.files import flush, make_folder
 
 _FOLDERS = ("backups", "batches", "blobs", "cache", "guests", "jobs", "logs", "run", "trash", "uploads")
-_FILES = ("closed", "identity", "reserve", "roundhouse.db", "roundhouse.db-shm", "roundhouse.db-wal")
+_FILES = (
+    "closed",
+    "identity",
+    "reserve",
+    *(f"{name}.db{end}" for name in ("roundhouse", "traffic") for end in ("", "-shm", "-wal")),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class Home:
     @property
     def database(self) -> Path:
         return self.path / "roundhouse.db"
+
+    @property
+    def traffic(self) -> Path:
+        """Recorded conversations. They have a database of their own, so that writing them never holds up a change."""
+        return self.path / "traffic.db"
 
     @property
     def closed(self) -> Path:

@@ -37,6 +37,8 @@ class NameRecord:
     declared: Mapping[str, Any] | None = None  # what the command line or the config file last said about this name
     undone: tuple[Version, ...] = ()  # rolled back, or dropped from a split; the latest last
     made_for: tuple[str, ...] = ()  # the pipelines that brought it, with the last of which it goes
+    shadow: float | None = None  # the share of requests that the version on trial gets a copy of, at a split of 0
+    auto: bool = False  # the split ends by itself once the difference is clear
 
     @property
     def serving(self) -> tuple[Version, ...]:
@@ -93,8 +95,8 @@ class Instance:
             query(f"DELETE FROM history WHERE rowid IN ({older})", self.name, name, limits.CHANGES if record else 0)
             if record:
                 settings, declared = json.dumps(record.settings), record.declared and json.dumps(record.declared)
-                values = (settings, record.split, declared, json.dumps(record.made_for))
-                query("INSERT INTO names VALUES (?, ?, ?, ?, ?, ?)", self.name, name, *values)
+                values = (settings, record.split, declared, json.dumps(record.made_for), record.shadow, record.auto)
+                query("INSERT INTO names VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.name, name, *values)
                 for position, each in enumerate(record.kept):
                     undone = position >= len(record.versions)
                     row = (
@@ -160,8 +162,10 @@ def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
     """Also while a server holds the instance."""
     with database.snapshot():
         query, records = database.query, {}
-        for name, settings, split, declared, made_for in query(
-            "SELECT name, settings, split, declared, made_for FROM names WHERE instance = ? ORDER BY name", instance
+        for name, settings, split, declared, made_for, shadow, auto in query(
+            "SELECT name, settings, split, declared, made_for, shadow, auto FROM names "
+            "WHERE instance = ? ORDER BY name",
+            instance,
         ):
             rows = query(
                 "SELECT undone, spec, source, adapter, created, chosen_strategy FROM versions "
@@ -179,5 +183,7 @@ def read_names(database: Database, instance: str) -> dict[str, NameRecord]:
                 declared and json.loads(declared),
                 undone,
                 tuple(json.loads(made_for)),
+                shadow,
+                bool(auto),
             )
         return records

@@ -202,5 +202,7 @@ MIGRATIONS: Migrations = [
         # The examples on which a name's next versions must not get worse, as a list in JSON.
         """CREATE TABLE kept_examples (
             instance TEXT NOT NULL, name TEXT NOT NULL, examples TEXT NOT NULL, PRIMARY KEY (instance, name))""",
+        "ALTER TABLE names ADD COLUMN shadow REAL",
+        "ALTER TABLE names ADD COLUMN auto INTEGER NOT NULL DEFAULT 0",
     ],
 ]

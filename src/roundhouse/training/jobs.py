@@ -36,6 +36,8 @@ class Job:
     trained: bool = False  # its trainer has run to the end
     samples: list[dict[str, Any]] = field(default_factory=list)  # pictures: each one's `name`, `step` and `prompt`
     key: str | None = None  # that submitted it
+    traffic: str | None = None  # the name whose records it learns from
+    teacher: str | None = None  # as NAME@VERSION, or a URL
 
     @property
     def open(self) -> bool:

@@ -8,6 +8,7 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_flag, check_keys, check_list, check_number, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.pool.settings import read_labels
+from roundhouse.traffic.filters import read_filter
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,16 @@ class Options:
     skip_invalid: bool = False
     max_length: int = 4096
     holdout: float = 0.1
+    # Choosing among recorded traffic
+    since: str | None = None
+    until: str | None = None
+    min_score: float | None = None
+    metadata: Mapping[str, str] | None = None
     # Training
+    teacher: str | None = None
     method: str = "sft"
     beta: float = 0.1  # of dpo
-    mix: float = 0
+    mix: float | None = None
     epochs: int | None = None
     batch_size: int = 8
     learning_rate: float | None = None
@@ -50,6 +57,8 @@ class Options:
     # Promoting
     force: bool = False
     split: float | None = None
+    shadow: bool = False
+    auto: bool = False
 
     needs_answers: ClassVar[bool] = True
 
@@ -59,23 +68,41 @@ class Options:
         return cls(**{key: value for key, value in values.items() if value is not None})
 
     def __post_init__(self) -> None:
-        for name in ("prompt_column", "answer_column", "system_column", "text_column", "sheet", "encoding", "trainer"):
+        for name in (
+            "prompt_column",
+            "answer_column",
+            "system_column",
+            "text_column",
+            "sheet",
+            "encoding",
+            "trainer",
+            "teacher",
+        ):
             if getattr(self, name) is not None:
                 check_text(name, getattr(self, name))
         check_list("ignore_columns", self.ignore_columns, 0, limits.DATASET_COLUMNS)
         for name in self.ignore_columns:
             check_text("ignore_columns", name)
-        for name in ("skip_invalid", "gradient_checkpointing", "load_in_4bit", "force"):
+        for name in ("skip_invalid", "gradient_checkpointing", "load_in_4bit", "force", "shadow", "auto"):
             check_flag(name, getattr(self, name))
         for name, (least, most) in _WHOLE.items():
             check_whole(name, getattr(self, name), least, most)
         for name, (low, high) in _NUMBERS.items():
             check_number(name, getattr(self, name), low, high)
         read_labels(self.labels)
+        read_filter(vars(self))
+        if self.auto and self.split is None:
+            raise InvalidRequest("auto needs a split.", "auto")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InvalidRequest(f"{name} must be {' or '.join(choices)}.", name)
-        for name, other in (("backend", "trainer"), ("mix", "dpo"), ("trainer", "dpo")):
+        for name, other in (
+            ("backend", "trainer"),
+            ("mix", "dpo"),
+            ("trainer", "dpo"),
+            ("teacher", "dpo"),
+            ("auto", "shadow"),
+        ):
             if getattr(self, name) and (self.method == other or getattr(self, other, None)):
                 raise InvalidRequest(f"{name} does not go with {other}.", name)
         if self.gpu_ids is not None:
@@ -92,6 +119,7 @@ class Prompts(Options):
     needs_answers = False
 
 
+USUAL_MIX = 0.25
 OPTION_KEYS = tuple(each.name for each in fields(Options))
 _CHOICES = {"precision": ("fp32", "bf16"), "backend": ("cpu", "torch"), "method": ("sft", "dpo")}
 _WHOLE = {

@@ -33,6 +33,7 @@ from roundhouse.pool.replicas.budget import Need
 from roundhouse.pool.replicas.tickets import Loan
 from roundhouse.pool.settings import read_labels
 from roundhouse.store.files.holds import Hold
+from roundhouse.traffic.recorder import Recorder
 from roundhouse.training.image.keys import flatten
 from roundhouse.training.image.previews import without_form
 from roundhouse.training.jobs import Job, Jobs, Status
@@ -55,10 +56,10 @@ _STEP_EVENTS = 1000  # kept for a job
 
 
 class Queue:
-    def __init__(self, pool: Pool, trainers: Mapping[str, Program], cores: int) -> None:
+    def __init__(self, pool: Pool, recorder: Recorder, trainers: Mapping[str, Program], cores: int) -> None:
         self.store = Jobs(pool.instance)
         self.jobs = self.store.read()
-        self.text = TextKind(pool, self.store, trainers)
+        self.text = TextKind(pool, self.store, trainers, recorder)
         self._image, self._script = ImageKind(pool, self.store, trainers), ScriptKind(pool, self.store, trainers)
         self._kinds: dict[str, Kind] = {"text": self.text, "image": self._image, "script": self._script}
         self._pool, self._cores = pool, cores
@@ -190,11 +191,15 @@ class Queue:
         kind, folder = self._kinds[job.kind], self.store.folder(job)
         callers.current.set(Caller(key=job.key))
         try:
-            if job.summary is None:
+            while job.summary is None:
                 await self._enter(job, "queued", "checking the data")
                 async with self._checking:
-                    job.summary = await kind.prepare(job)
-                for note in job.summary["notes"]:
+                    summary = await kind.prepare(job)
+                if wanted := summary.get("unanswered"):
+                    await kind.answer(job, wanted)
+                    continue
+                job.summary = summary
+                for note in summary["notes"]:
                     await self.store.note(job, note)
             if earlier:
                 await self._enter(job, "queued", "waiting for earlier jobs")
@@ -297,6 +302,7 @@ class Queue:
         ending = {"finished": int(time.time()), "error": message if status == "failed" else None}
         await self.store.save(job, message, status=status, phase=None, **ending)
         log.info("Job %s", status, extra={"job": job.id, "model": job.name})
+        await asyncio.to_thread(self._kinds[job.kind].tidy, job)
         needless = ("base", "start", "pictures", "inputs", *(["checkpoints"] if status == "succeeded" else []))
         await asyncio.to_thread(_remove, [self.store.folder(job) / each for each in needless])
 

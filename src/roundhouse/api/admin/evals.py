@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -21,13 +23,20 @@ from roundhouse.evals.comparison import Scoring
 from roundhouse.evals.contestants import contestant_of
 from roundhouse.pool.pool import Pool
 from roundhouse.store import uploads
+from roundhouse.store.traffic import Filter
+from roundhouse.traffic.examples import is_approved, to_judge
+from roundhouse.traffic.filters import read_filter
+from roundhouse.traffic.recorder import Recorder
 from roundhouse.training.options import Options
+
+_RECORDS = 500
 
 
 class Eval(AdminBody):
     models: list[str]  # each a name, NAME@VERSION, or a URL, with #MODEL if that server has several
     data: str | list[str] | None = None  # paths on the server, or datasets' ids on Hugging Face
     file: str | None = None  # or else an upload's id
+    traffic: str | None = Field(default=None, alias="from")  # or else a name, whose latest records are used
     scores: list[str] = Field(default_factory=list)
     pattern: str | None = None
     judge: str | None = None
@@ -36,21 +45,21 @@ class Eval(AdminBody):
     options: dict[str, Any] = Field(default_factory=dict)  # for reading the data
 
 
-def add_routes(app: FastAPI, pool: Pool) -> None:
+def add_routes(app: FastAPI, pool: Pool, recorder: Recorder) -> None:
     @app.post("/admin/evals")
     async def evaluate(request: Request) -> Response:
-        run = _Run(pool, validate(Eval, await read_json(request)))
+        run = _Run(pool, recorder, validate(Eval, await read_json(request)))
         return await follow(request, run.report(), lambda: "Reading the data", lambda: run.progress, goes_on=False)
 
 
 class _Run:
-    def __init__(self, pool: Pool, body: Eval) -> None:
+    def __init__(self, pool: Pool, recorder: Recorder, body: Eval) -> None:
         check_list("models", body.models, 1, limits.EVAL_MODELS)
         check_text("models", "".join([*body.models, body.judge or "", body.pattern or ""]))
         check_whole("limit", body.limit, 1, limits.EVAL_ROWS)
         check_whole("max_tokens", body.max_tokens, 1, limits.TOKENS)
         Options.read(body.options)
-        self._pool, self._body = pool, body
+        self._pool, self._recorder, self._body = pool, recorder, body
         self.progress: Progress | None = None
 
     async def report(self) -> dict[str, Any]:
@@ -83,18 +92,40 @@ class _Run:
 
     async def _read(self) -> dict[str, Any]:
         body, database = self._body, self._pool.instance.database
-        if body.file is not None and body.data is None:
+        if sum(each is not None for each in (body.data, body.file, body.traffic)) != 1:
+            raise InvalidRequest("Give one of data, file and from.", "data")
+        if body.traffic is not None:
+            await self._recorder.flush()
+            return await asyncio.to_thread(
+                self._recorded, read_filter(body.options | {"name": self._pool.resolved(body.traffic)})
+            )
+        if body.file is not None:
             upload = uploads.find(database, body.file, "file")
             files = [(uploads.path_of(database, upload.id), upload.filename)]
-        elif body.data is not None and body.file is None:
-            files = await data_files("data", body.data, ["test", "validation", "train"])
         else:
-            raise InvalidRequest("Give either data or file.", "data")
+            files = await data_files("data", body.data or [], ["test", "validation", "train"])
         order = {"files": [(str(path), label) for path, label in files], "options": body.options, "limit": body.limit}
         found: dict[str, Any] = await asyncio.to_thread(json.loads, await read_with("sample", order))
         if "error" in found:
             raise from_code(*found["error"])
         return found
+
+    def _recorded(self, wanted: Filter) -> dict[str, Any]:
+        """Without a judge or a pattern, only answers that people approved or corrected can be scored."""
+        body = self._body
+        is_open = body.judge or body.pattern or body.scores
+        records = self._recorder.records.each(wanted if is_open else replace(wanted, verdict="rated"))
+        usable = (
+            (each.id, example) for each in records if (is_open or is_approved(each)) and (example := to_judge(each))
+        )
+        if not (examples := list(islice(usable, body.limit or _RECORDS))):
+            raise InvalidRequest(
+                f"{wanted.name} has no recorded answer{' that is approved or corrected' * (not is_open)}.", "from"
+            )
+        return {
+            "examples": examples,
+            "notes": [f"The latest {len(examples)} records were used, with the answers that they have."],
+        }
 
     def _count(self, task: str, total: int, *contestants: Contestant | None) -> None:
         def advance() -> None:

@@ -15,7 +15,7 @@ from roundhouse.api.admin.following import follow
 from roundhouse.api.admin.models import Expecting
 from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.core.checks import check_text
-from roundhouse.core.errors import NotFound
+from roundhouse.core.errors import InvalidRequest, NotFound
 from roundhouse.pool.pool import Pool
 from roundhouse.store.files.holds import Hold
 from roundhouse.training.jobs import Job
@@ -25,7 +25,8 @@ from roundhouse.training.queue import Queue
 
 class Submission(AdminBody):
     base: str
-    data: str | list[str]  # paths on the server, or datasets' ids on Hugging Face
+    data: str | list[str] | None = None  # paths on the server, or datasets' ids on Hugging Face
+    traffic: str | None = Field(default=None, alias="from")  # a name, whose recorded conversations are learned
     validation: str | None = None
     keep: str | None = None  # "none" makes the name forget its own
     name: str
@@ -52,12 +53,14 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
             return await queue.draft_kohya(kohya.config, Path.cwd() / kohya.folder, new_id(), hold)
         body = validate(Submission, given)
         check_text("base", body.base)
-        data = {"training": await data_files("data", body.data, ["train"])}
+        if body.data is None and not body.traffic:
+            raise InvalidRequest("data or from is required.", "data")
+        data = {} if body.data is None else {"training": await data_files("data", body.data, ["train"])}
         if body.validation is not None:
             data["validation"] = await data_files("validation", body.validation, ["validation", "test"])
         if body.keep is not None:
             data["keep"] = [] if body.keep == "none" else await data_files("keep", body.keep, ["test", "train"])
-        return await queue.text.draft(body.base, body.name, data, body.options, {}, hold)
+        return await queue.text.draft(body.base, body.name, data, body.options, {}, hold, body.traffic)
 
     @app.post("/admin/jobs")
     async def submit(request: Request) -> Response:
@@ -79,6 +82,11 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
         after = request.query_params.get("after", "")
         events = queue.store.events(queue.find(job), int(after) if after.isdecimal() and len(after) < 18 else 0)
         return JSONResponse(describe(queue.find(job)) | {"events": events})
+
+    @app.get("/admin/jobs/{job}/records")
+    async def records(job: str) -> Response:
+        path = queue.store.folder(queue.find(job)) / "records.json"
+        return FileResponse(path, media_type="application/json") if path.is_file() else JSONResponse([])
 
     @app.get("/admin/jobs/{job}/samples/{name}")
     async def sample(job: str, name: str) -> Response:

@@ -34,7 +34,8 @@ class Rollback(Named):
 
 
 class Split(Named):
-    weight: float
+    weight: float | None = None
+    auto: bool | None = None  # it ends by itself once the difference is clear
 
 
 class Trial(Expecting):
@@ -59,6 +60,8 @@ class Swap(Expecting):
     source: str
     adapter: str | None = None
     split: float | None = None
+    shadow: bool = False
+    auto: bool = False
     refresh: bool = False
     engine: str | None = None
     options: dict[str, Any] | None = None
@@ -86,6 +89,8 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
             asked.adapter,
             settings,
             asked.split,
+            asked.shadow,
+            asked.auto,
             asked.refresh,
             engine=asked.engine,
             options=asked.options,
@@ -141,7 +146,7 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
     @app.post("/admin/split")
     async def split(request: Request) -> Response:
         asked = validate(Split, await read_json(request))
-        return await _answer(pool, request, asked.name, pool.split(asked.name, asked.weight, asked.expect))
+        return await _answer(pool, request, asked.name, pool.split(asked.name, asked.weight, asked.expect, asked.auto))
 
     @app.post("/admin/prune")
     async def prune(request: Request) -> Response:

@@ -38,7 +38,8 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 
 class MessageWriter(Writer):
     def __init__(self, model: str) -> None:
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
+        self.identity = f"msg_{secrets.token_hex(12)}"
+        self._head = {"id": self.identity, "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []
 
     def pieces(self, event: Event) -> Iterable[Json]:

@@ -24,7 +24,16 @@ FOR_INFERENCE = (
     *("/v1/messages", "/v1/responses", "/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"),
     *("/api/version", "/tokenize", "/detokenize", "/infill", "/rerank", "/embeddings"),
     *("/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v2/rerank"),
-    *("/v1/classify", "/v1/audio/", "/v1/images/", "/predict/", "/pipelines/", "/modules/", "/BertService/"),
+    *(
+        "/v1/feedback",
+        "/v1/classify",
+        "/v1/audio/",
+        "/v1/images/",
+        "/predict/",
+        "/pipelines/",
+        "/modules/",
+        "/BertService/",
+    ),
 )
 _NO_KEY = "This server needs a valid key, sent as 'Authorization: Bearer KEY'."
 _NO_KEYS_LEFT = (

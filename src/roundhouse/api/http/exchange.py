@@ -23,6 +23,7 @@ _POLLED = (
     "/admin/jobs",
     "/admin/pipelines",
     "/admin/runs",
+    "/admin/split/",
     "/console/",
 )
 _BRIEF = 0.05  # seconds within which most small requests end, and so need no task to watch for a hang-up

@@ -38,8 +38,17 @@ class Supervised(Body):
     hyperparameters: Hyperparameters = Field(default_factory=Hyperparameters)
 
 
+class DpoHyperparameters(Hyperparameters):
+    beta: float | Literal["auto"] = "auto"
+
+
+class Dpo(Body):
+    hyperparameters: DpoHyperparameters = Field(default_factory=DpoHyperparameters)
+
+
 class Method(Body):
-    type: Literal["supervised"] = "supervised"
+    type: Literal["supervised", "dpo"] = "supervised"
+    dpo: Dpo = Field(default_factory=Dpo)
     supervised: Supervised = Field(default_factory=Supervised)
 
 
@@ -67,9 +76,10 @@ def add_routes(app: FastAPI, queue: Queue, pool: Pool) -> None:
         body = validate(JobBody, await read_json(request))
         check_text("model", body.model)
         check_text("metadata", "".join([*body.metadata, *body.metadata.values()]))
-        options = {"seed": body.seed} if body.seed is not None else {}
-        for each in (body.hyperparameters, body.method.supervised.hyperparameters):
-            options |= {_OPTIONS[key]: value for key, value in each.model_dump().items() if value != "auto"}
+        options: dict[str, Any] = {"seed": body.seed} if body.seed is not None else {}
+        options |= {"method": "dpo"} if body.method.type == "dpo" else {}
+        for each in (body.hyperparameters, getattr(body.method, body.method.type).hyperparameters):
+            options |= {_OPTIONS.get(key, key): value for key, value in each.model_dump().items() if value != "auto"}
         given = {"training": body.training_file, "validation": body.validation_file, "keep": body.keep_file}
         files = {part: uploads.find(database, each, f"{part}_file") for part, each in given.items() if each is not None}
         data = {part: [(uploads.path_of(database, each.id), each.filename)] for part, each in files.items()}
@@ -128,6 +138,9 @@ def _job(job: Job) -> Json:
     options = job.summary["options"] if job.summary else job.options
     hyperparameters = {key: options.get(name, "auto") for key, name in _OPTIONS.items()}
     hyperparameters["learning_rate_multiplier"] = job.options.get("learning_rate_multiplier", "auto")
+    method, beta = (
+        ("dpo", {"beta": options.get("beta", "auto")}) if options.get("method") == "dpo" else ("supervised", {})
+    )
     left = job.progress.get("seconds_left") if job.progress and job.phase == "training" else None
     return {
         "id": job.id,
@@ -145,7 +158,7 @@ def _job(job: Job) -> Json:
         "fine_tuned_model": job.served_as if job.status == "succeeded" else None,
         "trained_tokens": job.summary.get("trained_tokens") if job.summary and job.status == "succeeded" else None,
         "hyperparameters": hyperparameters,
-        "method": {"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
+        "method": {"type": method, method: {"hyperparameters": hyperparameters | beta}},
         "seed": options.get("seed", 0),
         "result_files": [],
         "promoted": job.promoted,

@@ -28,7 +28,8 @@ class OpenAIWriter(Writer):
     ending = b"data: [DONE]\n\n"
 
     def __init__(self, body: Common) -> None:
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
+        self.identity = f"{self.prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": self.identity, "created": int(time.time()), "model": body.model}
         self._with_usage = body.stream_options.include_usage
         tools = body.tools if isinstance(body, ChatBody) else ()
         self._free_form = {each.custom.name for each in tools if each.custom}
@@ -102,6 +103,7 @@ class OpenAIWriter(Writer):
 
 class ChatWriter(OpenAIWriter):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    is_completion = True
 
     def _streamed_choices(self, event: Event) -> Iterable[Json]:
         unfinished = {"logprobs": None, "finish_reason": None}

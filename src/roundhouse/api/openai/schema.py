@@ -240,6 +240,7 @@ class ChatBody(Common):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients send its opposite with that
     parallel_tool_calls: bool = True
+    store: bool | None = None
     modalities: Annotated[Any, only([], ["text"])] = None
     functions: Annotated[Any, only([])] = None  # which came before `tools`
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from roundhouse.api import llama_server, scoring
-from roundhouse.api.admin import config, datasets, evals, jobs
+from roundhouse.api.admin import config, datasets, evals, jobs, traffic
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import schema as anthropic
 from roundhouse.api.http.body import Body
 from roundhouse.api.ollama import schema as ollama
-from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, schema
+from roundhouse.api.openai import audio, batches, embeddings, files, fine_tuning, images, schema, stored_completions
 from roundhouse.api.openai.responses import schema as responses
 from roundhouse.api.paddle import hub
 from roundhouse.pool.settings import Settings
@@ -53,6 +53,20 @@ def _change(summary: str, body: type[Body] = admin.Named, **example: Any) -> Ent
 SECTIONS: Mapping[str, Mapping[str, Entry]] = {
     "Text": {
         "POST /v1/chat/completions": Entry("Answer a conversation.", schema.ChatBody, _CHAT, answers=_EVENTS),
+        "GET /v1/chat/completions": Entry(
+            "List the recorded chat completions.",
+            query=_PAGED
+            | {"model": "Only this name's.", "metadata[KEY]": "Only those with this value.", "order": "asc or desc."},
+        ),
+        "GET /v1/chat/completions/{identity}": Entry("Get a recorded chat completion."),
+        "GET /v1/chat/completions/{identity}/messages": Entry("List the messages that it answered.", query=_PAGED),
+        "POST /v1/chat/completions/{identity}": Entry(
+            "Replace its metadata.", stored_completions.Update, {"metadata": {"team": "desk"}}
+        ),
+        "DELETE /v1/chat/completions/{identity}": Entry("Delete a recorded answer, of any dialect."),
+        "POST /v1/feedback": Entry(
+            "Rate or correct a recorded answer.", stored_completions.Feedback, {"id": "chatcmpl-123", "score": True}
+        ),
         "POST /v1/completions": Entry("Continue a text.", schema.CompletionBody, _PROMPT, answers=_EVENTS),
         "POST /v1/responses": Entry(
             "Answer, and keep the conversation.",
@@ -169,6 +183,9 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "POST /admin/datasets/preview": Entry(
             "Show how an uploaded file would be read.", datasets.Preview, {"file": "file-123"}
         ),
+        "POST /admin/traffic/list": Entry("List recorded conversations, the latest first.", traffic.Listing, _NAME),
+        "POST /admin/traffic/delete": Entry("Delete recorded conversations.", traffic.Selection, {"user": "u-123"}),
+        "GET /admin/split/{name}": Entry("Show each side of a name's split."),
         "POST /admin/evals": Entry(
             "Score what several models answer to a file's examples.",
             evals.Eval,
@@ -182,6 +199,7 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         ),
         "GET /admin/jobs": Entry("List every job."),
         "GET /admin/jobs/{job}": Entry("Get a job, with its events.", query={"after": "The id of the last one seen."}),
+        "GET /admin/jobs/{job}/records": Entry("List the ids of the recorded conversations that it used."),
         "GET /admin/jobs/{job}/samples/{name}": Entry("Get a sample picture.", answers=("image/png",)),
         "POST /admin/jobs/{job}/cancel": Entry("End a job and all its processes."),
         "POST /admin/jobs/{job}/promote": Entry("Give a job's result its name.", jobs.Promotion, {"split": 0.1}),

@@ -13,6 +13,7 @@ from roundhouse.cli.commands import (
     pipelines,
     run,
     serve,
+    traffic,
     train,
     upkeep,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "pipelines",
     "run",
     "serve",
+    "traffic",
     "train",
     "upkeep",
 ]

@@ -36,6 +36,9 @@ def evaluate(
         list[str] | None,
         typer.Option("--score", help="Such as exact_match; the first decides.  [default: all that apply]"),
     ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", help="Instead of a file, this name's recorded traffic.")
+    ] = None,
     pattern: Annotated[str | None, typer.Option(help="A regular expression that an answer should match.")] = None,
     judge: Annotated[str | None, typer.Option(help="A model that says whether each answer is right.")] = None,
     limit: Annotated[int | None, typer.Option(help="Use only so many examples, drawn by chance.")] = None,
@@ -55,9 +58,14 @@ def evaluate(
     from roundhouse.training.data.sources import anchored
 
     first = next((index for index, each in enumerate(given) if index and os.path.isfile(each)), len(given) - 1)
-    if not first:
+    if not (first := len(given) if source else first):
         raise InvalidRequest("Write: roundhouse eval NAME [NAME ...] FILE")
-    body = {"models": given[:first], "data": list(map(anchored, given[first:])), "scores": scores or []}
+    body: dict[str, Any] = {
+        "models": given[:first],
+        "data": list(map(anchored, given[first:])) or None,
+        "from": source,
+        "scores": scores or [],
+    }
     body |= {key: context.params[key] for key in ("pattern", "judge", "limit", "max_tokens")}
     options = {key: context.params[key] for key in _READING if context.params[key]}
     report = call(port, "POST", "/admin/evals", {**body, "options": options})
@@ -70,7 +78,9 @@ def _print(report: Mapping[str, Any], most: int) -> None:
     models, names = report["models"], [each["name"] for each in report["models"]]
     print(printable(report["verdict"]), end="\n\n")
     lines = [[name.replace("_", " "), *(_score(each, name) for each in models)] for name in models[0]["scores"]]
-    lines.append(["tokens a second", *(f"{each['tokens_per_second']:.0f}" for each in models)])
+    lines.append(
+        ["tokens a second", *(each["tokens_per_second"] and f"{each['tokens_per_second']:.0f}" for each in models)]
+    )
     lines.append(["median seconds", *(f"{each['median_seconds']:.2f}" for each in models)])
     troubles = {"cut": "answers cut short", "errors": "errors"}
     lines += [

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Adapter, Expect, Json, Name, Port, Source, Strategy, app, call
+from roundhouse.cli.app import Adapter, Auto, Expect, Json, Name, Port, Shadow, Source, Strategy, app, call
 from roundhouse.cli.display import print_table
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system.logs import printable
@@ -18,14 +18,16 @@ _TEXTS = ("system", "template", "license", "stop")
 
 
 def report(model: dict[str, Any], as_json: bool) -> None:
-    split = (
-        model["split"] and f", with {model['split']['weight']:.0%} of its requests going to {model['split']['version']}"
-    )
+    split = (trial := model["split"]) and f", with {_share(trial)} of its requests going to {trial['version']}"
     print(
         json.dumps(model)
         if as_json
         else printable(f"{model['name']} is version {model['version']}, from {_origin(model)}{split or ''}.")
     )
+
+
+def _share(trial: dict[str, Any]) -> str:
+    return f"{trial['weight']:.0%}" if trial["shadow"] is None else f"copies of {trial['shadow']:.0%}"
 
 
 def _origin(version: dict[str, Any]) -> str:
@@ -65,6 +67,8 @@ def swap(
     adapter: Adapter = None,
     strategy: Strategy = None,
     split: Share = None,
+    shadow: Shadow = None,
+    auto: Auto = None,
     engine: Annotated[str | None, typer.Option(help="Instead of the one that its files call for.")] = None,
     option: Annotated[list[str] | None, typer.Option("--option", "-o", help="KEY=VALUE, for the engine.")] = None,
     expect: Expect = None,
@@ -77,12 +81,8 @@ def swap(
 
     options = {key: value for key, value in read_pairs(option).items() if value is not None} if option else None
     options = options and anchored_options(options)
-    report(
-        _put(
-            port, name, source, adapter, strategy=strategy, split=split, engine=engine, options=options, expect=expect
-        ),
-        as_json,
-    )
+    trial = {"split": split, "shadow": shadow, "auto": auto, "expect": expect}
+    report(_put(port, name, source, adapter, strategy=strategy, engine=engine, options=options, **trial), as_json)
 
 
 @app.command()
@@ -116,18 +116,6 @@ def history(name: Name, port: Port = None, as_json: Json = False) -> None:
             [f"{datetime.fromtimestamp(each['time']):%F %T}", each["version"], state, each["key"], why, _origin(each)]
         )
     print_table(["WHEN", "VERSION", "STATE", "KEY", "WHY", "SOURCE"], rows)
-
-
-@app.command()
-def split(
-    name: Name,
-    weight: Annotated[float, typer.Argument(help="The newer version's share: 1 keeps it alone, 0 drops it.")],
-    expect: Expect = None,
-    port: Port = None,
-    as_json: Json = False,
-) -> None:
-    """Move or end a split between two versions."""
-    report(call(port, "POST", "/admin/split", {"name": name, "weight": weight, "expect": expect}), as_json)
 
 
 @app.command("set")
@@ -236,7 +224,7 @@ def list_names(port: Port = None, as_json: Json = False) -> None:
     for model in answer["models"]:
         rows.append([model["name"], model["version"], model["state"], _packed_size(model["spec"]), _origin(model)])
         if trial := model["split"]:
-            rows.append([model["name"], trial["version"], f"{trial['weight']:.0%} split", "", _origin(trial)])
+            rows.append([model["name"], trial["version"], f"{_share(trial)} split", "", _origin(trial)])
     print_table(["NAME", "VERSION", "STATE", "PACKED", "SOURCE"], rows)
 
 

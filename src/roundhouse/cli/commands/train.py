@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roundhouse.cli.app import Expect, Json, Name, Port, app, call, home_database
+from roundhouse.cli.app import Auto, Expect, Json, Name, Port, Shadow, app, call, home_database
 from roundhouse.cli.commands.data import (
     AnswerColumn,
     Encoding,
@@ -19,6 +19,7 @@ from roundhouse.cli.commands.data import (
     SystemColumn,
     TextColumn,
 )
+from roundhouse.cli.commands.traffic import Metadata, MinScore, Since, Until, read_metadata
 from roundhouse.cli.display import print_table
 from roundhouse.core.errors import InvalidRequest
 
@@ -27,7 +28,7 @@ app.add_typer(jobs, name="jobs")
 
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 Split = Annotated[float | None, typer.Option(help="Promote it to only this share of the requests.")]
-_PLACES = ("base", "data", "validation", "keep", "name")
+_PLACES = ("base", "data", "validation", "keep", "name", "from")
 
 
 @app.command()
@@ -38,6 +39,17 @@ def train(
         list[str] | None, typer.Argument(help="Tables, JSON, text, or datasets' ids; or a folder of pictures.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The name that the result competes for.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", help="Learn this name's corrected and approved answers.")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    min_score: MinScore = None,
+    metadata: Metadata = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="A name or a URL, whose answers to the prompts are learned.")
+    ] = None,
+    method: Annotated[str | None, typer.Option(help="dpo learns from pairs of answers.  [default: sft]")] = None,
     validation: Annotated[str | None, typer.Option(help="Judge by this file instead of a held-out part.")] = None,
     keep: Annotated[
         str | None, typer.Option(help="Examples on which the name must never get worse; 'none' forgets them.")
@@ -61,6 +73,8 @@ def train(
     gpu_ids: Annotated[str | None, typer.Option(help="Such as 0,1; or 'cpu'.")] = None,
     force: Annotated[bool | None, typer.Option("--force", help="Promote it whatever the gate finds.")] = None,
     split: Split = None,
+    shadow: Shadow = None,
+    auto: Auto = None,
     more: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other option.")] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Leave it to the running server.")] = False,
     port: Port = None,
@@ -84,6 +98,8 @@ def train(
         flags["gpu_ids"] = (
             [] if gpu_ids == "cpu" else [int(each) if each.isdecimal() else each for each in gpu_ids.split(",")]
         )
+    flags |= {"from": source} if source else {}
+    flags |= {"metadata": read_metadata(metadata)} if metadata else {}
     if data and len(data) == 1:
         flags["data"] = data[0]
     if kohya.is_kohya(values) or (not file and data and os.path.isdir(data[0])):
@@ -107,7 +123,7 @@ def _text_submission(values: dict[str, Any]) -> dict[str, Any]:
 
     body = {key: values.pop(key) for key in _PLACES if key in values}
     Options.read(values)
-    if missing := [key for key in ("base", "data", "name") if key not in body]:
+    if missing := [key for key in ("base", "from" if "from" in body else "data", "name") if key not in body]:
         raise InvalidRequest(f"The job has no {missing[0]}. Write: roundhouse train BASE DATA --name NAME")
     return body | _anchored(body, None) | {"options": values}
 

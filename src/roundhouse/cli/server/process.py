@@ -33,6 +33,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.home import Home
 from roundhouse.store.instance import Instance, Version
 from roundhouse.store.resolving import sources
+from roundhouse.traffic.service import Traffic
 from roundhouse.training.queue import Queue
 from roundhouse.workers.nodes import Cluster
 
@@ -168,7 +169,8 @@ class Server:
             config.memory, cores, config.strategy, config.idle_timeout, config.hang_timeout, config.max_queue
         )
         pool = Pool(self._instance, options, cluster)
-        queue = Queue(pool, config.trainers, cores)
+        traffic = Traffic(pool)
+        queue = Queue(pool, traffic.recorder, config.trainers, cores)
         # The web stack takes as long to import as a model to load, so they overlap. Clients wait in the backlog.
         guard = asyncio.create_task(self._guard())
         pool.ports = ports = Ports(pool, config, bound, lambda: asyncio.shield(guard)) if lasting else None
@@ -182,12 +184,14 @@ class Server:
             from roundhouse.api.http.listener import Listener
             from roundhouse.api.openai.batches import execute
 
-            app = create_app(pool, queue, bulk, guard.result(), self.stop, partial(declared.reread, config, named))
+            app = create_app(
+                pool, traffic, queue, bulk, guard.result(), self.stop, partial(declared.reread, config, named)
+            )
             self._listener = Listener(with_short_cut(app, pool), config.drain_timeout, config.tls_cert, config.tls_key)
             if ports:
                 bulk.resume()
             if ports and config.rwkv_port:
-                runner = create_runner_app(pool, guard.result(), next(iter(named), None), self.stop)
+                runner = create_runner_app(pool, traffic, guard.result(), next(iter(named), None), self.stop)
                 await ports.open("--rwkv-port", {"RWKV-Runner's API": config.rwkv_port}, runner)
             if not self._stopping.is_set():
                 await self._listener.listen(bound)
@@ -197,6 +201,7 @@ class Server:
             if ports:
                 await ports.close()
             await queue.close()
+            await traffic.close()
             await pool.close()
         if starting.done() and not starting.cancelled():
             starting.result()

@@ -44,12 +44,17 @@ export function splitControls({ name, version, split }) {
   const move = (weight, done) => change("split", { name, weight }, done).catch(complain);
   const shares = [...new Set([0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, split.weight])].sort((a, b) => a - b);
   const choose = ({ target }) => move(Number(target.value), `The trial gets ${percent(Number(target.value))}.`);
-  const option = (share) => h("option", { key: share, value: share, selected: share === split.weight }, percent(share));
+  const label = (share) => (share || split.shadow === null ? percent(share) : `copies of ${percent(split.shadow)}`);
+  const option = (share) => h("option", { key: share, value: share, selected: share === split.weight }, label(share));
+  const automate = ({ target: { checked } }) =>
+    change("split", { name, auto: checked }, `The trial ends ${checked ? "by itself" : "when you say"}.`).catch(complain);
+  const auto = input("auto", { type: "checkbox", key: split.auto, checked: split.auto, onchange: automate });
   const both = link("playground", { model: `${name}@${version}`, beside: `${name}@${split.version}` });
   return h(".split",
     h(".row", chip(split.version), "is on trial with",
       h("select", { "aria-label": "Share of the requests", onchange: choose }, shares.map(option)), "of the requests"),
     h(".row",
+      split.weight > 0 && check("End by itself", auto),
       h("a.button", { href: both }, "Compare"),
       button("", () => move(0, `Dropped the trial of ${name}.`), "Drop"),
       button("primary", () => move(1, `The new version of ${name} gets every request.`), "Promote")));

@@ -9,6 +9,7 @@ import { button, chip, empty, notice, stat } from "../lib/widgets.js";
 import { openSource } from "./changes.js";
 import { memoryCard, nodeCards } from "./memory.js";
 import { modelRow } from "./row.js";
+import { loadSides } from "./sides.js";
 import { SLOTS, traffic } from "./traffic.js";
 
 const STARTERS = [
@@ -51,5 +52,5 @@ export function modelsPage() {
       nodeCards(),
       server.models.length ? h(".models.card", server.models.map(row)) : welcome(),
       server.draining.filter((each) => each.requests).map(draining));
-  return { element, draw };
+  return { element, load: loadSides, draw };
 }

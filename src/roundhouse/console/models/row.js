@@ -5,6 +5,7 @@ import { NONE, ago, count, duration, link, number, size, sum } from "../lib/form
 import { server, tasksOf } from "../lib/server.js";
 import { badge, button, chip, facts, failure, iconButton, progress, table } from "../lib/widgets.js";
 import { load, openBehaviour, openSource, remove, restore, rollBack, splitControls, unload } from "./changes.js";
+import { sidesTable } from "./sides.js";
 import { traffic } from "./traffic.js";
 
 const figure = (label, value) => h(".figure", h("small", label), h("span.number", value));
@@ -90,6 +91,6 @@ export function modelRow(model, open, toggle) {
       actions(model, open, toggle)),
     (model.progress || model.changing) && progress(model.progress ?? { task: "Changing" }),
     failure(model.error),
-    model.split && splitControls(model),
+    model.split && [splitControls(model), sidesTable(model)],
     open && details(model));
 }

@@ -68,7 +68,9 @@ export function gateCard(job) {
     compared > 0 && h(".row.measures",
       candidate.loss !== null && measure("Loss", incumbent.loss, candidate.loss, number, -1),
       candidate.exact_match !== null &&
-        measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1)),
+        measure("Exact match", incumbent.exact_match, candidate.exact_match, percent, 1),
+      "preference_accuracy" in candidate &&
+        measure("Preference accuracy", incumbent.preference_accuracy, candidate.preference_accuracy, percent, 1)),
     statistics.map((line) => h("small", line)),
     job.status === "succeeded" && actions(job));
 }

@@ -10,13 +10,19 @@ import { History } from "./history.js";
 import { jobView, standing } from "./job.js";
 import { picturesPanel } from "./pictures.js";
 import { textPanel } from "./text.js";
+import { trafficPanel } from "./traffic.js";
 
 const LISTED = 100;
 
 export function trainingPage() {
   const [head, stage, view] = [h(".row.apart"), h(".stack"), h(".stack")];
   const list = h("nav.jobs", { "aria-label": "Jobs" });
-  const forms = new Map([["Text", textPanel()], ["Pictures", picturesPanel()], ["Compare", comparePanel()]]);
+  const forms = new Map([
+    ["Text", textPanel()],
+    ["Traffic", trafficPanel()],
+    ["Pictures", picturesPanel()],
+    ["Compare", comparePanel()],
+  ]);
   let jobs, history, kind = "Text";
 
   async function load() {
@@ -57,6 +63,7 @@ export function trainingPage() {
     element: h(".stack", head, h(".training", stage, view, list)),
     open(query) {
       if (forms.has(query.get("on"))) kind = query.get("on");
+      if (query.has("from")) forms.get((kind = "Traffic")).choose(query.get("from"));
       const id = query.get("job");
       if (id === history?.id) return;
       history?.close();

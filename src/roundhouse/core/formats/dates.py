@@ -31,3 +31,10 @@ def parse_end(field: str, text: str) -> int:
     except ValueError:
         raise InvalidRequest(f"{field}: {text!r:.60} is not a time. Write it as YYYY-MM-DDTHH:MM.", field) from None
     return int((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+
+
+def parse_start(field: str, text: str) -> int:
+    """The same at a day's start; or so long ago, such as 12h or 7d."""
+    if ago := re.fullmatch(r"(\d{1,6}) ?([mhdw])", text.strip().lower()):
+        return int(datetime.now(UTC).timestamp()) - int(ago[1]) * {"m": 60, "h": 3600, "d": 86400, "w": 604800}[ago[2]]
+    return parse_end(field, text) - 86400 * (":" not in text)

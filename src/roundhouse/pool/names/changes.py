@@ -28,6 +28,8 @@ class Change:
     adapter: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None
+    shadow: bool = False  # the new version gets only copies, of the `split`'s share or else of all
+    auto: bool = False  # the split ends by itself
     refresh: bool = False  # ask the hub for newer files
     load: bool = True  # otherwise a name that is not loaded is only recorded
     base: ModelSpec | None = None  # the source's files, if they are known: a source may have changed since

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from roundhouse.core import limits
 from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.names.changes import Change
 from roundhouse.pool.settings import Settings
 from roundhouse.store.instance import Entry, NameRecord, Version
 
@@ -17,6 +18,13 @@ def with_version(record: NameRecord | None, version: Version, split: float | Non
     if settled and settled[-1].spec == version.spec:
         return _with_versions(record, settled, None)
     return _with_versions(record, (*settled, version), split if settled else None)
+
+
+def on_trial(record: NameRecord | None, version: Version, change: Change) -> NameRecord:
+    """With the split or the shadow that the change asks for."""
+    record = with_version(record, version, 0 if change.shadow else None if change.split == 1 else change.split)
+    shadow = (1 if change.split is None else change.split) if change.shadow else None
+    return record if record.split is None else replace(record, shadow=shadow, auto=change.auto)
 
 
 def entry_for(old: NameRecord | None, new: NameRecord | None, key: str | None, reason: str) -> Entry | None:
@@ -69,4 +77,6 @@ def _with_versions(record: NameRecord, versions: Sequence[Version], split: float
         versions=tuple(versions[-limits.HISTORY - 1 :]),
         undone=tuple(undone.values())[-limits.HISTORY :],
         split=split,
+        shadow=None,
+        auto=False,
     )

@@ -11,6 +11,7 @@ from roundhouse.core.errors import Conflict, ModelError, NotFound, RoundhouseErr
 from roundhouse.core.events import Progress
 from roundhouse.core.fairness import Capacity
 from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.names.trial import Trial
 from roundhouse.pool.settings import Settings
 from roundhouse.store.instance import NameRecord, Version
 
@@ -37,6 +38,7 @@ class Name:
         self.required = False  # named at start, so readiness waits for it
         self.has_served = False
         self._draws = 0
+        self._trial: Trial | None = None
         self._settings: tuple[NameRecord | None, Settings] = None, Settings()
 
     @property
@@ -49,6 +51,14 @@ class Name:
     @property
     def serving(self) -> tuple[Version, ...]:
         return self.record.serving if self.record else ()
+
+    @property
+    def trial(self) -> Trial | None:
+        """During a split."""
+        versions = tuple(each.spec.version for each in self.serving)
+        if not self._trial or self._trial.versions != versions:
+            self._trial = Trial(versions) if len(versions) == 2 else None
+        return self._trial
 
     def check_serves(self, expected: str | None) -> None:
         """During a split, either side will do."""

@@ -26,6 +26,7 @@ class Meter:
     ) -> None:
         self._metrics, self._accounts, self._key, self._facts = metrics, accounts, key, facts
         self._labels, self._failures = (name.name, ""), name.failures
+        self._trial, self._is_fault = name.trial, False
         self._error: Exception | None = None
         self._arrived, self._outcome = time.monotonic(), "cancelled"
         self._leased = self._first = self._loading = 0.0
@@ -43,6 +44,10 @@ class Meter:
         self._metrics.series(self._metrics.requests, *self._labels, self._outcome).inc()
         if self._outcome == "ok":
             self._metrics.series(self._metrics.request_seconds, *self._labels).observe(now - self._arrived)
+        if self._trial and self._labels[1] and (self._outcome == "ok" or self._is_fault):
+            side = self._trial.sides[self._labels[1]]
+            side.requests, side.errors = side.requests + 1, side.errors + self._is_fault
+            side.seconds += [now - self._arrived] * (not self._is_fault)
         tokens = (usage.prompt_tokens, usage.completion_tokens) if self._usage else (self._prompt, self._pieces)
         tokens = tokens if self._counts_tokens else (0, 0)
         self._accounts.count(self._key, self._labels[0], *tokens, failed=self._outcome not in ("ok", "cancelled"))
@@ -103,4 +108,4 @@ class Meter:
             message = f"{details['place']}: {message}" if details.get("place") else message
             failure = {"time": int(time.time()), "request_id": logs.request_id.get(), "code": self._outcome}
             self._failures.append(failure | {"message": f"{message!s:.2000}".encode(errors="replace").decode()})
-        self._error = error
+        self._error, self._is_fault = error, not refused

@@ -13,7 +13,7 @@ from roundhouse.core.callers import TRUSTED, Caller, RequestInfo
 from roundhouse.core.calls.translation import Translation
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import DiskFull, Forbidden, InvalidRequest, NodeLost, RoundhouseError
-from roundhouse.core.events import ModelInfo
+from roundhouse.core.events import Delta, Finish, ModelInfo
 from roundhouse.core.requests import Generate, Question, Request
 from roundhouse.core.spec import CODE_ENGINES, ModelSpec
 from roundhouse.core.system import logs
@@ -79,7 +79,8 @@ class Requests:
                 name.queue.check(caller.owner, 1)
             if isinstance(request, Generate) and caller.owner and not name.settings.shared_cache:
                 request = replace(request, cache_owner=caller.owner)
-            ticket = self._ticket(model, scope, caller, request.bulk, _max_time(request))
+            draw, remember = _drawn(name, model, request, scope, caller)
+            ticket = self._ticket(model, scope, caller, request.bulk, _max_time(request), draw)
             ticket.request = request
             name.queue.add(caller.owner, 1)
             try:
@@ -94,6 +95,7 @@ class Requests:
                         return (await self._begin(held, ticket.anew(lambda: spec), name, scope, caller, meter))[1]
 
                     events = retried(events, again, streamed) if self._fleet.cluster else events
+                    events = _remembered(events, remember) if remember else events
                     async with contextlib.aclosing(events):
                         yield spec.version, events
             finally:
@@ -160,7 +162,8 @@ class Requests:
         """What a name's model is. That is known once it has been loaded, so this may load it."""
         self.named(model, caller)
         self._check_version(model, caller)
-        ticket = self._ticket(model, scope or Scope(), caller, bool(scope and scope.bulk), None, draws=bool(scope))
+        draw = _drawn(self.named(model), model, None, scope, caller)[0] if scope else 1
+        ticket = self._ticket(model, scope or Scope(), caller, bool(scope and scope.bulk), None, draw)
         if (spec := ticket.wants()) and (known := self._fleet.deployment(spec).info):
             return known
         async with self._fleet.lease(ticket) as lease:
@@ -185,10 +188,9 @@ class Requests:
                 yield event
 
     def _ticket(
-        self, model: str, scope: Scope | None, caller: Caller, bulk: bool, max_time: float | None, draws: bool = True
+        self, model: str, scope: Scope | None, caller: Caller, bulk: bool, max_time: float | None, draw: float
     ) -> Ticket:
         name = self.named(model)
-        draw = name.draw() if draws and model == name.name and not (scope and model in scope.versions) else 1
 
         def exact(version: str) -> ModelSpec:
             spec = name.version(version).spec
@@ -214,6 +216,36 @@ class Requests:
         return Ticket(
             name.name, wants, bulk, callers=scope.pipelines if scope else (), patience=max_time or limits.QUEUE_SECONDS
         )
+
+
+def _drawn(
+    name: Name, model: str, request: Question | None, scope: Scope | None, caller: Caller
+) -> tuple[float, Callable[[str], None] | None]:
+    """Which says what version it gets; and during a split, what must be told its answer."""
+    if model != name.name or (scope and model in scope.versions):
+        return 1, None
+    if not (trial := name.trial):
+        return name.draw(), None
+    messages = (isinstance(request, Generate) and request.messages) or ()
+    draw = trial.draw(caller, messages, name.draw)
+    return draw, partial(trial.remember, caller, messages, draw=draw) if messages else None
+
+
+async def _remembered(events: Events, remember: Callable[[str], None]) -> Events:
+    """A client may stop an answer, and go on with what it has."""
+    pieces = []
+    try:
+        async for event in events:
+            if isinstance(event, Delta) and not event.choice:
+                pieces.append(event.text)
+            elif isinstance(event, Finish) and not event.choice:
+                remember("".join(pieces))
+                pieces = []
+            yield event
+    finally:
+        if pieces:
+            remember("".join(pieces))
+        await events.aclose()
 
 
 def _within(pipeline: Deployment, caller: Caller) -> Caller:

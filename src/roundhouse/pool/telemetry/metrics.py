@@ -39,6 +39,7 @@ class Metrics:
         self.loads = counter("loads", "Loads of a worker.", "outcome")
         self.crashes = counter("worker_crashes", "Workers that died or hung.")
         self.retries = counter("retries", "Requests that were sent again, since their node was lost.")
+        self.records = counter("records", "Conversations that were to be recorded: kept or dropped.", "outcome")
         self.swaps = counter("swaps", "Changes of a name's version.", "outcome")
         self.queue_seconds = histogram("queue_seconds", "From arrival to a lease.", "version")
         self.request_seconds = histogram(
@@ -71,7 +72,7 @@ class Metrics:
             self.accepted_tokens,
         )
         times = (self.queue_seconds, self.request_seconds, self.first_token, self.token_rate)
-        of_name = (self.loads, self.crashes, self.retries, self.swaps, self.load_seconds)
+        of_name = (self.loads, self.crashes, self.retries, self.records, self.swaps, self.load_seconds)
         for each in (self.requests, *tokens, *times, *(() if version else of_name)):
             each.remove_by_labels(labels)
         self.series.cache_clear()

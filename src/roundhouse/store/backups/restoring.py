@@ -22,7 +22,7 @@ from roundhouse.store.home import Home
 from roundhouse.store.resolving import sources
 
 _MEMBER = re.compile(
-    rf"roundhouse\.db|closed|[^/\\]+\.toml|blobs/(sha256-|aliases/)[0-9a-f]{{64}}|({'|'.join(FOLDERS)})(/(?!\.\.?(/|$))[^/\\]+)+"
+    rf"(roundhouse|traffic)\.db|closed|[^/\\]+\.toml|blobs/(sha256-|aliases/)[0-9a-f]{{64}}|({'|'.join(FOLDERS)})(/(?!\.\.?(/|$))[^/\\]+)+"
 )
 _TABLES = ("names", "keys", "jobs", "uploads", "batches", "responses", "modules", "usage")
 _PIECE = 2**20
@@ -59,7 +59,8 @@ def _check_empty(home: Home) -> None:
     if ports := daemon.running_ports(home):
         raise InvalidRequest(f"A server runs in {home.path}, on port {ports[0]}. Stop it first.")
     with closing(Database(home)) as database:
-        if held := [table for table in _TABLES if database.query(f"SELECT 1 FROM {table} LIMIT 1")]:
+        held = [table for table in _TABLES if database.query(f"SELECT 1 FROM {table} LIMIT 1")]
+        if held := held + ["traffic"] * home.traffic.exists():
             raise InvalidRequest(
                 f"{home.path} is not empty: it has {', '.join(held)}. Set ROUNDHOUSE_HOME to a new folder."
             )

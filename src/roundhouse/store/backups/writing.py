@@ -21,6 +21,7 @@ from roundhouse.store.database import Database
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.home import Home
+from roundhouse.store.traffic import Records
 
 _TRIES = 20
 _PIECE = 2**20
@@ -88,6 +89,10 @@ def _freeze(hold: Hold, stage: Home, report: Report, *, with_downloads: bool) ->
     own = [*(blobs.path_of(home, each) for each in whole), *home.path.glob("*.toml"), *home.path.glob("closed")]
     own += (home.aliases / each for each in whole if blobs.sha256_of(home, each) != each)
     files |= {path.relative_to(home.path).as_posix(): path for path in own}
+    if (traffic := Records(home, "")).exists:
+        with closing(traffic.database) as records:
+            records.copy_to(stage.traffic)
+        files[stage.traffic.name] = stage.traffic
     return _Moment(files | {stage.database.name: stage.database}, downloads, lacking)
 
 

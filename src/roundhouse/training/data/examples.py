@@ -108,7 +108,7 @@ def _as_object(item: Any) -> dict[str, Any]:
 def _findings(examples: Sequence[Example]) -> list[str]:
     weights = [turn["weight"] for each in examples for turn in each.get("messages", ()) if "weight" in turn]
     counts = {
-        "Preference pairs: {}. Their chosen answers are learned, and never the rejected ones.": sum(
+        "Preference pairs: {}. Only their chosen answers are learned, unless the method is dpo.": sum(
             "rejected" in each for each in examples
         ),
         "Answers that are only context: {}.": weights.count(0),

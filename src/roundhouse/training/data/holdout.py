@@ -10,13 +10,18 @@ from roundhouse.core.examples import Example
 
 FEWEST = 10  # held-out examples that can support a verdict
 FEWEST_IN_ALL = 3 * FEWEST  # so that most are left to train on
-_MOST = 500
+MOST = 500
 _WAYS, _TURNS = 10, 8  # that follow a greeting; and the questions that are looked at
 
 
 def identity(example: Example, greetings: Collection[bytes] = ()) -> bytes:
     """Examples that open with the same question are duplicates, whatever their case, spacing or answer."""
     return next((each for each in _openings(example) if each not in greetings), None) or [*_openings(example)][-1]
+
+
+def prompt_hash(example: Example) -> str:
+    """Which, unlike its identity, does not depend on the other examples."""
+    return [*_openings(example)][-1].hex()
 
 
 def greetings_of(examples: Sequence[Example]) -> set[bytes]:
@@ -44,4 +49,4 @@ def hold_out(examples: Sequence[Example], share: float, greetings: Collection[by
     identities = sorted({identity(each, greetings) for each in examples})
     if not share or len(identities) < FEWEST_IN_ALL:
         return set()
-    return set(identities[: min(_MOST, max(FEWEST, math.ceil(share * len(identities))))])
+    return set(identities[: min(MOST, max(FEWEST, math.ceil(share * len(identities))))])

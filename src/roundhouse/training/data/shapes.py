@@ -115,6 +115,8 @@ def _settled(turns: list[Turn], tools: list[Any], weight: float, *, needs_answer
         for call in turn.get("tool_calls", ()) if is_learned(turn) else ():
             if (name := call["function"]["name"]) not in offered:
                 raise InvalidRequest(f"it calls {name!r:.60}, which is not among its tools")
-    if turns[-1]["role"] == "user":
+    if turns[-1]["role"] == "user" or not (
+        needs_answer or turns[-1]["role"] == "assistant" or any(map(is_learned, turns))
+    ):
         return turns
     return turns[: max((index + 1 for index, turn in enumerate(turns) if is_learned(turn)), default=0)]

@@ -43,6 +43,12 @@ class Kind(ABC):
         """Check the data, and write `job.toml`. The summary has `notes`, the `memory` that is needed, the GPUs'
         `capacity`, and `options` with `processes`, `gpu_ids` and `threads`."""
 
+    async def answer(self, job: Job, wanted: Mapping[str, Any]) -> None:  # noqa: B027
+        """Have a model answer what a summary says is `unanswered`. The job is then prepared again."""
+
+    def tidy(self, job: Job) -> None:  # noqa: B027
+        """Remove what a job that has ended must not keep. It runs in a thread."""
+
     @abstractmethod
     async def program(self, job: Job) -> Program:
         """What to launch, once the folder is ready for it."""
@@ -69,11 +75,10 @@ class Kind(ABC):
         await hold.database.write(hold.keep, version.spec.digests)
         return version
 
-    async def _serve(self, job: Job, adapter: Path, split: float | None, expect: str | None) -> None:
+    async def _serve(self, job: Job, adapter: Path, split: float | None, expect: str | None, **trial: Any) -> None:
         """Give the job's name to its result. A name's first version gets all of its requests."""
-        change = replace(
-            self._change(job, adapter), split=split if self._pool.current(job.name) else None, expect=expect
-        )
+        trial = trial | {"split": split} if self._pool.current(job.name) else {}
+        change = replace(self._change(job, adapter), expect=expect, **trial)
         await asyncio.shield(self._pool.change(job.name, change))
 
     def _change(self, job: Job, adapter: Path) -> Change:

@@ -15,19 +15,25 @@ from roundhouse.core.errors import InvalidRequest, NotFound, RoundhouseError
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.evals.asking import Contestant
+from roundhouse.evals.contestants import contestant_of
+from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.resolving import sources
 from roundhouse.store.resolving.model_files import ADAPTER_CONFIG
+from roundhouse.store.resolving.sources import is_url
+from roundhouse.traffic.filters import read_filter
+from roundhouse.traffic.recorder import Recorder
 from roundhouse.training.data.sources import DataFile
-from roundhouse.training.jobs import Job
+from roundhouse.training.jobs import Job, Jobs
 from roundhouse.training.kinds.kind import Draft, Kind, new_id
 from roundhouse.training.options import Options
 from roundhouse.training.processes.launch import Program
-from roundhouse.training.text import drift, gate
+from roundhouse.training.text import drift, gate, preferences, traffic_data
 from roundhouse.training.text.job_files import read_lines, write_lines
 from roundhouse.training.text.mix import mix_of
+from roundhouse.training.text.teaching import teach
 
 Data = Mapping[str, Sequence[DataFile]]
 """The files for `training`, and perhaps for `validation` and to `keep`. With none to keep, the name forgets its own."""
@@ -39,9 +45,21 @@ class TextKind(Kind):
     last_phase = "judging"
     thrift = "lower max_length or pack_tokens"
 
+    def __init__(self, pool: Pool, store: Jobs, trainers: Mapping[str, Program], recorder: Recorder) -> None:
+        super().__init__(pool, store, trainers)
+        self._recorder = recorder
+
     async def draft(
-        self, base: str, name: str | None, data: Data, given: Mapping[str, Any], labels: dict[str, Any], hold: Hold
+        self,
+        base: str,
+        name: str | None,
+        data: Data,
+        given: Mapping[str, Any],
+        labels: dict[str, Any],
+        hold: Hold,
+        traffic: str | None = None,
     ) -> Draft:
+        """`traffic` is a name whose records are data too."""
         options, identity = Options.read(given), new_id()
         name = name or identity.replace("job", "")
         check_name(name)
@@ -67,6 +85,14 @@ class TextKind(Kind):
             )
         spec = replace(version.spec, **self._behaviour(name, version.spec))
         job = Job(identity, name, version.source, spec, dict(given), int(time.time()), labels)
+        if options.teacher:
+            teacher = await contestant_of(self._pool, options.teacher)
+            job.teacher = options.teacher if is_url(options.teacher) else f"{teacher.name}@{teacher.spec.version}"
+        if traffic:
+            job.traffic = self._pool.resolved(traffic)
+            await self._recorder.flush()
+        elif unused := [key for key in ("since", "until", "min_score", "metadata") if given.get(key) is not None]:
+            raise InvalidRequest(f"{unused[0]} chooses among recorded traffic, so it needs --from.", unused[0])
         return Draft(job, partial(self._write_order, job, data))
 
     def _check_replaceable(self, name: str) -> None:
@@ -84,6 +110,10 @@ class TextKind(Kind):
                 labels[part := role if number == 1 else f"{role}.{number}"] = label
                 suffix = Path(label).suffix if Path(label).suffix[1:].isalnum() else ""
                 shutil.copyfile(path, folder / f"{part}-data{suffix[:10]}")
+        if job.traffic:
+            wanted, version = read_filter(job.options | {"name": job.traffic}), (job.teacher or "").partition("@")[2]
+            traffic_data.write(self._recorder.records, wanted, Options.read(job.options), version, folder)
+            labels[traffic_data.PART] = f"The traffic of {job.traffic}"
         if "keep" in data:
             write_lines(folder / "keep.jsonl", [])
         if job.base.adapter:
@@ -97,16 +127,41 @@ class TextKind(Kind):
             "revision": revision,
             "options": job.options,
         }
-        order |= {"behaviour": job.base.behaviour, "adapter": job.base.adapter, "data": labels}
+        order |= {"behaviour": job.base.behaviour, "adapter": job.base.adapter, "data": labels, "from": job.traffic}
         order |= {"strategy": job.base.strategy, "budget": self._pool.fleet.limits.get("ram")}
         (folder / "order.json").write_text(json.dumps(order))
 
     async def prepare(self, job: Job) -> dict[str, Any]:
-        while wanted := (summary := await self._check("roundhouse.training.text.prepare", job)).get("unanswered"):
-            await self._store.save(job, phase="asking the base general questions")
-            examples = await mix_of(self._contestant(job, replace(job.base, adapter=None)), wanted["mix"])
-            await asyncio.to_thread(write_lines, self._store.folder(job) / "mix.jsonl", examples)
+        records, held = self._recorder.records, self._store.folder(job) / "held-prompts.jsonl"
+        if job.traffic:
+            await asyncio.to_thread(
+                lambda: write_lines(held, ({"hash": each} for each in records.held_out(job.traffic or "")))
+            )
+        summary = await self._check("roundhouse.training.text.prepare", job)
+        if job.traffic and "unanswered" not in summary:
+            await asyncio.to_thread(
+                lambda: records.hold_out(job.traffic or "", [each["hash"] for each in read_lines(held)])
+            )
         return summary
+
+    async def answer(self, job: Job, wanted: Mapping[str, Any]) -> None:
+        async def report(done: int, total: int) -> None:
+            await self._store.save(job, phase=f"asking the teacher: {done} of {total}")
+
+        folder, base = self._store.folder(job), self._contestant(job, replace(job.base, adapter=None))
+        if "teacher" in wanted:
+            await teach(await contestant_of(self._pool, job.teacher or ""), folder, report)
+            return
+        await self._store.save(job, phase="asking the base general questions")
+        present = self._pool.current(job.name)
+        is_needed = wanted["asked"] or (present and await drift.is_general(self._contestant(job, present.spec), base))
+        await asyncio.to_thread(
+            write_lines, folder / "mix.jsonl", await mix_of(base, wanted["mix"]) if is_needed else []
+        )
+
+    def tidy(self, job: Job) -> None:
+        if job.traffic:
+            traffic_data.remove_texts(self._store.folder(job))
 
     async def program(self, job: Job) -> Program:
         if (trainer := job.options.get("trainer")) is None:
@@ -141,9 +196,10 @@ class TextKind(Kind):
             way_out = f"It is kept as {job.served_as}; 'roundhouse jobs promote {job.id}' overrides."
             return f"Not promoted: {job.gate['reason']}. {way_out}"
         self.committed.add(job.id)
-        await self.promote(job, options.split)
+        await self.promote(job, options.split, shadow=options.shadow, auto=options.auto)
         record = pool.named(job.name).record
         share = f"{100 * record.split:g}% of " if record and record.split else ""
+        share = f"a shadow of {100 * record.shadow:g}% of " if record and record.shadow is not None else share
         why = f"{':' if job.gate['better'] else ' by force, although'} {job.gate['reason']}"
         return f"Promoted to {share}{job.name}{why}."
 
@@ -153,7 +209,11 @@ class TextKind(Kind):
         )
         rival = "its base" if old == base.spec else "the present version"
         held = await asyncio.to_thread(read_lines, self._store.folder(job) / "heldout.jsonl")
-        report = await gate.compare(candidate, incumbent, held, rival, replacing=old != base.spec)
+        if job.options.get("method") == "dpo":
+            report = await preferences.compare(candidate, incumbent, self._contestant(job, job.base), held, rival)
+        else:
+            report = await gate.compare(candidate, incumbent, held, rival, replacing=old != base.spec)
+        report |= {"samples": []} if job.traffic else {}
         if kept := self._pool.instance.kept_examples(job.name):
             return gate.with_drift(report, await drift.from_kept(candidate, incumbent, kept), rival)
         present = incumbent if self._pool.current(job.name) else None
@@ -163,9 +223,9 @@ class TextKind(Kind):
         name = self._pool.names.get(job.name)
         return Contestant(self._pool.fleet, job.name, spec, name.settings if name else Settings())
 
-    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: str | None = None, **trial: bool) -> None:
         self._check_replaceable(job.name)
-        await self._serve(job, self._result(job), split, expect)
+        await self._serve(job, self._result(job), split, expect, **trial)
         if job.served_as and job.served_as != job.name:
             with contextlib.suppress(NotFound):
                 await self._pool.remove(job.served_as)

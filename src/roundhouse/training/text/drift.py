@@ -34,11 +34,14 @@ async def from_general(candidate: Contestant, base: Contestant, present: Contest
     """It blocks only if the name's `present` version is itself no specialist."""
     cases = general_cases()
     new, old = await _general(candidate), await _general(base)
-    needed = _STILL_GENERAL * _total(old) if _total(old) >= _FEWEST else 0
-    blocks = is_worse = _total(new) < needed
-    if is_worse and not (present and present.spec == base.spec):
-        blocks = present is not None and _total(await _general(present)) >= needed
+    is_worse = _total(old) >= _FEWEST and _total(new) < _STILL_GENERAL * _total(old)
+    blocks = is_worse and present is not None and await is_general(present, base)
     return _drift("general", cases, new, old) | {"worse": is_worse, "blocks": blocks}
+
+
+async def is_general(version: Contestant, base: Contestant) -> bool:
+    known = _total(await _general(base))
+    return known >= _FEWEST and _total(await _general(version)) >= _STILL_GENERAL * known
 
 
 async def _general(contestant: Contestant) -> Result:

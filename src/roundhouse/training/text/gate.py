@@ -14,6 +14,7 @@ from roundhouse.evals.asking import Contestant
 from roundhouse.evals.cases import Case, cases_of, labels_of
 from roundhouse.evals.comparison import Scoring
 from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
+from roundhouse.training.options import USUAL_MIX
 from roundhouse.training.text import drift
 
 _SAMPLES = 5
@@ -160,5 +161,5 @@ def with_drift(report: dict[str, Any], found: dict[str, Any], rival: str) -> dic
         return report | {"reason": f"{report['reason']}, but it is now a specialist: {reason}"}
     return report | {
         "better": False,
-        "reason": f"it has forgotten: {reason} (training with --mix 0.25 helps it remember)",
+        "reason": f"it has forgotten: {reason} (training with --mix {USUAL_MIX} helps it remember)",
     }

@@ -68,6 +68,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
     job["recomputed"] = needs.pop("recomputed")
     job["gradient_checkpointing"] = bool(job["recomputed"])
     provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": data.digest}
+    provenance |= {"labelled_by": "model"} if options.teacher else {}
     places = {
         "model_dir": "base",
         "train_file": "train.jsonl",

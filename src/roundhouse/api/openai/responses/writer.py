@@ -30,7 +30,8 @@ class ResponseWriter(Writer):
     def __init__(self, body: ResponsesBody, items: Sequence[Item], keep: Callable[[Json], Awaitable[None]]) -> None:
         self._digits, self._tools = secrets.token_hex(_ID_DIGITS // 2), body.callable_tools(items)
         hidden = {"input", "stream", "conversation", "prompt", "thinking_budget"}
-        self._head = {"id": f"resp_{self._digits}", "object": "response", "created_at": int(time.time())}
+        self.identity = f"resp_{self._digits}"
+        self._head = {"id": self.identity, "object": "response", "created_at": int(time.time())}
         self._head |= body.model_dump(exclude=hidden, by_alias=True) | {"error": None, "incomplete_details": None}
         self._head |= body.model_dump(include={"tool_choice"}, exclude_unset=True)
         self._head["tools"] = [each.echo() for each in body.tools if each.type in ("function", "custom", "namespace")]

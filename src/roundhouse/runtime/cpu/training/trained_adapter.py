@@ -42,7 +42,7 @@ class Factor:
 
     @property
     def tasks(self) -> int:
-        return math.ceil(self.values.shape[1] / FACTOR_COLUMNS)
+        return len(range(0, self.values.shape[1], FACTOR_COLUMNS))
 
 
 class TrainedAdapter:
