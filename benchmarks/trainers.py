@@ -85,7 +85,7 @@ def trl(server: Server, folder: str, base: str, rows: str) -> None:
 
 
 def dpo(server: Server) -> None:
-    """On one batch, after a few steps have made the adapter matter: both start from that, with the base as reference."""
+    """The third step's loss, on the one batch that there is. TRL starts from the adapter of the second step."""
     import datasets
     import peft
     import torch

@@ -21,6 +21,7 @@ _SHARES = 16
 _LONGEST = (
     "test_cluster.py",
     "test_jobs.py",
+    "test_learning.py",
     "test_training.py",
     "test_cpu.py",
     "test_install.py",

@@ -8,10 +8,11 @@ from roundhouse.runtime.cpu import isa
 from roundhouse.runtime.cpu.executor import Executor
 from roundhouse.runtime.cpu.graph import Graph
 from roundhouse.runtime.cpu.kernel_cache import KernelLibrary
-from roundhouse.runtime.cpu.structs import GROUP_WORDS
+from roundhouse.runtime.cpu.structs import GROUP_WORDS, TURNED, TURNED_OUTPUTS
 from roundhouse.weights.bfloat16 import widen
 from roundhouse.weights.formats import FORMATS
 from roundhouse.weights.memory_map import address
+from roundhouse.weights.quantize import NARROW_STARTS
 
 HADAMARD = np.array([[(-1) ** (row & column).bit_count() for column in range(64)] for row in range(64)])
 
@@ -52,6 +53,23 @@ def product(name, packed, x, cache):
     graph.add("quantize_int8", rows, out=narrow, part=stored.rotated, parts=stored.needs)
     graph.add(f"linear_{name}", narrow, out=out, span=out.width, weight=address(packed))
     graph.need_scratch(groups * stored.unpacked.group_bytes)
+    return _run(graph, rows, out, x, cache)
+
+
+def transposed_product(name, packed, width, x, cache):
+    """Of a matrix with so many inputs."""
+    graph = Graph(len(x))
+    rows, out = graph.input(x.shape[1]), graph.new(-(-width // 64) * 64, False, 0)
+    narrow, runs = graph.interleaved(rows, -(-x.shape[1] // 64) * GROUP_WORDS), out.width // 32
+    graph.add("quantize_int8", rows, out=narrow, parts=NARROW_STARTS)
+    graph.add(f"transposed_{name}", narrow, out=out, repeat=runs, part=runs, span=width, weight=address(packed))
+    if FORMATS[name].integers.rotated:
+        graph.add("rotate", out, out=out)
+    graph.need_scratch(64 * 32 + 2 * TURNED_OUTPUTS // 64 * TURNED.group_bytes // 4)
+    return _run(graph, rows, out, x, cache)[:, :width]
+
+
+def _run(graph, rows, out, x, cache):
     host = SimpleNamespace(cache=cache, cores=2, threads=lambda: 1, report=lambda _: None)
     library = KernelLibrary(isa.choose(), graph.kernels, host)
     graph.finish(library.addresses, out)

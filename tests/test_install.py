@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import environment
+from tests.servers import environment, free_port
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,6 +48,15 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
             run(scripts / "roundhouse", "run", tiny, "Hi", "--strategy", "cuda fp16", **options)
         assert f'pip install "roundhouse-server[torch] @ {origin}' in failure.value.stderr
         run(scripts / "roundhouse", "prune", **options)
+    (tmp_path / "rows.csv").write_text("question,answer\n" + "".join(f"Ticket {n},yes\n" for n in range(40)))
+    port = ["--port", free_port()]
+    run(scripts / "roundhouse", "serve", f"base={tiny}", "--detach", *port, **options)
+    try:
+        training = ["train", "base", "rows.csv", "--name", "desk", "--learning-rate", 0.01, *port]
+        assert "Promoted to desk" in run(scripts / "roundhouse", *training, **options).stdout
+        assert run(scripts / "roundhouse", "run", "desk", "Ticket 77", **options).stdout.strip() == "yes"
+    finally:
+        run(scripts / "roundhouse", "stop", *port, **options)
     found = json.loads(run(scripts / "roundhouse", "doctor", "--json", **options).stdout)
     assert not any(each["found"] for each in found["Extras"])
     assert f'pip install "roundhouse-server[train] @ {origin}' in str(found["Extras"])

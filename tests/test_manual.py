@@ -36,10 +36,12 @@ _SERVED = {  # what a page takes to be served already
     "api.md": [f"chat={_CHAT}"],
     "bulk.md": [f"chat={_CHAT}"],
     "cluster.md": [_CHAT],
+    "evals.md": [f"chat={_CHAT}"],
+    "traffic.md": [f"chat={_CHAT}"],
     "kinds.md": ["sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny", VOICE],
     "training.md": [f"chat={_CHAT}"],
 }
-_LONG = ("images", "training", "bulk", "kinds")
+_LONG = ("images", "training", "bulk", "kinds", "evals")
 _SAVED_AS = {
     "code.md": "scorer/module.py",
     "modules.md": "shout/module.py",
@@ -52,6 +54,8 @@ _RESULTS = {  # in what each page prints
     "cluster.md": r"(?s)ready +text on cpu.*ray='10.0.0.1:6379'",
     "code.md": r'"review":true,"amount":"25,000"',
     "engine.md": r"chat is version",
+    "evals.md": r"(?is)exact.match.*small",
+    "traffic.md": r"(?s)'correction': 'Shipping'.*lost parcel.*too few rows to judge by",
     "images.md": r"(?s)It is served as fox.*ink is version",
     "kinds.md": r"Embedding\(embedding=\[-?0\.\d+",
     "models.md": r"(?s)with 10% of its requests.*undoes this",

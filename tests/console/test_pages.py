@@ -141,7 +141,6 @@ def test_review_by_keyboard_and_the_sides_of_a_split(server, visit, tmp_path):
     card = page.get_by_role("region", name="Conversation")
     for text, key in ((MARKUP, "g"), ("third", "b"), ("second", "j"), ("first", "e")):
         expect(card).to_contain_text(text)
-        page.screenshot(path="/tmp/w/review.png")
         page.keyboard.press(key)
     page.keyboard.type(" begged")
     page.keyboard.press("Control+Enter")
@@ -155,7 +154,6 @@ def test_review_by_keyboard_and_the_sides_of_a_split(server, visit, tmp_path):
     expect(page.get_by_role("table", name="The two sides of desk").get_by_role("row")).to_have_count(3)
     page.get_by_label("End by itself").click()
     wait_for(lambda: server.model("desk")["split"]["auto"])
-    page.screenshot(path="/tmp/w/sides.png")
     server.ok("DELETE", "/admin/models/desk")
 
 

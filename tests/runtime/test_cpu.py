@@ -18,9 +18,10 @@ from roundhouse.runtime.batch import INITIAL, Batch, Chunk
 from roundhouse.runtime.cache import BLOCK_SIZE
 from roundhouse.runtime.cpu import compile_ahead, isa, kernel_cache
 from roundhouse.runtime.cpu.attention_tiles import cut_attention
-from roundhouse.runtime.cpu.structs import TILE_FIELDS
+from roundhouse.runtime.cpu.structs import TILE_FIELDS, TURNED_OUTPUTS
 from roundhouse.weights.formats import FORMATS
 from roundhouse.weights.gguf_types import GGUF_TYPES
+from tests import gradients
 from tests.checkpoints import (
     INT8_ERROR,
     files_of,
@@ -35,7 +36,7 @@ from tests.checkpoints import (
     with_int16_cache,
 )
 from tests.families import make_family, make_mxfp4
-from tests.integers import decoded, product, rounded, unrotated
+from tests.integers import decoded, product, rounded, transposed_product, unrotated
 from tests.servers import COMMAND, environment
 
 HERE = [each.name for each in isa.runnable()]
@@ -112,6 +113,16 @@ def test_integer_products_are_exact_where_their_sums_are_largest(forced, name, c
         expected = rounded(x, stored) @ held.T
         found = product(name, packed, x[:, :width], cache)
         assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()  # a tie may round either way
+    check_transposed(name, packed, held, cache)
+
+
+def check_transposed(name, packed, weights, cache):
+    """Both of its factors are rounded to 8 bits. Some rows lie along the weights' columns, where sums are largest."""
+    noise = np.random.default_rng(0).normal(size=(9, len(weights)))
+    x = np.vstack([noise, weights.T[:8], np.sign(weights.T[:8]), noise[:1] * 0 + 1]).astype(np.float32)
+    error = transposed_product(name, packed, weights.shape[1], x, cache) - x @ weights
+    sizes = np.linalg.norm(x, axis=1) * np.linalg.norm(weights) / len(weights) ** 0.5
+    assert (np.linalg.norm(error, axis=1) <= 0.03 * sizes).all()
 
 
 @pytest.mark.parametrize(
@@ -138,6 +149,15 @@ def test_the_kernels_use_the_very_weights_that_the_gguf_package_reads(forced, na
         wanted = rounded(np.pad(x, ((0, 0), (0, -width % 64))), stored)[:, :width] @ expected.T
         found = product(name.lower(), packed, x, cache)
         assert (np.abs(found - wanted).max(0) <= 1e-3 * np.abs(expected).sum(1)).all()
+    check_transposed(name.lower(), packed, expected, cache)
+
+
+@pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8"])
+def test_gradients_on_each_path_with_more_outputs_than_are_turned_at_once(forced, strategy, tmp_path, cache):
+    folder = make_model(tmp_path, gain=0.25, num_hidden_layers=2, intermediate_size=TURNED_OUTPUTS // 2 + 80)
+    backprop, adapter = gradients.opened(folder, cache, strategy)
+    found = gradients.cosine(gradients.gradient(backprop, adapter)[1], gradients.expected(folder, adapter)[1])
+    assert found > (0.99 if strategy.endswith("i8") else 0.99999)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 import random
+import sqlite3
 import time
+from pathlib import Path
 
 import pytest
 
 from roundhouse.core import limits
 from roundhouse.pool.names.trial import Side
 from roundhouse.store.home import Home
-from roundhouse.store.traffic import Filter, Record, Records
+from roundhouse.store.traffic import MIGRATIONS, Filter, Record, Records
 from roundhouse.traffic.examples import to_learn
 from roundhouse.traffic.splits import decide
 
@@ -69,12 +71,12 @@ def test_a_user_who_rates_again_and_again_counts_once(tmp_path):
 
 
 def outcome(rng, old, new, share=0.5, most=1000):
-    """It is looked at after every few ratings."""
+    """It is looked at after every tenth rating."""
     ratings = [[], []]
     for count in range(most):
         side = rng.random() < share
         ratings[side].append(rng.random() < (new if side else old))
-        if count % (1 + count // 20) == 0 and (better := decide(ratings, [Side(), Side()])[0]) is not None:
+        if count % 10 == 0 and (better := decide(ratings, [Side(), Side()])[0]) is not None:
             return better
     return None
 
@@ -89,3 +91,13 @@ def test_an_equal_candidate_is_seldom_promoted_and_a_clearly_worse_one_is_rolled
 def test_a_candidate_that_fails_is_rolled_back_whatever_its_feedback():
     assert decide([[0] * 99, [1] * 99], [Side(200, 1), Side(50, 20)])[0] is False
     assert decide([[], []], [Side(200, 1), Side(50, 1)])[0] is None
+
+
+@pytest.mark.parametrize("schema", range(1, len(MIGRATIONS) + 1))
+def test_what_any_release_recorded_opens_whole(schema, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "TRAFFIC_SECONDS", 2**40)
+    with sqlite3.connect(Home(tmp_path).traffic) as connection:
+        connection.executescript(Path(__file__).with_name(f"schema-{schema}.sql").read_text())
+    [found] = Records(Home(tmp_path), "default").each(Filter(metadata={"shop": "7"}))
+    assert (found.user, found.score, found.comment) == ("ann", 0, "Wrong team")
+    assert learned([found], pairs=True) == {"chatcmpl-1": ["Good", "A"]}

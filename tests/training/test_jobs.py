@@ -15,6 +15,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from tests.checkpoints import make_model, reference, reference_logits, some_tokens
+from tests.gguf_files import converted, needs_llama_server, quantize
 from tests.pipeline.files import SCORER, write, write_module
 from tests.servers import Server, command, free_port, is_gone, wait_for
 
@@ -186,11 +187,43 @@ def test_a_name_is_trained_and_judged_with_its_behaviour(server, data, tiny):
 
 
 @pytest.mark.long
-def test_two_processes_learn_what_one_does(server, trained, data):
-    job = until(server, submit(server, data, "pair", processes=2))
-    assert job["promoted"], job["error"]
-    one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (trained, job))
-    np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
+def test_two_processes_learn_what_one_does(server, data):
+    one, two = (until(server, submit(server, data, f"pair{n}", processes=n, backend="torch")) for n in (1, 2))
+    assert one["promoted"] and two["promoted"], two["error"]
+    np.testing.assert_allclose(losses_of(two)[:5], losses_of(one)[:5], rtol=1e-2)
+
+
+def losses_of(job):
+    return [event["metrics"]["loss"] for event in job["events"] if event["metrics"]]
+
+
+@pytest.mark.parametrize("method", [pytest.param("sft", marks=pytest.mark.long), "dpo"])
+def test_both_trainers_continue_an_adapter_alike(server, tiny, adapters, method, tmp_path):
+    server.put("begun", adapters[0], strategy="cpu fp32")
+    rows = [{"prompt": f"Is {n} odd?", "chosen": "NY"[n % 2], "rejected": "YN"[n % 2] * 2} for n in range(24)]
+    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"method": method, "epochs": 2, "learning_rate": 1e-3}
+    own, other = (
+        until(server, submit(server, data, "alike", "begun", **options, **more)) for more in ({}, {"precision": "fp32"})
+    )
+    assert "the cpu trainer, since no GPU is used" in str(own["events"]), own["error"]
+    assert "the torch trainer, since a precision was asked for" in str(other["events"]), other["error"]
+    assert len(losses_of(own)) == 6
+    np.testing.assert_allclose(losses_of(own), losses_of(other), rtol=2e-3)
+    refused = until(server, submit(server, data, "alike", backend="cpu", processes=2))
+    assert "cannot take this job, since several processes" in refused["error"]
+
+
+@needs_llama_server
+@pytest.mark.long
+def test_a_gguf_file_is_tuned_as_it_is_served(server, cache, tmp_path):
+    server.put("file", quantize(converted(cache)["smol"], "Q4_K_M", "--allow-requantize"))
+    rows = "".join(f"What is {n} called?,{'Bob' if n % 2 else 'Ann'} {n}\n" for n in range(60))
+    (data := tmp_path / "names.csv").write_text(f"question,answer\n{rows}")
+    job = until(server, submit(server, data, "filed", "file", learning_rate=1e-3, epochs=2, threads=None))
+    assert job["promoted"] and job["gate"]["candidate"]["loss"] < 0.2 * job["gate"]["incumbent"]["loss"], job["error"]
+    assert server.model("filed")["pids"] == server.model("file")["pids"]
+    assert "cannot read a GGUF file" in until(server, submit(server, data, "filed", "file", backend="torch"))["error"]
 
 
 def test_a_job_continues_from_a_names_adapter_and_the_name_remembers_what_to_keep(server, trained, data, tmp_path):
@@ -279,7 +312,7 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
     assert "waiting for a server" in command(home, "jobs", "--port", server.port).stdout
     result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
     assert result.stderr.count("Resuming after step") == 4
-    np.testing.assert_allclose(weights(json.loads(result.stdout)), weights(trained), atol=1e-5)
+    assert weights(json.loads(result.stdout)).tobytes() == weights(trained).tobytes()
 
 
 def test_a_preview_holds_examples_to_the_bases_context(home, tmp_path):

@@ -23,7 +23,7 @@ _EXTRAS = {
     "speech": "transcription",
     "voice": "text to speech",
     "onnx": "ONNX files",
-    "train": "fine-tuning",
+    "train": "fine-tuning on GPUs, and of hybrid and recurrent models",
     "qlora": "fine-tuning on a 4-bit base",
     "image": "drawing, and image LoRAs",
     "paddle": "Paddle Serving's pipelines",

@@ -19,7 +19,8 @@ function standing({ score, corrected }) {
 }
 
 export function reviewPage() {
-  const [names, shown] = [h("select", { onchange: choose }), offer(h("select", { onchange: begin }), SHOWN)];
+  const names = h("select", { onchange: choose });
+  const shown = offer(h("select", { onchange: begin }), SHOWN, "unrated");
   const [view, problem] = [h(".stack"), h("div")];
   const editor = h("textarea", { rows: 6, "aria-label": "The answer as it should have been", onkeydown: inEditor });
   const editing = h("section.card.stack", { hidden: true }, editor,
@@ -103,7 +104,7 @@ export function reviewPage() {
   });
 
   function card({ id, messages, record }) {
-    const turn = (role, text, look) => h(".turn", h("small", role), h("p.text", { class: look }, text));
+    const turn = (role, text, look) => h(".said", h("small", role), h("p.text", { class: look }, text));
     const about = [ago(record.time), record.key, record.user].filter(Boolean).join(" · ");
     const { shadow } = record;
     return h("section.card.stack", { key: id, "aria-label": "Conversation" },
