@@ -33,8 +33,13 @@ def test_gradients_are_autograds_and_the_same_bits_however_they_are_computed(nam
 
 @pytest.mark.parametrize("name", KINDS)
 def test_gradients_in_8_bits(name, tmp_path, cache):
-    """With weights of the size that real ones have. The larger ones of the other tests magnify any rounding."""
-    folder = make_model(tmp_path, KINDS[name][0], gain=0.25, **KINDS[name][1])
+    """With weights of the size that real ones have. The larger ones of the other tests magnify any rounding.
+
+    A random router has near ties, which rounding turns. Gemma 4 normalises its experts' sum, so that would decide the
+    cosine: there, every token takes every expert.
+    """
+    settings = KINDS[name][1] | ({"top_k_experts": 6} if name == "gemma4-moe" else {})
+    folder = make_model(tmp_path, KINDS[name][0], gain=0.25, **settings)
     own, exact = (gradient(*opened(folder, cache, each))[1] for each in ("cpu fp32i8", "cpu fp32"))
     assert cosine(own, exact) > 0.99
     assert gradient(*opened(folder, cache, "cpu fp32i8", recomputed=9, threads=2))[1].tobytes() == own.tobytes()
