@@ -113,7 +113,7 @@ def base64_to_cv2(text: str) -> Any:
     """A picture's file, in base64 or as a data URI, as a height × width × 3 array of BGR bytes."""  # noqa: RUF002
     import numpy as np
 
-    from roundhouse.engines.pictures import read_picture
+    from roundhouse.core.pictures import read_picture
 
     data = read_base64("The image", text)
     return np.ascontiguousarray(np.asarray(read_picture(data, "The image"))[:, :, ::-1])

@@ -2,12 +2,17 @@
 
 import io
 import re
+import shutil
 import wave
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import av
+import ctranslate2
+import faster_whisper
 import numpy as np
 import openai
 import pytest
@@ -21,9 +26,12 @@ from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.events import Segment
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.tasks import Transcribe
+from roundhouse.engines.speech import languages
 from roundhouse.engines.speech.audio import decode
 from roundhouse.engines.speech.blueprint import Transcriber
-from roundhouse.engines.speech.whisper import Whisper, cut
+from roundhouse.engines.speech.sentences import Word, sentences_of, words_of
+from roundhouse.engines.speech.whisper import Whisper
+from roundhouse.engines.speech.windows import windows_from
 from tests.checkpoints import host_for
 from tests.samples import VOICE, WHISPER
 from tests.servers import Server, wait_for
@@ -81,10 +89,12 @@ def spoken(server):
 def test_the_text_is_that_of_transformers(server, spoken):
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER, dtype=torch.float32)
-    features = processor(spoken / 32768, sampling_rate=16_000, return_tensors="pt").input_features
+    server.put("exact", WHISPER, strategy="cpu fp32")
+    [window], _ = windows_from(io.BytesIO(spoken.tobytes()), 0, len(spoken), 0.4)
+    features = processor(window.sound, sampling_rate=16_000, return_tensors="pt").input_features
     for task, route in (("transcribe", "transcriptions"), ("translate", "translations")):
-        tokens = model.generate(features, task=task, return_timestamps=True, force_unique_generate_call=True)[0]
-        answer = getattr(server.client.audio, route).create(model="ears", file=("a.wav", recording(spoken)))
+        tokens = model.generate(features, task=task, force_unique_generate_call=True)[0]
+        answer = getattr(server.client.audio, route).create(model="exact", file=("a.wav", recording(spoken)))
         assert answer.text == processor.decode(tokens, skip_special_tokens=True).strip()
     assert share_heard(SHORT, hear(server, recording(spoken), language="en", prompt="Trains.").text) > 0.75
 
@@ -126,12 +136,60 @@ def test_subtitles(server, spoken):
     assert subtitles([segment], "vtt") == "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\n&lt;b>a → b\n\n"
 
 
-def test_a_sentence_that_crosses_the_window_is_heard_again():
-    assert cut([100, 1, 150, 150, 2, 170], 100, False) == ([(0, 50, [1]), (50, 70, [2])], None)
-    assert cut([100, 1, 150, 160], 100, False) == ([(0, 50, [1])], 50)
-    assert cut([100, 1, 150, 150, 2], 100, False) == ([(0, 50, [1])], 50)
-    assert cut([100, 1, 150, 150, 2], 100, True) == ([(0, 50, [1]), (50, None, [2])], None)
-    assert cut([105, 1, 2], 100, False) == ([(5, None, [1, 2])], None)
+def test_words_are_joined_timed_and_made_into_sentences():
+    said = [" Dr", ".", " Lee", " paid", ' "', "4", ".", "50", '"', ".", " Well", "-", "done", " yes"]
+    pieces = [Word(text, [at], at, at + 1) for at, text in enumerate(said)]
+    words = words_of(pieces, [(0, 0.25), (12.2, 13.75)])
+    assert [[(each.text, each.start, each.end) for each in own] for own in sentences_of(words)] == [
+        [(" Dr.", 0.25, 1), (" Lee", 2, 3), (" paid", 3, 4), (' "4.50".', 4, 8)],
+        [(" Well-done", 10, 12.2)],
+        [(" yes", 13.75, 14)],
+    ]
+    assert [token for each in words for token in each.tokens] == list(range(len(said)))
+
+
+def test_words_have_faster_whispers_times_and_its_models_are_served(server, tmp_path):
+    """That model is written by CTranslate2's own converter."""
+    source = Path(hf_hub_download(WHISPER, "tokenizer.json")).parent
+    converter = ctranslate2.converters.TransformersConverter(str(source), copy_files=["tokenizer.json"])
+    server.put("converted", folder := converter.convert(str(tmp_path / "model"), quantization="float16"))
+    sound = np.concatenate([np.pad(samples_of(say(server, text)), (32_000, 0)) for text in STORY[:2]])
+    options = {"file": recording(sound), "response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    peer = faster_whisper.WhisperModel(folder, compute_type="int8", cpu_threads=1)
+    segments, _ = peer.transcribe(sound / np.float32(32768), "en", beam_size=1, word_timestamps=True)
+    expected = {word.word.strip(): word for each in segments for word in each.words}
+    for name in ("ears", "converted"):
+        answer = server.client.audio.transcriptions.create(model=name, **options)
+        assert " ".join(each.word for each in answer.words) == answer.text and 1.7 < answer.words[0].start < 2.4
+        both = [(each, expected[each.word]) for each in answer.words if each.word in expected]
+        assert len(both) > 15 and np.median([[abs(a.start - b.start), abs(a.end - b.end)] for a, b in both]) <= 0.1
+
+
+def test_windows_hold_all_speech_once_and_no_long_silence(spoken):
+    sound = np.concatenate([np.tile(np.pad(spoken, (0, 8000)), 70), np.zeros(300 * 16_000, np.int16), spoken])
+    file, position, heard = io.BytesIO(sound.tobytes()), 0, np.zeros(len(sound), int)
+    while position < len(sound):
+        windows, position = windows_from(file, position, len(sound), 0.4)
+        for each in windows:
+            assert len(each.sound) <= 30 * 16_000
+            heard[round(each.start * 16_000) :][: len(each.sound)] += 1
+    assert heard.max() == 1 and heard[abs(sound) > 1000].all() and (heard == 0).sum() > 295 * 16_000
+
+
+def test_the_languages_are_those_of_transformers():
+    from transformers.models.whisper import tokenization_whisper as theirs
+
+    assert (languages.NAMES, languages.CODES) == (theirs.LANGUAGES, theirs.TO_LANGUAGE_CODE)
+
+
+def test_a_checkpoint_without_tokenizer_json_is_heard_by_many_at_once(server, spoken, tmp_path):
+    for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt", "added_tokens.json"):
+        shutil.copy(hf_hub_download(WHISPER, name), tmp_path)
+    server.put("tuned", tmp_path)
+    clips = [(spoken, "station", {}), (samples_of(say(server, STORY[1])), "school", {"prompt": "Hello."})] * 3
+    create = partial(server.client.audio.transcriptions.create, model="tuned")
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(lambda clip: clip[1] in create(file=recording(clip[0]), **clip[2]).text, clips))
 
 
 def test_silence_has_no_words(server):
@@ -161,7 +219,7 @@ def test_bad_audio_and_fields_are_named(server, spoken, tmp_path, monkeypatch):
         (good, {"language": "klingon"}, "does not know the language"),
         (good, {"temperature": 3}, "temperature must be"),
         (good, {"extra_body": {"temperature": "hot"}}, "temperature must be"),
-        (good, {"timestamp_granularities": ["word", "segment"]}, "does not implement"),
+        (good, {"timestamp_granularities": ["word", "segment"]}, "need the response_format verbose_json"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             hear(server, data, **options)
@@ -207,12 +265,11 @@ def test_opposite_phases_and_second_tracks_are_heard(server):
 async def test_a_transcription_that_is_closed_listens_no_further(spoken, cache, monkeypatch):
     folder, windows = Path(hf_hub_download(WHISPER, "model.safetensors")).parent, []
     host, files = host_for(folder, cache)
-    engine, listen = Transcriber(ModelSpec("whisper", files), replace(host, folder=lambda _: folder)), Whisper._listen
-    monkeypatch.setattr(Whisper, "_listen", lambda *arguments: windows.append(arguments[-1]) or listen(*arguments))
+    engine, listen = Transcriber(ModelSpec("whisper", files), replace(host, folder=lambda _: folder)), Whisper.hear
+    monkeypatch.setattr(Whisper, "hear", lambda *arguments: windows.append(len(arguments[-1])) or listen(*arguments))
     async with aclosing(engine.load().run(Transcribe(recording(np.tile(np.pad(spoken, (0, 400_000)), 9))))) as events:
         await anext(events)
-    await engine._thread.run(lambda: None)  # whose turn comes after all that the transcription has left to do
-    assert windows == [0]
+    assert windows == [1, 1] and not engine._batcher._jobs  # the first was at loading
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from PIL import Image
 
 from roundhouse.cli.kohya import submission
 from roundhouse.core.errors import InvalidRequest
-from roundhouse.engines.pictures import read_picture
+from roundhouse.core.pictures import read_picture
 from roundhouse.training.image.buckets import bucket_of, bucket_sizes
 from roundhouse.training.image.captions import vary
 from roundhouse.training.image.folders import Item, read_folders

@@ -164,7 +164,8 @@ def test_the_language_model_of_one_that_also_sees(kind, case, settings, tmp_path
     whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.save_pretrained(tmp_path / "whole")
-    assert engine_for("", ["config.json"], lambda name: tmp_path / "whole" / name) == "transformers"
+    engine = engine_for("", ["config.json"], lambda name: tmp_path / "whole" / name)
+    assert engine == ("transformers" if kind == "mistral3" else "text")
     logits = logits_of(open_runner(tmp_path / "whole", cache), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(whole, TOKENS), atol=5e-4)
 

@@ -119,6 +119,7 @@ def halves(ops, x):
 
 ACTIVATIONS = {
     "gelu": X * (1 + np.vectorize(math.erf)(X / 2**0.5)) / 2,
+    "gelu_tanh": X / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (X + 0.044715 * X**3))),
     "silu": X * sigmoid(X),
     "sigmoid": sigmoid(X),
     "tanh": np.tanh(X),
@@ -161,6 +162,8 @@ CASES = {
     ),
     "multiply by head": (lambda ops, x: ops.multiply(x, ops.split(x, [2, 62])[0]), X * X[:, :2].repeat(32, 1)),
     "scale": (lambda ops, x: ops.scale(x, 0.3), 0.3 * X),
+    "clamp": (lambda ops, x: ops.clamp(x, -0.5, 1), X.clip(-0.5, 1)),
+    "given": (lambda ops, x: ops.add(x, ops.given(1, SIZE)), X),  # `test_vision.py` has chunks with such rows
     "soft_cap": (lambda ops, x: ops.soft_cap(x, 2), 2 * np.tanh(X / 2)),
     "clamped_swiglu": (
         lambda ops, x: ops.clamped_swiglu(*halves(ops, x), 1.7, 1),

@@ -49,6 +49,7 @@ class ChatTemplate:
         The templates of models that see want each content `as_parts`, even if it is only text.
         """
         self._as_parts, self._traits = as_parts, dict[bool, Traits]()
+        self.picture = ""  # what stands for one in a prompt, if the own engine sees
         self.tokenizer, self.named_tokens = tokenizer, {**(named or {}), **read_named_tokens(paths)}
         templates = read_templates(paths, instead)
         self.available = bool("default" in templates or usual)
@@ -134,9 +135,27 @@ class ChatTemplate:
 
     def _render(self, template: Template, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         usual = {"add_generation_prompt": True, "documents": None, "tools": None, **self.named_tokens}
-        return template.render(
-            {**usual, **variables, "messages": list(map(_with_parts, turns) if self._as_parts else turns)}
-        )
+        return template.render({**usual, **variables, "messages": list(map(self._as_wanted, turns))})
+
+    def _as_wanted(self, turn: Turn) -> Turn:
+        """A template that knows no pictures gets their tokens in the text."""
+        if self._as_parts or self._needs_parts:
+            return _with_parts(turn)
+        if isinstance(turn["content"], str) or not self.picture:
+            return turn
+        if self._shows(self.picture, [{"type": "image"}]):
+            return _with_parts(turn)
+        return {**turn, "content": "".join(part.get("text", self.picture) for part in turn["content"])}
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return not self._shows("Alpha", "Alpha") and self._shows("Alpha", [{"type": "text", "text": "Alpha"}])
+
+    def _shows(self, text: str, content: object) -> bool:
+        variables = {"add_generation_prompt": True, **self.named_tokens}
+        with suppress(Exception):  # a template can fail in any way that Python can
+            return text in self._template.render({**variables, "messages": [{"role": "user", "content": content}]})
+        return False
 
     def _dropped(self, template: Template, variables: Mapping[str, Any], turns: Sequence[Turn]) -> str | None:
         """The role of a message that the template leaves out. It may reword one, so numbers are put in their place."""

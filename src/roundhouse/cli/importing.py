@@ -10,13 +10,20 @@ from typing import Any
 
 from roundhouse.core.engine import Report
 from roundhouse.core.errors import InvalidRequest, ModelError
-from roundhouse.core.formats.gguf_header import read_gguf
+from roundhouse.core.formats.gguf_header import gguf_names, read_gguf
 from roundhouse.engines.external.llama_server import find_program
 from roundhouse.models.gguf.config import read_config
 from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.resolving import ollama_store
-from roundhouse.store.resolving.model_files import GGUF_NAME, all_files, single_file, standalone, stem_of
+from roundhouse.store.resolving.model_files import (
+    GGUF_NAME,
+    PROJECTOR_NAME,
+    all_files,
+    single_file,
+    standalone,
+    stem_of,
+)
 from roundhouse.weights.gguf_tensors import read_parts
 
 Body = dict[str, Any]
@@ -47,7 +54,7 @@ class Importer:
             yield from self.of_ollama(folder)
             return
         present = {name for name in all_files(folder) if name.endswith(".gguf") and not Path(name).name.startswith(".")}
-        firsts = sorted({*standalone(present), *(name for name in present if "mmproj" in name)})
+        firsts = standalone(present)
         stems = [stem_of(each) for each in firsts]
         for file, stem in zip(firsts, stems, strict=True):
             owner = [_word(file.rpartition("/")[0])] * (stems.count(stem) > 1 and "/" in file)
@@ -76,9 +83,12 @@ class Importer:
                 body[key] = json.loads(kinds.pop(kind)[-1].text()) if kind in kinds else None
             except (ValueError, RecursionError):
                 raise ModelError(f"Its {key} are damaged.") from None
+        projectors = kinds.pop("projector", [])[:1]
         notes += [f"Its {kind:.80} is left out." for kind in kinds]
         for key, layer in zip(("files", "adapters"), (*models, *adapters), strict=False):
             body[key] = {GGUF_NAME: self._link(layer.path, layer.sha256, notes)}
+        for layer in projectors:
+            body["files"][PROJECTOR_NAME] = self._link(layer.path, layer.sha256, notes)
         return body | ({"adapter": f"the adapter of {name}"} if adapters else {})
 
     def _link(self, path: Path, sha256: str | None, notes: list[str]) -> str:
@@ -91,7 +101,7 @@ class Importer:
 
 def _checked(paths: Mapping[str, Path], notes: list[str]) -> Body:
     """That something can run them, as far as their headers tell."""
-    first = read_gguf(paths[min(paths)], min(paths))
+    first = read_gguf(paths[name := gguf_names(paths)[0]], name)
     if first.is_adapter or first.is_projector:
         raise ModelError(f"It is {'an adapter' if first.is_adapter else 'a projector'}, not a model.")
     header, tensors = read_parts(paths)

@@ -158,7 +158,7 @@ class Heard:
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """Some speech. The fields from `window` on describe the 30 seconds that it was heard in."""
+    """Some speech. The fields from `window` to `silence` describe the 30 seconds that it was heard in."""
 
     start: float
     end: float
@@ -169,6 +169,7 @@ class Segment:
     logprob: float
     compression: float
     silence: float
+    words: Sequence[tuple[str, float, float]] = ()  # each with its start and its end
 
 
 @dataclass(frozen=True, slots=True)

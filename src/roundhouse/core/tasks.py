@@ -96,6 +96,7 @@ class Transcribe:
     prompt: str | None = None
     temperature: float = 0.0
     bulk: bool = False
+    timed: bool = True  # otherwise a segment is a whole window, which takes less work
 
     def __post_init__(self) -> None:
         if not isinstance(self.audio, bytes) or not 0 < len(self.audio) <= limits.AUDIO_BYTES:

@@ -55,12 +55,12 @@ class Placement:
 
 
 class Pretrained(Placement):
-    def __init__(self, spec: ModelSpec, host: Host, extra: str = "transformers") -> None:
+    def __init__(self, spec: ModelSpec, host: Host) -> None:
         self.paths = host.locate(spec.files)
         self.config = Config.load(self.paths, "config.json", required=True)
         checkpoint = Checkpoint(self.paths, spec.files)
         for module in ("torch", "transformers"):
-            require(module, extra, f"A model of the type {self.config.get('model_type')!r:.60}")
+            require(module, "transformers", f"A model of the type {self.config.get('model_type')!r:.60}")
         super().__init__(spec, host, self.config.get("model_type"))
         self._weights = self.element * sum(math.prod(checkpoint.shape(name)) for name in checkpoint)
 

@@ -33,8 +33,11 @@ class EngineCore:
     def step(self) -> None:
         try:
             self._sweep()
+            self._encode_pictures()
             if work := self.scheduler.schedule(self._disk.restore if self._disk else None):
                 self._run(work)
+            elif self.scheduler.running and self._runner.pictures:
+                self._runner.pictures.wait()
             elif self.scheduler.waiting:
                 self._wait_for_room()
         except Exception as error:  # in the books that all requests share, so none of them can go on
@@ -51,6 +54,11 @@ class EngineCore:
         freed, self.scheduler = self._runner.drop_caches(), self._runner.new_scheduler()
         return freed + (self._draft_model.drop_caches() if self._draft_model else 0)
 
+    def _encode_pictures(self) -> None:
+        for choice, error in self._runner.pictures.advance(self.scheduler.running) if self._runner.pictures else ():
+            if choice.generation in self.open:
+                self._close(choice.generation).emit(error)
+
     def _wait_for_room(self) -> None:
         try:
             if not self.scheduler.make_room():
@@ -59,8 +67,10 @@ class EngineCore:
             self._close(self.scheduler.waiting[0].generation).emit(error)
 
     def _run(self, work: Work[Choice]) -> None:
-        for choice, _ in work:
+        for choice, chunk in work:
             choice.generation.start()
+            if choice.tiles and self._runner.pictures:
+                self._runner.pictures.fill(choice, chunk)
         if self._disk:
             self._disk.save_states(work)
         drafted, began = self._add_drafts(work), time.perf_counter()

@@ -17,11 +17,14 @@ from roundhouse.core.formats.sizes import parse_size
 from roundhouse.core.spec import LLAMA_SERVER_OPTIONS, ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.core.system.extras import require
+from roundhouse.generation.picture_encoder import kept_bytes
 from roundhouse.models.registry import load_architecture
+from roundhouse.models.vision.registry import read_tower
+from roundhouse.models.vision.tower import Part, Tower
 from roundhouse.runtime.cache import BLOCK_SIZE, CacheSizes, blocks_for, most_window_blocks
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES, default_strategy, gpu_capacity
 from roundhouse.runtime.stage import StagePlan
-from roundhouse.weights.json_config import read_options
+from roundhouse.weights.json_config import Config, read_options
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Linear, Weight
 
@@ -44,12 +47,24 @@ class MemoryPlan:
     def __init__(self, spec: ModelSpec, host: Host, blocks: int | None = None) -> None:
         """`blocks` sizes the KV cache in place of the spec."""
         model, checkpoint = load_architecture(paths := host.locate(spec.files), spec.files)
-        known = ("custom_cuda", "speculate", "disk_cache", *LLAMA_SERVER_OPTIONS * bool(checkpoint.gguf))
+        known = (
+            "custom_cuda",
+            "speculate",
+            "disk_cache",
+            "vision",
+            "picture_tokens",
+            *LLAMA_SERVER_OPTIONS * bool(checkpoint.gguf),
+        )
         options = read_options(spec, *known)
         model.context = min(model.context, spec.context or options.count("context", model.context))
         self._host = host
         self.paths = with_gguf_settings(paths, spec.files, host.cache)
         self.model, self.vocab_size = model, model.embedding.num_embeddings
+        self.tower: Tower | None = None
+        self.why_blind = ""  # if it has a tower that does not run
+        if not blocks:
+            self._find_tower(spec, options)
+        self.whole = self.tower.tokens if self.tower and self.tower.bidirectional else 0  # rows that go in one chunk
         if spec.strategy:
             self.strategy, self.reason = spec.strategy, "asked for"
         elif checkpoint.gguf:
@@ -58,6 +73,8 @@ class MemoryPlan:
             self.strategy, self.reason = default_strategy(outgrows_half=model.outgrows_half)
         placed = strategy.place(strategy.parse(self.strategy), len(model.layers) + 1)
         self.stages = [_checked(StagePlan(model, checkpoint, segment, span)) for segment, span in placed]
+        parts: list[Part] = [self.tower.encoder, self.tower.projector] if self.tower else []
+        self.tower_stages = [self._tower_stage(each) for each in parts]
         self.gpus = {each.resource: gpu_capacity(each.resource) for each in self.stages if each.resource != "ram"}
         # A CPU is at full speed well below 128 rows, and a longer step only delays everyone's next token.
         # But each expert gets only a share of the rows.
@@ -65,18 +82,39 @@ class MemoryPlan:
         self.prefill = min(512, max(128, _ROWS_PER_EXPERT * experts // chosen)) if on_cpu else 1024
         self.window = max(each.windows.get(True) or 0 for each in self.stages) or None
         self.unit_bytes = CacheSizes(*map(sum, zip(*(each.unit_bytes for each in self.stages), strict=True)))
-        self._one_window = most_window_blocks(self.window or 0, self.prefill)
+        self._one_window = most_window_blocks(self.window or 0, max(self.prefill, self.whole))
 
         self.cache_sizes = self._scaled(blocks) if blocks else self._size_caches(spec, host)
         self.first_sizes = self.cache_sizes  # which the budget is charged for from the start
         if not spec.kv_cache and all(each.segment.native for each in self.stages):
             self.first_sizes = CacheSizes(*map(min, self.cache_sizes, _FIRST_SIZES))
         self.context = min(model.context, self._longest_sequence())
-        sizes = {"rows": self.prefill + MAX_RUNNING, "sequences": MAX_RUNNING, "context": self.context}
+        sizes = {"rows": self.prefill + MAX_RUNNING + self.whole, "sequences": MAX_RUNNING, "context": self.context}
         self.stages = [replace(each, cache_sizes=self.cache_sizes, **sizes) for each in self.stages]  # type: ignore[arg-type]
         self.speculates = options.flag("speculate", True)
         self.disk_cache = self._size_disk_cache(options.get("disk_cache"))
         self._choose_triton(options.flag("custom_cuda") if options.get("custom_cuda") is not None else None)
+
+    def _find_tower(self, spec: ModelSpec, options: Config) -> None:
+        """Without it the model still reads text, and says why it refuses a picture."""
+        tokens = options.count("picture_tokens", most=2**14) if options.get("picture_tokens") is not None else None
+        if not options.flag("vision", True):
+            self.why_blind = "Its option vision is false."
+            return
+        try:
+            self.tower = read_tower(self.paths, spec.files, self.model, tokens)
+        except ModelError as error:
+            self.why_blind = f"Its vision tower does not run here. {error.message}"
+            logging.warning(self.why_blind)
+
+    def _tower_stage(self, part: Part) -> StagePlan:
+        """As the model's first layers run, but with no fewer than 8 bits."""
+        assert self.tower
+        segment, rows = self.stages[0].segment, part.context
+        narrow = segment.quantization and (segment.native or not self.tower.checkpoint.gguf)
+        segment = replace(segment, quantization="i8" if narrow else None)
+        caches = CacheSizes(blocks_for(rows))
+        return StagePlan(part, self.tower.checkpoint, segment, range(len(part.layers)), rows, 1, rows, caches)
 
     def _scaled(self, count: int) -> CacheSizes:
         """`count` is the blocks of the largest KV cache, or without any, the states."""
@@ -161,7 +199,11 @@ class MemoryPlan:
             torch = 0 if all(plan.segment.native for plan in self.stages) else _TORCH_BYTES
             private["ram"] = _WORKER_BYTES + _TOKENIZER_EXPANSION * tokenizer + torch
             growth.update(dict.fromkeys(self.gpus, CUDA_CONTEXT_BYTES))
-        for plan in self.stages:
+        if tower := self.tower:
+            encoder = self.tower_stages[0]
+            growth["ram"] += kept_bytes(tower) + tower.table_bytes + 8 * encoder.rows * (1 + tower.depth) * tower.size
+            growth[encoder.resource] += encoder.cache_sizes.dot(encoder.unit_bytes)
+        for plan in (*self.stages, *self.tower_stages):
             if plan.segment.native:
                 packed = PackedWeights(plan.checkpoint, plan.weights(), plan.segment.quantization)
                 if packed.is_in_memory(self._host):
@@ -178,7 +220,7 @@ class MemoryPlan:
             linears = (each for each in plan.weights() if isinstance(each, Linear))
             widths = {(each.inputs, each.outputs, self.model.experts[1] if each.experts else 1) for each in linears}
             floats = sum((inputs + outputs) * rows for inputs, outputs, rows in widths)
-            growth[plan.resource] += 4 * (self.prefill + MAX_RUNNING) * floats
+            growth[plan.resource] += 4 * (plan.rows or self.prefill + MAX_RUNNING + self.whole) * floats
         if (head := self.stages[-1].resource) != "ram":
             growth[head] += _SAMPLING_BYTES * self.vocab_size
         return Footprint(dict(private), dict(growth), shared, self.gpus)

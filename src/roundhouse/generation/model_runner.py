@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from roundhouse.core.engine import Host
 from roundhouse.core.events import Footprint
 from roundhouse.generation.memory_plan import MAX_RUNNING, MemoryPlan
+from roundhouse.generation.picture_encoder import PictureEncoder
 from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.scheduler import Scheduler
 from roundhouse.models.adapters import read_adapter
@@ -27,10 +28,21 @@ class ModelRunner:
         self.allowance = Allowance(plan.cache_sizes, plan.first_sizes, plan.unit_bytes, host.grow)
         self.backend = " -> ".join(stage.backend for stage in self._stages)
         self.samples = plan.stages[-1].triton or plan.stages[-1].resource != "ram"  # logits are slow to fetch
+        self.pictures = plan.tower and PictureEncoder(
+            plan.tower, [_build(each, host) for each in plan.tower_stages], self.embed, host
+        )
 
     def new_scheduler(self) -> Scheduler[Any]:
         plan = self.plan
-        return Scheduler(self.allowance, plan.prefill, MAX_RUNNING, plan.window, plan.model.short_context)
+        return Scheduler(
+            self.allowance,
+            plan.prefill,
+            MAX_RUNNING,
+            plan.window,
+            plan.model.short_context,
+            is_encoded=self.pictures.has if self.pictures else bool,
+            whole=plan.whole,
+        )
 
     def drop_caches(self) -> int:
         """Its scheduler is of no use afterwards. Returns the bytes that the budget gets back."""

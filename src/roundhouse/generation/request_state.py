@@ -74,6 +74,7 @@ class Choice(Sequence):
             turn_ends=processed.turn_ends,
             owner=generation.owner,
             request=generation,
+            tiles=prompt.tiles,
         )
         self.generation, self.finished = generation, False
         self._prompt, self._top = prompt, request.top_logprobs

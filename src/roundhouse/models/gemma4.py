@@ -106,7 +106,9 @@ class _Layer:
         self._sizes, self._index, self._own_size, bias = sizes, index, own, config.flag("attention_bias")
         kind, usual = ("sliding_attention", _SLIDING_ROPE) if window else ("full_attention", _FULL_ROPE)
         self.rope, self._reused = read_rope_of(config, kind, sizes.head_dim, usual), 0
-        made = sizes.attention(index, None, window, qkv_bias=bias, out_bias=bias, divisor=1)
+        made = sizes.attention(
+            index, None, window, qkv_bias=bias, out_bias=bias, divisor=1, ahead=None if window else 0
+        )
         parts = made.qkv.parts[: 2 if config.flag("attention_k_eq_v") and not window else 3]
         self._qkv, self._out, self._attention = replace(made.qkv, parts=parts), made.out, made.attention
         self._head_norms = [sizes.norm(index, f"self_attn.{name}_norm", sizes.head_dim) for name in "qkv"]

@@ -17,6 +17,7 @@ FAMILIES: dict[str, dict[str, Any]] = {  # what each assumes where its config is
     "ministral3": {"max_position_embeddings": 262_144, "head_dim": 128, "rms_norm_eps": 1e-5},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_vl_text": {"max_position_embeddings": 128_000, "head_dim": 128, "rope_theta": 500_000},
     "smollm3": {"max_position_embeddings": 32_768, "rope_theta": 2_000_000, "tie_word_embeddings": True},
 }
 
@@ -37,7 +38,7 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
             window,
             qkv_bias=bias or kind == "qwen2",
             out_bias=bias,
-            head_norms=kind == "qwen3",
+            head_norms=kind.startswith("qwen3"),
         )
         return sizes.layer(index, attention, sizes.mlp(index, bias=config.flag("mlp_bias")))
 

@@ -19,12 +19,15 @@ ARCHITECTURES: dict[str, Callable[[Config, Checkpoint], Architecture]] = {
     "gpt_oss": gpt_oss.read,
     "phi3": phi.read,
 }
-# Models that can also see or hear, with the usual type of their language model. Only that runs here.
+# Models that can also see or hear, with the usual type of their language model. `vision/` has their towers.
 MULTIMODAL = {
-    **{kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
+    **{kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe")},
+    **dict.fromkeys(["idefics3", "smolvlm"], "llama"),
     "mistral3": "mistral",
 }
-_OTHER_PARTS = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.)")
+_OTHER_PARTS = re.compile(
+    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|connector\.|mtp\.)"
+)
 
 
 def load_architecture(paths: Mapping[str, Path], digests: Mapping[str, str]) -> tuple[Architecture, Checkpoint]:

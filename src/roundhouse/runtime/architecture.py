@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundhouse.runtime.cache import CacheSpec, RecurrentState
-from roundhouse.runtime.ops import Ops, T
+from roundhouse.runtime.ops import Ops, T, normalized
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights.checkpoint import Checkpoint
-from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Weight
+from roundhouse.weights.parameters import Embedding, Linear, Norm, Weight
 
 Floats = NDArray[np.float32]
 States = Mapping[str, Floats]
@@ -40,9 +40,7 @@ class Head:
 
     def hidden_states(self, ops: Ops[T], x: T) -> T:
         x = ops.pick(x)
-        if isinstance(self.norm, LayerNorm):
-            return ops.layer_norm(x, self.norm)
-        return ops.rms_norm(x, self.norm) if self.norm else x
+        return normalized(ops, x, self.norm) if self.norm else x
 
     def logits(self, ops: Ops[T], hidden_states: T) -> T:
         if not self.projection:

@@ -34,6 +34,10 @@ class Chunk:
     state: int = 0  # the sequence's entry in the state cache
     state_source: int | None = None  # the entry to copy there first
     embeddings: NDArray[np.float32] | None = None  # a row for each token, in place of the model's own
+    given: NDArray[np.float32] | None = None  # [token][index][value], for the operation of that name
+    places: Callable[[int, int], NDArray[np.intp]] | None = (
+        None  # from a start to a stop, each token's on a rope's axes
+    )
     bidirectional: Sequence[range] = ()  # the mask: positions in this chunk that all see each other, later ones too
 
     @property
@@ -76,6 +80,13 @@ class Batch:
         stop = 0
         for chunk in self.chunks:
             yield chunk, slice(stop, stop := stop + len(chunk.tokens))
+
+    def given(self, index: int, width: int) -> NDArray[np.float32]:
+        found = np.zeros((len(self.tokens), width), np.float32)
+        for chunk, rows in self.rows():
+            if chunk.given is not None:
+                found[rows] = chunk.given[:, index]
+        return found
 
     def slots(self, windowed: bool) -> list[int]:
         """Where each row's key and value go: block * BLOCK_SIZE + offset."""

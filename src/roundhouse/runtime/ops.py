@@ -10,7 +10,7 @@ from roundhouse.runtime.rope import Rope
 from roundhouse.weights.parameters import Embedding, LayerNorm, Linear, Norm, Vector
 
 T = TypeVar("T")
-Activation = Literal["gelu", "silu", "sigmoid", "tanh", "squared_relu", "decay6", "decay7"]
+Activation = Literal["gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "squared_relu", "decay6", "decay7"]
 
 DECAY_7, HEAD_EPSILON = -0.606531, 64e-5  # RWKV's constants
 SIGMOID_EPSILON = 1e-6  # added to the sum of a router's chosen sigmoids
@@ -50,6 +50,10 @@ class Attention:
     divisor: float | None = None  # whose root divides the scores, if not `head_dim`
     soft_cap: float | None = None  # of the scores
     sinks: Vector | None = None  # for each head, one more score, which has no value
+    ahead: int | None = None  # the most later tokens that a row of such a span sees
+    distances: Vector | None = (
+        None  # for each head, what is added to a score by the key's place; the middle is the query's
+    )
 
     @property
     def scale(self) -> float:
@@ -121,6 +125,9 @@ class Ops(Protocol[T]):
     def lookup(self, table: Embedding) -> T:
         """The rows of the step's tokens."""
 
+    def given(self, index: int, width: int) -> T:
+        """Those rows of the chunks' `given`, and zeros for a chunk that has none."""
+
     def experts(self, x: T, logits: T, routing: Routing, mlp: Callable[[T], T]) -> T:
         """The weighted sum of `mlp` over each row's chosen experts. Within it, a `linear` is that expert's."""
 
@@ -128,6 +135,8 @@ class Ops(Protocol[T]):
 
     def soft_cap(self, x: T, cap: float) -> T:
         """`cap * tanh(x / cap)`."""
+
+    def clamp(self, x: T, low: float, high: float) -> T: ...
 
     def add(self, x: T, y: T) -> T: ...
 
@@ -169,3 +178,7 @@ class Ops(Protocol[T]):
 
     def pick(self, x: T) -> T:
         """Keep the rows whose logits are wanted."""
+
+
+def normalized(ops: Ops[T], x: T, norm: Norm) -> T:
+    return ops.layer_norm(x, norm) if isinstance(norm, LayerNorm) else ops.rms_norm(x, norm)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from roundhouse.runtime.batch import Batch
+from roundhouse.runtime.batch import Batch, Chunk
 
 _GROWTH = 512  # the table grows in fixed pieces, so a position's values never depend on what was asked before
 
@@ -22,6 +22,7 @@ class Rope:
     short: int  # the longest sequence that has these frequencies
     long_frequencies: tuple[float, ...] = ()
     growth: tuple[float, int] = (0, 1)  # the magnitude gains this share of log(1 + how many such spans have passed)
+    axes: tuple[int, ...] = ()  # where a chunk has `places`: the one by which each frequency turns
 
     @property
     def rotary_dim(self) -> int:
@@ -40,7 +41,13 @@ class RopeTable:
         self._tables = {long: np.empty((0, rope.rotary_dim), np.float32) for long in (False, True)}
 
     def rows(self, batch: Batch) -> NDArray[np.float32]:
-        return np.vstack([self._table(chunk.long, chunk.end)[chunk.start : chunk.end] for chunk in batch.chunks])
+        return np.vstack(list(map(self._rows_of, batch.chunks)))
+
+    def _rows_of(self, chunk: Chunk) -> NDArray[np.float32]:
+        table = self._table(chunk.long, chunk.end)
+        if not (self._rope.axes and chunk.places):
+            return table[chunk.start : chunk.end]
+        return np.take_along_axis(table, chunk.places(chunk.start, chunk.end)[:, 2 * self._rope.axes], 0)
 
     def at(self, positions: NDArray[np.intp], *, long: bool) -> NDArray[np.float32]:
         return self._table(long, int(positions.max()) + 1)[positions]

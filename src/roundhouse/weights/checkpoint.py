@@ -149,6 +149,15 @@ class Checkpoint:
         """Some rows, or all."""
         return _read(self.spelling(name), self._tensors[name], start, stop)
 
+    def number(self, name: str) -> float:
+        """Of a tensor that has only one, which may be infinite."""
+        if not isinstance(tensor := self._tensors[name], Stored | GgufTensor) or math.prod(tensor.shape) != 1:
+            raise ModelError(f"The tensor {self.spelling(name)} must be a single number.")
+        self.dtype(name)
+        return float(
+            widen((tensor._replace(shape=(1,)) if isinstance(tensor, Stored) else tensor).read(0, None)).item()
+        )
+
     def take(self, name: str) -> Callable[[], NDArray[np.float32]]:
         """Remove a tensor from which another is to be made, and give the way to read it."""
         return partial(_read, self.spelling(name), self._tensors.pop(name), 0, None)

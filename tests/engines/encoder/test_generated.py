@@ -4,11 +4,13 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -19,11 +21,15 @@ from roundhouse.engines.encoder.blueprint import EncoderBlueprint
 from roundhouse.engines.encoder.pooling import Recipe
 from roundhouse.engines.encoder.text_inputs import Texts, read_tokenizer
 from roundhouse.engines.encoder.transformers_backend import by_length
-from tests.checkpoints import edit, host_for
+from tests.checkpoints import INT8_ERROR, edit, host_for, median_error
 from tests.samples import MINI, sentences
 
 pytestmark = pytest.mark.anyio
 TEXTS = [each[:150] for each in sentences(7)]
+MODERN = {"local_attention": 8, "num_hidden_layers": 4, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+MODERN |= {"cls_token_id": 101, "sep_token_id": 102}
+QWEN = {"num_key_value_heads": 1, "head_dim": 16, "pad_token_id": 0}
+GEMMA = QWEN | {"sliding_window": 8, "sliding_window_pattern": 2, "use_bidirectional_attention": True}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +83,11 @@ async def test_pooling_prompts_and_dense_layers_follow_the_files(tmp_path, cache
         *((kind, {}, None, "cpu") for kind in ("bert", "roberta", "xlm-roberta", "distilbert")),
         ("bert", {}, "torch-cpu fp32", "torch"),
         ("bert", {"hidden_act": "relu"}, "cpu fp32i8", "torch"),
-        ("mpnet", {}, None, "torch"),
+        ("mpnet", {}, None, "cpu"),
+        ("modernbert", MODERN, None, "cpu"),
+        ("modernbert", MODERN | {"classifier_pooling": "mean", "norm_bias": True, "mlp_bias": True}, None, "cpu"),
+        ("qwen3", QWEN, None, "cpu"),
+        ("electra", {}, None, "torch"),
     ],
 )
 async def test_classifiers_equal_transformers(tmp_path, cache, tokenizer, kind, settings, strategy, backend):
@@ -94,6 +104,53 @@ async def test_classifiers_equal_transformers(tmp_path, cache, tokenizer, kind, 
             expected, abs=2e-5
         )
     assert (await first(engine, Classify(["word " * 999], truncate=-1))).truncated == [1001 - engine.info.context]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "pooling"),
+    [
+        ("mpnet", {}, "mean"),
+        ("nomic_bert", {}, "mean"),
+        ("modernbert", MODERN, "mean"),
+        ("qwen3", QWEN, "lasttoken"),
+        ("gemma3_text", GEMMA, "mean"),
+    ],
+)
+async def test_todays_embedders_run_on_the_own_kernels(tmp_path, cache, tokenizer, kind, settings, pooling):
+    make(tmp_path / "base", tokenizer, kind, **settings, max_position_embeddings=400)
+    steps = [modules.Transformer(str(tmp_path / "base"), max_seq_length=350), modules.Pooling(64, pooling)]
+    (model := SentenceTransformer(modules=steps)).save(str(folder := tmp_path / "model"), create_model_card=False)
+    texts = [*TEXTS, " ".join(sentences(40))]
+    engine, expected = load(folder, cache), model.encode(texts)
+    found = (await first(engine, Embed(texts, truncate=-1))).rows.tolist()
+    assert (
+        engine.info.backend.startswith("cpu") and (await first(engine, Embed(texts[2:3]))).rows.tolist() == found[2:3]
+    )
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+    narrow = await first(load(folder, cache, "cpu fp32i8"), Embed(texts, truncate=-1))
+    assert median_error(np.array(narrow.rows.tolist()), expected) < INT8_ERROR
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", "nomic-ai/modernbert-embed-base"])
+async def test_real_embedders(name, cache):
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    texts = [*TEXTS, " ".join(sentences(30))]
+    engine, expected = load(folder, cache), SentenceTransformer(str(folder)).encode(texts)
+    assert engine.info.backend.startswith("cpu")
+    np.testing.assert_allclose((await first(engine, Embed(texts, truncate=-1))).rows.tolist(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("strategy", [None, "torch-cpu fp32"])
+async def test_a_decoder_reranks_by_yes_and_no(tmp_path, cache, tokenizer, strategy):
+    make(tmp_path / "base", tokenizer, "qwen3", transformers.AutoModelForCausalLM, **QWEN)
+    template = TEMPLATE.replace("TEXT", "m.content") + "{{ ' so' if add_generation_prompt }}"
+    edit(tmp_path / "base/tokenizer_config.json", chat_template=template)
+    model = CrossEncoder(str(tmp_path / "base"), prompts={"query": "Judge this."}, default_prompt_name="query")
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    expected = model.predict([("Why?", each) for each in TEXTS], activation_fn=torch.nn.Sigmoid())
+    relevance = await first(load(tmp_path / "model", cache, strategy), Rerank("Why?", TEXTS))
+    np.testing.assert_allclose(relevance.scores, expected, atol=1e-4)
 
 
 async def test_a_decoder_embeds_its_last_token_and_bert_its_pooler(tmp_path, cache, tokenizer):

@@ -29,8 +29,7 @@ async def create(pool: Pool, model: str, body: Create, change: Change) -> tuple[
         if not files:
             return given
         found = await asyncio.to_thread(read_blob_set, pool.instance.database.home, field, files)
-        notes.extend(["It reads only text: its projector is left out."] * bool(found.projectors))
-        stored[label := given or f"{min(files):.200} (uploaded {field})"] = found.files
+        stored[label := given or f"{min(files):.200} (uploaded {field})"] = found
         return label
 
     source = await label_of("files", body.files, body.source)

@@ -21,6 +21,7 @@ from roundhouse.core.tasks import Speak, Transcribe
 from roundhouse.pool.pool import Pool
 
 _MEDIA = {"mp3": "audio/mpeg", "opus": "audio/ogg", "aac": "audio/aac", "flac": "audio/flac", "wav": "audio/wav"}
+_GRANULARITIES = "timestamp_granularities[]"
 
 
 class ListenForm(Body):
@@ -30,7 +31,7 @@ class ListenForm(Body):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = 0.0
     stream: Literal["true", "false"] = "false"
-    granularity: Annotated[str, only("segment")] = Field("segment", alias="timestamp_granularities[]")
+    granularity: Literal["segment", "word"] = Field("segment", alias=_GRANULARITIES)
 
 
 class SpeechBody(Body):
@@ -73,8 +74,18 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
                 validate(ListenForm, values)
         values = {key: value for key, value in fields.items() if key != "file" and value}
         form = validate(ListenForm, values | {"temperature": float(values.get("temperature", 0))})
+        by_word = "word" in fields.getlist(_GRANULARITIES)
+        if by_word and form.response_format != "verbose_json":
+            raise InvalidRequest("The times of words need the response_format verbose_json.", "response_format")
         await http.scope["room"].take(http.scope, file.size or 0)
-        request = Transcribe(await file.read(), translate, form.language, form.prompt, form.temperature)
+        request = Transcribe(
+            await file.read(),
+            translate,
+            form.language,
+            form.prompt,
+            form.temperature,
+            timed=form.response_format not in ("json", "text"),
+        )
     if form.stream == "true":
         if form.response_format not in ("json", "text"):
             raise InvalidRequest("A stream has only text. Leave response_format out.", "response_format")
@@ -90,9 +101,11 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
     if form.response_format == "json":
         return reply({"text": text, "usage": {"type": "duration", "seconds": heard.seconds}, **heard.warning}, headers)
     if form.response_format == "verbose_json":
-        return reply(
-            {"task": "translate" if translate else "transcribe", "text": text} | _details(heard, segments), headers
-        )
+        words = [
+            {"word": word.strip(), "start": start, "end": end} for each in segments for word, start, end in each.words
+        ]
+        details = _details(heard, segments) | ({"words": words} if by_word else {})
+        return reply({"task": "translate" if translate else "transcribe", "text": text} | details, headers)
     content = f"{text}\n" if form.response_format == "text" else subtitles(segments, form.response_format)
     return PlainTextResponse(content, headers=headers, media_type="text/vtt" if form.response_format == "vtt" else None)
 

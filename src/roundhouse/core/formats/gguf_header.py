@@ -121,7 +121,18 @@ class GgufHeader:
 
 def gguf_names(names: Collection[str]) -> list[str]:
     """A model's own parts, of which the first has the metadata."""
-    return sorted(name for name in names if name.endswith(".gguf") and not name.startswith(DRAFT))
+    return sorted(
+        name for name in names if name.endswith(".gguf") and not (name.startswith(DRAFT) or is_named_projector(name))
+    )
+
+
+def is_named_projector(name: str) -> bool:
+    return name.endswith(".gguf") and "mmproj" in name.rpartition("/")[2].lower()
+
+
+def projector_name(names: Collection[str]) -> str | None:
+    """Of the file with a model's vision tower."""
+    return next((name for name in names if is_named_projector(name) and not name.startswith(DRAFT)), None)
 
 
 def is_gguf(path: Path) -> bool:

@@ -12,7 +12,7 @@ from roundhouse.engines.encoder.pooling import POOLINGS, Recipe
 from roundhouse.engines.encoder.transformers_backend import PaddedEncoder
 from roundhouse.engines.gguf import own_or_llama_server
 from roundhouse.engines.options import chosen_segment, only_segment
-from roundhouse.models import bert
+from roundhouse.models.encoders.registry import is_implemented
 from roundhouse.models.gguf.tensors import translate
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.json_config import Config, read_options
@@ -36,6 +36,8 @@ class EncoderBlueprint:
         self._output = next((output for name, output in _OUTPUTS.items() if name in architecture), "hidden")
         if "modules.json" in paths and recipe.settings.get("model_type") != "CrossEncoder":
             self._output = "hidden"
+        if recipe.scores:
+            self._output, self._config = "hidden", self._config.changed(id2label=None, num_labels=1)
         options.only("pooling", *([*POOLINGS, "pooler"] if self._output == "hidden" else []))
         if pooling := options.get("pooling"):
             self._output, recipe.modes = ("pooler", ["cls"]) if pooling == "pooler" else ("hidden", [pooling])
@@ -47,10 +49,12 @@ class EncoderBlueprint:
         else:
             segment, reason = chosen_segment(spec, self._config.get("model_type"))
         self._backend: NativeEncoder | PaddedEncoder
-        if segment.native and bert.is_implemented(self._config, paths):
+        if segment.native and is_implemented(self._config, paths, self._output):
             strategy = "cpu fp32i8" if segment.quantization else "cpu fp32"
             files = paths, self._config, checkpoint or Checkpoint(paths, spec.files)
-            self._backend = NativeEncoder(*files, host, recipe, self._output, self._items, strategy, reason)
+            self._backend = NativeEncoder(
+                *files, host, recipe, self._output, self._items, strategy, reason, spec.context
+            )
         elif checkpoint:
             raise ModelError(
                 "Of GGUF files, the encoder engine runs BERT and Nomic's BERT, as 'cpu fp32' or 'cpu fp32i8'."

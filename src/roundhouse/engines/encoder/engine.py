@@ -11,6 +11,7 @@ from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError, WrongTask
 from roundhouse.core.events import Labels, Relevance, Usage, Vectors
 from roundhouse.core.formats.arrays import Array
+from roundhouse.core.pictures import read_sent_picture
 from roundhouse.core.requests import Request, Tokenize
 from roundhouse.core.tasks import Classify, Embed, Pair, Rerank, Tokens
 from roundhouse.engines.batching import Batcher
@@ -18,7 +19,6 @@ from roundhouse.engines.encoder.backend import Backend
 from roundhouse.engines.encoder.labels import Labeller
 from roundhouse.engines.encoder.pooling import Floats, Recipe, sigmoid
 from roundhouse.engines.encoder.text_inputs import Text
-from roundhouse.engines.pictures import read_sent_picture
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.weights.json_config import Config
 
@@ -34,13 +34,13 @@ class EncoderEngine:
         [sample] = self._work([self._sample()])  # brings the weights into memory, and shows a misfit at once
         self._width = sample.shape[-1]
         tokenizes = ["tokenize"] * (output != "picture")
-        if self._embeds:
+        if self._embeds and not recipe.scores:
             self.info = backend.info("embed", *tokenizes)
             return
         self._labeller = Labeller(config)
         if len(self._labeller.names) != self._width:
             raise config.wrong("id2label", f"the {self._width} labels that the weights have")
-        reranks = output == "sequence" and self._width == 1
+        reranks = (output == "sequence" or recipe.scores) and self._width == 1
         self.info = backend.info(*["rerank"] * reranks, "classify", *tokenizes)
 
     def run(self, request: Request) -> Events:

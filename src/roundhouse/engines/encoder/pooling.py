@@ -25,6 +25,7 @@ POOLINGS: dict[str, Callable[[Floats, int], Floats]] = {  # of the rows from `sk
     "weightedmean": lambda rows, skip: np.average(rows[skip:], 0, np.arange(skip, len(rows), dtype=np.float32) + 1),
     "lasttoken": lambda rows, _: rows[-1],
 }
+_HEADS = ("lm_head.weight", "model.embed_tokens.weight")
 _FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 
 
@@ -74,11 +75,15 @@ class Recipe:
         self._width = settings.count("truncate_dim") if settings.get("truncate_dim") else None
         self.modes, self.pools_prompt = ["lasttoken" if causal else "mean"], True
         self._steps: list[Callable[[Floats], Floats]] = []
+        self.scores = False  # its vector is a reranker's one logit
         for kind, folder in _modules(paths):
             if kind == "Pooling":
                 self._read_pooling(Config.load(paths, f"{folder}/config.json", required=True))
             elif kind == "Dense":
                 self._steps.append(self._dense(folder))
+            elif kind == "LogitScore":
+                self.modes, self.scores = ["lasttoken"], True
+                self._steps.append(self._logit_score(Config.load(paths, f"{folder}/config.json", required=True)))
             elif kind == "Normalize":
                 for key in ("module_input_name", "module_output_name"):
                     Config.load(paths, f"{folder}/config.json").only(key, "sentence_embedding")
@@ -117,6 +122,18 @@ class Recipe:
         self.pools_prompt = config.flag("include_prompt", True)
         config.refuse_unread(["word_embedding_dimension", "embedding_dimension"])
 
+    def _logit_score(self, config: Config) -> Callable[[Floats], Floats]:
+        """How much likelier a language model finds one token than another, such as yes and no."""
+        weights = Checkpoint(self._paths, self._digests)
+        if not (name := next((each for each in _HEADS if each in weights), None)):
+            raise ModelError(f"The weights lack the tensor {_HEADS[0]}, which the model's files call for.")
+
+        def row(key: str) -> Floats:
+            return weights.read(name, token := config.count(key, least=0, most=weights.shape(name)[0] - 1), token + 1)
+
+        direction = row("true_token_id") - (0 if config.get("false_token_id") is None else row("false_token_id"))
+        return lambda vector: direction @ vector
+
     def _dense(self, folder: str) -> Callable[[Floats], Floats]:
         config, name = Config.load(self._paths, f"{folder}/config.json", required=True), f"{folder}/model.safetensors"
         config.only("use_residual", False)
@@ -129,8 +146,8 @@ class Recipe:
 
 
 def _read_modalities(config: Config, paths: Mapping[str, Path]) -> TextTemplate | None:
-    config.only("transformer_task", "feature-extraction", "sequence-classification")
-    config.only("module_output_name", "token_embeddings", "scores")
+    config.only("transformer_task", "feature-extraction", "sequence-classification", "text-generation")
+    config.only("module_output_name", "token_embeddings", "scores", "causal_logits")
     modalities = Config(f"{config.name}: modality_config", config.get("modality_config", {"text": {}}))
     if not (kind := next((each for each in ("message", "text") if each in modalities.values), None)):
         raise config.unsupported("modality_config")
@@ -139,7 +156,10 @@ def _read_modalities(config: Config, paths: Mapping[str, Path]) -> TextTemplate 
     chosen.only("method_output_name", "last_hidden_state", "logits")
     chosen.only("format", "flat", "structured", "auto")
     chosen.refuse_unread()
-    return TextTemplate(paths, chosen.get("format", "auto")) if kind == "message" else None
+    settings = config.section("processing_kwargs")
+    variables = settings.section("chat_template").values
+    settings.refuse_unread()
+    return TextTemplate(paths, chosen.get("format", "auto"), variables) if kind == "message" else None
 
 
 def dense(weights: Checkpoint, name: str, then: Callable[[Floats], Floats] = lambda x: x) -> Callable[[Floats], Floats]:

@@ -12,11 +12,11 @@ _READS_PARTS = re.compile(r"""content\[0\]|\.type|["']type["']|message\.content\
 
 
 class TextTemplate:
-    def __init__(self, paths: Mapping[str, Path], form: str) -> None:
+    def __init__(self, paths: Mapping[str, Path], form: str, variables: Mapping[str, object]) -> None:
         """With the `form` "flat" a message's content is text, and with "structured" a list of parts."""
         if not (template := read_templates(paths).get("default")):
             raise ModelError("The model's modality_config asks for messages, but it has no chat template.")
-        self._template, self._named = template, read_named_tokens(paths)
+        self._template, self._named = template, read_named_tokens(paths) | dict(variables)
         self._parts = form == "structured" or (form == "auto" and bool(_READS_PARTS.search(template.source)))
 
     def render(self, given: str | Pair, prompt: str, task: str | None) -> str:
@@ -25,9 +25,11 @@ class TextTemplate:
             {"role": role, "content": [{"type": "text", "text": text}] if self._parts else text}
             for role, text in (({"system": prompt} if prompt else {}) | turns).items()
         ]
-        variables = {"messages": messages, "add_generation_prompt": False, **({"task": task} if task else {})}
+        variables = {"messages": messages, **({"task": task} if task else {})}
         try:
-            return self._template.render({"tools": None, "documents": None, **self._named, **variables})
+            return self._template.render(
+                {"tools": None, "documents": None, "add_generation_prompt": False, **self._named, **variables}
+            )
         except Exception as error:  # a template can fail in any way that Python can
             raise InvalidRequest(f"The model's chat template refused this input: {error!s:.500}") from None
 

@@ -33,6 +33,7 @@ class TextBlueprint:
         self._files = spec.files
         self._host, self._plan = host, MemoryPlan(spec, host)
         self._processor = load_input_processor(self._plan.paths, self._plan.model, spec.template)
+        self._processor.see(self._plan.tower, self._plan.why_blind)
         self._draft, self.footprint = self._plan_draft(spec), self._plan.footprint()
         if self._draft:
             own, more = self.footprint, self._draft.footprint(alone=False)

@@ -21,8 +21,8 @@ from roundhouse.core.engine import Events, Host
 from roundhouse.core.errors import InvalidRequest, ModelError
 from roundhouse.core.events import Event
 from roundhouse.core.fairness import Turns
+from roundhouse.core.pictures import read_sent_picture
 from roundhouse.core.requests import Generate, Request, Tokenize
-from roundhouse.engines.pictures import read_sent_picture
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.generation.inputs.generation_config import GenerationConfig

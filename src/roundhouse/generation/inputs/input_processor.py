@@ -21,8 +21,11 @@ from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops, Tokenize
 from roundhouse.generation.inputs.answer_form import AnswerForm, answer_form
 from roundhouse.generation.inputs.generation_config import GenerationConfig
+from roundhouse.generation.inputs.pictures import Pictures
 from roundhouse.generation.sampling.rwkv_runner import Marks, as_trained
+from roundhouse.generation.scheduling.sequence import Tile
 from roundhouse.generation.stops import Pattern, compile_stops
+from roundhouse.models.vision.tower import Tower
 from roundhouse.runtime.architecture import Architecture
 from roundhouse.runtime.batch import Adapter
 
@@ -37,6 +40,7 @@ class Prompt:
     truncated: int
     max_tokens: int
     echo: str
+    tiles: Sequence[Tile] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class InputProcessor:
         self.chat = ChatTemplate(paths, self.tokenizer, usual=template, as_parts=sees, instead=own_template)
         self._infill, self._sees = infill_of(tokenizer), sees
         self._defaults = defaults or GenerationConfig(paths)
+        self._pictures: Pictures | None = None
+        self._why_blind = ""
+
+    def see(self, tower: Tower | None, why_not: str) -> None:
+        self._sees, self._why_blind = bool(tower), why_not
+        if tower:
+            self._pictures = Pictures(tower, self.tokenizer)
+            self.chat.picture = self._pictures.written
 
     @property
     def end_tokens(self) -> list[int]:
@@ -106,7 +118,7 @@ class InputProcessor:
             and (chat := ChatTemplate(paths, self.tokenizer, self.chat.named_tokens)).available
             and (chat.source != self.chat.source or TOOL_TEMPLATE in paths)
         ):
-            processor.chat = chat
+            processor.chat, chat.picture = chat, self.chat.picture
         return processor
 
     def prepare(self, request: Generate, vocab_size: int, context: int, dropped: int = 0) -> ProcessedRequest:
@@ -116,8 +128,9 @@ class InputProcessor:
         _check_ids("context", request.earlier_tokens or (), vocab_size)
         _check_ids("stop_token_ids", stops.token_ids, vocab_size)
         _check_ids("stop_token_sequences", (token for tokens in stops.sequences for token in tokens), vocab_size)
-        if request.pictures:
-            raise InvalidRequest("This model reads only text, and the messages have a picture.", "messages")
+        if request.pictures and not self._pictures:
+            refusal = f"This model reads only text, and the messages have a picture. {self._why_blind}"
+            raise InvalidRequest(refusal.strip(), "messages")
         if request.messages is not None and not self.chat.available:
             raise InvalidRequest("This model has no chat template, so it can only continue a prompt.", "messages")
         if request.messages is not None:
@@ -190,13 +203,21 @@ class InputProcessor:
         if not (request.drops_turns and messages and self.chat.available) or characters > limits.TRUNCATED_CHARACTERS:
             return request, 0
 
-        def prompt_size_of(kept: Sequence[Message]) -> int:
-            return len(self.chat.encode(self.render(request, kept)[0]))
+        def seen(*some: Message) -> int:
+            return (
+                self._pictures.count(request, [it.data for each in some for it in each.images]) if self._pictures else 0
+            )
 
-        if (whole := sum(map(self._size_of, messages))) <= room and prompt_size_of(messages) <= room:
+        def size_of(message: Message) -> int:
+            return self._size_of(message) + seen(message)
+
+        def prompt_size_of(kept: Sequence[Message]) -> int:
+            return len(self.chat.encode(self.render(request, kept)[0])) + seen(*kept)
+
+        if (whole := sum(map(size_of, messages))) <= room and prompt_size_of(messages) <= room:
             return request, 0
-        kept = shortened(messages, room, self._size_of, prompt_size_of)
-        return replace(request, messages=kept), whole - sum(map(self._size_of, kept))
+        kept = shortened(messages, room, size_of, prompt_size_of)
+        return replace(request, messages=kept), whole - sum(map(size_of, kept))
 
     def _size_of(self, message: Message) -> int:
         texts = (message.text, *(call.arguments for call in message.tool_calls))
@@ -234,8 +255,16 @@ class InputProcessor:
         if isinstance(given, str) and must_fit and self._is_far_too_long(given + (request.suffix or ""), context):
             also = f", and more than the {limits.TRUNCATED_CHARACTERS} that can be truncated" if any_size else ""
             raise _overflow(f"{length} characters{also}", context, field)
-        tokens = self._tokens(request, given) if isinstance(given, str) else list(given)
-        tokens = as_trained(tokens, vocab_size) if request.as_rwkv_runner and isinstance(given, str) else tokens
+        tiles: Sequence[Tile] = ()
+        if self._pictures and request.pictures:
+            tokens, tiles = self._pictures.encode(request, self.chat, str(given))
+        else:
+            tokens = self._tokens(request, given) if isinstance(given, str) else list(given)
+        tokens = (
+            as_trained(tokens, vocab_size)
+            if request.as_rwkv_runner and isinstance(given, str) and not tiles
+            else tokens
+        )
         if not tokens:
             raise InvalidRequest("The prompt is empty, and this model has no start token to continue from.", field)
         _check_ids(field, tokens, vocab_size)
@@ -257,7 +286,7 @@ class InputProcessor:
             whole = isinstance(given, str) and len(tokens) == size
             echo = str(given) if whole else b"".join(map(self.tokenizer.piece, tokens)).decode(errors="replace")
         max_tokens = min(room, (self._defaults.max_tokens or room) if asked is None else asked)
-        return Prompt(tokens, dropped + size - len(tokens), max_tokens, echo)
+        return Prompt(tokens, dropped + size - len(tokens), max_tokens, echo, tiles)
 
 
 def _overflow(size: str, context: int, field: str) -> ContextOverflow:

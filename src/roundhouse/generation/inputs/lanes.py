@@ -14,15 +14,17 @@ _SMALL = 50_000  # characters, which take a few milliseconds and megabytes
 
 
 class Lanes:
-    """Large prompts have a lane to themselves, which bounds their memory, and so have grammars, which can be slow."""
+    """Large prompts have a lane to themselves, which bounds their memory, and so have grammars and pictures."""
 
     def __init__(self) -> None:
-        self._small, self._large, self._grammars = Turns(2), Turns(), Turns()
+        self._small, self._large, self._grammars, self._pictures = Turns(2), Turns(), Turns(), Turns()
 
     async def run(self, request: Generate | Tokenize, work: Callable[[], T]) -> T:
         given = request.given if isinstance(request, Tokenize) else request
         lane = self._grammars if isinstance(given, Generate) and is_held(given) else self._small
-        if (_size(given) if isinstance(given, Generate) else len(given)) > _SMALL:
+        if isinstance(given, Generate) and given.pictures:
+            lane = self._pictures
+        elif (_size(given) if isinstance(given, Generate) else len(given)) > _SMALL:
             lane = self._large
         async with lane.turn(callers.current.get().owner):
             return await to_the_end(work)

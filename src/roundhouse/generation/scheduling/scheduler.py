@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from roundhouse.generation.scheduling.allowance import Allowance
 from roundhouse.generation.scheduling.cache_manager import CacheManager
 from roundhouse.generation.scheduling.fair_queue import FairQueue, Holdings
-from roundhouse.generation.scheduling.sequence import Sequence
+from roundhouse.generation.scheduling.sequence import Sequence, Tile
 from roundhouse.runtime.batch import Chunk
 
 S = TypeVar("S", bound=Sequence)
@@ -36,6 +36,7 @@ class _Step(Generic[S]):
     decoding: dict[S, None] = field(default_factory=dict)  # whose row is not out of the budget
     refused: dict[str, int] = field(default_factory=dict)  # by key, the length of a prompt that had no room
     admits: bool = True
+    is_overrun: bool = False  # by a bidirectional tile
 
 
 class Scheduler(Generic[S]):
@@ -51,10 +52,15 @@ class Scheduler(Generic[S]):
         max_running: int,
         window: int | None = None,
         short_context: int = 2**62,
+        *,
+        is_encoded: Callable[[Tile], bool] = bool,
+        whole: int = 0,
     ) -> None:
+        """`whole` is the most tokens of a bidirectional tile. One in each step may pass the budget."""
+        self._is_encoded, self._longest_chunk = is_encoded, max(prefill, whole)
         self._allowance, self._window, self._short_context = allowance, window, short_context
         self._budget, self._max_running = prefill, max_running
-        self.caches = CacheManager(allowance, window, prefill)
+        self.caches = CacheManager(allowance, window, self._longest_chunk)
         self.waiting: list[S] = []  # both by their rank
         self.running: list[S] = []
         self._admitted, self._queue, self._arrivals = set[S](), FairQueue[S](), count()
@@ -85,7 +91,7 @@ class Scheduler(Generic[S]):
         budget = self._budget // _WHILE_DECODING if choices and self._queue.requests > 1 else self._budget
         left = self._queue.share(budget, partial(self._offer, step))
         for sequence in step.decoding:
-            step.chunks[sequence] = self._chunk(sequence, 1)
+            step.chunks[sequence] = self._chunk(sequence, self._end(sequence, 1, step))
         self._add_bulk(step, left)
         return list(step.chunks.items())
 
@@ -119,7 +125,7 @@ class Scheduler(Generic[S]):
                 sequence.unscored = chunk.end - chunk.logits
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
-        self.caches = CacheManager(self._allowance, self._window, self._budget)
+        self.caches = CacheManager(self._allowance, self._window, self._longest_chunk)
 
     def _make_room_for_next_tokens(self) -> None:
         """The oldest is the last to give way, so it always ends."""
@@ -145,8 +151,10 @@ class Scheduler(Generic[S]):
             return 0
         if sequence not in self._admitted and not self._may_start(sequence, step):
             return 0
-        step.chunks[sequence] = chunk = self._chunk(sequence, rows)
-        return len(chunk.tokens)
+        if (end := self._end(sequence, rows, step)) == sequence.computed:
+            return 0
+        step.chunks[sequence] = chunk = self._chunk(sequence, end)
+        return min(rows, len(chunk.tokens))
 
     def _may_start(self, sequence: S, step: _Step[S]) -> bool:
         """It waits for a start that another is computing, and behind a prompt of about its size that had no room."""
@@ -182,9 +190,21 @@ class Scheduler(Generic[S]):
         insort(self.running, sequence, key=_RANK)
         return True
 
-    def _chunk(self, sequence: S, rows: int) -> Chunk:
-        """Up to so many of its tokens that are not computed. There is room for the first."""
-        end = self.caches.fit(sequence, min(len(sequence.tokens), sequence.computed + rows))
+    def _end(self, sequence: S, rows: int, step: _Step[S]) -> int:
+        """After up to so many of its tokens that are not computed. There is room for the first."""
+        start = sequence.computed
+        end = self.caches.fit(sequence, min(len(sequence.tokens), start + rows))
+        for tile in sequence.tiles_between(start, end) if end > start else ():
+            if not self._is_encoded(tile):
+                return max(start, tile.start)
+            if tile.bidirectional and end < tile.stop:
+                if tile.start > start or step.is_overrun or self.caches.fit(sequence, tile.stop) < tile.stop:
+                    return max(start, tile.start)
+                step.is_overrun = True
+                return tile.stop
+        return end
+
+    def _chunk(self, sequence: S, end: int) -> Chunk:
         chunk = self.caches.next_chunk(sequence, end)
         sequence.unscored += chunk.logits
         return chunk

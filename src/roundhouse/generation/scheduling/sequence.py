@@ -3,9 +3,23 @@
 import hashlib
 from array import array
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 from roundhouse.runtime.batch import Adapter
 from roundhouse.runtime.cache import BLOCK_SIZE
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The tokens that stand for a picture, or for one part of it."""
+
+    start: int
+    stop: int
+    digest: bytes
+    bidirectional: bool  # so they are computed in one chunk
+    across: int  # tokens in each of its rows
+    picture: bytes = field(repr=False)
+    index: int  # among that picture's tiles
 
 
 class Sequence:
@@ -20,8 +34,10 @@ class Sequence:
         turn_ends: Collection[int] = (),
         owner: str = "",
         request: object = None,
+        tiles: Collection[Tile] = (),
     ) -> None:
         self.tokens, self.bulk, self.adapter = tokens, bulk, adapter
+        self.tiles = list(tiles)
         self.owner, self.request = owner, request or self  # among which steps are shared
         self.rank = bulk, 0  # the second is the order of arrival
         self.expected = 0  # tokens that the prefix cache had when it arrived
@@ -57,18 +73,21 @@ class Sequence:
     def hash(self, block: int) -> bytes:
         """Of all tokens up to that block's end."""
         for index in range(len(self._hashes) - 1, block + 1):
-            tokens = array("I", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
+            self._hashes.append(self._chained(self._hashes[-1], index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE))
         return self._hashes[block + 1]
 
     def hash_of_first(self, length: int) -> bytes:
         whole, rest = divmod(length, BLOCK_SIZE)
         before = self.hash(whole - 1)
-        return (
-            hashlib.sha256(before + array("I", self.tokens[length - rest : length]).tobytes()).digest()
-            if rest
-            else before
-        )
+        return self._chained(before, length - rest, length) if rest else before
+
+    def _chained(self, before: bytes, start: int, stop: int) -> bytes:
+        """A tile's tokens are all alike, so its digest and its place count in the block where it begins."""
+        tiles = (repr((each.start, each.digest)).encode() for each in self.tiles if start <= each.start < stop)
+        return hashlib.sha256(b"".join([before, array("I", self.tokens[start:stop]).tobytes(), *tiles])).digest()
+
+    def tiles_between(self, start: int, stop: int) -> list[Tile]:
+        return [each for each in self.tiles if each.start < stop and start < each.stop]
 
     def reusable_hashes(self) -> Iterator[bytes]:
         return map(self.hash, range(self.unscored // BLOCK_SIZE))

@@ -177,7 +177,7 @@ class Decoder(Architecture):
 
 def without_wrapper(name: str) -> str:
     """Each version of `transformers` saves the language model of one that can see under a prefix of its own."""
-    return name.replace("language_model.", "", 1)
+    return name.replace("language_model.", "", 1).replace("text_model.", "", 1)
 
 
 def read_convolution(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal, Protocol
 
 from roundhouse.runtime.cache import CacheSpec, KVCache
-from roundhouse.runtime.ops import Activation, Attention, Ops, Routing, T
+from roundhouse.runtime.ops import Activation, Attention, Ops, Routing, T, normalized
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights.parameters import Linear, Norm, Weight
 
@@ -54,7 +54,7 @@ class SelfAttention:
 class GatedMlp:
     gate_up: Linear
     down: Linear
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
 
     def weights(self) -> Sequence[Weight]:
         return [self.gate_up, self.down]
@@ -64,6 +64,8 @@ class GatedMlp:
         return ops.linear(self.gate(ops, gate, up), self.down)[0]
 
     def gate(self, ops: Ops[T], gate: T, up: T) -> T:
+        if self.activation == "gelu":
+            return ops.multiply(ops.activate(gate, "gelu"), up)
         return (ops.swiglu if self.activation == "silu" else ops.geglu)(gate, up)
 
 
@@ -119,9 +121,9 @@ class PreNormLayer:
         return [self.mixer_norm, self.mlp_norm, *self.mixer.weights(), *self.mlp.weights()]
 
     def forward(self, ops: Ops[T], xs: Sequence[T]) -> Sequence[T]:
-        mixed = self.mixer.forward(ops, ops.rms_norm(xs[0], self.mixer_norm))
+        mixed = self.mixer.forward(ops, normalized(ops, xs[0], self.mixer_norm))
         x = ops.add(xs[0], ops.scale(mixed, self.residual_scale))
-        return [ops.add(x, ops.scale(self.mlp.forward(ops, ops.rms_norm(x, self.mlp_norm)), self.residual_scale))]
+        return [ops.add(x, ops.scale(self.mlp.forward(ops, normalized(ops, x, self.mlp_norm)), self.residual_scale))]
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from roundhouse.core.errors import ModelError
 from roundhouse.runtime.rope import Rope
 from roundhouse.weights.json_config import Config
 
-# What `transformers` passes over in a rope's settings: other types' keys, other engines', and those for pictures.
+# What `transformers` passes over in a rope's settings: other types' keys, and other engines'.
 _WITHOUT_EFFECT = (
     *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     *("finetuned", "truncate", "attn_factor", "extrapolation_factor", "max_position_embeddings"),
 )
+_SECTIONS = {"qwen3_vl_text": [24, 20, 20], "qwen3_5_text": [11, 11, 10], "qwen3_5_moe_text": [11, 11, 10]}
 
 
 def read_rope(config: Config, head_dim: int, context: int, default_theta: float, *, partial: bool = False) -> Rope:
@@ -67,9 +68,18 @@ def read_rope(config: Config, head_dim: int, context: int, default_theta: float,
     if settings.get("divisors"):  # which is how a GGUF file has the types llama3 and proportional
         frequencies /= _factors(settings, "divisors", rotary_dim // 2)
     scales_queries = model == "ministral3" and settings.get("llama_4_scaling_beta")
-    settings.refuse_unread([*_WITHOUT_EFFECT, *["mrope_section", "mrope_interleaved"] * partial])
-    rope = Rope(tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()))
+    axes = _axes(settings, _SECTIONS[model], rotary_dim // 2) if model in _SECTIONS else ()
+    settings.refuse_unread([*_WITHOUT_EFFECT, *["mrope_section", "mrope_interleaved"] * (partial or bool(axes))])
+    rope = Rope(
+        tuple(frequencies.tolist()), magnitude, context, head_dim, short or context, tuple(long.tolist()), axes=axes
+    )
     return replace(rope, growth=(settings.number("llama_4_scaling_beta"), trained)) if scales_queries else rope
+
+
+def _axes(settings: Config, usual: list[int], count: int) -> tuple[int, ...]:
+    """Time, height and width take turns, until the last two have had their shares."""
+    sections = settings.counts("mrope_section", 3, least=0) if settings.get("mrope_section") else usual
+    return tuple(index % 3 if index < 3 * sections[index % 3] else 0 for index in range(count))
 
 
 def rope_settings(config: Config) -> Config:

@@ -17,6 +17,7 @@ MODEL_TYPES = {  # by `general.architecture`
     "granitemoe": "granitemoe",
     "qwen3moe": "qwen3_moe",
     "lfm2moe": "lfm2_moe",
+    "qwen3vl": "qwen3_vl_text",
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "qwen3next": "qwen3_5_moe_text",
@@ -199,6 +200,14 @@ def _smollm3(file: _File, values: Values) -> None:
     values["no_rope_layers"] = file.flags("attention.rope_pattern", lambda index: (index + 1) % 4)
 
 
+def _qwen3_vl(file: _File, values: Values) -> None:
+    """The tower says which layers get more of a picture."""
+    file.keys.get("n_deepstack_layers")
+    for key in ("rope.dimension_sections", "mrope_sections", "rope.mrope_section"):
+        if isinstance(sections := file.keys.get(key), list):
+            values["rope_parameters"]["mrope_section"] = sections[:3]
+
+
 def _qwen3_moe(_: _File, values: Values) -> None:
     values["norm_topk_prob"] = True
 
@@ -316,6 +325,7 @@ def _bert(file: _File, values: Values) -> None:
 _FAMILIES: dict[str | tuple[str, ...], Callable[[_File, Values], None]] = {  # by how their architectures begin
     ("llama", "mistral3"): _llama,
     "smollm3": _smollm3,
+    ("qwen3vl", "qwen35"): _qwen3_vl,
     "qwen3moe": _qwen3_moe,
     ("qwen35", "qwen3next"): _qwen3_next,
     "phi3": _phi,

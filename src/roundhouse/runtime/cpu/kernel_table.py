@@ -30,7 +30,9 @@ KERNELS = {
         ["rms_norm", "layer_norm", "add", "multiply", "scale", "mix", "rope", "copy_heads"], Kernel("rowwise")
     ),
     "quantize_int8": Kernel("quantize_rows"),
-    **dict.fromkeys([*get_args(Activation), "swiglu", "geglu", "clamped_swiglu", "soft_cap"], Kernel("activations")),
+    **dict.fromkeys(
+        [*get_args(Activation), "swiglu", "geglu", "clamped_swiglu", "soft_cap", "clamp"], Kernel("activations")
+    ),
     "pick": Kernel("rowwise", GATHERED_ROWS),
     **{
         f"linear_{name}": Kernel("linear", INTEGER_PANELS if each.integers else PANELS)

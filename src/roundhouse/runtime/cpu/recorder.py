@@ -42,6 +42,7 @@ class Recorder:
         self.adaptable: list[Linear] = []  # in the order of an adapter's table
         self.angles: dict[Rope, Matrix] = {}
         self.lookups: dict[Embedding, Matrix] = {}
+        self.givens: dict[int, Matrix] = {}
         self.queries_per_kv_head: dict[bool, int] = {}  # by whether the layers have a window
 
     def rms_norm(self, x: Matrix, norm: Norm) -> Matrix:
@@ -118,6 +119,13 @@ class Recorder:
         self.lookups[table] = self.graph.input(table.hidden_size)
         return self.lookups[table]
 
+    def given(self, index: int, width: int) -> Matrix:
+        self.givens[index] = self.graph.input(width)
+        return self.givens[index]
+
+    def clamp(self, x: Matrix, low: float, high: float) -> Matrix:
+        return self._map("clamp", x, scalar=low, limit=high)
+
     def add(self, x: Matrix, y: Matrix) -> Matrix:
         return self._map("add", x, y=y)
 
@@ -180,6 +188,9 @@ class Recorder:
             self.graph.add(f"store_{dtype}", key, y=value, **fields)
         partials = self.graph.new(attention.num_heads * (cache.head_dim + LANES), False, 0, PARTIALS_PER_ROW)
         fields |= {"scalar": attention.scale, "limit": attention.soft_cap or 0, "bias": self._address(attention.sinks)}
+        fields["parts"] = 2**30 if attention.ahead is None else attention.ahead
+        if table := attention.distances:
+            fields |= {"weight": self._weights.address(table), "expert_stride": table.size // attention.num_heads}
         self.graph.add(f"attend_{dtype}", query, out=partials, repeat=cache.num_kv_heads, **fields)
         return self._map("merge_attention", replace(partials, width=query.width), **fields)
 

@@ -56,6 +56,7 @@ class CpuStage:
         self._inputs, self._outputs = list(map(graph.view, inputs)), list(map(graph.view, results))
         self._angles = [(RopeTable(rope), graph.view(matrix)) for rope, matrix in ops.angles.items()]
         self._lookups = [(table, graph.view(matrix)) for table, matrix in ops.lookups.items()]
+        self._givens = {index: graph.view(matrix) for index, matrix in ops.givens.items()}
 
     def attach(self, adapter: Adapter, lora: Lora, tuned: States) -> int:
         narrow = bool(self._plan.segment.quantization)
@@ -111,6 +112,8 @@ class CpuStage:
                     self._inputs[0][rows] = chunk.embeddings
         for words, view in self._lookups:
             view[: len(batch.tokens)] = widen(self._weights.rows(words, batch.tokens)) * words.scale
+        for index, view in self._givens.items():
+            view[: len(batch.tokens)] = batch.given(index, view.shape[1])
         for table, view in self._angles:
             view[: len(batch.tokens)] = table.rows(batch)
 

@@ -47,7 +47,8 @@ the picked rows alone, and `top_k` that it has so many rows for each token. `cha
 a thread takes each row through in one go. `width` is the length of an input row. `span` is `head_dim`, or a matrix's
 padded outputs. `scalar` is a norm's epsilon or a scale, and `limit` a soft cap or a clamp. `lora` covers `parts`
 entries of each adapter's table, from `part` on. For `recur`, `part` is the version, for `rope` how many values of a
-head turn, and for attention the words in a block. A state lies at `keys` in the state cache's first entry, and
+head turn, and for attention the words in a block. There, `parts` is how far a row sees ahead, and `expert_stride` the
+length of a head's table of distances. A state lies at `keys` in the state cache's first entry, and
 `head_stride` further in each next one.
 """
 

@@ -181,6 +181,12 @@ class TorchStage:
     def lookup(self, table: Embedding) -> Tensor:
         return self._look_up(table, self._batch.tokens)
 
+    def given(self, index: int, width: int) -> Tensor:
+        return self._upload(self._batch.given(index, width))
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
     def experts(self, x: Tensor, logits: Tensor, routing: Routing, mlp: Callable[[Tensor], Tensor]) -> Tensor:
         logits, everyone = logits.float(), self._adapted
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
@@ -269,6 +275,10 @@ class TorchStage:
             positions = torch.arange(chunk.end - len(history), chunk.end, device=self._device)
             distance = positions[-len(rows) :, None] - positions
             visible = (positions <= self._last_visible[own, None]) & (distance < (window or chunk.end))
+            visible &= distance >= -(chunk.end if attention.ahead is None else attention.ahead)
+            if attention.distances:
+                table = self.constant(attention.distances).view(attention.num_heads, -1)
+                visible = table[:, table.shape[1] // 2 - distance].masked_fill(~visible, -torch.inf).to(keys.dtype)
             results.append(self._attended(rows.transpose(0, 1), keys, values, visible, attention).transpose(0, 1))
         return torch.cat(results).flatten(1)
 

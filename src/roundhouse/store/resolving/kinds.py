@@ -12,11 +12,12 @@ from roundhouse.core.formats.paddle import program_of
 
 # The `ARCHITECTURES` of `models/registry.py`, which the server cannot import.
 NATIVE_TEXT = (
-    *("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "smollm3", "phi3", "gpt_oss"),
+    *("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "smollm3", "phi3", "gpt_oss"),
     *("granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "granite_swa", "granitemoe_swa"),
     *("mixtral", "qwen3_moe", "olmoe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "lfm3"),
     *("gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
 )
+NATIVE_VISION = ("idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")  # and the `TOWERS`
 RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -42,9 +43,9 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if "modules.json" in present or name.endswith((*_CLASSIFIERS, "ForImageClassificationWithTeacher")):
         return "encoder"
-    if kind in (*NATIVE_TEXT, *RWKV) and not name.endswith("Model") and not _needs_transformers(config):
+    if kind in (*NATIVE_TEXT, *NATIVE_VISION, *RWKV) and not name.endswith("Model") and not _needs_transformers(config):
         return "text"
-    if kind == "whisper":
+    if kind == "whisper" or is_converted_whisper(config, present):
         return "whisper"
     if name.endswith(_GENERATORS) or config.get("is_encoder_decoder"):
         return "transformers"
@@ -53,6 +54,11 @@ def engine_for(source: str, present: Collection[str], fetch: Callable[[str], Pat
     raise ModelError(
         f"{source} is a {name:.100}, for which Roundhouse has no engine. It can be served from a module or as ONNX."
     )
+
+
+def is_converted_whisper(config: object, present: Collection[str]) -> bool:
+    """For CTranslate2, whose model.bin is no pickle."""
+    return "model.bin" in present and isinstance(config, dict) and "suppress_ids" in config
 
 
 def _needs_transformers(config: Mapping[str, Any]) -> bool:

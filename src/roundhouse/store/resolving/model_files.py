@@ -9,14 +9,16 @@ from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
 from roundhouse.core.formats.diffusion import INDEX, is_xl
 from roundhouse.core.formats.file_names import TEXT_MODULE_CONFIGS, TOOL_TEMPLATE
+from roundhouse.core.formats.gguf_header import is_named_projector
 from roundhouse.core.formats.paddle import files_of_model
-from roundhouse.store.resolving.kinds import RWKV, engine_for, read_json
+from roundhouse.store.resolving.kinds import RWKV, engine_for, is_converted_whisper, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 PROVENANCE = "roundhouse.json"
 SINGLE_FILES = (".gguf", ".onnx", ".pth")
 WEIGHTS = (".safetensors", *SINGLE_FILES)
 GGUF_NAME = "model.gguf"  # for one that comes without a name
+PROJECTOR_NAME = "mmproj.gguf"
 USUAL_TAG = "Q4_K_M"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
@@ -29,6 +31,7 @@ _OTHER_SETTINGS = (
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("modules.json", *TEXT_MODULE_CONFIGS, "config_sentence_transformers.json"),
 )
+_CONVERTED_WHISPER = ("config.json", "model.bin", "tokenizer.json", "vocabulary.json", "vocabulary.txt")
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -46,6 +49,8 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     config = read_json(fetch("config.json")) if "config.json" in present else None
     if isinstance(config, dict) and config.get("model_type") in RWKV:
         return _rwkv_files(source, present, fetch)
+    if is_converted_whisper(config, present):
+        return [name for name in _CONVERTED_WHISPER if name in present]
     singles = standalone(present)
     if not singles and config is None:  # a diffusion model's checkpoint, or its LoRA
         singles = sorted(name for name in present if name.endswith(".safetensors") and "/" not in name)
@@ -58,7 +63,7 @@ def model_files(source: str, present: Collection[str], fetch: Callable[[str], Pa
     if not whole:
         raise ModelError(f"{source} has no model.safetensors. Pickled weights are not loaded, since they can run code.")
     names = [name for name in _SETTINGS if name in present]
-    if engine_for(source, present, fetch) != "text":
+    if engine_for(source, present, fetch) != "text" or "vision_config" in (config or ()):
         names += [name for name in _OTHER_SETTINGS if name in present]
         steps = (name for name in present if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name))
         names += sorted(steps) if "modules.json" in present else []
@@ -114,14 +119,29 @@ def single_file(source: str, name: str, present: Collection[str]) -> list[str]:
     """A model in one file, with what belongs to it: further parts, external weights, or a voice's settings."""
     if name not in present:
         raise ModelError(f"{source} does not exist.")
+    if is_named_projector(name):
+        raise ModelError(f"{source} is a projector, not a model. Name the model's own file, beside it.")
     if part := _PART.search(name):
         parts = [f"{name[: part.start()]}-{index + 1:05}-of-{part[1]}.gguf" for index in range(int(part[1]))]
         for each in parts:
             if each not in present:
                 raise ModelError(f"{source} lacks its part {each}.")
-        return parts
+        return [*parts, *_projector_of(name, present)]
     beside = (f"{name}.json", f"{name}_data", f"{name}.data") if name.endswith(".onnx") else ()
-    return [name, *(each for each in beside if each in present)]
+    return [name, *(each for each in beside if each in present), *_projector_of(name, present)]
+
+
+def _projector_of(name: str, present: Collection[str]) -> list[str]:
+    """One that is named after the model; or any, if all the models that lie with it are the same one."""
+
+    def model_of(file: str) -> str:
+        return stem_of(file).removesuffix(quantization_of(file)).lower().removesuffix("ud-").strip("-._") or file
+
+    near = [each for each in present if each.rpartition("/")[0] in ("", name.rpartition("/")[0])]
+    is_alone = {model_of(each) for each in standalone(near) if each.endswith(".gguf")} == {model_of(name)}
+    found = [each for each in filter(is_named_projector, near) if is_alone or model_of(name) in each.lower()]
+    found.sort(key=lambda each: (quantization_of(each).upper() not in ("F16", "BF16"), len(each), each))
+    return found[: name.endswith(".gguf")]
 
 
 def chosen_files(
@@ -161,7 +181,7 @@ def quantization_of(name: str) -> str:
 def standalone(names: Collection[str]) -> list[str]:
     """The files that are a model each, or a model's first part."""
     firsts = (name for name in names if not _PART.search(name) or "-00001-of-" in name)
-    return sorted(name for name in firsts if name.endswith(SINGLE_FILES) and "mmproj" not in name)
+    return sorted(name for name in firsts if name.endswith(SINGLE_FILES) and not is_named_projector(name))
 
 
 def list_folder(folder: Path) -> set[str]:

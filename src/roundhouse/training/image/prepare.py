@@ -15,8 +15,8 @@ import tomli_w
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.formats.diffusion import TITLES, Diffusion
+from roundhouse.core.pictures import read_picture
 from roundhouse.core.system.files import replacing
-from roundhouse.engines.pictures import read_picture
 from roundhouse.runtime.devices import CUDA_CONTEXT_BYTES
 from roundhouse.store.files import blobs
 from roundhouse.store.home import Home

@@ -44,6 +44,11 @@ def gelu(x: Vector) -> Vector:
 
 
 @_elementwise
+def gelu_tanh(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(x * fma(x * x, splat(-0.0713548162726), splat(-1.5957691216057))))
+
+
+@_elementwise
 def silu(x: Vector) -> Vector:
     return x / (splat(1.0) + exp(splat(0.0) - x))
 
@@ -98,6 +103,13 @@ def clamped_swiglu(op: Record, step: Record, row: int, scratch: Pointer) -> None
         gate = smaller(splat(op.limit), load(x, i))
         up = larger(splat(-op.limit), smaller(splat(op.limit), load(y, i)))
         store(out, i, gate / (splat(1.0) + exp(gate * splat(-op.scalar))) * (up + splat(1.0)))
+
+
+@kernel
+def clamp(op: Record, step: Record, row: int, scratch: Pointer) -> None:
+    x, out = row_of(op.x, op.x_stride, row), row_of(op.out, op.out_stride, row)
+    for i in range(0, op.width, LANES):
+        store(out, i, larger(splat(op.scalar), smaller(splat(op.limit), load(x, i))))
 
 
 @kernel

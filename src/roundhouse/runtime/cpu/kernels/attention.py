@@ -141,7 +141,8 @@ def _attention(paired: bool) -> Callable[..., None]:
             query[depth] = scale * op.scalar
             _clear(at(own_partials, (partials[row] + tile[5]) * op.out_stride + head * wide), span)
 
-        high = last_visible[(start + count - 1) // group] + 1
+        last = (start + count - 1) // group
+        high = min(last_visible[last], positions[last] + op.parts) + 1
         first_block, end = max(0, positions[start // group] + 1 - op.window) // LANES, (high + LANES - 1) // LANES
         for segment in range(max(tile[3], first_block // _BLOCKS), min(tile[4], (end + _BLOCKS - 1) // _BLOCKS)):
             low, stop = max(first_block, segment * _BLOCKS), min(end, (segment + 1) * _BLOCKS)
@@ -161,10 +162,15 @@ def _attention(paired: bool) -> Callable[..., None]:
                 factor = splat(queries[q * (depth + LANES) + depth])
                 for i in range(0, tokens, LANES):
                     store(own, i, load(own, i) * (factor * load(key_scales, i) if paired else factor))
+                if op.weight:
+                    middle = (2 * (kv_head * group + (start + q) % group) + 1) * (op.expert_stride // 2)
+                    added = at(floats(op.weight), middle + low * LANES - positions[row])
+                    for i in range(0, tokens, LANES):
+                        store(own, i, load(own, i) + load(added, i))
                 if op.limit:
                     cap_values(own, own, 0, tokens, op.limit)
-                first = max(0, positions[row] + 1 - op.window)
-                ending[0] = _highest(own, tokens, first - low * LANES, last_visible[row] + 1 - low * LANES)
+                first, last = max(0, positions[row] + 1 - op.window), min(last_visible[row], positions[row] + op.parts)
+                ending[0] = _highest(own, tokens, first - low * LANES, last + 1 - low * LANES)
                 ending[2] = to_weights(own, tokens, value_scales, ending)
 
             later, pairs = at(listing, min(stop - low, end - stop)), (tokens + packed - 1) // packed

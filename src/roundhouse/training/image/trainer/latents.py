@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from roundhouse.core.pictures import read_picture
 from roundhouse.engines.image.loading import Parts
-from roundhouse.engines.pictures import read_picture
 from roundhouse.training.image.buckets import covering
 from roundhouse.training.image.plan import Plan
 

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,14 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # and none that Pillow
 _ASPECT = 200  # a model scales the short side up, and the long one with it
 
 
-def read_sent_picture(data: bytes, field: str) -> Any:
-    """For a worker, which a decoder's crash must not end."""
+def read_sent_picture(data: bytes, field: str, then: Callable[[Any], Any] | None = None) -> Any:
+    """For a worker, which a decoder's crash must not end. It gives what `then`, which is pickled, makes of it."""
     crashed = InvalidRequest(f"{field} is a damaged picture: its decoder gave up.", field)
-    return sandbox.call(partial(read_picture, data, field), limits.MEDIA_SECONDS, limits.MEDIA_BYTES, crashed)
+    return sandbox.call(partial(_read, data, field, then), limits.MEDIA_SECONDS, limits.MEDIA_BYTES, crashed)
+
+
+def _read(data: bytes, field: str, then: Callable[[Any], Any] | None) -> Any:
+    return then(read_picture(data, field)) if then else read_picture(data, field)
 
 
 def read_picture(data: bytes, field: str) -> Any:
