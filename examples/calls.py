@@ -23,7 +23,10 @@ def instruction(heard):
 
 
 summary = ModelOp(
-    "summariser", instruction, source="google/flan-t5-small", arguments={"max_tokens": 60, "truncate_prompt_tokens": -1}
+    "summariser",
+    instruction,
+    source="HuggingFaceTB/SmolLM2-360M-Instruct",
+    arguments={"max_tokens": 60, "truncate_prompt_tokens": -1},
 )
 
 

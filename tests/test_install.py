@@ -6,11 +6,15 @@ import shutil
 import subprocess
 import sys
 import venv
+import wave
 import zipfile
 from pathlib import Path
 
+import piper
 import pytest
+from huggingface_hub import hf_hub_download
 
+from tests.samples import VOICE
 from tests.servers import environment, free_port
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +65,20 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
     assert not any(each["found"] for each in found["Extras"])
     assert f'pip install "roundhouse-server[train] @ {origin}' in str(found["Extras"])
     assert {"text", "encoder"} <= {each["name"] for each in found["Engines"] if each["found"]}
+
+    run(
+        scripts / "pip",
+        "install",
+        "--no-compile",
+        f"roundhouse-server[speech] @ {next(tmp_path.glob('*.whl')).as_uri()}",
+    )
+    assert "torch" not in run(scripts / "pip", "list").stdout
+    voice, _ = (hf_hub_download("rhasspy/piper-voices", VOICE.split("/", 2)[2] + end) for end in ("", ".json"))
+    with wave.open(str(tmp_path / "call.wav"), "wb") as file:
+        piper.PiperVoice.load(voice).synthesize_wav("Thank you very much. I am very happy with my new bicycle.", file)
+    call = ["pipeline", "run", ROOT / "examples/calls.py", "call.wav", *port]
+    report = json.loads(run(scripts / "roundhouse", *call, **options).stdout)
+    assert "happy" in report["transcript"] and report["mood"] == "positive" and report["summary"]
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,8 @@ SEEING = {
 def make_seeing(folder, name):
     (kind, text_kind, text), settings, special, written, processor, processing = deepcopy(SEEING[name])
     (tokenizer := byte_tokenizer()).add_special_tokens(special)
+    if kind == "gemma4":  # whose converter cuts only one of its two tables to the tokenizer's size
+        tokenizer.add_special_tokens([f"<unused{index}>" for index in range(272 - tokenizer.get_vocab_size())])
     sizes = {"vocab_size": 272, "hidden_size": 96, "intermediate_size": 176, "num_hidden_layers": 3}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024}
     text = {key: value for key, value in (sizes | text).items() if key != "dtype"}

@@ -87,13 +87,15 @@ def test_an_encoder_decoder_equals_transformers(server):
 
 
 @pytest.mark.long
-def test_a_vision_model_sees_data_uris(server, tmp_path):
+@pytest.mark.parametrize("engine", ["text", "transformers"])
+def test_a_vision_model_sees_data_uris(server, tmp_path, engine):
     for path in Path(snapshot_download(VLM)).iterdir():
         (tmp_path / path.name).symlink_to(path) if path.suffix == ".safetensors" else (
             tmp_path / path.name
         ).write_bytes(path.read_bytes())
-    edit(tmp_path / "preprocessor_config.json", do_image_splitting=False)  # 1 tile instead of 13
-    server.put("eyes", tmp_path)
+    edit(tmp_path / "preprocessor_config.json", size={"longest_edge": 700})  # 3 tiles instead of 13
+    server.put("eyes", tmp_path, strategy="cpu fp32", engine=None if engine == "text" else engine)
+    assert server.model("eyes")["engine"] == engine
 
     def chat(model, url, text="What is this? Answer in a few words."):
         parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]

@@ -9,13 +9,17 @@ import urllib.request
 from contextlib import suppress
 
 import ollama
+import peft
 import pytest
+import transformers
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.modelfile import read_modelfile
 from tests.checkpoints import make_adapter
-from tests.gguf_files import LLAMA_SERVER, OLLAMA, converted, needs_llama_server, rewrite
+from tests.gguf_files import LLAMA_SERVER, OLLAMA, convert_all, converted, needs_llama_server, rewrite
+from tests.samples import file_of, photo
 from tests.servers import Server, command, free_port, wait_for
+from tests.vision_files import make_seeing
 
 needs_ollama = pytest.mark.skipif(not OLLAMA, reason="ollama is not installed")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -94,9 +98,8 @@ def scored(server, model):
     return choice.message.content, [each.logprob for each in choice.logprobs.content]
 
 
-@pytest.fixture(scope="module")
-def store(files, tuned, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("ollama"), free_port()
+def create_in_ollama(folder, modelfiles):
+    port = free_port()
     env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
 
     def answers():
@@ -106,16 +109,49 @@ def store(files, tuned, tmp_path_factory):
     with subprocess.Popen([OLLAMA, "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             wait_for(answers)
-            for name, text in {
-                "smol": f"FROM {files['smol']}",
-                "team/guard:v1": f"FROM smol{BEHAVIOUR}",
-                "adapted": f"FROM smol\nADAPTER {tuned / 'lora.gguf'}",
-                "mini": f"FROM {files['mini']}",
-            }.items():
+            for name, text in modelfiles.items():
                 (folder / "Modelfile").write_text(text)
                 theirs(port, folder, "create", name)
         finally:
             process.terminate()
+
+
+@needs_ollama
+@pytest.mark.long
+def test_a_model_is_imported_with_its_projector_and_tuned(server, tmp_path):
+    source, files = make_seeing(tmp_path / "source", "idefics3"), [tmp_path / "eye.gguf", tmp_path / "mmproj.gguf"]
+    convert_all([source, files[0]], [source, files[1], "--mmproj"])
+    create_in_ollama(tmp_path, {"eye": "".join(f"FROM {each}\n" for each in files)})
+    assert "projector" not in ours(server, "import", tmp_path / ".ollama/models").stdout
+    client = ollama.Client(f"127.0.0.1:{server.port}")
+    assert "vision" in client.show("eye").capabilities
+    server.put("file", files[0])
+    server.put("source", source, strategy="cpu fp32")
+    (rows := tmp_path / "rows.csv").write_text("question,answer\n" + "".join(f"{n}?,yes\n" for n in range(40)))
+    server.run("train", "source", rows, "--name", "tuned-eye", "--learning-rate", 0.01, "--force")
+    asked = [{"role": "user", "content": "7?", "images": [file_of(photo())]}]
+    answers = [
+        client.chat(name, asked, options={"temperature": 0, "num_predict": 3})
+        for name in ("source", "eye", "file", "tuned-eye")
+    ]
+    assert len({(each.message.content, each.prompt_eval_count) for each in answers[:3]}) == 1
+    assert answers[3].message.content != answers[0].message.content
+    server.run("export", "tuned-eye", tmp_path / "adapter")
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(source)
+    loaded = peft.PeftModel.from_pretrained(whole, tmp_path / "adapter").named_parameters()
+    assert {bool(each.any()) for name, each in loaded if "lora_B" in name} == {True}
+    ours(server, "rm", "eye")
+
+
+@pytest.fixture(scope="module")
+def store(files, tuned, tmp_path_factory):
+    modelfiles = {
+        "smol": f"FROM {files['smol']}",
+        "team/guard:v1": f"FROM smol{BEHAVIOUR}",
+        "adapted": f"FROM smol\nADAPTER {tuned / 'lora.gguf'}",
+        "mini": f"FROM {files['mini']}",
+    }
+    create_in_ollama(folder := tmp_path_factory.mktemp("ollama"), modelfiles)
     library = folder / ".ollama/models/manifests/registry.ollama.ai/library"
     for name, text in (("cloud", '{"layers": null}'), ("torn", '{"lay')):
         (library / name).mkdir()

@@ -19,7 +19,7 @@ from roundhouse.store.home import Home
 
 _EXTRAS = {
     "torch": "GPUs, and strategies other than the CPU's own",
-    "transformers": "other architectures, classifiers and vision",
+    "transformers": "other architectures, and classifiers of pictures",
     "speech": "transcription",
     "voice": "text to speech",
     "onnx": "ONNX files",
@@ -31,9 +31,9 @@ _EXTRAS = {
     "cluster": "Ray clusters",
 }
 _ENGINES = {  # what each runs, and the extra that it needs
-    "text": ("language models", None),
+    "text": ("language models, and those that see", None),
     "encoder": ("embeddings and reranking", None),
-    "transformers": ("other architectures, classifiers and vision", "transformers"),
+    "transformers": ("other architectures", "transformers"),
     "whisper": ("transcription", "speech"),
     "piper": ("text to speech", "voice"),
     "onnx": ("ONNX files", "onnx"),

@@ -13,7 +13,7 @@ from roundhouse.api.dispatch import Json, iso_time
 from roundhouse.api.ollama.schema import parameters_of
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
-from roundhouse.core.formats.gguf_header import FILE_TYPES, GgufHeader, gguf_names, read_gguf
+from roundhouse.core.formats.gguf_header import FILE_TYPES, GgufHeader, gguf_names, projector_name, read_gguf
 from roundhouse.core.formats.modelfile import parameter_lines, write_modelfile
 from roundhouse.core.formats.safetensors_header import read_header
 from roundhouse.core.spec import ModelSpec
@@ -87,7 +87,8 @@ def _from_header(header: GgufHeader, spec: ModelSpec) -> tuple[int, list[str]]:
         return context, ["embedding"]
     thinks = re.search(r"think|<\|channel", spec.template or str(header.values.get("tokenizer.chat_template")))
     infills = any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.suffix_")) for key in header.values)
-    return context, ["completion", "tools", *["thinking"] * bool(thinks), *["insert"] * infills]
+    has = {"thinking": thinks, "insert": infills, "vision": spec.engine == "text" and projector_name(spec.files)}
+    return context, ["completion", "tools", *filter(has.get, has)]
 
 
 def _parts(pool: Pool, spec: ModelSpec) -> list[GgufHeader]:

@@ -21,7 +21,6 @@ from roundhouse.core.tasks import Speak, Transcribe
 from roundhouse.pool.pool import Pool
 
 _MEDIA = {"mp3": "audio/mpeg", "opus": "audio/ogg", "aac": "audio/aac", "flac": "audio/flac", "wav": "audio/wav"}
-_GRANULARITIES = "timestamp_granularities[]"
 
 
 class ListenForm(Body):
@@ -31,7 +30,7 @@ class ListenForm(Body):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = 0.0
     stream: Literal["true", "false"] = "false"
-    granularity: Literal["segment", "word"] = Field("segment", alias=_GRANULARITIES)
+    granularity: Literal["segment", "word"] = Field("segment", alias="timestamp_granularities[]")
 
 
 class SpeechBody(Body):
@@ -74,7 +73,7 @@ async def _listen(pool: Pool, http: Request, *, translate: bool) -> Response:
                 validate(ListenForm, values)
         values = {key: value for key, value in fields.items() if key != "file" and value}
         form = validate(ListenForm, values | {"temperature": float(values.get("temperature", 0))})
-        by_word = "word" in fields.getlist(_GRANULARITIES)
+        by_word = "word" in fields.getlist("timestamp_granularities[]")
         if by_word and form.response_format != "verbose_json":
             raise InvalidRequest("The times of words need the response_format verbose_json.", "response_format")
         await http.scope["room"].take(http.scope, file.size or 0)

@@ -27,7 +27,8 @@ class Window:
 def windows_from(samples: IO[bytes], first: int, total: int, threshold: float) -> tuple[list[Window], int]:
     """Some more, and the sample to go on from."""
     samples.seek(2 * first)
-    sound = np.frombuffer(samples.read(2 * _STRETCH), np.int16) / np.float32(32768)
+    sound = np.frombuffer(samples.read(2 * _STRETCH), np.int16).astype(np.float32)
+    sound /= 32768
     options = VadOptions(
         threshold, max_speech_duration_s=30 - 2 * PADDING, min_silence_duration_ms=160, speech_pad_ms=0
     )

@@ -47,7 +47,8 @@ class CpuTrainer:
         self._adapter = TrainedAdapter(trainable(self._model), job["rank"], job["alpha"])
         self._backprop = Backprop(plan, weights, self._adapter, plan.rows, job["recomputed"])
         self._backprop.open(host)
-        self._is_wrapped = Config.load(paths, "config.json").get("model_type") in MULTIMODAL
+        kind = Config.load(paths, "config.json").get("model_type")
+        self._wrapper = ("text_model." if kind in ("idefics3", "smolvlm") else "language_model.") * (kind in MULTIMODAL)
         self.how = f"as '{job['strategy']}' with {choose().name}"
         if not last_checkpoint(task.folder):
             seconds = self._try_out(segments)
@@ -90,11 +91,11 @@ class CpuTrainer:
         """As PEFT would have."""
         tensors, names, (base, revision) = {}, [], base_of(self._job)
         for own, (down, up) in self._adapter.factors.items():
-            names.append(name := own.replace("model.", "model.language_model.", self._is_wrapped))
+            names.append(name := own.replace("model.", f"model.{self._wrapper}", 1))
             for letter, values in (("A", down.values), ("B", up.values.T)):
                 tensors[f"base_model.model.{name}.lora_{letter}.weight"] = np.ascontiguousarray(values)
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        is_plain = not self._is_wrapped and self._model.experts == (1, 1)  # where a name's end matches nothing else
+        is_plain = not self._wrapper and self._model.experts == (1, 1)  # where a name's end matches nothing else
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
