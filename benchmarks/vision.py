@@ -20,8 +20,10 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import load
 from tests.gguf_files import LLAMA_SERVER, convert_all
-from tests.samples import VLM, data_uri, file_of, photo
+from tests.samples import data_uri, file_of, photo
 from tests.servers import Server, free_port, wait_for
+
+VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def ask(port: int, model: str, turn: int, question: str) -> tuple[float, int]:

@@ -81,7 +81,7 @@ def test_an_unknown_field_is_named_in_every_dialect(server, path):
             {"input": [{"type": "mcp_list_tools", "tools": [{"name": "f"}]}, *QUESTION]},
             "input.mcp_list_tools",
         ),
-        (CHAT, {"max_completion_tokens": 2, "store": True, "top_logprobs": 2}, "max_tokens store top_logprobs"),
+        (CHAT, {"max_completion_tokens": 2, "store": True, "top_logprobs": 2}, "max_tokens top_logprobs"),
         (
             CHAT,
             {"tools": [{"type": "web_search"}], "stream_options": {"more": True}},

@@ -125,7 +125,7 @@ def test_pictures_share_steps_and_the_cache_but_are_never_confused(name, folders
 def test_a_crowd_of_pictures_ends_with_little_room_for_them(folders, cache, monkeypatch):
     monkeypatch.setattr("roundhouse.generation.picture_encoder.kept_bytes", lambda tower: 2 * 4 * 144 * 96)
     requests = [asking("x" * n, Image(file_of(PICTURES[0].rotate(9 * n))), max_tokens=30) for n in range(1, 13)]
-    roomy, tight = load(folders("gemma3"), cache), load(folders("gemma3"), cache, kv_cache=500_000)
+    roomy, tight = load(folders("gemma3"), cache), load(folders("gemma3"), cache, kv_cache=1_400_000)
 
     async def run(engine):
         return [each for each, _ in await asyncio.gather(*(answer(engine, each) for each in requests))]

@@ -202,7 +202,7 @@ def test_a_tag_chooses_a_repositorys_gguf_file(database, tmp_path, monkeypatch, 
     monkeypatch.setattr(hub.HfApi, "model_info", lambda _, repository, **__: {"org/m": listing}[repository])
     monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: tmp_path / "file")
     found = resolve(database, source)
-    assert (sources.default_name(source), list(found.files)) == (name, files)
+    assert (sources.default_name(source), list(found.files)) == (name, [*files, "mmproj-F16.gguf"])
     assert found.source == ("org/m:Q4_K_M" if source == "org/m" else source)
     with pytest.raises(ModelError, match="It has BF16, F16, Q4_K_M, Q6_K, q8_0"):
         resolve(database, "org/m:Q3_K_S")

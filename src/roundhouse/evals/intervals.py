@@ -55,8 +55,10 @@ def _student(p: float, freedom: int) -> float:
 def lasting_change(new: Sequence[float], old: Sequence[float], error: float) -> Estimate:
     """Between two groups of scores from 0 to 1 that go on growing. The chance is about `error` that the interval ever
     misses, however often it is looked at: it is that of the mixture sequential probability ratio test."""
-    # With a 0 and a 1 added to each, so that a run of like scores does not pass for certainty.
-    noise = sum(_variance([*each, 0, 1]) / len(each) for each in (new, old))
+    # With a 0 and a 1 added to each, so that a run of like scores does not pass for certainty. Nor may a small
+    # group that has been lucky so far: if the two are equal, it varies as much as both together.
+    together = _variance([*new, *old])
+    noise = sum(max(together, _variance([*each, 0, 1])) / len(each) for each in (new, old))
     half = math.sqrt(noise * (noise + _LIKELY**2) / _LIKELY**2 * math.log((noise + _LIKELY**2) / noise / error**2))
     return Estimate(found := fmean(new) - fmean(old), max(-1, found - half), min(1, found + half))
 

@@ -77,7 +77,8 @@ async def execute(app: FastAPI, guard: Guard, caller: Caller, route: str, line: 
         asked = validate(Line, parse_json(line))
         if asked.url not in (None, route) or asked.body.get("stream"):
             raise InvalidRequest(f"Its url must be the batch's endpoint, {route}, and it cannot stream.")
-        [endpoint] = [each.endpoint for each in app.routes if getattr(each, "path", None) == route]  # type: ignore[attr-defined]
+        posts = (each for each in app.routes if "POST" in getattr(each, "methods", ()))
+        [endpoint] = [each.endpoint for each in posts if each.path == route]  # type: ignore[attr-defined]
         scope = {"type": "http", "headers": [], "named_headers": {}, "facts": {}, "caller": caller, "app": app}
         response = await endpoint(Request(scope, receive))
         return response.status_code, json.loads(response.body) | ({"ignored": list(ignored)[:100]} if ignored else {})

@@ -47,7 +47,8 @@ export function splitControls({ name, version, split }) {
   const label = (share) => (share || split.shadow === null ? percent(share) : `copies of ${percent(split.shadow)}`);
   const option = (share) => h("option", { key: share, value: share, selected: share === split.weight }, label(share));
   const automate = ({ target: { checked } }) =>
-    change("split", { name, auto: checked }, `The trial ends ${checked ? "by itself" : "when you say"}.`).catch(complain);
+    change("split", { name, auto: checked }, `The trial ends ${checked ? "by itself" : "when you say"}.`)
+      .catch(complain);
   const auto = input("auto", { type: "checkbox", key: split.auto, checked: split.auto, onchange: automate });
   const both = link("playground", { model: `${name}@${version}`, beside: `${name}@${split.version}` });
   return h(".split",

@@ -24,7 +24,8 @@ export function reviewPage() {
   const [view, problem] = [h(".stack"), h("div")];
   const editor = h("textarea", { rows: 6, "aria-label": "The answer as it should have been", onkeydown: inEditor });
   const editing = h("section.card.stack", { hidden: true }, editor,
-    h(".row.end", button("", () => edit(false), "Cancel"), button("primary", correct, "Save ", h("kbd", "Ctrl+Enter"))));
+    h(".row.end", button("", () => edit(false), "Cancel"),
+      button("primary", correct, "Save ", h("kbd", "Ctrl+Enter"))));
   const choices = h(".row", field("Name", names), field("Show", shown));
   const element = h(".stack.review", h(".row.apart", h("h1", "Review"), choices), problem, view, editing);
   let list = null, saving = false;
