@@ -27,22 +27,27 @@ from tests.servers import Server, wait_for
 MIB = 2**20
 
 
-def watched(server: Server, body: dict[str, Any], meanwhile: Callable[[], None] = lambda: None) -> dict[str, Any]:
-    """A job's figures. Its memory counts the mapped weights in full; that of all counts them once."""
+def watched(server: Server, body: dict[str, Any], meanwhile: Callable[[], None] | None = None) -> dict[str, Any]:
+    """A job's figures. Its memory counts the mapped weights in full; that of all counts them once.
+
+    One that has something done `meanwhile` is not judged.
+    """
     serving, identity = set(server.workers()), server.ok("POST", "/admin/jobs", body)["id"]
     own = whole = 0
-    times = []
     while (job := server.ok("GET", f"/admin/jobs/{identity}?after={2**40}"))["phase"]:
+        if meanwhile and job["progress"] and job["phase"] != "training":
+            server.ok("POST", f"/admin/jobs/{identity}/cancel", {})
+            break
         if job["phase"] == "training":
             with contextlib.suppress(psutil.Error):
                 tree = {pid: psutil.Process(pid) for pid in (server.process.pid, *server.workers())}
                 new = [each for pid, each in tree.items() if pid not in serving and pid != server.process.pid]
                 own = max(own, sum(each.memory_info().rss for each in new))
                 whole = max(whole, sum(each.memory_full_info().pss for each in tree.values()))
-            times += [time.perf_counter()] * bool(job["progress"])
-            meanwhile()
+            if meanwhile:
+                meanwhile()
         time.sleep(1)
-    assert job["status"] == "succeeded", job["error"]
+    assert not job["error"], job["error"]
     summary, events = job["summary"], server.ok("GET", f"/admin/jobs/{identity}")["events"]
     speed = job["progress"]["examples_per_second"]
     return {
@@ -139,7 +144,7 @@ def dpo(server: Server) -> None:
 def long(server: Server, file: str) -> None:
     server.put("base", file, thinking=False)
     rng, words = random.Random(0), "the train left north station at nine and came back late with coal".split()  # noqa: SIM905
-    (data := server.home / "long.txt").write_text("\n\n".join(" ".join(rng.choices(words, k=510)) for _ in range(8)))
+    (data := server.home / "long.txt").write_text("\n\n".join(" ".join(rng.choices(words, k=510)) for _ in range(4)))
     chats, last = [], [time.perf_counter()]
 
     def chat() -> None:

@@ -24,11 +24,15 @@ from tests.samples import data_uri, file_of, photo
 from tests.servers import Server, free_port, wait_for
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_STRIP = (0, 130, 640, 290)  # four tiles and the whole; the peer takes minutes over all thirteen of the photograph
 
 
 def ask(port: int, model: str, turn: int, question: str) -> tuple[float, int]:
     """The seconds to its first token, and the prompt's tokens."""
-    picture = {"type": "image_url", "image_url": {"url": data_uri(file_of(photo().rotate(turn), "JPEG"), "image/jpeg")}}
+    picture = {
+        "type": "image_url",
+        "image_url": {"url": data_uri(file_of(photo().rotate(turn).crop(_STRIP), "JPEG"), "image/jpeg")},
+    }
     began, chat = time.perf_counter(), [{"role": "user", "content": [picture, {"type": "text", "text": question}]}]
     *_, last = load.stream(port, model, chat, 1)
     return time.perf_counter() - began, last["usage"]["prompt_tokens"]
