@@ -22,6 +22,7 @@ def is_implemented(config: Config, paths: Mapping[str, Path], output: str) -> bo
         output in ("hidden", "sequence")
         and (is_usual or kind != "modernbert")
         and config.get("is_causal", True)
+        and (kind == "gemma3_text" or not config.get("use_bidirectional_attention"))
         and not any(map(config.get, ("quantization_config", "auto_map")))
         and not any(each % LANES for each in (size, inner, config.count("head_dim", size // heads)))
         and "tokenizer.json" in paths
