@@ -11,16 +11,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
 
-from benchmarks import load
 from benchmarks.pool import SMALL
-from tests.samples import sentences
+from tests.samples import data_uri, file_of, photo, sentences
 from tests.servers import Server
+from tests.vision_files import make_seeing
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 _PIPELINE = """
@@ -28,6 +29,7 @@ from roundhouse.pipeline import *
 embedded = ModelOp("embedder", ReadOp())
 Pipeline("flow", op(embedded, worker="process")(lambda given: {"width": len(given["embedding"])}))
 """
+_KEY = "for-this-soak-only"
 _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
 
@@ -50,8 +52,54 @@ def _errands(server: Server, rng: random.Random, adapters: list[Path]) -> dict[s
         form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
         client.chat.completions.create(**asked(), response_format=form)
 
+    def rated() -> None:
+        identity = client.chat.completions.create(**asked(), store=True, user=f"u{rng.randrange(50)}").id
+        server.ok("POST", "/v1/feedback", {"id": identity, "correction": text()})
+        client.chat.completions.retrieve(identity)
+        server.ok("POST", "/admin/traffic/list", {"name": "chat"})
+        if rng.random() < 0.5:
+            client.chat.completions.delete(identity)
+
+    def keyed() -> None:
+        made = server.ok("POST", "/admin/keys", {"name": f"k{rng.getrandbits(48)}", "models": ["embedder"], "rate": 9})
+        own, body = {"Authorization": f"Bearer {made['key']}"}, {"model": "embedder", "input": text()}
+        assert server.http("POST", "/v1/embeddings", body, own)[0] == 200
+        server.ok("DELETE", f"/admin/keys/{made['name']}")
+        assert server.http("POST", "/v1/embeddings", body, own)[0] == 401
+
+    def called_off() -> None:
+        """The swap ends one way or the other, and says which."""
+        name = f"n{rng.getrandbits(48)}"
+        with closing(
+            server.send("PUT", f"/admin/models/{name}", {"source": RERANKER, "strategy": "cpu fp32i8"})
+        ) as swap:
+            time.sleep(rng.uniform(0.05, 0.6))
+            server.ok("POST", "/admin/cancel", {"name": name})
+            status = swap.getresponse().status
+        assert (status, server.http("DELETE", f"/admin/models/{name}")[0]) in ((200, 200), (409, 404))
+
+    def compared() -> None:
+        rows = "question,answer\n" + "".join(f"Is {rng.randrange(99)} odd?,yes\n" for _ in range(2))
+        file = client.files.create(file=("rows.csv", rows.encode()), purpose="fine-tune").id
+        server.ok("POST", "/admin/evals", {"models": ["chat", "tuned"], "file": file, "max_tokens": 4})
+        client.files.delete(file)
+
+    def seen() -> None:
+        picture = data_uri(file_of(photo().resize((rng.randrange(60, 400), 200)), "JPEG"), "image/jpeg")
+        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": picture}}]}
+        client.chat.completions.create(model="eyes", messages=[turn], max_tokens=4)
+
+    watched = ("/metrics", "/admin/models", "/", "/admin/keys", "/admin/runs/flow", "/admin/split/tuned")
     return {
-        "chat": lambda: list(load.stream(server.port, rng.choice(["chat", "tuned"]), text(), 16, temperature=0.8)),
+        "feedback": rated,
+        "key": keyed,
+        "cancelled swap": called_off,
+        "eval": compared,
+        "picture": seen,
+        "failing pipeline": lambda: server.refused("/pipelines/flow", {"input": 5}),
+        "chat": lambda: list(
+            client.chat.completions.create(**asked(rng.choice(["chat", "tuned"])), stream=True, temperature=0.8)
+        ),
         "hang-up": hang_up,
         "structured": shaped,
         "anthropic": lambda: server.ok("POST", "/v1/messages", asked()),
@@ -63,8 +111,8 @@ def _errands(server: Server, rng: random.Random, adapters: list[Path]) -> dict[s
         "unknown model": lambda: server.refused("/v1/chat/completions", asked(f"m{rng.getrandbits(32)}"), 404),
         "bad body": lambda: server.refused("/v1/chat/completions", b"{" + rng.randbytes(50)),
         "upload": lambda: client.files.delete(client.files.create(file=text().encode(), purpose="batch").id),
-        "watching": lambda: [server.ok("GET", path) for path in ("/metrics", "/admin/models", "/")],
-        "adapter swap": lambda: server.put("tuned", SMALL, adapter=str(rng.choice(adapters))),
+        "watching": lambda: [server.ok("GET", path) for path in watched],
+        "adapter swap": lambda: server.put("tuned", SMALL, adapter=str(rng.choice(adapters[1:])), split=0.5),
     }
 
 
@@ -77,9 +125,16 @@ def soak(home: Path, minutes: float) -> dict[str, Any]:
     (home / "roundhouse.toml").write_text(
         "".join(f'[models.{n}]\nsource = "{SMALL}"\nkv_cache = "64MiB"\n' for n in ("chat", "tuned"))
     )
-    models = (f"embedder={EMBEDDER}", f"reranker={RERANKER}", "flow=flow.py")
+    models = (
+        f"embedder={EMBEDDER}",
+        f"reranker={RERANKER}",
+        "flow=flow.py",
+        f"eyes={make_seeing(home / 'eyes', 'idefics3')}",
+    )
     done, failed, seen = Counter[str](), Counter[str](), defaultdict[str, list[tuple[float, int]]](list)
-    with Server(home, *models) as server, ThreadPoolExecutor(6) as threads:
+    with Server(home, *models, "--admin-key", _KEY, key=_KEY) as server, ThreadPoolExecutor(6) as threads:
+        server.put("tuned", SMALL, adapter=str(adapters[1]), split=0.5, record=True)
+        server.ok("PATCH", "/admin/models/flow", {"trace_inputs": True})
         end = time.monotonic() + 60 * minutes
 
         def client(seed: int) -> None:
@@ -93,7 +148,7 @@ def soak(home: Path, minutes: float) -> dict[str, Any]:
                 time.sleep(rng.uniform(0, 1))
 
         clients = [threads.submit(client, seed) for seed in range(6)]
-        pids = {name: server.model(name)["pids"][0] for name in ("chat", "embedder", "reranker", "flow")}
+        pids = {name: server.model(name)["pids"][0] for name in ("chat", "embedder", "reranker", "flow", "eyes")}
         while time.monotonic() < end:
             for name, pid in {"server": server.process.pid, **pids}.items():
                 memory = (process := psutil.Process(pid)).memory_info()

@@ -28,6 +28,7 @@ _LONGEST = (
     "test_commands.py",
     "test_manual.py",
     "test_pages.py",
+    "test_changes.py",
     "test_pool.py",
     "test_speech.py",
     "test_encoders.py",

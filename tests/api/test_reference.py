@@ -1,5 +1,6 @@
 """The OpenAPI description is whole, and true to the routes."""
 
+import json
 import re
 from unittest.mock import MagicMock
 
@@ -8,7 +9,8 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 
 from roundhouse.api.app import create_app
-from roundhouse.api.reference.description import describe
+from roundhouse.api.reference.description import ANSWERS, describe
+from tests.api.answers import ENCODERS, ask_all
 from tests.servers import Server
 
 OPERATIONS = [
@@ -48,3 +50,14 @@ def test_each_route_asks_for_the_key_that_is_described(home):
             assert (server.http(method, target)[0] == 401) == bool(roles), path
             status = server.http(method, target, headers={"Authorization": "Bearer for-inference-only"})[0]
             assert (status == 403) == (roles == [["admin"]]), path
+
+
+def test_the_answers_that_it_shows_have_the_fields_of_todays(home, tiny):
+    def fields(value, depth):
+        value = value[0] if isinstance(value, list) and value else value
+        return (
+            {key: fields(each, depth - 1) for key, each in value.items()} if depth and isinstance(value, dict) else None
+        )
+
+    with Server(home, f"chat={tiny}", *ENCODERS, env={"OLLAMA_MODELS": str(home)}) as server:
+        assert fields(ask_all(server), 3) == fields(json.loads(ANSWERS.read_text()), 3)

@@ -1,15 +1,23 @@
-"""A real Chromium. Any script error or breach of the content security policy fails the test that caused it."""
+"""A real browser. Any script error or breach of the content security policy fails the test that caused it.
 
+It is Chromium, unless `FIREFOX` names that program.
+"""
+
+import os
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=120_000)  # it only keeps a failure from hanging
+expect.set_options(timeout=int(os.environ.get("X", 120_000)))  # it only keeps a failure from hanging
 
 
 @pytest.fixture(scope="module")  # Playwright runs an event loop in this thread, which other modules must not find
 def browser():
+    if firefox := os.environ.get("FIREFOX"):
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which(firefox))
+        return
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:
         pytest.skip("the console's tests need chromium or google-chrome on the PATH")
@@ -29,10 +37,13 @@ def visit(browser):
     def open_page(server, page, **options):
         origin = f"http://127.0.0.1:{server.port}/"
         contexts.append(context := browser.new_context(reduced_motion="reduce", **options))
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(int(os.environ.get("X", 120_000)))
         context.on("weberror", lambda error: faults.append(error.error.stack))
         context.on("console", heard)
-        context.on("request", lambda each: origin in each.url or faults.append(f"It fetched {each.url}"))
+        context.on(
+            "request",
+            lambda each: origin in each.url or each.url.startswith("data:") or faults.append(f"It fetched {each.url}"),
+        )
         tab = context.new_page()
         tab.goto(f"{origin}#/{page}")
         return tab

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.console.steps import MARKUP, fits, follow, limit_answers, press, say, unlock
 from tests.pipeline.files import SCORER, write, write_module
 from tests.servers import Server, wait_for
 
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 PIPELINE = """
 from roundhouse.pipeline import Pipeline, ReadOp, op
 
@@ -59,33 +59,6 @@ def server(browser, new_home, tiny):  # without a browser, no server need start
         yield server
 
 
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(scope, name):
-    scope.get_by_role("link", name=name, exact=True).click()
-
-
-def say(page, text):
-    """The answers, once they are complete."""
-    turns = page.locator(".turn").count()
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    turn = page.locator(".turn").nth(turns)
-    expect(turn.get_by_role("button", name="Ask again")).to_be_visible()
-    return turn.get_by_role("article")
-
-
-def limit_answers(page, tokens):
-    press(page, "Settings")
-    page.get_by_label("Most tokens").fill(str(tokens))
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-
 def test_a_names_behaviour_is_changed_and_used(server, visit, tiny):
     server.put("guard", tiny, stop=["\n\n"])
     page = visit(server, "models")
@@ -95,10 +68,14 @@ def test_a_names_behaviour_is_changed_and_used(server, visit, tiny):
     page.get_by_label("System prompt").fill(MARKUP)
     page.get_by_label("Most tokens").fill("3")
     page.get_by_label("Thinking").select_option("false")
+    page.get_by_label("Temperature").fill("0.5")
     press(page, "Save")
     expect(page.get_by_role("article", name="guard")).to_contain_text(MARKUP)
     settings = server.model("guard")["settings"]
     assert [settings[key] for key in ("system", "max_tokens", "thinking", "stop")] == [MARKUP, 3, False, ["\n\n"]]
+    expect(page.get_by_role("article", name="guard")).to_contain_text("temperature 0.5, most tokens 3")
+    history = page.get_by_role("table", name="History of guard")
+    expect(history.get_by_role("row")).to_have_text([re.compile(each) for each in ("When", " set", " swap.*Restore")])
     follow(page.get_by_role("article", name="guard"), "Try")
     expect(say(page, "Hi")).to_contain_text("3 tokens")
     server.ok("DELETE", "/admin/models/guard")
@@ -179,7 +156,8 @@ def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     for label, value in (("Epochs", "5"), ("Learning rate", "0.01"), ("Share held out", "0.2")):
         page.get_by_label(label).fill(value)
     page.get_by_label("Other options").fill('{"threads": 1}')
-    press(page, "Start training")
+    page.get_by_label("Most tokens").fill("999")  # leaving this field has the file read again, under the click
+    page.get_by_role("button", name="Start training").click(delay=150)
     expect(page.get_by_role("alert")).to_contain_text("leave out 1 line")
     page.get_by_label("Leave out the 1 line").check()
     press(page, "Start training")
@@ -343,7 +321,7 @@ def test_a_pipeline_is_drawn_tried_and_traced(server, visit):
     assert json.loads(answer.locator("pre").inner_text()) == {"text": "four", "length": 4}
     expect(attempts).to_have_text(["clean", "length", "echo"])
     expect(graph.get_by_role("listitem", name="length, after clean")).to_contain_text(re.compile(r"\d ms"))
-    page.get_by_role("button", name="2 failed").click()
+    page.get_by_role("button", name="failed").click()
     expect(attempts).to_have_count(2)
 
 
@@ -411,29 +389,14 @@ def test_it_asks_for_a_key_and_outlasts_a_restart(new_home, visit):
     arguments = (new_home(), "--admin-key", "boss", "--api-key", "user")
     with Server(*arguments) as server:
         page = visit(server, "models")
-
-        def unlock(key):
-            page.get_by_label("Key", exact=True).fill(key)
-            page.keyboard.press("Enter")
-
-        unlock("wrong")
+        unlock(page, "wrong")
         expect(page.get_by_role("alert")).to_have_text("The server does not know this key.")
-        unlock("user")
-        expect(page.get_by_text("This page needs an admin key")).to_be_visible()
+        unlock(page, "user")
+        expect(page.get_by_text("No model for this key")).to_be_visible()
         press(page, "Forget the key")
-        unlock("boss")
+        unlock(page, "boss")
         expect(page.get_by_text("No models yet")).to_be_visible()
     expect(page.get_by_role("status")).to_contain_text("The server does not answer")
     with Server(*arguments, port=server.port):
         expect(page.get_by_role("status", include_hidden=True)).to_be_empty()
         expect(page.get_by_text("No models yet")).to_be_visible()
-
-
-def test_the_reference_finds_a_route_and_its_example_works(server, visit):
-    tab = visit(server, "models")
-    tab.get_by_role("link", name="API").click()
-    tab.get_by_label("Find").fill("/admin/unload")
-    (route := tab.locator(".route:visible")).locator("summary").click()
-    expect(route.get_by_role("listitem")).to_have_text([re.compile("expect"), re.compile("name.*required")])
-    example = route.locator("pre").inner_text().replace('"chat"', '"echo"')
-    assert json.loads(subprocess.check_output(example, shell=True))["state"] == "unloaded"

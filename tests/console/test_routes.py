@@ -41,7 +41,8 @@ def test_the_files_need_no_key_and_nothing_else_comes_with_them(server):
 
 
 def test_no_script_parses_text_as_markup_and_no_line_is_long():
-    sources = {path.name: path.read_text("utf-8") for path in FOLDER.rglob("*") if path.suffix in (".js", ".css")}
+    own = (path for path in FOLDER.rglob("*") if path.suffix in (".js", ".css") and path.parent.name != "vendor")
+    sources = {path.relative_to(FOLDER).as_posix(): path.read_text("utf-8") for path in own}
     assert "app.js" in sources
     for name, text in sources.items():
         assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write|\beval\(", text), name

@@ -145,6 +145,7 @@ def test_refusals_name_their_cause_and_a_failure_ends_one_request(folders, cache
         ]:
             with pytest.raises(InvalidRequest, match=cause):
                 await answer(engine, request)
+        assert await answer(engine, asking(WIDE, truncate_prompt_tokens=-1))  # as `truncation: auto` asks
         spelt, plain = [(await answer(engine, asking(WIDE, text)))[1].prompt_tokens for text in ("<image>", "1234567")]
         assert spelt == plain
         turns = [

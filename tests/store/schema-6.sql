@@ -18,6 +18,7 @@ CREATE TABLE jobs (
             id TEXT PRIMARY KEY, instance TEXT NOT NULL, status TEXT NOT NULL,
             base TEXT NOT NULL, record TEXT NOT NULL);
 INSERT INTO "jobs" VALUES('ftjob-1','default','succeeded','{"engine": "text", "files": {"config.json": "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"}}','{"id": "ftjob-1", "name": "support", "source": "org/base", "options": {"epochs": 2}, "created": 1798200000, "labels": {}, "status": "succeeded", "phase": null, "summary": null, "progress": null, "gate": null, "served_as": "support", "promoted": true, "error": null, "finished": null}');
+CREATE TABLE traits (instance TEXT PRIMARY KEY, traits TEXT NOT NULL);
 CREATE TABLE kept_examples (
             instance TEXT NOT NULL, name TEXT NOT NULL, examples TEXT NOT NULL, PRIMARY KEY (instance, name));
 INSERT INTO "kept_examples" VALUES('default','team/support:v2','[{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]');

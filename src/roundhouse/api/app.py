@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roundhouse.api import llama_server, lora_scripts, pipelines, recording, scoring
-from roundhouse.api.admin import config, console, datasets, evals, jobs, usage
+from roundhouse.api.admin import config, console, datasets, evals, first_models, jobs, keys
 from roundhouse.api.admin import models as admin
 from roundhouse.api.admin import traffic as admin_traffic
 from roundhouse.api.anthropic import routes as anthropic
@@ -57,7 +57,8 @@ def create_app(
     lora_scripts.add_routes(app, queue, pool.instance.database.home)
     admin.add_routes(app, pool, stop)
     config.add_routes(app, pool, guard, reread)
-    usage.add_routes(app, pool)
+    keys.add_routes(app, pool, guard)
+    first_models.add_routes(app, pool)
     datasets.add_routes(app, pool)
     evals.add_routes(app, pool, traffic.recorder)
     admin_traffic.add_routes(app, pool, traffic)

@@ -30,11 +30,15 @@ class Client:
         self._kept: dict[int, http.client.HTTPConnection] = {}  # by thread
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        """The answer's JSON, with progress shown on the way."""
+        """The answer's JSON, with progress shown on the way. A query must be encoded already."""
+        path, mark, query = path.partition("?")
+        query = quote(query, "=&%+")
         headers = {"Authorization": f"Bearer {self.server.token}", "Accept": "application/x-ndjson"}
         try:
             with contextlib.closing(self._connect()) as connection, Bars() as bars:
-                connection.request(method, quote(path, "/?=&"), None if body is None else json.dumps(body), headers)
+                connection.request(
+                    method, quote(path) + mark + query, None if body is None else json.dumps(body), headers
+                )
                 for line in connection.getresponse():
                     answer = json.loads(line)
                     if answer.keys() == {"error"}:

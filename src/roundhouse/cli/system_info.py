@@ -12,6 +12,7 @@ from importlib.metadata import entry_points
 import roundhouse
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.formats.sizes import show_size
+from roundhouse.core.suggestions import Suggestion, suggest
 from roundhouse.core.system import extras, machine
 from roundhouse.engines.external.llama_server import find_program
 from roundhouse.runtime.cpu import isa
@@ -64,6 +65,7 @@ def examine() -> dict[str, list[Check]]:
         "Machine": [_system(), _processor(), _memory(), *_gpus(), _home()],
         "Engines": list(_engines()),
         "Extras": [_extra(name, purpose) for name, purpose in _EXTRAS.items()],
+        "Models that fit": list(map(_model, suggest(machine.default_budget(machine.memory())))),
     }
 
 
@@ -134,3 +136,10 @@ def _extra(name: str, purpose: str) -> Check:
     if lacking := extras.missing(name):
         return Check(name, False, f"{purpose}: needs {', '.join(lacking)}", extras.command(name))
     return Check(name, True, purpose)
+
+
+def _model(model: Suggestion) -> Check:
+    facts = [f"{show_size(model.download)} to download", f"{show_size(model.memory)} in memory"]
+    facts += [f"about {model.tokens_per_second} tokens a second"] * bool(model.tokens_per_second)
+    command = f"roundhouse swap {model.name} {model.source}"
+    return Check(model.name, True, f"{model.purpose}: {', '.join(facts)}", command)

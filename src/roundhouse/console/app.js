@@ -9,7 +9,7 @@ import { link } from "./lib/format.js";
 import { refresh, server } from "./lib/server.js";
 import { themeButton } from "./lib/theme.js";
 import { unlockPage } from "./lib/unlock.js";
-import { empty, iconButton } from "./lib/widgets.js";
+import { iconButton } from "./lib/widgets.js";
 import { modelsPage } from "./models/page.js";
 import { sample } from "./models/traffic.js";
 import { pipelinesPage } from "./pipelines/page.js";
@@ -32,12 +32,13 @@ let current, timer, working, again, locked;
 function route() {
   const [, asked, search] = location.hash.match(/^#\/(\w*)\??(.*)$/) ?? [];
   const query = new URLSearchParams(search);
-  const name = PAGES.has(asked) ? asked : server.admin ? "models" : "playground";
+  const allowed = new Map([...PAGES].filter(([, { forAnyKey }]) => server.admin || forAnyKey));
+  const name = allowed.has(asked) ? asked : [...allowed.keys()][0];
   const entry = PAGES.get(name);
-  current = server.admin || entry.forAnyKey ? (entry.page ??= entry.make()) : adminsOnly();
+  current = entry.page ??= entry.make();
   entry.href = query.has(entry.place) ? link(name, { [entry.place]: query.get(entry.place) }) : undefined;
   document.title = `${entry.title} · Roundhouse`;
-  patch(nav, [...PAGES].map(([each, { title, href = `#/${each}` }]) =>
+  patch(nav, [...allowed].map(([each, { title, href = `#/${each}` }]) =>
     h("a", { href, "aria-current": each === name ? "page" : null }, title)));
   if (main.firstChild !== current.element) {
     main.replaceChildren(current.element);
@@ -47,24 +48,14 @@ function route() {
   current.draw();
 }
 
-function adminsOnly() {
-  const way = h("a.button", { href: "#/playground" }, "Open the playground");
-  return { element: empty("This page needs an admin key", "Yours can only put requests to models.", way), draw() {} };
-}
-
 function drawTools() {
-  const forget = () => {
-    key.set(null);
-    location.reload();
-  };
   const reference = h("a.button.quiet", { href: "docs" }, "API");
-  patch(tools, reference, themeButton(), key.get() && iconButton("lock", "Forget the key", forget));
+  patch(tools, reference, themeButton(), key.get() && iconButton("lock", "Forget the key", key.forget));
 }
 
 function lock() {
-  [locked, current, server.admin] = [true, null, true];
-  key.set(null);
-  for (const each of document.querySelectorAll("dialog")) each.close();
+  if (current || key.get()) return key.forget();
+  [locked, server.admin] = [true, true];
   patch(nav);
   main.replaceChildren(unlockPage(() => {
     locked = false;
@@ -96,7 +87,9 @@ async function turn() {
 }
 
 addEventListener("changed", turn);
+addEventListener("unauthorized", () => current && key.get() && key.forget());
 addEventListener("visibilitychange", turn);
+addEventListener("resize", () => current?.draw());
 addEventListener("hashchange", () => {
   if (current) route();
   turn();

@@ -21,6 +21,7 @@ class Caller:
     tokens_per_day: int | None = None
     user: str | None = None  # these two are only what the request says of itself
     metadata: Mapping[str, Any] | None = None
+    stores: bool = True  # unless the request has `store: false`
 
 
 TRUSTED = Caller()

@@ -1,7 +1,7 @@
 """The one call shape, and what an engine is given when it loads."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +79,10 @@ _TASKS = {
 }
 
 
+def purposes(tasks: Iterable[str]) -> str:
+    return " and for ".join(_TASKS.get(each, each) for each in tasks if each not in INNER_TASKS)
+
+
 def check_task(info: ModelInfo, task: str) -> None:
     if info.tasks and task not in info.tasks:
-        offered = " and for ".join(_TASKS.get(each, each) for each in info.tasks if each not in INNER_TASKS)
-        raise WrongTask(f"This model is for {offered}, not for {_TASKS.get(task, task)}.", "model")
+        raise WrongTask(f"This model is for {purposes(info.tasks)}, not for {_TASKS.get(task, task)}.", "model")

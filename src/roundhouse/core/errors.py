@@ -86,6 +86,18 @@ class Conflict(RoundhouseError):
     code = "version_conflict"
 
 
+class OtherKind(Conflict):
+    """The new version does none of the tasks that the swap asks for."""
+
+    code = "other_kind"
+
+
+class Cancelled(Conflict):
+    """An admin called the change off before it took effect."""
+
+    code = "cancelled"
+
+
 class StorageError(RoundhouseError):
     """Nothing can be stored for now. What was stored is whole."""
 

@@ -41,7 +41,7 @@ class ModelInfo:
     gpu_memory: Mapping[str, int] = field(default_factory=dict)  # measured
     tasks: Sequence[str] = ()  # the `task` of each request that it answers; none for whatever it is sent
     details: Mapping[str, Any] = field(default_factory=dict)  # a pipeline's graph, code's `input`, RWKV's version
-    abilities: Sequence[str] = ()  # of a model that generates: "tools", "thinking", "vision" and "insert"
+    abilities: Sequence[str] = ()  # "tools", "thinking", "vision" and "insert"
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +212,7 @@ class Trace:
 
     began: float
     spans: Sequence[Sequence[Any]]
+    failure: Mapping[str, Any] | None = None  # the details of the `OpFailed` that ended it
 
 
 Event = (Scored | Progress | Footprint | ModelInfo | Accepted | Delta | Finish | Usage | Tokenized) | (

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from roundhouse.core import callers, limits
+from roundhouse.core import limits
 from roundhouse.core.callers import TRUSTED, Caller
 from roundhouse.core.checks import check_number, check_text
 from roundhouse.core.engine import Events
@@ -32,29 +31,25 @@ from roundhouse.core.requests import Request
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system import machine
 from roundhouse.pool.names import declarations
-from roundhouse.pool.names.changes import Change, behaving, is_same_model, revised, store_version
+from roundhouse.pool.names.changes import Change, Expected, behaving, is_same_model, revised, store_version
 from roundhouse.pool.names.declarations import Declaration
-from roundhouse.pool.names.history import entry_for, on_trial, rolled_back, trimmed, with_chosen_strategy, with_version
+from roundhouse.pool.names.history import on_trial, rolled_back, trimmed, with_version
 from roundhouse.pool.names.name import Name, settings_of
-from roundhouse.pool.names.rolling import rolling
-from roundhouse.pool.replicas.deployment import Demand, Deployment
+from roundhouse.pool.names.traits import Traits
 from roundhouse.pool.replicas.fleet import Fleet
 from roundhouse.pool.replicas.supervisor import Supervisor
-from roundhouse.pool.replicas.tickets import Ticket
 from roundhouse.pool.routing.requests import Requests
 from roundhouse.pool.settings import Settings, check_name, check_options, in_place_of_all, known_as
+from roundhouse.pool.swaps import OWN_DEVICES, Swaps
 from roundhouse.pool.telemetry.metrics import Metrics
 from roundhouse.pool.telemetry.usage import Accounts
 from roundhouse.store import garbage, uploads
-from roundhouse.store.files import blobs
 from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Instance, NameRecord, Version
 from roundhouse.store.resolving import sources
 from roundhouse.workers.nodes import Cluster
 
 log = logging.getLogger(__name__)
-
-_OWN_DEVICES = ("module", "pipeline", "external")
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,9 @@ class Pool:
         self._requests = Requests(self.fleet, self.find, self.metrics, self.accounts)
         self.run, self.info, self.named = self._requests.run, self._requests.info, self._requests.named
         self.ports: Ports | None = None
-        self._configure()
+        self.traits = Traits(instance, self.fleet.deployments, self.names)
+        self._swaps = Swaps(instance, self.fleet, self.metrics, self.names, self._provide, options.idle_timeout)
+        self._swaps.configure()
         self._closing = asyncio.Event()
         self._housekeeping = asyncio.create_task(self._keep_house())
 
@@ -132,6 +129,8 @@ class Pool:
             )
         if (change.split is not None or change.shadow) and not self.current(model):
             raise InvalidRequest("A split needs a version that already serves this name.", "split")
+        if change.expect == [] and model in self.names and self.names[model].changes and not self.current(model):
+            raise Conflict(f"{model} is being added already. Nothing was changed.", "expect")
         name = self.find(model) if change.source is None else self._name(model)
         work = self._enforce if change.enforced else self._declare if change.declared else self._apply
         reason = change.reason or ("set" if change.source is None else "pull" if change.refresh else "swap")
@@ -157,9 +156,9 @@ class Pool:
         def take_over() -> Awaitable[None]:
             """What would take over requests, or may not load, is tried first."""
             record = replace(with_version(name.record, version, None), settings=settings.stored, made_for=())
-            if self._is_loaded(name) or settings.template != source.settings.template:
-                return self._swap(name, record)
-            return self._record(name, record)
+            if self._swaps.is_loaded(name) or settings.template != source.settings.template:
+                return self._swaps.swap(name, record)
+            return self._swaps.record(name, record)
 
         return self._in_turn(name, take_over, f"copy of {source.name}", change.expect)
 
@@ -168,14 +167,14 @@ class Pool:
         for version in self.named(model).serving:
             self.fleet.deployment(version.spec).keep_alive = seconds
 
-    def rollback(self, model: str, to: str | None = None, expect: str | None = None) -> asyncio.Task[None]:
+    def rollback(self, model: str, to: str | None = None, expect: Expected = None) -> asyncio.Task[None]:
         """To the version before the last, or to any that the name has kept."""
         name = self.find(model)
 
         async def go_back() -> None:
             if not name.record or (to is None and len(name.record.versions) < 2):
                 raise InvalidRequest(f"{model} has no earlier version.", "name")
-            await self._swap(
+            await self._swaps.swap(
                 name, rolled_back(name.record, name.record.versions[-2] if to is None else name.version(to))
             )
 
@@ -185,7 +184,7 @@ class Pool:
         self,
         model: str,
         weight: float | None,
-        expect: str | None = None,
+        expect: Expected = None,
         auto: bool | None = None,
         reason: str = "split",
     ) -> asyncio.Task[None]:
@@ -203,27 +202,27 @@ class Pool:
             if weight is not None:
                 record = replace(record, split=weight if weight < 1 else None, shadow=None)
             moved = replace(record, auto=record.split is not None and (record.auto if auto is None else auto))
-            await self._commit(name, rolled_back(moved, moved.versions[-2]) if weight == 0 else moved)
+            await self._swaps.commit(name, rolled_back(moved, moved.versions[-2]) if weight == 0 else moved)
 
         return self._in_turn(name, move, reason, expect)
 
-    def load(self, model: str, expect: str | None = None) -> asyncio.Task[None]:
+    def load(self, model: str, expect: Expected = None) -> asyncio.Task[None]:
         name = self.find(model)
-        return self._in_turn(name, lambda: self._load(name), "load", expect)
+        return self._in_turn(name, lambda: self._swaps.load(name), "load", expect)
 
-    def unload(self, model: str, expect: str | None = None) -> asyncio.Task[None]:
+    def unload(self, model: str, expect: Expected = None) -> asyncio.Task[None]:
         name = self.find(model)
-        return self._in_turn(name, lambda: self._drain(name, name.serving), "unload", expect)
+        return self._in_turn(name, lambda: self._swaps.drain(name, name.serving), "unload", expect)
 
-    async def remove(self, model: str, expect: str | None = None) -> int:
+    async def remove(self, model: str, expect: Expected = None) -> int:
         """Forget a name once its running requests end. Returns the bytes freed on disk."""
         name, freed = self.find(model), list[int]()
 
         async def forget() -> None:
             serving, versions = name.serving, name.record.kept if name.record else ()
-            await self._commit(name, None)
+            await self._swaps.commit(name, None)
             name.error, name.required = None, False
-            await self._drain(name, serving)
+            await self._swaps.drain(name, serving)
             freed.append(await self._remove_brought(model))
             freed.append(await self._collect(garbage.digests_of(version.spec for version in versions)))
 
@@ -240,7 +239,7 @@ class Pool:
     def _edit(self, name: Name, edited: Callable[[NameRecord], NameRecord]) -> Awaitable[None]:
         """For what does not change who answers."""
         return asyncio.shield(
-            self._in_turn(name, lambda: self._commit(name, name.record and edited(name.record)), "edit")
+            self._in_turn(name, lambda: self._swaps.commit(name, name.record and edited(name.record)), "edit")
         )
 
     async def _remove_brought(self, pipeline: str) -> int:
@@ -266,6 +265,7 @@ class Pool:
             last = self._closing.is_set()
             try:
                 await self.accounts.flush()
+                await self.traits.flush()
                 if second % 60 == 0:
                     await database.write(uploads.expire, database)
             except Exception as error:
@@ -281,7 +281,8 @@ class Pool:
 
     async def resolve(self, hold: Hold, change: Change, settings: Settings, name: Name | None = None) -> Version:
         """Store a change's files, and give the version that they make. A `name` shows the progress."""
-        version = await store_version(hold, change, partial(setattr, name or self, "progress"))
+        async with name.cancellable() if name else contextlib.nullcontext():
+            version = await store_version(hold, change, partial(setattr, name or self, "progress"))
         return replace(
             version, spec=behaving(version.spec if change.base else self._placed(version.spec, settings), settings)
         )
@@ -298,7 +299,7 @@ class Pool:
     def _placed(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
         """Code and other servers choose their own devices, so no strategy is part of their versions."""
         spec = replace(spec, labels=settings.labels, gpus=settings.gpus)
-        if spec.engine in _OWN_DEVICES:
+        if spec.engine in OWN_DEVICES:
             return spec
         strategy = settings.strategy or self._options.strategy
         if not strategy and spec.adapter and gguf_names(spec.files) and machine.gpu_is_likely():
@@ -337,13 +338,13 @@ class Pool:
             await self.ports.open(name.name, details.get("ports", {}))
 
     def _in_turn(
-        self, name: Name, work: Callable[[], Awaitable[None]], reason: str, expect: str | None = None
+        self, name: Name, work: Callable[[], Awaitable[None]], reason: str, expect: Expected = None
     ) -> asyncio.Task[None]:
-        async def take_turn() -> None:
+        async def take_turn(number: int) -> None:
             try:
                 async with name.lock:
                     name.check_serves(expect)
-                    name.reason = reason
+                    name.reason, name.turn, name.changer = reason, number, asyncio.current_task()
                     await work()
             except Exception as error:
                 shown = fit_to_show(error)
@@ -367,8 +368,8 @@ class Pool:
             if not task.cancelled() and (error := task.exception()):
                 log.warning("Not changed: %s", error, extra={"model": name.name})
 
-        name.changes += 1
-        task = asyncio.create_task(take_turn())
+        name.changes, name.asked = name.changes + 1, name.asked + 1
+        task = asyncio.create_task(take_turn(name.asked))
         self._tasks.add(task)
         task.add_done_callback(done)
         return task
@@ -391,12 +392,14 @@ class Pool:
             if not same and "license" not in change.settings:  # which was the other weights'
                 version = replace(version, spec=replace(version.spec, license=None))
             if old:
-                version = replace(version, spec=revised(version.spec, old.versions[-1].spec, self._has_workers))
+                version = replace(version, spec=revised(version.spec, old.versions[-1].spec, self._swaps.has_workers))
             record = on_trial(old, version, change)
             declared = declarations.after_swap(record.declared, change, version.spec)
             made_for = (change.made_for,) if change.made_for else ()
             record = replace(record, settings=settings.stored, declared=declared, made_for=made_for)
-            return await (self._swap if change.load or self._is_loaded(name) else self._record)(name, record)
+            if change.load or self._swaps.is_loaded(name):
+                return await self._swaps.swap(name, record, change.tasks)
+            return await self._swaps.record(name, record)
 
     @contextlib.asynccontextmanager
     async def _storing(self, name: Name, change: Change) -> AsyncIterator[Hold]:
@@ -411,12 +414,6 @@ class Pool:
                     await self._remove_brought(name.name)
                     await asyncio.to_thread(garbage.discard, hold.database, hold.digests.difference(*given))
             raise
-
-    def _has_workers(self, spec: ModelSpec) -> bool:
-        return bool(self.fleet.deployment(spec).replicas)
-
-    def _is_loaded(self, name: Name) -> bool:
-        return any(self.fleet.deployment(each.spec).resident for each in name.serving)
 
     async def _declare(self, name: Name, change: Change) -> None:
         old, strategy, version = name.record, self._options.strategy, None
@@ -433,7 +430,7 @@ class Pool:
             if not (old and before and now.names_model_of(before)):
                 assert version
                 version = replace(version, spec=behaving(self._placed(version.spec, settings), settings))
-                return await self._swap(name, replace(with_version(old, version, None), **keys))
+                return await self._swaps.swap(name, replace(with_version(old, version, None), **keys))
             spec = now.edited(before, old.versions[-1].spec)
             if settings.placement != name.settings.placement or strategy != before.strategy:
                 spec = self._placed(spec, settings)
@@ -458,7 +455,7 @@ class Pool:
         async with self._storing(name, change) as hold:
             record = await self.declared_record(hold, name, change)
             is_same = name.record and record.serving[0].spec == name.serving[0].spec
-            await (self._commit if is_same and not settings_of(record).pinned else self._swap)(name, record)
+            await (self._swaps.commit if is_same and not settings_of(record).pinned else self._swaps.swap)(name, record)
 
     async def _reconfigure(
         self, name: Name, record: NameRecord, spec: ModelSpec, *, load: bool, split: float | None = None
@@ -467,113 +464,9 @@ class Pool:
         if spec == (last := record.versions[-1]).spec:
             if split is not None:
                 raise InvalidRequest("A split needs a new version, and these settings make none.", "split")
-            await self._commit(name, record)
-            return await self._load(name) if load else None
+            await self._swaps.commit(name, record)
+            return await self._swaps.load(name) if load else None
         if record.split is not None:
             raise InvalidRequest("End the split before changing what is part of a version.", "split")
         version = replace(last, spec=spec, created=int(time.time()), chosen_strategy=None)
-        return await self._swap(name, with_version(record, version, None if split == 1 else split))
-
-    async def _record(self, name: Name, record: NameRecord) -> None:
-        adapter = record.versions[-1].spec.adapter or {}
-        await asyncio.to_thread(blobs.sync, self.instance.database.home, adapter.values())
-        await self._commit(name, record)
-
-    async def _swap(self, name: Name, record: NameRecord) -> None:
-        """Load and warm the record's last version, then flip to it. What it replaces drains by itself."""
-        spec, before = record.versions[-1].spec, name.serving
-        were_loaded = [each for each in before if self.fleet.deployment(each.spec).resident]
-        is_new = not before or before[-1].spec != spec
-        name.incoming = spec
-        try:
-            with Hold(self.instance.database) as hold:
-                await hold.database.write(hold.keep, spec.digests)
-                async with (
-                    rolling(self.fleet, name, spec, record.split),
-                    self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease,
-                ):
-                    await self._provide(name, spec, info := lease.deployment.info)
-                    if info and info.details.get("ports"):  # only a loaded pipeline says which they are
-                        record = replace(record, settings={**record.settings, "pinned": True})
-                    await self._record(name, _note_strategy(name, record, spec, info))
-        except Exception:
-            self.metrics.swaps.labels(name.name, "failed").inc()
-            for version in were_loaded:  # it may have been unloaded to make room
-                with contextlib.suppress(RoundhouseError):
-                    await self._touch(name, version.spec)
-            raise
-        finally:
-            name.incoming = None
-        name.error, name.has_served = None, True
-        if is_new:
-            self.metrics.swaps.labels(name.name, "ok").inc()
-            log.info("Serving", extra={"model": name.name, "version": spec.version})
-        while lease.deployment.loading:  # noqa: ASYNC110 (its further replicas may load, fail or be evicted)
-            await asyncio.sleep(0.02)
-
-    async def _load(self, name: Name) -> None:
-        if not name.record:
-            raise InvalidRequest(f"{name.name} has no version yet. Give it a source.", "name")
-        for version in name.serving:
-            await self._provide(name, version.spec, info := await self._touch(name, version.spec))
-            await self._commit(name, _note_strategy(name, name.record, version.spec, info))
-        name.error, name.has_served = None, True
-
-    async def _touch(self, name: Name, spec: ModelSpec) -> ModelInfo | None:
-        async with self.fleet.lease(Ticket(name.name, lambda: spec, swap=True)) as lease:
-            return lease.deployment.info
-
-    async def _drain(self, name: Name, versions: tuple[Version, ...]) -> None:
-        """Unload these versions. A base stays if it is only an adapter's name that goes, or a name that was removed."""
-        lives = []
-        for version in versions:
-            deployment = self.fleet.deployment(version.spec)
-            others = deployment.demand.names - {name.name} if deployment.demand else set()
-            if others and (version.spec.adapter or not name.record):
-                for replica in deployment.replicas:
-                    replica.detach(replica.adapters.keys() - {version.spec.version})
-            else:
-                deployment.retire()
-                deployment.failure = None
-                lives += [replica.life for replica in deployment.replicas]
-        self.fleet.reconcile()
-        if lives:
-            await asyncio.wait(lives)
-
-    async def _commit(self, name: Name, record: NameRecord | None) -> None:
-        """On disk first, so that whatever a client has seen comes back after a crash."""
-        if record != (old := name.record):
-            entry = entry_for(old, record, callers.current.get().key, name.reason)
-            await self.instance.database.write(self.instance.write_name, name.name, record, entry)
-            before, after = ({each.spec.version for each in one.kept} if one else set() for one in (old, record))
-            for version in before - after:
-                self.metrics.forget(name.name, version)
-        name.record = record
-        self._configure()
-
-    def _configure(self) -> None:
-        demands: dict[Deployment, Demand] = {}
-        for name in self.names.values():
-            settings = name.settings
-            timeout = self._options.idle_timeout if settings.idle_timeout is None else settings.idle_timeout
-            if not settings.workers and settings.idle_timeout is None:
-                timeout = settings.cooldown
-            for version in name.serving:
-                demand = demands.setdefault(self.fleet.deployment(version.spec), Demand())
-                demand.names.add(name.name)
-                demand.versions.add(version.spec.version)
-                demand.bounds.widen(settings)
-                demand.idle_timeout = max(demand.idle_timeout, timeout or math.inf)
-                if settings.pinned:
-                    demand.pinned_by.add(name.name)
-        self.fleet.configure(demands)
-
-
-def _note_strategy(name: Name, record: NameRecord, spec: ModelSpec, info: ModelInfo | None) -> NameRecord:
-    """A version that names no strategy follows the machine, which may change its answers. So that is recorded."""
-    if not info or spec.strategy or spec.engine in _OWN_DEVICES:
-        return record
-    record = with_chosen_strategy(record, spec, info.strategy)
-    for first in {each.chosen_strategy for each in record.versions if each.spec == spec} - {info.strategy}:
-        log.warning("%s first ran as %s, and now runs as %s: %s", name.name, first, info.strategy, info.reason)
-    return record
+        return await self._swaps.swap(name, with_version(record, version, None if split == 1 else split))

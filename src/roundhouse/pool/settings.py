@@ -93,6 +93,7 @@ class Settings(Behaviour):
     pinned: bool = False
     shared_cache: bool = False  # all keys share the prefix cache
     record: bool | float = False  # its conversations, or this share of them
+    trace_inputs: bool = False  # the trace of a pipeline's failed request keeps its input
     idle_timeout: float | None = None  # None: as the server says; 0: never
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
@@ -107,7 +108,7 @@ class Settings(Behaviour):
         check_whole("max_workers", self.max_workers, max(1, self.workers), limits.WORKERS)
         check_whole("target_load", self.target_load, 1, limits.OPEN_SEQUENCES, required=True)
         check_number("cooldown", self.cooldown, 0.1, 86400, required=True)
-        for name in ("pinned", "shared_cache"):
+        for name in ("pinned", "shared_cache", "trace_inputs"):
             check_flag(name, getattr(self, name), required=True)
         if not isinstance(self.record, bool | int | float) or not 0 <= self.record <= 1:
             raise InvalidRequest("record must be true, false, or a share from 0 to 1.", "record")

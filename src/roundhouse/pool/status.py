@@ -9,7 +9,6 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
-from roundhouse.core.engine import INNER_TASKS
 from roundhouse.core.errors import RoundhouseError
 from roundhouse.core.events import Progress, Result
 from roundhouse.core.requests import Inspect
@@ -35,15 +34,15 @@ def describe(pool: Pool, name: Name) -> dict[str, Any]:
         **_version(current),
         "state": state,
         "changing": name.changes > 0,
+        "cancellable": name.is_cancellable,
         "error": error.message if error else None,
         "progress": asdict(progress) if progress else None,
         "engine": "gguf" if info and info.engine == "gguf" else current and current.spec.engine,
         "strategy": info.strategy if info else current and current.spec.strategy,
         "backend": info.backend if info else None,
         "reason": info.reason if info else None,
-        "tasks": [task for task in info.tasks if task not in INNER_TASKS] if info else None,
+        **pool.traits.of(current),
         "context": info.context if info else None,
-        "input": info.details.get("input") if info else None,
         "pids": [] if state == "unloaded" else [worker.pid for worker in workers],
         "replicas": _replicas(deployment) if deployment and state != "unloaded" else [],
         "memory": dict(budget.by_kind(budget.usage(deployment.claims(grown=True)))) if deployment else {},

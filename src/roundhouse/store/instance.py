@@ -120,6 +120,14 @@ class Instance:
         with self.database.transaction():
             self.database.query("REPLACE INTO kept_examples VALUES (?, ?, ?)", self.name, name, json.dumps(examples))
 
+    def read_traits(self) -> dict[str, Mapping[str, Any]]:
+        rows = self.database.query("SELECT traits FROM traits WHERE instance = ?", self.name)
+        return json.loads(rows[0][0]) if rows else {}
+
+    def write_traits(self, traits: Mapping[str, Mapping[str, Any]]) -> None:
+        with self.database.transaction():
+            self.database.query("REPLACE INTO traits VALUES (?, ?)", self.name, json.dumps(traits))
+
     def history(self, name: str) -> list[Entry]:
         """The latest first."""
         rows = self.database.query(

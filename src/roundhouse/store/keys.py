@@ -31,6 +31,10 @@ class Key:
     tokens_per_day: int | None = None
     expires: int | None = None  # the first second in which it is refused
 
+    @property
+    def shown(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "hash"}
+
 
 def fingerprint(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
@@ -48,7 +52,7 @@ def create(
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise InvalidRequest("A key's name has up to 64 letters, digits, dots, dashes and @.", "name")
     check_whole("rate", rate, 1, 10**7)
-    check_whole("tokens-per-day", tokens_per_day, 1, 10**15)
+    check_whole("tokens_per_day", tokens_per_day, 1, 10**15)
     if models is not None and role == "admin":
         raise InvalidRequest("An admin key can point any name at any model, so it cannot be limited to some.", "models")
     secret = f"rh-{secrets.token_urlsafe(32)}"

@@ -204,5 +204,7 @@ MIGRATIONS: Migrations = [
             instance TEXT NOT NULL, name TEXT NOT NULL, examples TEXT NOT NULL, PRIMARY KEY (instance, name))""",
         "ALTER TABLE names ADD COLUMN shadow REAL",
         "ALTER TABLE names ADD COLUMN auto INTEGER NOT NULL DEFAULT 0",
+        # What each version that has been loaded is for, as JSON, by the id of its base.
+        "CREATE TABLE traits (instance TEXT PRIMARY KEY, traits TEXT NOT NULL)",
     ],
 ]

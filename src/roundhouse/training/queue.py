@@ -27,6 +27,7 @@ from roundhouse.core.events import Footprint
 from roundhouse.core.formats.sizes import show_size
 from roundhouse.core.system import machine
 from roundhouse.core.system.files import flush_tree, has_no_room, make_folder, writing_to
+from roundhouse.pool.names.changes import Expected
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.replicas import budget
 from roundhouse.pool.replicas.budget import Need
@@ -169,7 +170,7 @@ class Queue:
                 await asyncio.wait([task])
             yield
 
-    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: Expected = None) -> None:
         if job.status != "succeeded":
             raise InvalidRequest("Only a job that has succeeded has a version to promote.", "id")
         await self._kinds[job.kind].promote(job, split, expect)
@@ -273,6 +274,8 @@ class Queue:
     async def _heard(self, job: Job, facts: dict[str, Any]) -> None:
         if "start" in facts:
             await self.store.forget_steps_after(job, facts["start"])
+            if job.progress:  # its rate, and the steps since the checkpoint, were an earlier run's
+                job.progress = {key: job.progress[key] for key in ("total_steps", "loss")} | {"step": facts["start"]}
         if "message" in facts:
             await self.store.note(job, facts["message"])
         if "saved" in facts:

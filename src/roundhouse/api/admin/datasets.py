@@ -1,9 +1,8 @@
 """`POST /admin/datasets/preview`: how an uploaded file would be read for training."""
 
 import asyncio
-import contextlib
 import json
-import sys
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +14,7 @@ from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.core import limits
 from roundhouse.core.checks import check_list, check_text, check_whole
 from roundhouse.core.errors import InvalidRequest, Unavailable
-from roundhouse.core.system import lifetime
+from roundhouse.core.system.child import run_module
 from roundhouse.pool.pool import Pool
 from roundhouse.store import uploads
 from roundhouse.training.data.sources import DataFile, files_of
@@ -66,20 +65,11 @@ async def data_files(field: str, given: str | list[str], splits: Sequence[str]) 
 
 async def read_with(module: str, order: dict[str, Any]) -> bytes:
     """In a process of its own: a large file takes much time and memory, and the server imports no tokenizer."""
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", f"roundhouse.training.data.{module}", stdin=pipe, stdout=pipe
-    )
     try:
-        lifetime.adopt(process.pid)
-        async with asyncio.timeout(_SECONDS):
-            output, _ = await process.communicate(json.dumps(order).encode())
+        ended = await run_module([f"roundhouse.training.data.{module}"], _SECONDS, json.dumps(order).encode())
     except TimeoutError:
         raise InvalidRequest(f"Reading the file took over {_SECONDS} seconds. Give a part of it.", "file") from None
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
-    if process.returncode:
-        raise Unavailable(f"The process that read the file ended with status {process.returncode}.")
-    return output.splitlines()[-1]
+    if ended.returncode:
+        logging.getLogger(__name__).error("Reading a file failed: %s", ended.stderr[-4000:].decode(errors="replace"))
+        raise Unavailable(f"The process that read the file ended with status {ended.returncode}.")
+    return ended.stdout.splitlines()[-1]

@@ -113,7 +113,7 @@ class _Run:
     def _recorded(self, wanted: Filter) -> dict[str, Any]:
         """Without a judge or a pattern, only answers that people approved or corrected can be scored."""
         body = self._body
-        is_open = body.judge or body.pattern or body.scores
+        is_open = body.judge or body.pattern or "valid_json" in (body.scores or ())
         records = self._recorder.records.each(wanted if is_open else replace(wanted, verdict="rated"))
         usable = (
             (each.id, example) for each in records if (is_open or is_approved(each)) and (example := to_judge(each))

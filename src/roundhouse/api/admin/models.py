@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -16,16 +16,22 @@ from roundhouse.core import limits
 from roundhouse.core.checks import check_keys, check_text, check_whole
 from roundhouse.core.errors import Unavailable
 from roundhouse.pool import status
-from roundhouse.pool.names.changes import Change
+from roundhouse.pool.names.changes import Change, Expected
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import SETTING_KEYS
 
+Task = Literal["generate", "embed", "rerank", "classify", "transcribe", "speak", "draw", "call"]
+
 
 class Expecting(AdminBody):
-    expect: str | None = None  # the version that the name must serve
+    expect: Expected = None  # a version that the name must serve, or the list of all that it must
 
 
 class Named(Expecting):
+    name: str
+
+
+class Cancel(AdminBody):
     name: str
 
 
@@ -49,7 +55,7 @@ class Creation(Create):
     adapter: str | None = None
     truncate: bool | None = None
     load: bool = True
-    expect: str | None = None
+    expect: Expected = None
 
 
 class Prune(AdminBody):
@@ -65,6 +71,7 @@ class Swap(Expecting):
     refresh: bool = False
     engine: str | None = None
     options: dict[str, Any] | None = None
+    tasks: list[Task] | None = None  # the swap is refused unless the new version does one of these
 
 
 def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
@@ -95,6 +102,7 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
             engine=asked.engine,
             options=asked.options,
             expect=asked.expect,
+            tasks=asked.tasks or (),
         )
         return await _answer(pool, request, name, pool.change(name, change))
 
@@ -128,7 +136,7 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
     async def history(name: str) -> Response:
         return JSONResponse(status.history(pool, pool.find(pool.resolved(name))))
 
-    def action(begin: Callable[[str, str | None], asyncio.Task[None]]) -> None:
+    def action(begin: Callable[[str, Expected], asyncio.Task[None]]) -> None:
         async def route(request: Request) -> Response:
             asked = validate(Named, await read_json(request))
             return await _answer(pool, request, asked.name, begin(asked.name, asked.expect))
@@ -137,6 +145,12 @@ def add_routes(app: FastAPI, pool: Pool, stop: Callable[[], None]) -> None:
 
     for begin in (pool.load, pool.unload):
         action(begin)
+
+    @app.post("/admin/cancel")
+    async def cancel(request: Request) -> Response:
+        """Each change's own answer says whether it was in time."""
+        (name := pool.find(validate(Cancel, await read_json(request)).name)).cancel()
+        return JSONResponse({"name": name.name, "changes": name.changes}, 202)
 
     @app.post("/admin/rollback")
     async def rollback(request: Request) -> Response:

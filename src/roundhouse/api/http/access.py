@@ -15,9 +15,8 @@ from roundhouse.api.http.room import Room
 from roundhouse.core import callers
 from roundhouse.core.callers import STRANGER, TRUSTED, Caller
 from roundhouse.core.errors import Forbidden, RateLimited, Unauthorized
-from roundhouse.store import keys
 from roundhouse.store.database import Database
-from roundhouse.store.keys import Key
+from roundhouse.store.keys import Key, Role, fingerprint, read
 
 OPEN = ("/health", "/ready")
 FOR_INFERENCE = (
@@ -70,9 +69,9 @@ class Guard:
 
     def __init__(self, database: Database, options: AccessOptions) -> None:
         self._database, self.options = database, options
-        self._owner = Key("(local)", keys.fingerprint(options.token), "admin")
-        given: dict[keys.Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
-        self._given = [Key(f"({role})", keys.fingerprint(secret), role) for role, secret in given.items() if secret]
+        self._owner = Key("(local)", fingerprint(options.token), "admin")
+        given: dict[Role, str | None] = {"inference": options.api_key, "admin": options.admin_key}
+        self._given = [Key(f"({role})", fingerprint(secret), role) for role, secret in given.items() if secret]
         self.room = Room()
         self._read: list[tuple[list[Key], bool]] = []
         self._buckets: dict[tuple[bytes, int], Any] = {}  # of tokens, by key and rate
@@ -80,7 +79,7 @@ class Guard:
     def admit(
         self, headers: Mapping[str, str], scheme: str, facts: dict[str, Any], *, inference: bool, open_: bool = False
     ) -> Caller:
-        known, closed = self._keys()
+        known, closed = self.keys()
         self._check_browser(headers, scheme, closed)
         if not closed:
             return TRUSTED
@@ -98,20 +97,20 @@ class Guard:
 
     def caller_of(self, owner: str) -> Caller:
         """For work that outlasts its request, and perhaps its key."""
-        known = (key for key in (*self._keys()[0], self._owner) if key.hash.hex() == owner)
+        known = (key for key in (*self.keys()[0], self._owner) if key.hash.hex() == owner)
         return next(map(_caller_of, known), Caller(owner))
 
     def is_local(self, headers: Mapping[str, str]) -> bool:
         """Whether it is a command of the home's owner."""
         return bool(_presented(headers, [self._owner]))
 
-    def _keys(self) -> tuple[list[Key], bool]:
+    def keys(self) -> tuple[list[Key], bool]:
         """The keys, and whether one is needed.
 
         Read in each turn of the loop. Its requests had all arrived before that, so revoking takes effect at once.
         """
         if not self._read:
-            known = [*self._given, *keys.read(self._database)]
+            known = [*self._given, *read(self._database)]
             self._read.append((known, bool(known) or self.options.public or self._database.home.closed.exists()))
             asyncio.get_running_loop().call_soon(self._read.clear)
         return self._read[0]
@@ -152,6 +151,6 @@ def _caller_of(key: Key) -> Caller:
 
 def _presented(headers: Mapping[str, str], known: Sequence[Key]) -> Key | None:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
-    found = keys.fingerprint(secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
+    found = fingerprint(secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
     matches = [key for key in known if hmac.compare_digest(key.hash, found)]
     return matches[-1] if matches else None

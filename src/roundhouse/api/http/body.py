@@ -102,6 +102,8 @@ async def read_json(request: Request, *, any_fields: bool = False) -> dict[str, 
     body = parse_json(raw)
     request.scope["asked"] = body.get("model")  # to which a refusal is counted
     request.scope["store"] = body.get("store")
+    if request.scope["store"] is False:
+        request.scope["caller"] = replace(request.scope["caller"], stores=False)
     if not body.keys().isdisjoint(ABOUT_CALLER):
         metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
         users = (body.get("user"), body.get("safety_identifier"), metadata.get("user_id"))  # the last is Anthropic's

@@ -42,7 +42,8 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 def _model(pool: Pool, name: Name) -> Json:
     """OpenAI's list and Anthropic's have one path. The context is known once the model has been loaded."""
     created = name.serving[0].created if name.record else 0
-    context = status.describe(pool, name)["context"] or None
+    facts = status.describe(pool, name)
+    context, own = facts["context"] or None, {key: facts[key] for key in ("engine", "tasks", "abilities", "input")}
     openai = {"id": name.name, "object": "model", "created": created, "owned_by": "roundhouse"}
     anthropic = {"type": "model", "display_name": name.name, "created_at": iso_time(created), "lifecycle": "active"}
-    return {**openai, **anthropic, "max_input_tokens": context, "max_tokens": context}
+    return {**openai, **anthropic, "max_input_tokens": context, "max_tokens": context, **own}

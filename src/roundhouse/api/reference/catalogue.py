@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from roundhouse.api import llama_server, scoring
-from roundhouse.api.admin import config, datasets, evals, jobs, traffic
+from roundhouse.api.admin import config, datasets, evals, first_models, jobs, keys, traffic
 from roundhouse.api.admin import models as admin
 from roundhouse.api.anthropic import schema as anthropic
 from roundhouse.api.http.body import Body
@@ -131,7 +131,7 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             _EVENTS,
         ),
         "GET /admin/pipelines/{name}": Entry("Get a pipeline's graph, with each op's timing."),
-        "GET /admin/runs/{name}": Entry("List a pipeline's latest requests."),
+        "GET /admin/runs/{name}": Entry("List a pipeline's latest requests, and how each ended."),
         "GET /admin/traces/{name}": Entry("Get them as a Chrome trace.", query={"request": "Only the one of this id."}),
     },
     "Managing models": {
@@ -159,6 +159,11 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
             {"dry_run": True},
             answers=_LINES,
         ),
+        "GET /admin/suggestions": Entry("List a few models that fit this machine, and those that Ollama has on it."),
+        "POST /admin/import": Entry(
+            "Make a name of each model that Ollama or a folder has.", first_models.Import, {}, answers=_LINES
+        ),
+        "POST /admin/cancel": Entry("Call off a name's swaps that have not taken effect.", admin.Cancel, _NAME),
         "POST /admin/load": _change("Load a name now."),
         "POST /admin/unload": _change("Free a name's memory, once its requests have ended."),
         "POST /admin/split": _change("Move the share of requests that the newer version gets.", admin.Split, weight=1),
@@ -224,6 +229,11 @@ SECTIONS: Mapping[str, Mapping[str, Entry]] = {
         "GET /health": Entry("200 while the server runs."),
         "GET /ready": Entry("200 once the models named at start serve; otherwise 503."),
         "GET /metrics": Entry("Metrics for Prometheus.", answers=("text/plain",)),
+        "GET /admin/keys": Entry("List the keys and their limits."),
+        "POST /admin/keys": Entry(
+            "Make a key. From the first on, every request needs one.", keys.NewKey, {"name": "ops", "role": "admin"}
+        ),
+        "DELETE /admin/keys/{name}": Entry("Revoke a key."),
         "GET /admin/usage": Entry(
             "Get requests, tokens and errors by key, name and day.",
             query={"since": "The first day.", "key": "Only this key's.", "model": "Only this name's."},

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -12,6 +13,7 @@ from roundhouse.api.http.access import FOR_INFERENCE, OPEN
 from roundhouse.api.reference.catalogue import SECTIONS, Entry
 from roundhouse.core.system.release import VERSION
 
+ANSWERS = Path(__file__).with_name("answers.json")  # of a real server, by route, with lists cut short
 _SCHEMAS = "#/components/schemas/"
 _OWN = "Served here"
 _ABOUT = (
@@ -33,9 +35,12 @@ def describe() -> dict[str, Any]:
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template=_SCHEMAS + "{model}"
     )
     paths: dict[str, dict[str, Any]] = {}
+    answers = json.loads(ANSWERS.read_bytes())
     for tag, route, entry in entries:
         method, path = route.split()
         operation = paths.setdefault(path, {})[method.lower()] = _operation(tag, route, entry)
+        if route in answers:
+            operation["responses"]["2XX"]["content"]["application/json"] = {"example": answers[route]}
         if parts := [found[kind, "validation"] for kind in _kinds(entry)]:
             operation["requestBody"] = _body(entry, parts, shared["$defs"])
     return {

@@ -40,6 +40,7 @@ def preview(
     ignore_columns: IgnoreColumns = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
+    max_length: Annotated[int | None, typer.Option(min=1, help="The most tokens of an example.")] = None,
     port: Port = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every example as a line of JSON.")] = False,
 ) -> None:
@@ -52,7 +53,9 @@ def preview(
     files, tokenize, has_rejects = files_of(list(map(anchored, data))), base and _tokenizing(base, port), False
     for path, label in files:
         dataset, where = read_dataset(path, options, label), f"{label}: " * (len(files) > 1)
-        rendered, totals = _render(dataset, tokenize, options.max_length, count) if tokenize else (None, "")
+        rendered, totals = (
+            _render(dataset, tokenize, max_length or options.max_length, count) if tokenize else (None, "")
+        )
         if not base and any(
             "reasoning_content" in turn for _, each in dataset.examples for turn in each.get("messages", ())
         ):

@@ -6,6 +6,7 @@ import sys
 import time
 from datetime import UTC, datetime
 from typing import Annotated
+from urllib.parse import urlencode
 
 import typer
 
@@ -52,11 +53,7 @@ def list_keys(as_json: Json = False) -> None:
 
     found = keys.read(home_database())
     if as_json:
-        print(
-            json.dumps(
-                {"keys": [{field: value for field, value in vars(key).items() if field != "hash"} for key in found]}
-            )
-        )
+        print(json.dumps({"keys": [key.shown for key in found]}))
         return
     rows = []
     for key in found:
@@ -93,7 +90,7 @@ def usage(
     as_json: Json = False,
 ) -> None:
     """Show requests, tokens and errors by key, name and day."""
-    query = "&".join(f"{name}={each}" for name, each in {"since": since, "key": key, "model": model}.items() if each)
+    query = urlencode({name: each for name, each in {"since": since, "key": key, "model": model}.items() if each})
     rows = call(port, "GET", f"/admin/usage?{query}")["usage"]
     if as_json:
         print(json.dumps(rows))

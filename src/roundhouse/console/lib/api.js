@@ -2,19 +2,38 @@
 
 const KEY = "roundhouse-key";
 
-/** Kept for this tab only. */
+/** Kept for this tab only, and only as long as its key. */
+export const session = {
+  hasEnded: false,
+  get: (name) => sessionStorage.getItem(name),
+  set: (name, value) => session.hasEnded || sessionStorage.setItem(name, value),
+  remove: (name) => sessionStorage.removeItem(name),
+};
+
 export const key = {
-  get: () => sessionStorage.getItem(KEY),
-  set: (value) => (value ? sessionStorage.setItem(KEY, value) : sessionStorage.removeItem(KEY)),
+  get: () => session.get(KEY),
+  set: (value) => (value ? session.set(KEY, value) : session.remove(KEY)),
+  /** Loading the page again leaves nothing of what was done with it. */
+  forget() {
+    session.hasEnded = true;
+    sessionStorage.clear();
+    location.reload();
+  },
 };
 
 /** A `status` of 0 means that the server did not answer. */
 export class Refusal extends Error {
-  constructor(status, { message, param, op }) {
+  constructor(status, { message, param, op, code }) {
     super(message);
-    Object.assign(this, { status, param, op });
+    Object.assign(this, { status, param, op, code });
   }
 }
+
+/** An integer too long for JavaScript's numbers keeps its digits, for `JSON.stringify`. */
+export const parse = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    (Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value));
+export const pretty = (text) => JSON.stringify(parse(text), null, 2);
 
 /** Relative to the page, so that the console also works under a proxy's prefix. */
 export const address = (path) => new URL(`.${path}`, document.baseURI).href;
@@ -30,20 +49,26 @@ function refusal(status, text) {
   }
 }
 
-/** `body` is a form, a file or JSON data. Gives the response, or throws a `Refusal`. */
-export async function send(method, path, body, { headers, ...options } = {}) {
+/** `body` is a form, a file or JSON data. Gives the response, whatever its status. */
+export function request(method, path, body, { headers, ...options } = {}) {
   const isJson = body !== undefined && !(body instanceof FormData || body instanceof Blob);
-  const response = await fetch(address(path), {
+  return fetch(address(path), {
     method,
     ...options,
     headers: { ...authorization(), ...(isJson && { "Content-Type": "application/json" }), ...headers },
     body: isJson ? JSON.stringify(body) : body,
   }).catch((error) => Promise.reject(wasStopped(error) ? error : unreachable()));
+}
+
+/** Gives the response, or throws a `Refusal`. */
+export async function send(...asked) {
+  const response = await request(...asked);
+  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
 }
 
-export const call = async (...request) => (await send(...request)).json();
+export const call = async (...asked) => (await send(...asked)).json();
 export const get = (path) => call("GET", path);
 
 /** The values of a streamed answer, in JSON lines or server-sent events. An error among them is thrown. */
@@ -54,11 +79,21 @@ export async function* values(response) {
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
     for (const line of lines.map((each) => each.replace(/^data: /, "")).filter((each) => each.startsWith("{"))) {
-      const value = JSON.parse(line);
+      const value = parse(line);
       if (value.error?.message) throw new Refusal(500, value.error);
       yield value;
     }
   }
+}
+
+/** A slow call, whose `onProgress` is told how far it is. */
+export async function follow(method, path, body, onProgress, signal) {
+  const response = await send(method, path, body, { headers: { Accept: "application/x-ndjson" }, signal });
+  for await (const value of values(response)) {
+    if (Object.keys(value).join() !== "progress") return value;
+    onProgress(value.progress);
+  }
+  throw unreachable("The connection was lost.");
 }
 
 export function formOf(fields) {

@@ -1,5 +1,7 @@
 // Builds and updates elements. A string only ever becomes a text node or an attribute's value.
 
+import { Idiomorph } from "../vendor/idiomorph.js";
+
 const nodes = (children) => children.flat(Infinity).filter((each) => each || each === 0);
 
 /** `h("a.button", {href, onclick, style: {width}}, ...children)`. Lists are flattened, and what is false left out. */
@@ -27,43 +29,45 @@ function build(create, selector, children) {
 }
 
 /**
- * Makes `parent` hold the like of `children`, and keeps the nodes that it can, so that focus, selection, scrolling,
- * typed text and open `details` outlast a refresh. Nodes are paired by `key`, or else in order.
+ * Makes `parent` hold the like of `children`, and keeps the nodes that it can, so that focus, selection, scrolling and
+ * open `details` outlast a refresh. An element with a `key` is only ever paired with its own earlier self.
  */
 export function patch(parent, ...children) {
-  const spare = Map.groupBy(parent.childNodes, identity);
-  for (const group of spare.values()) group.reverse();
-  const wanted = nodes(children).map((child) => {
-    const next = child instanceof Node ? child : new Text(child);
-    const old = spare.get(identity(next))?.pop();
-    return old ? update(old, next) : next;
-  });
-  for (const group of spare.values()) for (const old of group) old.remove();
-  let place = parent.firstChild;
-  for (const node of wanted) {
-    if (node === place) place = place.nextSibling;
-    else parent.insertBefore(node, place);
+  const wanted = h("div", children);
+  identify(wanted, "");
+  const originals = [];
+  const callbacks = {
+    beforeNodeMorphed: carryOver,
+    beforeAttributeUpdated: (name) => name !== "open" && name !== "style",
+    // What is added is a clone, which has no handlers.
+    beforeNodeAdded: (node) => void originals.push(node),
+    afterNodeAdded(clone) {
+      const [copies, sources] = [clone, originals.pop()].map((each) => [each, ...(each.querySelectorAll?.("*") ?? [])]);
+      copies.forEach((each, index) => takeHandlers(each, sources[index]));
+    },
+  };
+  Idiomorph.morph(parent, [...wanted.childNodes], { morphStyle: "innerHTML", callbacks });
+}
+
+/** Idiomorph pairs by id, which must be unique in the whole tree. */
+function identify(parent, scope) {
+  for (const child of parent.children) {
+    if (child.key !== undefined) child.id = `${scope}/${encodeURIComponent(child.key)}`;
+    identify(child, child.key === undefined ? scope : child.id);
   }
 }
 
-const identity = (node) => `${node.nodeName} ${node.classList?.[0]} ${node.key}`;
+function takeHandlers(element, { handlers = {} }) {
+  for (const name in { ...element.handlers, ...handlers }) element[name] = handlers[name] ?? null;
+  element.handlers = handlers;
+}
 
-function update(old, next) {
+function carryOver(old, next) {
   if (old instanceof Text) {
     if (next.data.startsWith(old.data)) old.appendData(next.data.slice(old.length)); // which keeps a selection
-    else old.data = next.data;
-    return old;
+    return;
   }
-  for (const name of old.getAttributeNames()) {
-    if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
-  }
-  for (const { name, value } of next.attributes) {
-    if (name === "open" || old.getAttribute(name) === value) continue;
-    if (name === "style") old.style.cssText = value; // the content security policy refuses the attribute
-    else old.setAttribute(name, value);
-  }
-  for (const name in { ...old.handlers, ...next.handlers }) old[name] = next.handlers[name] ?? null;
-  old.handlers = next.handlers;
-  patch(old, [...next.childNodes]);
-  return old;
+  // The content security policy refuses a style that is set as an attribute.
+  if (old.style.cssText !== next.style.cssText) old.style.cssText = next.style.cssText;
+  takeHandlers(old, next);
 }

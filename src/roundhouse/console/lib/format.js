@@ -23,6 +23,9 @@ export const duration = known((seconds) => {
   return minutes < 60 ? `${minutes} min ${whole % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 });
 
+export const clock = (epochSeconds) =>
+  new Date(1000 * epochSeconds).toLocaleTimeString(undefined, { timeStyle: "medium" });
+
 export function ago(epochSeconds) {
   const minutes = Math.floor((Date.now() / 1000 - epochSeconds) / 60);
   if (minutes < 1) return "just now";

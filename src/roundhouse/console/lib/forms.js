@@ -1,6 +1,6 @@
 // Fields, forms and dialogs.
 
-import { wasStopped } from "./api.js";
+import { parse, wasStopped } from "./api.js";
 import { h, patch } from "./dom.js";
 import { size } from "./format.js";
 import { icon } from "./icons.js";
@@ -21,13 +21,13 @@ export const numeric = (name, more) => input(name, { type: "number", step: "any"
 export const seed = () => numeric("seed", { step: 1, max: Number.MAX_SAFE_INTEGER, placeholder: "Random" });
 export const whole = (name, placeholder) => numeric(name, { min: 1, step: 1, placeholder });
 export const area = (name, rows, text) => h("textarea", { name, rows, required: true }, text);
-export const suggest = (list, names) => patch(list, names.map((value) => h("option", { key: value, value })));
+export const suggest = (list, names) => patch(list, names.map((value) => h("option", { value })));
 export const check = (label, control) => h("label.check", control, label);
 
 /** Gives a `select` these `[value, text]` pairs, and keeps its choice if that is among them. */
 export function offer(select, choices, chosen = select.value) {
-  patch(select, choices.map(([value, text = value]) => h("option", { key: value, value }, text)));
-  select.value = choices.some(([value]) => value === chosen) ? chosen : choices[0]?.[0];
+  if (!choices.some(([value]) => value === chosen)) chosen = choices[0]?.[0];
+  patch(select, choices.map(([value, text = value]) => h("option", { value, selected: value === chosen }, text)));
   return select;
 }
 
@@ -41,13 +41,16 @@ export function read(form) {
   return values;
 }
 
-export function parseObject(label, text) {
-  let value;
+export function parseJson(label, text) {
   try {
-    value = JSON.parse(text);
+    return parse(text);
   } catch (error) {
     throw new Error(`${label} is not valid JSON: ${error.message}.`);
   }
+}
+
+export function parseObject(label, text) {
+  const value = parseJson(label, text);
   if (value?.constructor !== Object) throw new Error(`${label} must be a JSON object, in braces.`);
   return value;
 }
@@ -69,7 +72,7 @@ export function form(submit, content, buttons) {
       await submit(read(element));
     } catch (error) {
       if (wasStopped(error)) return;
-      patch(problem, failure(error));
+      patch(problem, failure(error, element));
       if (error.param) element.elements.namedItem(error.param)?.focus();
     } finally {
       sender.ariaDisabled = null;
@@ -88,9 +91,14 @@ export function dialog(title, content, look) {
 }
 
 export function confirm(title, text, verb, act, look = "primary") {
-  dialog(title, (close) => {
+  return ask(title, h("p", text), verb, act, look);
+}
+
+/** A form in a dialog, which closes once `submit` has succeeded. */
+export function ask(title, content, verb, submit, look = "primary") {
+  return dialog(title, (close) => {
     const buttons = h(".row.end", button("", close, "Cancel"), h("button", { class: look }, verb));
-    return form(() => act().then(close), h("p", text), buttons);
+    return form((values) => Promise.resolve(submit(values)).then(close), content, buttons);
   });
 }
 
@@ -108,6 +116,7 @@ export function dropZone(label, hint, onFile, accept) {
     if (!file) return;
     zone.show((zone.file = file).name, file.size);
     onFile?.(file);
+    zone.dispatchEvent(new Event("change", { bubbles: true })); // also for a file that was dropped
     picker.value = ""; // so that the same file can be chosen again once it is mended
   };
   picker.onchange = () => take(picker.files[0]);
@@ -117,13 +126,4 @@ export function dropZone(label, hint, onFile, accept) {
     if (event.type === "drop") take(event.dataTransfer.files[0]);
   };
   return zone;
-}
-
-export function dataUri(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
 }

@@ -1,7 +1,8 @@
 // The input of a module or a pipeline: a field for each property of its JSON schema, or else one box of JSON.
 
+import { parse } from "./api.js";
 import { h } from "./dom.js";
-import { field, input, numeric, parseObject } from "./forms.js";
+import { field, input, numeric, parseJson, parseObject } from "./forms.js";
 
 const DEPTH = 3; // of objects that get fields of their own
 
@@ -13,12 +14,14 @@ function resolve(schema, root) {
 
 function json(name, text, mayBeText) {
   try {
-    return JSON.parse(text);
+    return parseJson(name, text);
   } catch (error) {
     if (mayBeText) return text;
-    throw new Error(`${name} is not valid JSON: ${error.message}.`);
+    throw error;
   }
 }
+
+const toNumber = (text) => (/^-?[1-9]\d*$/.test(text) ? parse(text) : Number(text));
 
 /** A control, how its text becomes a value, and what to say of it. */
 function control(name, schema) {
@@ -28,7 +31,7 @@ function control(name, schema) {
     const options = choices.map((each, value) => h("option", { value }, String(each)));
     return [h("select", { name }, h("option", { value: "" }, placeholder), options), (index) => choices[index]];
   }
-  if (["integer", "number"].includes(schema.type)) return [numeric(name, { placeholder }), Number];
+  if (["integer", "number"].includes(schema.type)) return [numeric(name, { placeholder }), toNumber];
   if (schema.type === "string") return [input(name, { placeholder }), String];
   const area = h("textarea.mono", { name, rows: 2, spellcheck: "false", placeholder });
   const hint = { array: "A JSON list.", object: "A JSON object." }[schema.type];
@@ -44,9 +47,9 @@ function group(schema, root, path = []) {
       const value = () => (needed || Object.keys(read()).length ? read() : undefined);
       return [key, h("fieldset.stack", h("legend", key), elements), value];
     }
-    const [element, parse, hint] = control([...path, key].join("."), own);
+    const [element, convert, hint] = control([...path, key].join("."), own);
     const help = [own.description, hint, needed && "Required."].filter(Boolean).join(" ");
-    return [key, field(key, element, help), () => (element.value ? parse(element.value) : undefined)];
+    return [key, field(key, element, help), () => (element.value ? convert(element.value) : undefined)];
   });
   const values = () => parts.map(([key, , read]) => [key, read()]).filter(([, value]) => value !== undefined);
   return [parts.map(([, element]) => element), () => Object.fromEntries(values())];
@@ -64,7 +67,6 @@ export function inputFields(example) {
     element.replaceChildren(...[fields].flat());
     element.read = read;
   };
-  element.clear = () => element.querySelectorAll("input, select, textarea").forEach((each) => (each.value = ""));
   element.show(null);
   return element;
 }

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 
-// A model says what it is for only once it has been loaded.
+// For a version that has never been loaded, and so has not said what it is for.
 const LIKELY_TASKS = {
   encoder: ["embed", "rerank", "classify"],
   gguf: ["generate", "embed", "rerank"],
@@ -12,19 +12,21 @@ const LIKELY_TASKS = {
   image: ["draw"],
   module: ["call"],
   onnx: ["call"],
+  paddle: ["call"],
+  pipeline: ["call", "generate"],
 };
 
 export const server = { admin: true, models: [], memory: {}, nodes: [], draining: [] };
 
-/** An inference key may only list the names. */
+/** An inference key may only list the names that it can ask. */
 export async function refresh() {
   try {
-    if (server.admin) Object.assign(server, await get("/admin/models"));
+    if (server.admin) return void Object.assign(server, await get("/admin/models"));
   } catch (error) {
     if (error.status !== 403) throw error;
-    const { data } = await get("/v1/models");
-    Object.assign(server, { admin: false, models: data.map(({ id }) => ({ name: id, history: [] })) });
   }
+  const { data } = await get("/v1/models");
+  Object.assign(server, { admin: false, models: data.map((each) => ({ ...each, name: each.id, history: [] })) });
 }
 
 /** Has the page redrawn now, not at its next turn. */
@@ -33,7 +35,10 @@ export const changed = () => dispatchEvent(new Event("changed"));
 export const find = (name) => server.models.find((model) => model.name === name);
 export const tasksOf = (model) => (model.tasks?.length ? model.tasks : (LIKELY_TASKS[model.engine] ?? ["generate"]));
 export const modelsFor = (task) =>
-  server.models.filter((model) => !server.admin || (model.version && tasksOf(model).includes(task)));
+  server.models.filter((model) => model.engine && tasksOf(model).includes(task));
+
+/** A change sends this as `expect`, so that it is refused if the name is not as the page showed it. */
+export const serving = (model) => [model?.version, model?.split?.version].filter(Boolean);
 
 /** What a request can name to reach just this version, if any name still has it. */
 export function addressOf(version, preferred) {

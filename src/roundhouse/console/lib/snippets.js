@@ -1,12 +1,12 @@
 // A request as a curl command or as Python. The key is named, never written out.
 //
-// A request is `{path, body?, file?, saveAs?}`. With both a body and a file it is a form.
+// A request is `{path, method?, body?, file?, saveAs?}`. With both a body and a file it is a form.
 
-import { address, key } from "./api.js";
+import { address, key, parse } from "./api.js";
 import { h, patch } from "./dom.js";
 import { dialog } from "./forms.js";
 import { icon } from "./icons.js";
-import { button, copyButton, toast } from "./widgets.js";
+import { button, complain, copyButton } from "./widgets.js";
 
 // What the OpenAI client calls a route, and how its answer is shown.
 const SDK = {
@@ -19,23 +19,27 @@ const VARIABLE = "ROUNDHOUSE_API_KEY";
 
 const quoted = (text) => `'${String(text).replaceAll("'", "'\\''")}'`;
 
-function curl({ path, body, file, saveAs }) {
-  const lines = [`curl ${body?.stream ? "-N " : ""}${quoted(address(path))}`];
+/** JSON goes in by a here-document, since an argument may not be as long as a picture. */
+export function curl({ path, method = "POST", body, file, saveAs }) {
+  const verb = method === "HEAD" ? "-I " : method !== (body || file ? "POST" : "GET") ? `-X ${method} ` : "";
+  const lines = [`curl ${body?.stream ? "-N " : ""}${verb}${quoted(address(path))}`];
   if (key.get()) lines.push(`-H "Authorization: Bearer $${VARIABLE}"`);
+  if (saveAs) lines.push(`-o ${saveAs}`);
   if (file && body) {
     lines.push(`-F ${quoted(`file=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`);
     lines.push(...Object.entries(body).map((pair) => `--form-string ${quoted(pair.join("="))}`));
   } else if (file) {
     lines.push("-H 'Content-Type: application/octet-stream'", `--data-binary ${quoted(`@./${file.name}`)}`);
-  } else {
-    lines.push("-H 'Content-Type: application/json'", `-d ${quoted(JSON.stringify(body, null, 2))}`);
+  } else if (body) {
+    const text = JSON.stringify(body, null, 2);
+    lines.push("-H 'Content-Type: application/json'", `--data-binary @- <<'JSON'\n${text}\nJSON`);
   }
-  return [...lines, ...(saveAs ? [`-o ${saveAs}`] : [])].join(" \\\n  ");
+  return lines.join(" \\\n  ");
 }
 
 function literal(value, indent = "    ") {
   if (value === null || typeof value === "boolean") return { null: "None", true: "True", false: "False" }[value];
-  if (typeof value !== "object") return JSON.stringify(value);
+  if (typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
   const [inner, isList] = [`${indent}    `, Array.isArray(value)];
   const item = ([name, each]) => (isList ? "" : `${literal(name)}: `) + literal(each, inner);
   const items = Object.entries(value).map(item);
@@ -66,14 +70,14 @@ function python({ path, body, file, saveAs }) {
 }
 
 function show(request) {
-  const given = JSON.parse(JSON.stringify({ body: request.body })); // without what is undefined
+  const given = parse(JSON.stringify({ body: request.body })); // without what is undefined
   const forms = { curl: curl({ ...request, ...given }), Python: python({ ...request, ...given }) };
   const view = h(".stack");
   const draw = (chosen) => {
     const tab = (name) => h("button", { "aria-pressed": name === chosen, onclick: () => draw(name) }, name);
     patch(view,
       h(".tabs", Object.keys(forms).map(tab)),
-      h("pre", { tabindex: 0 }, forms[chosen]),
+      h("pre.wraps", { tabindex: 0 }, forms[chosen]),
       h(".row.end", button("", () => element.close(), "Close"), copyButton("primary", () => forms[chosen])));
   };
   draw("curl");
@@ -82,6 +86,6 @@ function show(request) {
 
 /** `request` gives the request as it stands, or throws what is missing. */
 export function codeButton(request) {
-  const pressed = () => Promise.resolve().then(request).then(show, (error) => toast(error.message, "bad"));
+  const pressed = () => Promise.resolve().then(request).then(show, complain);
   return button("quiet", pressed, icon("code"), "Copy as code");
 }

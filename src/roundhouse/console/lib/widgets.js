@@ -1,16 +1,18 @@
 // The small parts that every page shows.
 
 import { h, patch } from "./dom.js";
-import { size } from "./format.js";
+import { count, size } from "./format.js";
 import { icon } from "./icons.js";
+import { onScreen } from "./wording.js";
 
+const SHOWN = 20_000; // characters of an excerpt
 const TONES = { ready: "good", succeeded: "good", loading: "busy", draining: "busy", running: "busy", failed: "bad" };
 
 export const badge = (state, text = state) => h("span.badge", { class: TONES[state] }, text);
 export const chip = (text) => text && h("span.chip", text);
 export const hue = (index) => `var(--hue-${index % 6})`;
 export const notice = (tone, ...content) => h(".notice", { class: tone, role: tone === "bad" && "alert" }, content);
-export const failure = (error) => error && notice("bad", error.message ?? error);
+export const failure = (error, form) => error && notice("bad", onScreen(error, form));
 export const empty = (title, text, ...more) => h(".card.empty", h("h2", title), h("p", text), more);
 export const stat = (label, value, unit) => h(".stat", h("small", label), h("b", value, unit && h("small", " ", unit)));
 export const legend = (entries) =>
@@ -58,6 +60,8 @@ export function toast(text, tone) {
   if (tone !== "bad") setTimeout(() => element.remove(), 5000);
 }
 
+export const complain = (error) => toast(onScreen(error), "bad");
+
 export async function copy(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
   // Only pages on HTTPS or loopback have that.
@@ -77,3 +81,10 @@ export function copyButton(look, text) {
   };
   return button(look, pressed, icon("copy"), "Copy");
 }
+
+/** JSON or other text that may be too long to show. */
+export const excerpt = (text) => [
+  h("pre.wraps", { tabindex: 0 }, text.slice(0, SHOWN)),
+  h(".row", copyButton("quiet", () => text),
+    text.length > SHOWN && h("small", `Copy has the other ${count(text.length - SHOWN, "character")} too.`)),
+];

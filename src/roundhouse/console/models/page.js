@@ -4,19 +4,16 @@ import { sparkline } from "../lib/charts.js";
 import { h, patch } from "../lib/dom.js";
 import { count, duration, number, sum } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { server } from "../lib/server.js";
-import { button, chip, empty, notice, stat } from "../lib/widgets.js";
-import { openSource } from "./changes.js";
+import { changed, find, server } from "../lib/server.js";
+import { button, chip, notice, stat } from "../lib/widgets.js";
+import { loadHistories } from "./details.js";
+import { keysCard, loadKeys } from "./keys.js";
 import { memoryCard, nodeCards } from "./memory.js";
 import { modelRow } from "./row.js";
 import { loadSides } from "./sides.js";
+import { openImport, openSource } from "./sources.js";
 import { SLOTS, traffic } from "./traffic.js";
-
-const STARTERS = [
-  ["Chat", { name: "chat", source: "HuggingFaceTB/SmolLM2-360M-Instruct" }],
-  ["Embeddings", { name: "embedder", source: "sentence-transformers/all-MiniLM-L6-v2" }],
-  ["Transcription", { name: "whisper", source: "openai/whisper-tiny" }],
-];
+import { loadSuggestions, welcome } from "./welcome.js";
 
 function overview() {
   const { tokens, requests, latency, firstToken } = traffic();
@@ -30,10 +27,6 @@ function overview() {
       h("small", firstToken > 0 && h("div", `First token in ${duration(firstToken)}`), count(open, "open request"))));
 }
 
-const welcome = () =>
-  empty("No models yet", "Add any model from Hugging Face or from a folder. These small ones run well on a CPU:",
-    h(".row", STARTERS.map(([text, suggested]) => button("", () => openSource(null, suggested), text))));
-
 const draining = ({ name, version, requests }) =>
   notice("", chip(version), ` of ${name} no longer serves, and is finishing ${count(requests, "request")}.`);
 
@@ -44,13 +37,18 @@ export function modelsPage() {
     modelRow(model, opened.has(model.name), () => {
       if (!opened.delete(model.name)) opened.add(model.name);
       draw();
+      changed();
     });
   const draw = () =>
     patch(element,
-      h(".row.apart", h("h1", "Models"), button("primary", () => openSource(), icon("plus"), "Add a model")),
+      h(".row.apart", h("h1", "Models"),
+        h(".row", button("", openImport, "Import"),
+          button("primary", () => openSource(), icon("plus"), "Add a model"))),
       overview(),
       nodeCards(),
-      server.models.length ? h(".models.card", server.models.map(row)) : welcome(),
-      server.draining.filter((each) => each.requests).map(draining));
-  return { element, load: loadSides, draw };
+      server.models.length ? h(".models.card", { key: "models" }, server.models.map(row)) : welcome(),
+      server.draining.filter((each) => each.requests).map(draining),
+      keysCard());
+  const load = () => Promise.all([loadSides(), loadHistories([...opened].filter(find)), loadKeys(), loadSuggestions()]);
+  return { element, load, draw };
 }

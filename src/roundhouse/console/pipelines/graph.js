@@ -3,7 +3,7 @@
 import { Counters } from "../lib/counters.js";
 import { h, svg } from "../lib/dom.js";
 import { count, duration, number, sum } from "../lib/format.js";
-import { HEIGHT, WIDTH, layOut } from "./layout.js";
+import { layOut } from "./layout.js";
 import { STAGES, slices, stagesLegend } from "./stages.js";
 
 const attempts = (op) => sum(Object.values(op.calls));
@@ -44,27 +44,28 @@ function activity(op) {
     ills.map((ill) => h("span.worse", `, ${ill}`)));
 }
 
-export function graphCard({ ops }, timings) {
-  const { places, edges, width, height } = layOut(ops);
+const box = ({ x = 0, y = 0, width, height }) =>
+  ({ "--x": `${x}px`, "--y": `${y}px`, "--width": `${width}px`, "--height": `${height}px` });
+
+/** With no `room` for a drawing, it is a list in which each op names its inputs. */
+export function graphCard({ ops }, timings, room) {
+  const drawing = layOut(ops, room);
   const slowest = Math.max(...ops.map((op) => sum(timings.of(op))));
-  const box = (x, y, wide, tall) =>
-    ({ "--x": `${x}px`, "--y": `${y}px`, "--width": `${wide}px`, "--height": `${tall}px` });
   const node = (op) => {
-    const [{ x, y }, seconds] = [places.get(op.name), timings.of(op)];
+    const seconds = timings.of(op);
     const after = op.inputs.length ? `after ${op.inputs.join(", ")}` : "";
     const look = op.kind === "read" ? "read" : op.running > 0 && "running";
-    const label = after ? `${op.name}, ${after}` : op.name;
-    return h("li.op", { key: op.name, class: look, style: box(x, y, WIDTH, HEIGHT), "aria-label": label },
-      h(".title",
-        h("b.clip", { title: op.name }, op.name),
-        attempts(op) > 0 && h("span.number", duration(sum(seconds)))),
-      after && h("small.after", after),
+    const [label, style] = [after ? `${op.name}, ${after}` : op.name, drawing && box(drawing.places.get(op.name))];
+    return h("li.op", { key: op.name, class: look, style, "aria-label": label },
+      h(".title", h("b", op.name), attempts(op) > 0 && h("span.number", duration(sum(seconds)))),
+      !drawing && after && h("small", after),
       h("small.clip", { title: nature(op) }, nature(op)),
       op.kind !== "read" && [activity(op), h(".bar", slices(seconds, slowest))]);
   };
+  const { width, height, edges } = drawing ?? {};
   return h("section.card.stack", { "aria-label": "Graph" },
-    h(".scrolls", { tabindex: 0 }, h(".graph", { style: box(0, 0, width, height) },
-      svg("svg", { width, height, "aria-hidden": true }, edges.map((d) => svg("path", { d }))),
-      h("ul", ops.map(node)))),
+    h(".graph", { class: drawing && "drawn", style: drawing && box({ width, height }) },
+      drawing && svg("svg", { width, height, "aria-hidden": true }, edges.map((d) => svg("path", { d }))),
+      h("ul", ops.map(node))),
     h(".row.apart", stagesLegend(), h("small", "Mean time of a call")));
 }

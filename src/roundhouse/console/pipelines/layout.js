@@ -1,45 +1,39 @@
-// Places a graph in columns, from left to right. An edge that passes over a column gets a lane of its own there, so
-// that it never runs behind an op.
+// Places a graph's ops so that all of it is in sight: from left to right, or else from the top down.
 
-import { sum } from "../lib/format.js";
+import dagre from "../vendor/dagre.js";
 
-export const [WIDTH, HEIGHT] = [164, 86];
-const [ACROSS, DOWN, LANE] = [40, 14, 4];
+const HEIGHT = 86;
+const GAPS = { nodesep: 14, edgesep: 8, ranksep: 36, marginx: 3, marginy: 3 };
+const MOST = 100; // ops, beyond which a drawing helps nobody
 
-/** `ops` come after their inputs. Gives each one's top left corner by name, the edges as paths, and the whole size. */
-export function layOut(ops) {
-  const [columns, places, routes] = [[], new Map(), []];
-  const add = (column, height, before) => {
-    const place = { column, height, before, x: column * (WIDTH + ACROSS) };
-    (columns[column] ??= []).push(place);
-    return place;
-  };
-  for (const { name, inputs } of ops) {
-    const sources = [...new Set(inputs)].map((input) => places.get(input));
-    const column = Math.max(-1, ...sources.map((source) => source.column)) + 1;
-    const ways = sources.map((source) => {
-      const way = [source];
-      for (let at = source.column + 1; at < column; at++) way.push((way.at(-1).lane ??= add(at, LANE, [way.at(-1)])));
-      return way;
-    });
-    places.set(name, add(column, HEIGHT, ways.map((way) => way.at(-1))));
-    routes.push(...ways.map((way) => [...way, places.get(name)]));
-  }
+const widthOf = (name) => Math.max(164, 90 + 8.5 * name.length);
 
-  const middle = (place) => place.y + place.height / 2;
-  const pull = ({ before }) => sum(before.map(middle)) / (before.length || 1);
-  const extent = (column) => sum(column.map((place) => place.height + DOWN)) - DOWN;
-  const height = Math.max(...columns.map(extent));
-  for (const column of columns) {
-    let y = (height - extent(column)) / 2;
-    for (const place of column.sort((a, b) => pull(a) - pull(b))) [place.y, y] = [y, y + place.height + DOWN];
-  }
+function draw(ops, rankdir) {
+  const graph = new dagre.graphlib.Graph().setGraph({ rankdir, ...GAPS });
+  for (const { name } of ops) graph.setNode(`op ${name}`, { width: widthOf(name), height: HEIGHT });
+  for (const { name, inputs } of ops) for (const input of inputs) graph.setEdge(`op ${input}`, `op ${name}`, {});
+  dagre.layout(graph);
+  const corner = ({ x, y, width, height }) => ({ x: x - width / 2, y: y - height / 2, width, height });
+  const places = new Map(ops.map(({ name }) => [name, corner(graph.node(`op ${name}`))]));
+  return { ...graph.graph(), places, edges: graph.edges().map((edge) => arrow(graph.edge(edge).points)) };
+}
 
-  const reach = (place, index, route) => {
-    const [x, y, bend] = [place.x, middle(place), place.x - ACROSS / 2];
-    if (!index) return `M${x + WIDTH} ${y}`;
-    return `C${bend} ${middle(route[index - 1])} ${bend} ${y} ${x} ${y}${index < route.length - 1 ? `h${WIDTH}` : ""}`;
-  };
-  const edges = routes.map((route) => `${route.map(reach).join("")}m-5 -4l5 4l-5 4`);
-  return { places, edges, width: columns.length * (WIDTH + ACROSS) - ACROSS, height };
+/** A curve that bends at each point but the ends. */
+function arrow(points) {
+  const at = ({ x, y }) => `${x} ${y}`;
+  const between = (a, b) => ({ x: (a.x + b.x) / 2, y: (a.y + b.y) / 2 });
+  const bends = points.slice(1, -1).map((point, index) => `Q${at(point)} ${at(between(point, points[index + 2]))}`);
+  const [before, end] = points.slice(-2);
+  const angle = Math.atan2(end.y - before.y, end.x - before.x);
+  const barb = (turn) => at({ x: end.x - 6 * Math.cos(angle + turn), y: end.y - 6 * Math.sin(angle + turn) });
+  return `M${at(points[0])}${bends.join("")}L${at(end)}M${barb(0.6)}L${at(end)}L${barb(-0.6)}`;
+}
+
+let last = {};
+
+/** Each op's box by name, the edges as paths, and the whole size; or nothing if no drawing fits that `room`. */
+export function layOut(ops, room) {
+  const shape = JSON.stringify(ops.map(({ name, inputs }) => [name, inputs]));
+  if (shape !== last.shape) last = { shape, ways: ops.length > MOST ? [] : ["LR", "TB"].map((way) => draw(ops, way)) };
+  return last.ways.find(({ width }) => width <= room);
 }

@@ -5,11 +5,13 @@ import { h, patch } from "../lib/dom.js";
 import { link } from "../lib/format.js";
 import { changed, server } from "../lib/server.js";
 import { badge, button, chip, empty, failure, progress, tabs } from "../lib/widgets.js";
-import { load, openSource } from "../models/changes.js";
+import { load } from "../models/changes.js";
+import { openSource } from "../models/sources.js";
 import { Timings, graphCard } from "./graph.js";
 import { traceCard } from "./trace.js";
 import { trialPanel } from "./trial.js";
 
+const PADDING = 38; // of a card
 const EXAMPLE = `from roundhouse.pipeline import ModelOp, Pipeline, ReadOp, op
 
 mood = ModelOp("mood", ReadOp(), source="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -33,7 +35,6 @@ function unloaded(model) {
 
 /** All that the page knows of one pipeline. The trace follows the newest request until one is chosen. */
 class Watch {
-  timings = new Timings();
   runs = [];
 
   constructor(name) {
@@ -45,16 +46,16 @@ class Watch {
     changed();
   };
 
-  async update({ name, tasks, version }) {
-    if (version !== this.version) [this.version, this.graph] = [version, null];
-    // Until its tasks are known, asking for the graph would load it, and a look must not push a model out of memory.
-    if (tasks) this.timings.add((this.graph = await get(`/admin/pipelines/${name}`)));
+  async update({ name, backend, version }) {
+    if (version !== this.version) [this.version, this.graph, this.timings] = [version, null, new Timings()];
+    // Until it has been loaded, asking for the graph would load it, and a look must not push a model out of memory.
+    if (backend) this.timings.add((this.graph = await get(`/admin/pipelines/${name}`)));
     this.runs = (await get(`/admin/runs/${name}`)).runs;
-    const id = [this.chosen, this.runs[0]?.id].find((id) => id && this.#has(id));
-    if (id && id !== this.traced?.id) this.traced = { id, trace: await get(`/admin/traces/${name}?request=${id}`) };
+    const chosen = [...this.runs, this.traced?.run].find((run) => run && run.id === this.chosen);
+    const run = chosen ?? this.runs[0];
+    if (!run || (run.id === this.traced?.run.id && run.began === this.traced.run.began)) return;
+    this.traced = { run, trace: await get(`/admin/traces/${name}?${new URLSearchParams({ request: run.id })}`) };
   }
-
-  #has = (id) => (id === this.chosen && id === this.traced?.id) || this.runs.some((run) => run.id === id);
 }
 
 export function pipelinesPage() {
@@ -72,11 +73,12 @@ export function pipelinesPage() {
     patch(head,
       h(".row", h("h1", model?.name ?? "Pipelines"), model && [chip(model.version), badge(model.state)]),
       entries.length > 1 && tabs("Pipelines", entries));
-    if (model) patch(graph, failure(model.error), seen.graph ? graphCard(seen.graph, seen.timings) : unloaded(model));
+    const drawn = seen?.graph && graphCard(seen.graph, seen.timings, head.clientWidth - PADDING);
+    if (model) patch(graph, failure(model.error), drawn ?? unloaded(model));
     else patch(graph, welcome());
     seen?.trial.show(model.input);
     if (trial.firstChild !== seen?.trial) trial.replaceChildren(...(seen ? [seen.trial] : []));
-    patch(trace, seen && traceCard(seen.runs, seen.traced, seen.choose));
+    patch(trace, seen && traceCard(model, seen));
   }
 
   return {

@@ -1,8 +1,10 @@
 // The latest requests, and where the time of one of them went.
 
 import { h } from "../lib/dom.js";
-import { count, duration, sum } from "../lib/format.js";
-import { button } from "../lib/widgets.js";
+import { clock, count, duration, sum } from "../lib/format.js";
+import { check, input } from "../lib/forms.js";
+import { button, chip, complain, notice } from "../lib/widgets.js";
+import { configure } from "../models/changes.js";
 import { STAGES, slices } from "./stages.js";
 
 const [RUNS, ATTEMPTS] = [30, 200];
@@ -27,7 +29,7 @@ function save(id, trace) {
 
 function waterfall(id, trace) {
   const attempts = attemptsOf(trace);
-  if (!attempts.length) return h("p.hint", "No op finished for this request.");
+  if (!attempts.length) return h("small", "No op finished for this request.");
   const began = attempts[0].start;
   const whole = Math.max(...attempts.map(({ start, seconds }) => start - began + sum(seconds)));
   const row = ({ op, outcome, start, seconds }) =>
@@ -44,18 +46,36 @@ function waterfall(id, trace) {
   ];
 }
 
-/** `traced` is `{id, trace}`. */
-export function traceCard(runs, traced, choose) {
-  const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
-  const entry = ({ id, began, seconds, failures }) =>
-    h("button.quiet", { key: id, title: id, "aria-pressed": id === traced?.id, onclick: () => choose(id) },
-      h("span.number", time(began)), failures > 0 && h("span.worse", `${failures} failed`),
-      h("span.number", duration(seconds)));
+function cause({ op, message, place, input }) {
+  return [
+    h("h3", op ? `It failed at ${op}` : "It failed"),
+    notice("bad", message),
+    place && h("small", place),
+    input && [h("small", "Its input"), h("pre.wraps", input)],
+  ];
+}
+
+function ending({ outcome, failures }) {
+  if (outcome === "failed") return h("span.worse", "failed");
+  return outcome === "cancelled" ? h("span", "cancelled") : failures > 0 && h("span", "retried");
+}
+
+/** `traced` is `{run, trace}`. */
+export function traceCard(model, { runs, traced, choose }) {
+  const entry = (run) =>
+    h("button.quiet", { title: run.id, "aria-pressed": run.id === traced?.run.id, onclick: () => choose(run.id) },
+      h("span.number", clock(run.began)), ending(run), h("span.number", duration(run.seconds)));
+  const onchange = ({ target }) => configure(model, { trace_inputs: target.checked }).catch(complain);
+  const keeping = input("trace_inputs", { type: "checkbox", checked: model.settings.trace_inputs, onchange });
+  const { id, version, error } = traced?.run ?? {};
   return h("section.card.stack", { "aria-label": "Trace" },
-    h("h2", "Latest requests"),
+    h(".row.apart", h("h2", "Latest requests"), check("Keep the input of those that fail", keeping)),
     runs.length
       ? h(".traces",
-        h(".runs", runs.slice(0, RUNS).map(entry)),
-        h(".stack", traced && waterfall(traced.id, traced.trace)))
+        h(".runs", runs.slice(0, RUNS).map((run) => Object.assign(entry(run), { key: run.began }))),
+        traced && h(".stack.tight",
+          version !== model.version && h("small", "It was answered by ", chip(version)),
+          error && cause(error),
+          waterfall(id, traced.trace)))
       : h("p.hint", "Once a request has run, this shows where its time went."));
 }

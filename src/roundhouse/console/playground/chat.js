@@ -1,43 +1,37 @@
-// A conversation, with one model or with two side by side. Each side sees only its own answers.
+// A conversation, with one model or with two side by side. What is on screen is what is sent.
 
+import { session } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { dataUri, field, numeric, read, seed, whole } from "../lib/forms.js";
+import { read } from "../lib/forms.js";
 import { icon } from "../lib/icons.js";
+import { changed } from "../lib/server.js";
 import { codeButton } from "../lib/snippets.js";
-import { button, iconButton, toast } from "../lib/widgets.js";
-import { answerView, newAnswer, stream } from "./answer.js";
+import { button, complain, notice } from "../lib/widgets.js";
+import { newAnswer, stream } from "./answer.js";
+import { composer } from "./composer.js";
+import { answersOf, isEmpty, messagesOf, restore, save } from "./conversation.js";
 import { picker } from "./picker.js";
+import { bodyOf, settingsForm } from "./settings.js";
+import { turnView, waitsForResults } from "./turn.js";
 
-const PICTURE_BYTES = 8 * 2 ** 20;
-
-function settingsForm() {
-  return h("form.settings", { hidden: true, onsubmit: () => false },
-    field("System prompt", h("textarea", { name: "system", rows: 1, placeholder: "The model's own" })),
-    field("Temperature", numeric("temperature", { min: 0, max: 2, placeholder: "Default" })),
-    field("Most tokens", whole("max_tokens", "Default")),
-    field("Seed", seed()));
-}
-
-const pictureOf = (turn) => turn.picture && h("img", { src: turn.picture, alt: "The attached picture" });
-
-function messagesOf({ text, picture, answers }, side) {
-  const parts = picture && [{ type: "image_url", image_url: { url: picture } }, { type: "text", text }];
-  const answer = answers && (answers[side] ?? answers[0]).text;
-  if (answers && !answer) return []; // templates want the turns to alternate
-  return [{ role: "user", content: parts || text }, ...(answers ? [{ role: "assistant", content: answer }] : [])];
-}
+const TOO_LARGE = "This chat is too large for the browser to keep, so a reload would lose it.";
+// Code and other servers do not say what they take.
+const isBlind = (model) =>
+  ["text", "transformers"].includes(model?.engine) && model.abilities?.includes("vision") === false;
+const newTurn = ({ text, pictures }) => ({ text, pictures, tries: [], shown: 0 });
 
 export function chatPanel() {
-  let turns = [], picture, stopper, frame;
+  const saved = restore();
+  let turns = saved.turns ?? [], undo, stopper, frame, isSaved = true;
   const pickers = [picker("generate"), picker("generate", "Second model")];
   const sides = () => pickers.filter((each) => !each.hidden);
-  const settings = settingsForm();
+  const [settings, notices] = [settingsForm(saved.settings), h(".notices")];
   const log = h(".log", { role: "log", "aria-label": "Conversation", tabindex: 0 });
-  const message = h("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
-  const [attached, sender] = [h(".attached"), h("button.primary")];
-  const chooser = h("input", { type: "file", accept: "image/*", hidden: true, onchange: attach });
   const comparing = button("quiet", () => compare(pickers[1].hidden), icon("columns"), "Compare");
   const tuning = button("quiet", () => tune(settings.hidden), icon("sliders"), "Settings");
+  const stop = () => stopper?.abort();
+  const blind = () => sides().find((each) => isBlind(each.model()))?.value;
+  const writing = composer({ onSend: (draft) => ask(newTurn(draft), writing.fill), onStop: stop, blind });
 
   function tune(on) {
     [settings.hidden, tuning.ariaPressed] = [!on, on];
@@ -49,106 +43,139 @@ export function chatPanel() {
     if (on && first.value === second.value) second.selectedIndex = (first.selectedIndex + 1) % second.length;
   }
 
-  async function attach() {
-    const [file] = chooser.files;
-    if (file?.size > PICTURE_BYTES) toast(`${file.name} is over the limit of 8 MiB.`, "bad");
-    else if (file) picture = await dataUri(file);
-    chooser.value = "";
-    draw();
-  }
-
-  function request(side, past, last) {
-    const { system, ...options } = read(settings);
-    const messages = [...past, { ...last, answers: null }].flatMap((turn) => messagesOf(turn, side));
-    if (system) messages.unshift({ role: "system", content: system });
-    return { path: "/v1/chat/completions", body: { model: pickers[side].value, messages, ...options, stream: true } };
-  }
+  const request = (side, asked) =>
+    ({ path: "/v1/chat/completions", body: bodyOf(settings, pickers[side].value, messagesOf(asked, side)) });
 
   /** What is about to be sent, or else what was sent last. */
   function latestRequest() {
-    if (message.value.trim() || !turns.length) return request(0, turns, { text: message.value || "Hello", picture });
-    return request(0, turns.slice(0, -1), turns.at(-1));
+    const { text, pictures } = writing.draft();
+    if (turns.length && !text && !pictures.length) return request(0, turns);
+    return request(0, [...turns, newTurn({ text: text || (pictures.length ? "" : "Hello"), pictures })]);
   }
 
-  async function ask(turn) {
+  /** For tools' results, only a side that made calls has something to answer. */
+  function requestsFor(asked) {
+    const [{ text, pictures }, before] = [asked.at(-1), asked.at(-2)];
+    const goesOn = (side) => text || pictures.length || (before && waitsForResults(answersOf(before)[side]));
     if (!settings.checkValidity()) tune(true);
-    if (!settings.reportValidity()) return;
-    const past = turns.filter((each) => each !== turn);
-    if (past.length === turns.length) [message.value, picture] = ["", null];
-    turn.answers = sides().map((each) => newAnswer(each.value));
-    [turns, stopper] = [[...past, turn], new AbortController()];
-    draw(true);
-    message.focus();
-    const soon = () => (frame ??= requestAnimationFrame(() => draw()));
-    await Promise.all(turn.answers.map((each, side) => stream(each, request(side, past, turn), stopper.signal, soon)));
-    stopper = null;
-    draw();
+    try {
+      return settings.reportValidity() && sides().map((_, side) => goesOn(side) && request(side, asked));
+    } catch (error) {
+      tune(true);
+      complain(error);
+    }
   }
 
-  function submit(event) {
-    event.preventDefault();
-    if (stopper && event.submitter) stopper.abort();
-    else if (!stopper && message.value.trim()) ask({ text: message.value, picture });
+  /** The last turn again, or a new one. */
+  async function ask(turn, onAccepted) {
+    const asked = turns.includes(turn) ? turns : [...turns, turn];
+    const requests = requestsFor(asked);
+    if (!requests) return;
+    onAccepted?.();
+    const [answers, before] = [requests.map((each) => (each ? newAnswer(each.body.model) : null)), turn.shown];
+    const isUseless = (tried) => tried.every((each) => !each || isEmpty(each));
+    if (turn.tries.length === 1 && isUseless(turn.tries[0])) turn.tries = [];
+    Object.assign(turn, { shown: turn.tries.push(answers) - 1, error: null });
+    [undo, turns, stopper] = [asked === turns && undo, asked, new AbortController()];
+    redraw();
+    log.scrollTop = log.scrollHeight;
+    writing.focus();
+    const soon = () => (frame ??= requestAnimationFrame(() => draw(turns.length - 1)));
+    await Promise.all(answers.map((each, side) => each && stream(each, requests[side], stopper.signal, soon)));
+    const error = answers.find((each) => each?.error)?.error;
+    if (turn.tries.length > 1 && isUseless(answers)) {
+      Object.assign(turn, { tries: turn.tries.slice(0, -1), shown: before, error });
+    }
+    stopper = null;
+    redraw();
+    if (error) changed();
   }
+
+  /** Whatever takes something away can be undone. */
+  function replace(others, what) {
+    [undo, turns] = [what && turns.length > 0 && { turns, what }, others];
+    redraw();
+  }
+
+  const actions = {
+    redraw,
+    askAgain: (turn) => ask(turn),
+    sendResults: () => ask(newTurn({ text: "", pictures: [] })),
+    remove: (turn) => replace(turns.filter((each) => each !== turn), "The turn was removed."),
+    change(turn, changes) {
+      const edited = turn === turns.at(-1) ? newTurn(changes) : { ...turn, ...changes };
+      replace(turns.with(turns.indexOf(turn), edited), "The turn was edited.");
+      if (!edited.tries.length) ask(edited);
+    },
+  };
 
   function clear() {
-    stopper?.abort();
-    turns = [];
-    draw();
-    message.focus();
+    stop();
+    replace([], "The chat was cleared.");
+    writing.focus();
   }
 
-  function detach() {
-    picture = null;
-    draw();
-    message.focus();
+  function keep() {
+    const models = sides().map((each) => each.value);
+    isSaved = save({ turns, draft: writing.draft(), settings: read(settings), models });
   }
 
-  /** Only the last turn changes, so only that is built again. */
-  function draw(toEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60) {
+  function redraw() {
+    keep();
+    draw(0);
+  }
+
+  /** While an answer streams only the last turn changes, so only that is built again. */
+  function draw(from) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
     frame = null;
-    const view = (turn) => [
-      h(".question", pictureOf(turn), h("p.text", turn.text)),
-      h(".answers", turn.answers.map(answerView)),
-    ];
     while (log.children.length > turns.length) log.lastChild.remove();
-    if (log.children.length < turns.length) {
-      log.querySelector(".again")?.remove();
-      log.append(h(".turn"));
+    while (log.children.length < turns.length) log.append(h(".turn"));
+    for (let at = Math.max(0, from); at < turns.length; at++) {
+      const place = { isLast: at === turns.length - 1, isBusy: Boolean(stopper) };
+      patch(log.children[at], turnView(turns[at], place, actions));
     }
-    const last = turns.at(-1);
-    if (last) patch(log.lastChild, view(last), !stopper && h(".again", button("quiet", () => ask(last), "Ask again")));
-    if (toEnd) log.scrollTop = log.scrollHeight;
-    patch(sender, stopper ? [icon("stop"), "Stop"] : [icon("send"), "Send"]);
-    patch(attached, picture && [pictureOf({ picture }), iconButton("close", "Remove the picture", detach)]);
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+    writing.show(Boolean(stopper));
+    patch(notices,
+      pickers.map((each) => each.trouble()),
+      !isSaved && notice("warn", TOO_LARGE),
+      undo && !stopper && notice("", undo.what, " ", button("quiet", () => replace(undo.turns), "Undo")));
   }
 
-  const attachButton = iconButton("picture", "Attach a picture", () => chooser.click());
-  const composer = h("form.composer", { onsubmit: submit }, attachButton, chooser, attached, message, sender);
-  message.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    composer.requestSubmit();
-  };
+  function choose([first, second]) {
+    pickers[0].refresh(first);
+    pickers[1].refresh(second);
+    compare(Boolean(second));
+  }
+
   const tools = h(".row.tools", comparing, tuning, codeButton(latestRequest), button("quiet", clear, "Clear"));
-  const element = h(".chat.card", { onkeydown: (event) => void (event.key === "Escape" && stopper?.abort()) },
-    h(".head", h(".pickers", pickers), tools), settings, log, composer);
-  compare(false);
+  const onkeydown = (event) => void (event.key === "Escape" && stop());
+  const ondrop = ({ dataTransfer: { files } }) => void (files.length && writing.attach([...files]));
+  const element = h(".chat.card", { onkeydown, ondrop },
+    h(".head", h(".pickers", pickers), tools), settings, notices, log, writing.element);
+  addEventListener("pagehide", keep);
+  addEventListener("beforeunload", (event) => {
+    keep();
+    if (!isSaved && !session.hasEnded) event.preventDefault();
+  });
+  choose(saved.models ?? []);
   tune(false);
-  draw();
+  writing.fill(saved.draft);
+  draw(0);
 
   return {
     element,
+    picker: pickers[0],
     refresh() {
       for (const each of pickers) each.refresh();
-      if (stopper) draw();
+      draw(turns.length - Boolean(stopper));
     },
     open(query) {
       if (!query.has("model")) return;
-      pickers[0].refresh(query.get("model"));
-      pickers[1].refresh(query.get("beside"));
-      compare(query.has("beside"));
-      message.focus();
+      choose([query.get("model"), query.get("beside")]);
+      history.replaceState(null, "", "#/playground"); // or a reload would undo a later choice
+      writing.focus();
     },
   };
 }

@@ -1,11 +1,8 @@
 // The trial of a module, or of anything else that takes named values.
 
-import { h } from "../lib/dom.js";
+import { pretty } from "../lib/api.js";
 import { inputFields } from "../lib/schema_form.js";
-import { find } from "../lib/server.js";
-import { copyButton } from "../lib/widgets.js";
-
-const SHOWN = 20_000; // characters
+import { excerpt } from "../lib/widgets.js";
 
 export function callCode() {
   const fields = inputFields("{}");
@@ -13,14 +10,8 @@ export function callCode() {
     verb: "Call",
     hint: "Its result will appear here. Once a module has been loaded, its arguments get a field each.",
     fields,
-    choose: (model) => fields.show(find(model)?.input),
+    choose: (model) => model && fields.show(model.input),
     request: ({ model }) => ({ path: `/modules/${model}`, body: fields.read() }),
-    async show(response) {
-      const answer = JSON.stringify(await response.json(), null, 2);
-      return [
-        h("pre.wraps", { tabindex: 0 }, answer.slice(0, SHOWN)),
-        h(".row", copyButton("quiet", () => answer), answer.length > SHOWN && h("small", "Copy has all of it.")),
-      ];
-    },
+    show: async (response) => excerpt(pretty(await response.text())),
   };
 }

@@ -3,7 +3,7 @@
 import { h } from "../lib/dom.js";
 import { duration } from "../lib/format.js";
 import { area, dropZone, field, input, numeric, seed, whole } from "../lib/forms.js";
-import { copyButton, table } from "../lib/widgets.js";
+import { copyButton, notice, table } from "../lib/widgets.js";
 
 const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 const player = (blob, more) => h("audio", { controls: true, src: URL.createObjectURL(blob), ...more });
@@ -19,14 +19,15 @@ export function transcribe() {
       const body = { ...values, response_format: "verbose_json" };
       return { path: "/v1/audio/transcriptions", body, file: zone.file };
     },
-    async show(response) {
-      const { text, language, duration: seconds, segments } = await response.json();
-      const audio = player(zone.file);
+    async show(response, _, file) {
+      const { text, language, duration: seconds, segments, warning } = await response.json();
+      const audio = player(file);
       const seek = (start) => h("button.quiet.number", { onclick: () => (audio.currentTime = start) }, clock(start));
       const rows = segments.map((each) => [h("td.number", seek(each.start)), h("td.spoken", each.text.trim())]);
       return [
         h(".row.apart", h("h2", `${duration(seconds)}, in ${language}`), copyButton("quiet", () => text)),
         audio,
+        warning && notice("warn", warning),
         rows.length ? table("Transcript", ["From", "Words"], rows) : h("p.hint", "No speech was heard."),
       ];
     },

@@ -4,7 +4,7 @@ import { h, patch } from "../lib/dom.js";
 import { link } from "../lib/format.js";
 import { modelsFor, server } from "../lib/server.js";
 import { button, empty, tabs } from "../lib/widgets.js";
-import { openSource } from "../models/changes.js";
+import { openSource } from "../models/sources.js";
 import { chatPanel } from "./chat.js";
 import { callCode } from "./code.js";
 import { classify, embed, rerank } from "./encoders.js";
@@ -25,10 +25,13 @@ const TASKS = new Map(Object.entries({
 
 function nothingFor(task) {
   const source = TASKS.get(task)[2];
-  if (!source) return empty("No module yet", ["Serve one with ", h("code", "roundhouse swap NAME FOLDER"), "."]);
-  const add = server.admin && button("primary", () => openSource(null, { source }), "Add it");
+  if (!server.admin) return empty("No model for this key", "Ask the server's admin for one.");
+  if (!source) return empty("No module yet", "Add its folder.", button("primary", () => openSource(), "Add it"));
+  const add = button("primary", () => openSource(null, { source }), "Add it");
   return empty("No model for this yet", ["One to begin with is ", h("code", source), "."], add);
 }
+
+const offered = () => [...TASKS.keys()].filter((task) => server.admin || modelsFor(task).length);
 
 export function playgroundPage() {
   const [head, absent, stage] = [h(".row.apart"), h("div"), h("div")];
@@ -37,17 +40,17 @@ export function playgroundPage() {
   return {
     element: h(".stack", head, absent, stage),
     open(query) {
-      task = TASKS.has(query.get("task")) ? query.get("task") : "generate";
+      task = [query.get("task"), ...offered()].find((each) => offered().includes(each)) ?? "generate";
       panels[task] ??= task === "generate" ? chatPanel() : trialPanel(task, TASKS.get(task)[1]());
       if (stage.firstChild !== panels[task].element) stage.replaceChildren(panels[task].element);
       panels[task].open(query);
     },
     draw() {
-      const entries = [...TASKS].map(([each, [title]]) => [title, link("playground", { task: each }), each === task]);
-      patch(head, h("h1", "Playground"), tabs("Tasks", entries));
-      stage.hidden = !modelsFor(task).length;
-      patch(absent, stage.hidden && nothingFor(task));
+      const entries = offered().map((each) => [TASKS.get(each)[0], link("playground", { task: each }), each === task]);
+      patch(head, h("h1", "Playground"), entries.length > 0 && tabs("Tasks", entries));
       panels[task].refresh();
+      stage.hidden = !panels[task].picker.value;
+      patch(absent, stage.hidden && nothingFor(task));
     },
   };
 }

@@ -5,7 +5,8 @@ import { h, patch } from "../lib/dom.js";
 import { ago, count, link } from "../lib/format.js";
 import { field, offer } from "../lib/forms.js";
 import { changed, find, modelsFor } from "../lib/server.js";
-import { badge, button, chip, empty, failure, notice } from "../lib/widgets.js";
+import { badge, button, chip, complain, empty, failure, notice } from "../lib/widgets.js";
+import { configure } from "../models/changes.js";
 
 const SHOWN = [["unrated", "Not rated yet"], ["", "All"], ["good", "Good"], ["bad", "Bad"], ["corrected", "Corrected"]];
 
@@ -124,7 +125,7 @@ export function reviewPage() {
     const train = h("a.button.primary", { href: link("training", { from: list.name }) }, "Train on them");
     if (list.lines.length) return empty("That was the last one", "", h(".row", button("", begin, "Look again"), train));
     if (find(list.name)?.settings.record) return empty("Nothing to review", "New answers appear here as they come.");
-    const start = () => call("PATCH", `/admin/models/${list.name}`, { record: true }).finally(changed);
+    const start = () => configure(find(list.name), { record: true }).catch(complain);
     return empty(`${list.name} is not recorded`, "Its conversations would be kept on this server for 90 days.",
       button("primary", start, "Record them"));
   }

@@ -1,11 +1,12 @@
 // Which of several models is better on a file of examples.
 
-import { send, values } from "../lib/api.js";
+import { follow } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { count, duration, number, percent, sentence } from "../lib/format.js";
-import { check, field, form, input, offer, whole } from "../lib/forms.js";
+import { check, field, form, input, offer, read, whole } from "../lib/forms.js";
 import { modelsFor } from "../lib/server.js";
 import { button, notice, progress, table } from "../lib/widgets.js";
+import { onScreen } from "../lib/wording.js";
 import { datasetPanel } from "./dataset.js";
 
 const MODEL = "model:";
@@ -51,7 +52,7 @@ function reportView({ verdict, models, differing, differences, notes }) {
       notice("good", verdict),
       scoresTable(models),
       models.map(confusionTable),
-      notes.length > 0 && h("small", notes.join(" "))),
+      notes.length > 0 && h("small", notes.map((note) => onScreen(note)).join(" "))),
     differing > 0 && h("section.card.held", { "aria-label": "Differences" },
       h("h2", title), table("Differences", heads, differences.map(row))),
   ];
@@ -63,18 +64,14 @@ export function comparePanel() {
 
   async function submit({ judge, pattern, limit, ...chosen }) {
     const models = Object.keys(chosen).map((key) => key.slice(MODEL.length));
-    if (!data.report?.usable) throw new Error("Choose a file of examples first.");
+    if (!(await data.ready())?.usable) throw new Error("Choose a file of examples first.");
     if (!models.length) throw new Error("Choose the models to compare.");
     const options = { ...data.options(), skip_invalid: true };
     const [body, stopper] = [{ models, file: data.file.id, judge, pattern, limit, options }, new AbortController()];
-    const asLines = { headers: { Accept: "application/x-ndjson" }, signal: stopper.signal };
     const show = (how) => patch(result, h(".card.stack", progress(how), button("", () => stopper.abort(), "Stop")));
     show({ task: "Reading" });
     try {
-      for await (const value of values(await send("POST", "/admin/evals", body, asLines))) {
-        if (value.progress) show(value.progress);
-        else patch(result, reportView(value));
-      }
+      patch(result, reportView(await follow("POST", "/admin/evals", body, show, stopper.signal)));
     } catch (error) {
       patch(result);
       throw error;
@@ -91,7 +88,8 @@ export function comparePanel() {
 
   function refresh() {
     const names = modelsFor("generate").map(({ name }) => name);
-    const choice = (name) => Object.assign(check(name, input(MODEL + name, { type: "checkbox" })), { key: name });
+    const ticked = read(settings);
+    const choice = (name) => check(name, input(MODEL + name, { type: "checkbox", checked: MODEL + name in ticked }));
     patch(choices, names.length ? names.map(choice) : h("p.muted", "There is no model that chats yet."));
     offer(judge, [["", "None"], ...names.map((name) => [name])]);
   }

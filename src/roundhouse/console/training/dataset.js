@@ -24,8 +24,9 @@ export function datasetPanel(context, onChange) {
   const choosers = Object.entries(CHOICES).map(chooser);
   const selects = choosers.map((each) => each.querySelector("select"));
   const [choices, view] = [h(".fields", { hidden: true }, choosers), h(".stack.tight", { "aria-live": "polite" })];
-  const panel = { element: h("section.card.stack", { "aria-label": "Data" }, zone, choices, view), options, review };
-  let stopper;
+  const element = h("section.card.stack", { "aria-label": "Data" }, zone, choices, view);
+  const panel = { element, options, review, ready };
+  let stopper, reading;
 
   function options() {
     return Object.fromEntries(selects.filter(({ value }) => value).map(({ name, value }) => [name, value]));
@@ -37,34 +38,42 @@ export function datasetPanel(context, onChange) {
     panel.file = null;
   }
 
-  /** Only the latest piece of work is shown. */
-  async function attempt(work) {
+  /** Only the latest work is shown. Until it ends nothing moves, or a click on a button below would be lost. */
+  function attempt(work) {
     stopper?.abort();
     const { signal } = (stopper = new AbortController());
-    panel.report = null;
+    view.classList.add("stale");
+    reading = work(signal).then((report) => show(report, previewView(report)), (error) => {
+      if (!wasStopped(error)) show(null, failure(error));
+    });
+  }
+
+  function show(report, content) {
+    if ((panel.report = report)) offerChoices(report);
+    view.classList.remove("stale");
+    patch(view, content);
     onChange();
-    try {
-      panel.report = await work(signal);
-      offerChoices(panel.report);
-      patch(view, previewView(panel.report));
-    } catch (error) {
-      if (!wasStopped(error)) patch(view, failure(error));
-    }
-    onChange();
+  }
+
+  /** The report on the file as it is now chosen, once there is one. */
+  async function ready() {
+    for (let awaited; awaited !== reading; ) await (awaited = reading);
+    return panel.report;
   }
 
   async function take(file, signal) {
     discard();
+    show(null);
     choices.hidden = true;
     for (const select of selects) select.value = "";
     if (file.size > BYTES) throw new Error(`${file.name} has ${size(file.size)}, and the limit is ${size(BYTES)}.`);
     const sent = (done, total) => patch(view, progress({ task: "Uploading", done, total }));
     panel.file = await upload("/v1/files", { purpose: "fine-tune", file }, sent, signal);
+    patch(view, progress({ task: "Reading" }));
     return preview(signal);
   }
 
   function preview(signal) {
-    patch(view, progress({ task: "Reading" }));
     const { options: more, ...rest } = context();
     const body = { file: panel.file.id, ...rest, options: { ...more, ...options() } };
     return call("POST", "/admin/datasets/preview", body, { signal });

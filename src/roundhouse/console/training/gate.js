@@ -3,10 +3,11 @@
 import { call } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, link, number, percent, sentence } from "../lib/format.js";
-import { dialog, field, form, numeric } from "../lib/forms.js";
-import { addressOf, changed, find } from "../lib/server.js";
+import { ask } from "../lib/forms.js";
+import { addressOf, find, refresh } from "../lib/server.js";
 import { button, chip, notice, table, toast } from "../lib/widgets.js";
-import { rollBack, splitControls } from "../models/changes.js";
+import { onScreen } from "../lib/wording.js";
+import { asSeen, dropsTrial, outcome, rollBack, shareField, shareOf, splitControls } from "../models/changes.js";
 
 /** Where the result is now: "serving", "trial", "kept" beside its name, or "replaced" since it was promoted. */
 export function fate({ name, gate, promoted }) {
@@ -17,20 +18,21 @@ export function fate({ name, gate, promoted }) {
 }
 
 export function promote({ id, name, gate }) {
-  const present = find(name)?.version;
-  dialog(`Promote to ${name}?`, (close) => {
-    const submit = async ({ split }) => {
-      await call("POST", `/admin/jobs/${id}/promote`, split < 100 ? { split: split / 100 } : {}).finally(changed);
-      close();
-      toast(split < 100 ? `It is on trial as ${name}.` : `Promoted to ${name}.`);
-    };
-    const share = numeric("split", { min: 0.1, max: 100, placeholder: "100" });
-    return form(submit, [
-      h("p", gate?.better === false && "The gate did not find it better. ",
-        present ? ["You can roll back to ", chip(present), " afterwards."] : `Requests for ${name} will reach it.`),
-      present && field("Percent of the requests", share, "Less than 100 puts it on trial beside the present version."),
-    ], h(".row.end", button("", close, "Cancel"), h("button.primary", "Promote")));
-  });
+  const model = find(name);
+  const present = model?.version;
+
+  async function submit({ split }) {
+    await asSeen(name, model, (expect) => call("POST", `/admin/jobs/${id}/promote`, { split: shareOf(split), expect }));
+    await refresh();
+    toast(outcome(model, find(name)));
+  }
+
+  ask(`Promote to ${name}?`, [
+    h("p", gate?.better === false && "The gate did not find it better. ",
+      present ? ["You can roll back to ", chip(present), " afterwards."] : `Requests for ${name} will reach it.`),
+    present && shareField(),
+    dropsTrial(model),
+  ], "Promote", submit);
 }
 
 function actions(job) {
@@ -64,7 +66,7 @@ export function gateCard(job) {
   const { candidate, incumbent, better, reason, compared, statistics = [] } = job.gate;
   return h("section.card.stack.gate", { "aria-label": "The gate" },
     h(".row.apart", h("h2", "The gate"), compared > 0 && h("small", `On ${count(compared, "held-out example")}`)),
-    notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(reason)}.`),
+    notice(better ? "good" : "warn", h("b", better ? "Passed. " : "Held back. "), `${sentence(onScreen(reason))}.`),
     compared > 0 && h(".row.measures",
       candidate.loss !== null && measure("Loss", incumbent.loss, candidate.loss, number, -1),
       candidate.exact_match !== null &&

@@ -2,10 +2,11 @@
 
 import { call } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { count, duration, link, number, sentence } from "../lib/format.js";
+import { clock, count, duration, link, number, sentence } from "../lib/format.js";
 import { confirm } from "../lib/forms.js";
 import { changed, find } from "../lib/server.js";
-import { badge, bar, button, facts, failure, table } from "../lib/widgets.js";
+import { badge, bar, button, complain, facts, failure, table } from "../lib/widgets.js";
+import { onScreen } from "../lib/wording.js";
 import { answersCard, driftCard, fate, gateCard, promote } from "./gate.js";
 import { PICTURES } from "./history.js";
 import { lossChart } from "./loss.js";
@@ -25,6 +26,12 @@ export function standing(job) {
 function cancel({ id, name }) {
   const act = () => call("POST", `/admin/jobs/${id}/cancel`).finally(changed);
   confirm(`Stop training ${name}?`, "What it has learned so far will not be served.", "Stop it", act, "danger");
+}
+
+function pausing({ id, status }) {
+  const [action, text] = status === "paused" ? ["resume", "Resume"] : ["pause", "Pause"];
+  const act = () => call("POST", `/v1/fine_tuning/jobs/${id}/${action}`).catch(complain).finally(changed);
+  return button("quiet", act, text);
 }
 
 function remove({ id, name }) {
@@ -57,11 +64,12 @@ function headCard(job) {
       h(".row",
         model && h("a.button.primary", { href: link("playground", { task: "draw", model }) }, "Draw"),
         job.kind === "image" && job.status === "succeeded" && !model && button("", () => promote(job), "Promote"),
+        isOpen(job) && job.kind === "text" && pausing(job),
         isOpen(job) ? button("quiet", () => cancel(job), "Stop") : button("quiet", () => remove(job), "Remove"))),
     h("small", joined(about)),
     isOpen(job) && [
       h(".row.apart", h("span", sentence(phase ?? job.status)), pace && h("small.number", joined(pace))),
-      bar("Progress", shareDone(job)),
+      job.status !== "paused" && bar("Progress", shareDone(job)),
     ],
     failure(job.error));
 }
@@ -78,8 +86,7 @@ function samplesCard({ samples }, { pictures }) {
 }
 
 function recordCard(job, { notes }) {
-  const time = (at) => new Date(1000 * at).toLocaleTimeString(undefined, { timeStyle: "medium" });
-  const row = ({ created, message }) => [h("td.number.muted", time(created)), message];
+  const row = ({ created, message }) => [h("td.number.muted", clock(created)), onScreen(message)];
   const rows = notes.slice(-NOTES).map(row).reverse();
   const options = Object.entries({ ...job.options, ...job.summary?.options }).filter(([, value]) => value !== null);
   const shown = options.map(([key, value]) => [key, typeof value === "string" ? value : JSON.stringify(value)]);

@@ -3,16 +3,9 @@
 import { h } from "../lib/dom.js";
 import { count, number, sentence } from "../lib/format.js";
 import { notice, table } from "../lib/widgets.js";
+import { onScreen } from "../lib/wording.js";
 
 const JUDGED = 30;
-
-/** The server's advice names the command's flags, for which the page has fields. */
-const forPage = (advice) =>
-  advice
-    .replace(/Name (them|one) with --[^.]*\.$/, "Choose $1 above.")
-    .replace(/Name one of its sheets with --sheet/, "Choose one of its sheets above")
-    .replace(/name these with --[^.]*\.$/, "choose these above.")
-    .replace(/give --encoding/, "name its encoding under More");
 
 function examplesTable({ unit, examples }) {
   const turn = ({ role, content }) => h("p.text", h("small.role", role), content);
@@ -28,7 +21,7 @@ function examplesTable({ unit, examples }) {
 }
 
 function rejectsTable({ unit, rejects, rejected }) {
-  const rows = rejects.map(({ number, reason }) => [h("td.number.muted", number), sentence(reason)]);
+  const rows = rejects.map(({ number, reason }) => [h("td.number.muted", number), sentence(onScreen(reason))]);
   return h("details.rejects", { open: true },
     h("summary", `${count(rejected, unit)} cannot be used`),
     table("Rejects", [sentence(unit), "Why"], rows),
@@ -37,11 +30,11 @@ function rejectsTable({ unit, rejects, rejected }) {
 
 export function previewView(report) {
   const { problem, usable, tokens, notes, rejected } = report;
-  if (problem) return notice(["columns", "sheet"].includes(problem.param) ? "warn" : "bad", forPage(problem.message));
+  if (problem) return notice(["columns", "sheet"].includes(problem.param) ? "warn" : "bad", onScreen(problem));
   return [
     h("p", h("b", count(usable, "example")), tokens > 0 && h("span.muted", ` · ${number(tokens)} tokens`)),
     usable > 0 && examplesTable(report),
-    notes.length > 0 && h("small", forPage(notes.join(" "))),
+    notes.length > 0 && h("small", notes.map((note) => onScreen(note)).join(" ")),
     usable < JUDGED && notice("warn", `The gate needs ${JUDGED} examples, so you will have to judge the result.`),
     rejected > 0 && rejectsTable(report),
   ];

@@ -30,7 +30,7 @@ export function textPanel() {
   }
 
   async function submit({ model = chosenBase(), name, split, more, ...given }) {
-    const { file, report } = data;
+    const [report, { file }] = [await data.ready(), data];
     if (!report?.usable) throw new Error(file ? "The file has not given any example yet." : "Choose a file first.");
     if (report.rejected && !given.skip_invalid) {
       const message = `Mend the file and drop it again, or leave out ${count(report.rejected, report.unit)}.`;

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,7 @@ class EncoderEngine:
             raise config.wrong("id2label", f"the {self._width} labels that the weights have")
         reranks = (output == "sequence" or recipe.scores) and self._width == 1
         self.info = backend.info(*["rerank"] * reranks, "classify", *tokenizes)
+        self.info = replace(self.info, abilities=["vision"] * (output == "picture"))
 
     def run(self, request: Request) -> Events:
         if isinstance(request, Embed):

@@ -26,7 +26,7 @@ from roundhouse.core.requests import Generate, Request, Tokenize
 from roundhouse.engines.pretrained import Pretrained
 from roundhouse.engines.worker_thread import WorkerThread
 from roundhouse.generation.inputs.generation_config import GenerationConfig
-from roundhouse.generation.inputs.input_processor import InputProcessor, ProcessedRequest
+from roundhouse.generation.inputs.input_processor import InputProcessor, ProcessedRequest, check_uncut
 from roundhouse.generation.inputs.lanes import Lanes
 from roundhouse.generation.request_state import Choice, RequestState
 
@@ -102,6 +102,9 @@ class TransformersEngine:
             start, inputs = self._look(request)
             if request.earlier_tokens:
                 inputs["input_ids"] = torch.cat([torch.tensor([request.earlier_tokens]), inputs["input_ids"]], 1)
+            if request.pictures:
+                check_uncut(request, inputs["input_ids"].shape[1])
+                request = replace(request, truncate_prompt_tokens=None)
             request = replace(request, messages=None, continue_final=False, prompts=inputs.pop("input_ids").tolist())
             processed = self._inputs.prepare(request, self._vocabulary, self._context, dropped)
             return self._inputs.formed(processed, start, self._vocabulary), inputs
@@ -113,8 +116,6 @@ class TransformersEngine:
 
     def _look(self, request: Generate) -> tuple[Start, dict[str, Any]]:
         assert request.messages and self._processor
-        if request.pictures and request.truncate_prompt_tokens:
-            raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
         text, answer_start = self._inputs.render(request, request.messages)
         text = self._inputs.chat.spelled(text)
         if len(text) > self._context * self._inputs.tokenizer.longest_piece:

@@ -271,6 +271,9 @@ class InputProcessor:
 
         size, asked = len(tokens), request.max_tokens
         fit = size if request.only_count else context - (self._continues and asked != 0)
+        if tiles and keep is not None:
+            check_uncut(request, size)
+            keep = None
         if keep is not None and self._continues and not request.only_count:
             if asked is not None and asked < context:
                 fit = context - asked
@@ -287,6 +290,12 @@ class InputProcessor:
             echo = str(given) if whole else b"".join(map(self.tokenizer.piece, tokens)).decode(errors="replace")
         max_tokens = min(room, (self._defaults.max_tokens or room) if asked is None else asked)
         return Prompt(tokens, dropped + size - len(tokens), max_tokens, echo, tiles)
+
+
+def check_uncut(request: Generate, size: int) -> None:
+    """A cut might go through a picture. So such a prompt is whole, or else refused."""
+    if 0 < (request.truncate_prompt_tokens or 0) < size:
+        raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
 
 
 def _overflow(size: str, context: int, field: str) -> ContextOverflow:

@@ -50,8 +50,6 @@ class Pictures:
 
     def encode(self, request: Generate, chat: ChatTemplate, rendered: str) -> tuple[list[int], list[Tile]]:
         tower, tokens, tiles = self._tower, list(request.earlier_tokens or ()), list[Tile]()
-        if request.truncate_prompt_tokens:
-            raise InvalidRequest("A prompt with pictures cannot be truncated.", "truncate_prompt_tokens")
         first, *rest = rendered.split(tower.marker)
         if len(rest) != len(request.pictures):
             raise InvalidRequest(

@@ -105,7 +105,7 @@ class Executor:
         finally:
             deadline.cancel()
             request.stop()
-        yield Trace(request.began, request.spans)
+        yield Trace(request.began, request.spans, news.details if isinstance(news, OpFailed) else None)
         if news:
             raise news
 

@@ -17,6 +17,9 @@ from roundhouse.store.files.holds import Hold
 from roundhouse.store.instance import Version
 from roundhouse.store.resolving import sources
 
+Expected = str | list[str] | None
+"""A version that the name serves, on either side of a split; or all that it serves, the one on trial last."""
+
 _TAKEN_BY = {"template": ("text", "transformers", "gguf"), "context": ("text", "transformers", "gguf", "encoder")}
 
 
@@ -38,7 +41,8 @@ class Change:
     options: Mapping[str, Any] | None = None  # None keeps the last version's, if that is of the same model
     command: Sequence[str] | None = None  # starts a server, for which `source` is only a label
     stored: Mapping[str, sources.Files] = field(default_factory=dict)  # by a source or adapter that is only a label
-    expect: str | None = None  # the version that the name must serve when the change's turn comes
+    expect: Expected = None  # what the name must serve when the change's turn comes
+    tasks: Sequence[str] = ()  # of which the new version must do one
     reason: str | None = None  # for the name's history, if it is no plain swap or setting
     made_for: str | None = None  # the pipeline that brings it
     enforced: bool = False  # what is `declared` also undoes what was since changed by hand

@@ -1,16 +1,18 @@
 """A name: its stored record, and what is happening to it right now."""
 
 import asyncio
+import contextlib
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from roundhouse.core import limits
-from roundhouse.core.errors import Conflict, ModelError, NotFound, RoundhouseError
+from roundhouse.core.errors import Cancelled, Conflict, ModelError, NotFound, RoundhouseError
 from roundhouse.core.events import Progress
 from roundhouse.core.fairness import Capacity
 from roundhouse.core.spec import ModelSpec
+from roundhouse.pool.names.changes import Expected
 from roundhouse.pool.names.trial import Trial
 from roundhouse.pool.settings import Settings
 from roundhouse.store.instance import NameRecord, Version
@@ -37,6 +39,10 @@ class Name:
         self.reason = ""  # of the change under way, for its history
         self.required = False  # named at start, so readiness waits for it
         self.has_served = False
+        self.asked = self.turn = 0  # the numbers of the latest change, and of the one under way
+        self.changer: asyncio.Task[Any] | None = None  # of that one
+        self._cancelled = 0  # changes up to this number
+        self._wait: asyncio.Timeout | None = None
         self._draws = 0
         self._trial: Trial | None = None
         self._settings: tuple[NameRecord | None, Settings] = None, Settings()
@@ -60,12 +66,44 @@ class Name:
             self._trial = Trial(versions) if len(versions) == 2 else None
         return self._trial
 
-    def check_serves(self, expected: str | None) -> None:
-        """During a split, either side will do."""
+    def check_serves(self, expected: Expected) -> None:
         versions = [each.spec.version for each in self.serving]
-        if expected is not None and expected not in versions:
-            serves = f"the version {' and '.join(versions)}" if versions else "no version"
-            raise Conflict(f"{self.name} serves {serves}, not {expected!r:.40}. Nothing was changed.", "expect")
+        if expected is None or (expected in versions if isinstance(expected, str) else expected == versions):
+            return
+        serves = f"the version {' and '.join(versions)}" if versions else "no version"
+        if not expected:
+            raise Conflict(f"{self.name} already serves {serves}. Nothing was changed.", "expect")
+        raise Conflict(f"{self.name} serves {serves}, not {expected!r:.40}. Nothing was changed.", "expect")
+
+    @property
+    def is_cancellable(self) -> bool:
+        return self._wait is not None
+
+    def cancel(self) -> None:
+        """Each change that was asked for until now fails, if it is or comes to be in a `cancellable` block."""
+        self._cancelled = self.asked
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
+
+    def check_wanted(self) -> None:
+        if self.turn <= self._cancelled:
+            raise Cancelled(f"The change to {self.name} was cancelled.") from None
+
+    @contextlib.asynccontextmanager
+    async def cancellable(self) -> AsyncIterator[None]:
+        """For the slow parts of a change, which leave nothing half made when they are broken off."""
+        if asyncio.current_task() is not self.changer:  # a dry run
+            yield
+            return
+        self.check_wanted()
+        try:
+            async with asyncio.timeout(None) as self._wait:
+                yield
+        except TimeoutError:
+            self.check_wanted()
+            raise
+        finally:
+            self._wait = None
 
     def draw(self) -> float:
         """Numbers that fill [0, 1) evenly from the start, so that a split holds over few requests too."""

@@ -4,6 +4,7 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
+from roundhouse.core.callers import Caller
 from roundhouse.core.engine import Events
 from roundhouse.core.errors import REFUSALS, Forbidden, InvalidRequest, Overloaded, RoundhouseError
 from roundhouse.core.events import Accepted, Delta, ToolCall, Trace, Usage
@@ -12,6 +13,7 @@ from roundhouse.core.system import logs
 from roundhouse.pool.names.name import Name
 from roundhouse.pool.replicas.tickets import Lease
 from roundhouse.pool.telemetry.metrics import Metrics
+from roundhouse.pool.telemetry.runs import Run
 from roundhouse.pool.telemetry.usage import Accounts
 
 _PARTS = ("queue_seconds", "load_seconds", "prompt_seconds", "decoding_seconds")
@@ -21,10 +23,8 @@ _UNUSED = Usage(0, 0, 0, 0)
 class Meter:
     """`facts` are those of its line in the log."""
 
-    def __init__(
-        self, metrics: Metrics, accounts: Accounts, name: Name, key: str | None, facts: dict[str, Any]
-    ) -> None:
-        self._metrics, self._accounts, self._key, self._facts = metrics, accounts, key, facts
+    def __init__(self, metrics: Metrics, accounts: Accounts, name: Name, caller: Caller, facts: dict[str, Any]) -> None:
+        self._metrics, self._accounts, self._key, self._facts = metrics, accounts, caller.key, facts
         self._labels, self._failures = (name.name, ""), name.failures
         self._trial, self._is_fault = name.trial, False
         self._error: Exception | None = None
@@ -33,6 +33,8 @@ class Meter:
         self._usage: Usage | None = None
         self._prompt = self._pieces = 0  # which stand for the usage of a request that is broken off
         self._counts_tokens = False
+        self._run: Run | None = None  # of a pipeline
+        self._keeps_input = name.settings.trace_inputs and caller.stores
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +50,9 @@ class Meter:
             side = self._trial.sides[self._labels[1]]
             side.requests, side.errors = side.requests + 1, side.errors + self._is_fault
             side.seconds += [now - self._arrived] * (not self._is_fault)
+        if self._run:
+            self._run.end(now - self._leased, self._error, is_cancelled=self._outcome == "cancelled")
+            self._metrics.timings.record(self._labels[0], self._run)
         tokens = (usage.prompt_tokens, usage.completion_tokens) if self._usage else (self._prompt, self._pieces)
         tokens = tokens if self._counts_tokens else (0, 0)
         self._accounts.count(self._key, self._labels[0], *tokens, failed=self._outcome not in ("ok", "cancelled"))
@@ -63,13 +68,16 @@ class Meter:
         self._loading = max(0, (lease.replica.ready_at or 0) - max(self._arrived, lease.replica.began))
         self._counts_tokens = lease.spec.engine != "pipeline" and not getattr(request, "only_count", False)
         self._metrics.series(self._metrics.queue_seconds, *self._labels).observe(self._leased - self._arrived)
+        if lease.spec.engine == "pipeline" and not getattr(request, "only_count", False):
+            self._run = Run(lease.spec.version, request if self._keeps_input else None)
         return self._watched(events)
 
     async def _watched(self, events: Events) -> Events:
         try:
             async for event in events:
                 if isinstance(event, Trace):
-                    self._metrics.timings.record(self._labels[0], event)
+                    assert self._run
+                    self._run.add(event)
                     continue
                 if isinstance(event, Delta | ToolCall):
                     self._pieces += 1

@@ -72,7 +72,7 @@ class Requests:
         """
         name, facts = self.named(model, caller), {} if facts is None else facts
         facts["model"] = name.name
-        with Meter(self._metrics, self._accounts, name, caller.key, facts) as meter:
+        with Meter(self._metrics, self._accounts, name, caller, facts) as meter:
             self._check_version(model, caller)
             self._accounts.check(caller)
             if not scope:  # a pipeline's own queues bound its calls

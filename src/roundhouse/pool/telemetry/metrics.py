@@ -76,8 +76,7 @@ class Metrics:
         for each in (self.requests, *tokens, *times, *(() if version else of_name)):
             each.remove_by_labels(labels)
         self.series.cache_clear()
-        if not version:
-            self.timings.forget(model)
+        self.timings.forget(model, version)
 
     def loaded(self, model: str, seconds: float) -> None:
         self.loads.labels(model, "ok").inc()

@@ -14,6 +14,7 @@ from roundhouse.core.errors import InvalidRequest, RoundhouseError
 from roundhouse.core.formats.diffusion import LORA, Diffusion
 from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
+from roundhouse.pool.names.changes import Expected
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import check_name, check_options, is_name
 from roundhouse.store.files import blobs
@@ -144,7 +145,7 @@ class ImageKind(Kind):
             return f"{saved} It is not served: {error} 'roundhouse jobs promote {job.id}' tries again."
         return f"{saved} It is served as {job.name}."
 
-    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: Expected = None) -> None:
         self._check_replaceable(job.name)
         await self._serve(job, self._result(job), split, expect)
         job.served_as, job.promoted = job.name, True

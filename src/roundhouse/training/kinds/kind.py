@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.spec import ModelSpec
-from roundhouse.pool.names.changes import Change
+from roundhouse.pool.names.changes import Change, Expected
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, read_labels
 from roundhouse.store.files.holds import Hold
@@ -63,7 +63,7 @@ class Kind(ABC):
     async def withdraw(self, job: Job) -> None:  # noqa: B027
         """Stop serving what a job that was cancelled had begun to."""
 
-    async def promote(self, job: Job, split: float | None, expect: str | None = None) -> None:
+    async def promote(self, job: Job, split: float | None, expect: Expected = None) -> None:
         raise InvalidRequest("This job has no version to promote.", "id")
 
     async def _base(self, hold: Hold, base: str, name: str, options: Mapping[str, Any] | None = None) -> Version:
@@ -75,7 +75,7 @@ class Kind(ABC):
         await hold.database.write(hold.keep, version.spec.digests)
         return version
 
-    async def _serve(self, job: Job, adapter: Path, split: float | None, expect: str | None, **trial: Any) -> None:
+    async def _serve(self, job: Job, adapter: Path, split: float | None, expect: Expected, **trial: Any) -> None:
         """Give the job's name to its result. A name's first version gets all of its requests."""
         trial = trial | {"split": split} if self._pool.current(job.name) else {}
         change = replace(self._change(job, adapter), expect=expect, **trial)

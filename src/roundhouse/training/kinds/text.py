@@ -16,6 +16,7 @@ from roundhouse.core.spec import ModelSpec
 from roundhouse.core.system.extras import require
 from roundhouse.evals.asking import Contestant
 from roundhouse.evals.contestants import contestant_of
+from roundhouse.pool.names.changes import Expected
 from roundhouse.pool.pool import Pool
 from roundhouse.pool.settings import Settings, check_name
 from roundhouse.store.files import blobs
@@ -223,7 +224,7 @@ class TextKind(Kind):
         name = self._pool.names.get(job.name)
         return Contestant(self._pool.fleet, job.name, spec, name.settings if name else Settings())
 
-    async def promote(self, job: Job, split: float | None, expect: str | None = None, **trial: bool) -> None:
+    async def promote(self, job: Job, split: float | None, expect: Expected = None, **trial: bool) -> None:
         self._check_replaceable(job.name)
         await self._serve(job, self._result(job), split, expect, **trial)
         if job.served_as and job.served_as != job.name:
