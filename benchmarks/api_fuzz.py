@@ -23,6 +23,7 @@ from benchmarks.soak import EMBEDDER, RERANKER
 from tests.servers import Server, wait_for
 
 _PIPELINE = 'from roundhouse.pipeline import *\nPipeline("flow", op(ReadOp())(lambda given: {"got": len(given)}))\n'
+_LOG_ALL = "from roundhouse.api.http import exchange; exchange._POLLED = ()"
 _KEY = "for-this-run-only"
 _ASKED = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 _MODELS = ["chat", "embedder", "flow", "tuned", "trial"]
@@ -111,7 +112,7 @@ def run(home: Path, program: str, examples: int) -> dict[str, Any]:
     (home / "flow.py").write_text(_PIPELINE)
     models = (f"chat={make_model(home / 'tiny')}", f"embedder={EMBEDDER}", f"reranker={RERANKER}", "flow=flow.py")
     offline = {"HF_HUB_OFFLINE": "1", "OLLAMA_MODELS": str(home)}
-    with Server(home, *models, "--admin-key", _KEY, key=_KEY, env=offline) as server:
+    with Server(home, *models, "--admin-key", _KEY, key=_KEY, env=offline, setup=_LOG_ALL) as server:
         description = _aimed(server.ok("GET", "/openapi.json"), _furnished(server))
         (home / "openapi.json").write_text(json.dumps(description))
         command = [program, "run", "openapi.json", f"--url=http://127.0.0.1:{server.port}", f"-n{examples}", "--seed=1"]

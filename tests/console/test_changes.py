@@ -109,7 +109,7 @@ def test_a_version_remembers_its_tasks_and_a_cut_is_shown(new_home, visit):
     with Server(home := new_home()) as server:
         server.put("embedder", MINI)
         server.put("reranker", RERANKER)
-        server.ok("POST", "/admin/stop")
+        server.process.terminate()
         server.process.wait()
     with Server(home) as server:
         assert {each["state"] for each in server.ok("GET", "/admin/models")["models"]} == {"unloaded"}

@@ -149,7 +149,7 @@ def test_no_message_of_the_server_names_a_flag_on_the_page(server, visit):
         if isinstance(node, ast.Constant) and not isinstance(parent, ast.Expr) and re.search(r" --\w", str(node.value))
     ]
     reword = "(texts) => import('/console/lib/wording.js').then((it) => texts.map((each) => it.onScreen(each)))"
-    assert len(texts) > 15
+    assert any("--memory" in each for each in texts)
     assert [each for each in visit(server, "models").evaluate(reword, texts) if "--" in each] == []
 
 

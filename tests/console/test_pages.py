@@ -307,16 +307,16 @@ def test_a_pipeline_is_drawn_tried_and_traced(server, visit):
     lefts = [each.bounding_box()["x"] for each in graph.get_by_role("listitem").all()]
     assert lefts == sorted(set(lefts)) and graph.locator("path").count() == 4
 
-    page.get_by_label("Input").fill("[1]")
+    page.get_by_label("Input", exact=True).fill("[1]")
     press(page, "Run")
     expect(page.get_by_role("alert")).to_have_text("The input must be a JSON object, in braces.")
-    page.get_by_label("Input").fill('{"input": "fail"}')
+    page.get_by_label("Input", exact=True).fill('{"input": "fail"}')
     page.keyboard.press("Control+Enter")
     expect(answer).to_contain_text("<b>the disk is full</b>")
     expect(attempts).to_have_text(["clean (op_error)"] * 2)
     expect(graph.get_by_role("listitem", name="clean, after read")).to_contain_text("2 failed")
 
-    page.get_by_label("Input").fill('{"input": "four"}')
+    page.get_by_label("Input", exact=True).fill('{"input": "four"}')
     press(page, "Run")
     assert json.loads(answer.locator("pre").inner_text()) == {"text": "four", "length": 4}
     expect(attempts).to_have_text(["clean", "length", "echo"])

@@ -45,7 +45,8 @@ def test_no_script_parses_text_as_markup_and_no_line_is_long():
     sources = {path.relative_to(FOLDER).as_posix(): path.read_text("utf-8") for path in own}
     assert "app.js" in sources
     for name, text in sources.items():
-        assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write|\beval\(", text), name
+        code = text.replace('morphStyle: "innerHTML"', "")  # Idiomorph's word for an element's children
+        assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write|\beval\(", code), name
         assert max(map(len, text.splitlines())) <= 120, name
 
 

@@ -91,6 +91,7 @@ def test_all_of_a_wide_graph_is_in_sight(server, visit, tmp_path, width, shape):
     assert fits(page) and ops.evaluate_all("(all) => all.every((it) => it.scrollWidth <= it.clientWidth)")
 
 
+@pytest.mark.long
 def test_a_job_goes_on_through_a_pause_and_a_restart(new_home, visit, tiny, tmp_path):
     with Server(home := new_home()) as server:
         job = submit(server, table(tmp_path / "words.csv"), "tuned", str(tiny), checkpoint_seconds=0, epochs=12)
@@ -111,7 +112,7 @@ def test_a_job_goes_on_through_a_pause_and_a_restart(new_home, visit, tiny, tmp_
             steps == sorted(set(steps))
             and page.locator(".chart .faint").get_attribute("d").count("L") == len(steps) - 1
         )
-        expect(page.get_by_role("table", name="Log").get_by_text(re.compile("from step"))).to_have_count(2)
+        expect(page.get_by_role("table", name="Log").get_by_text(re.compile("Resuming after step"))).to_have_count(2)
 
 
 def test_the_reference_finds_nested_fields_and_sends_with_a_served_name(server, visit):

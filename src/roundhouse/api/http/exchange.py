@@ -24,6 +24,9 @@ _POLLED = (
     "/admin/pipelines",
     "/admin/runs",
     "/admin/split/",
+    "/admin/history/",
+    "/admin/keys",
+    "/admin/usage",
     "/console/",
 )
 _BRIEF = 0.05  # seconds within which most small requests end, and so need no task to watch for a hang-up
