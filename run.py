@@ -17,6 +17,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# What a command may need beyond the base install. Only a GPU, and merging an adapter, need PyTorch.
+EXTRAS = {
+    "train": "[train]" if shutil.which("nvidia-smi") else "[tables]",
+    "export": "[train]",
+    "pipeline": "[tables,speech]",
+    **dict.fromkeys(["data", "eval"], "[tables]"),
+}
 
 
 def set_up(extras: str) -> None:
@@ -65,7 +72,7 @@ def main() -> None:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     else:
-        set_up("[train]" if sys.argv[1:2] in (["train"], ["data"], ["export"]) else "")
+        set_up(EXTRAS.get(sys.argv[1] if sys.argv[1:] else "", ""))
         command = [str(PYTHON), "-P", "-m", "roundhouse", *sys.argv[1:]]
     if os.name != "nt":
         os.execv(command[0], command)

@@ -18,6 +18,7 @@ from typing import Any
 import ctranslate2
 import faster_whisper
 import numpy as np
+import psutil
 from huggingface_hub import snapshot_download
 
 from tests.api.test_speech import recording, samples_of, say
@@ -82,6 +83,8 @@ def main(server: Server, model: str = "openai/whisper-small", minutes: str = "10
             "clips, a worker for each core": lambda data: other(side_by_side, data),
         }.items():
             timed(name, " ".join(texts[:CLIENTS]), lambda hear=hear: " ".join(pool.map(hear, files)))
+    memory = psutil.Process((shown := server.model("ears"))["pids"][0]).memory_info()
+    print(json.dumps({"MiB": (memory.rss - memory.shared) >> 20, "charged": shown["memory"]["ram"] >> 20}))
     minute = recording(np.concatenate(clips)[: 60 * 16_000])
     ours = own(minute, response_format="verbose_json", timestamp_granularities=["word"]).words
     theirs = [

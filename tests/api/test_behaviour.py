@@ -1,7 +1,5 @@
 """What a name adds to its requests."""
 
-import json
-
 import pytest
 
 from tests.samples import MINI
@@ -88,8 +86,8 @@ def test_a_template_a_context_and_thinking(server, tmp_path):
     copy(server, "plain")
     (tmp_path / "chat.jinja").write_text(PLAIN, "utf-16")
     settings = [f"template={tmp_path / 'chat.jinja'}", "context=64", "thinking=false", "system=42", "stop=1"]
-    shown = json.loads(command(server.home, "set", "plain", *settings, "--port", server.port).stdout)
-    assert (shown["system"], shown["stop"], server.model("plain")["context"]) == ("42", ["1"], 64)
+    shown = command(server.home, "set", "plain", *settings, "--port", server.port).stdout
+    assert 'system = "42"\nstop = ["1"]\n' in shown and server.model("plain")["context"] == 64
     assert prompt(server, "plain") == f"system: 42\nuser: {QUESTION[0]['content']}\noff"
     assert "64 tokens" in server.refused("/v1/completions", {"model": "plain", "prompt": "word " * 80})
     for wrong, cause in (

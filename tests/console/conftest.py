@@ -1,6 +1,7 @@
 """A real browser. Any script error or breach of the content security policy fails the test that caused it.
 
-It is Chromium, unless `FIREFOX` names that program.
+It is Chromium, unless `FIREFOX` names that program. That needs Playwright 1.58: later ones send a command that
+Firefox does not have.
 """
 
 import os
@@ -16,7 +17,8 @@ expect.set_options(timeout=int(os.environ.get("X", 120_000)))  # it only keeps a
 def browser():
     if firefox := os.environ.get("FIREFOX"):
         with sync_playwright() as playwright:
-            yield playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which(firefox))
+            program, dark = shutil.which(firefox), {"layout.css.prefers-color-scheme.content-override": 0}
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program, firefox_user_prefs=dark)
         return
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:
@@ -36,7 +38,7 @@ def visit(browser):
 
     def open_page(server, page, **options):
         origin = f"http://127.0.0.1:{server.port}/"
-        contexts.append(context := browser.new_context(reduced_motion="reduce", **options))
+        contexts.append(context := browser.new_context(reduced_motion="reduce", color_scheme="dark", **options))
         context.set_default_timeout(int(os.environ.get("X", 120_000)))
         context.on("weberror", lambda error: faults.append(error.error.stack))
         context.on("console", heard)

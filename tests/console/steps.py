@@ -13,10 +13,15 @@ def follow(scope, name):
     scope.get_by_role("link", name=name, exact=True).click()
 
 
+def paste(control, text):
+    """In Firefox, `fill` presses a key for each character, and Enter for a line break."""
+    control.evaluate("(it, text) => (it.focus(), it.select(), document.execCommand('insertText', false, text))", text)
+
+
 def say(page, text):
     """The answers, once they are complete."""
     turns = page.locator(".turn").count()
-    page.get_by_label("Message").fill(text)
+    paste(page.get_by_label("Message"), text)
     page.keyboard.press("Enter")
     turn = page.locator(".turn").nth(turns)
     expect(turn.get_by_role("button", name="Ask again")).to_be_visible()

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.steps import alert, fits, follow, press, say, toast, unlock
+from tests.console.steps import alert, fits, follow, paste, press, say, toast, unlock
 from tests.gguf_files import converted
 from tests.pipeline.files import noted, write
 from tests.samples import MINI
@@ -116,14 +116,14 @@ def test_a_version_remembers_its_tasks_and_a_cut_is_shown(new_home, visit):
         page = visit(server, "models")
         follow(page.get_by_role("article", name="reranker"), "Try")
         expect(page.get_by_label("Model").get_by_role("option")).to_have_text(["reranker"])
-        page.get_by_label("Documents").fill("Short.\n" + "A late parcel. " * 300)
+        paste(page.get_by_label("Documents"), "Short.\n" + "A late parcel. " * 300)
         press(page, "Rerank")
         result = page.get_by_role("region", name="Result")
         expect(result.locator(".cut")).to_have_text(re.compile(r"longer than the model reads: 6\d\d tokens"))
 
         follow(page, "Classify")
         expect(page.get_by_text("Drop or choose a picture")).to_be_hidden()
-        page.get_by_label("Text", exact=True).fill("A late parcel. " * 300)
+        paste(page.get_by_label("Text", exact=True), "A late parcel. " * 300)
         press(page, "Classify")
         expect(result.locator(".cut")).to_be_visible()
         expect(result).to_contain_text("For “A late parcel.")

@@ -16,7 +16,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import roundhouse
-from tests.console.steps import MARKUP, alert, fits, limit_answers, press, say, toast
+from tests.console.steps import MARKUP, alert, fits, limit_answers, paste, press, say, toast
 from tests.pipeline.files import write
 from tests.samples import RESNET, WHISPER, file_of, photo
 from tests.servers import Server, wait_for
@@ -110,7 +110,7 @@ def test_curl_runs_with_a_picture_and_a_double_click_sends(server, visit):
     page, wait = visit(server, "playground?model=mirror"), server.home / "wait"
     attach(page, "flower.png", data := file_of(photo()))
     expect(page.locator(".composer img")).to_have_count(1)
-    page.get_by_label("Message").fill("It's\nJSON\n$HOME")
+    paste(page.get_by_label("Message"), "It's\nJSON\n$HOME")
     press(page, "Copy as code")
     command = page.get_by_role("dialog").locator("pre").text_content()
     assert len(command) > 2**17 and len(data) < 2**19 and base64.b64encode(data).decode() in command

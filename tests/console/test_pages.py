@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.steps import MARKUP, fits, follow, limit_answers, press, say, unlock
+from tests.console.steps import MARKUP, fits, follow, limit_answers, paste, press, say, unlock
 from tests.pipeline.files import SCORER, write, write_module
 from tests.servers import Server, wait_for
 
@@ -200,7 +200,8 @@ def test_upload_train_promote_chat_and_roll_back(server, visit, tiny, tmp_path):
     press(page.get_by_role("dialog"), "Promote")
     expect(gate).to_contain_text("It is served as judge.")
     assert server.ask("judge")[0] == after
-    page.goto("about:blank")
+    assert server.client.files.list().data[0].expires_at
+    page.reload()
     wait_for(lambda: not server.client.files.list().data)  # the job has its own copy
 
 
@@ -257,7 +258,7 @@ def test_stop_ends_the_request_and_the_copied_code_runs(server, visit, tmp_path)
     awkward = 'It\'s "$HOME" `id` \\ é\nsecond line'
     press(page, "Clear")
     page.get_by_label("Model", exact=True).select_option("echo")
-    page.get_by_label("Message").fill(awkward)
+    paste(page.get_by_label("Message"), awkward)
     press(page, "Copy as code")
     code, options = page.get_by_role("dialog").locator("pre"), {"text": True, "timeout": 120}
     events = re.findall(r"^data: (\{.*)", subprocess.check_output(["sh", "-c", code.inner_text()], **options), re.M)
@@ -368,7 +369,7 @@ def test_typed_code_has_a_form_and_a_chat_shows_its_citations(server, visit, tmp
 
 
 def test_every_page_fits_a_phone_and_names_its_controls(server, visit):
-    page = visit(server, "models", viewport={"width": 360, "height": 700}, color_scheme="dark")
+    page = visit(server, "models", viewport={"width": 360, "height": 700})
     for name, sign in (("Playground", ".chat"), ("Training", ".drop"), ("Pipelines", ".op"), ("Models", ".model")):
         page.get_by_role("link", name=name, exact=True).press("Enter")
         expect(page.locator(sign).first).to_be_visible()

@@ -16,7 +16,7 @@ from roundhouse.cli.client import Client
 from roundhouse.cli.display import Bars
 from roundhouse.core import limits
 from roundhouse.core.callers import VERSIONS
-from roundhouse.core.errors import InvalidRequest, RoundhouseError
+from roundhouse.core.errors import InvalidRequest, RoundhouseError, Unavailable
 from roundhouse.store.daemon import Daemon
 
 _NOT_THE_ITEMS = ("model_not_found", "model_error", "insufficient_memory", "invalid_api_key")
@@ -115,6 +115,8 @@ def run_all(
             asyncio.run(everything())
         if undone:
             raise RoundhouseError(f"{len(undone)} items are left for another run. {undone[0]}")
+    except Unavailable as error:
+        raise Unavailable(f"{error.message} {done} items are done. Run this again to go on.") from None
     except OSError as error:
         raise RoundhouseError(f"The results cannot be written: {error.strerror}. Run this again to go on.") from None
     finally:

@@ -21,6 +21,7 @@ from roundhouse.store.home import Home
 _EXTRAS = {
     "torch": "GPUs, and strategies other than the CPU's own",
     "transformers": "other architectures, and classifiers of pictures",
+    "tables": "spreadsheets and Parquet files",
     "speech": "transcription",
     "voice": "text to speech",
     "onnx": "ONNX files",
@@ -38,6 +39,7 @@ _ENGINES = {  # what each runs, and the extra that it needs
     "whisper": ("transcription", "speech"),
     "piper": ("text to speech", "voice"),
     "onnx": ("ONNX files", "onnx"),
+    "paddle": ("Paddle's models", None),
     "image": ("Stable Diffusion", "image"),
     "external": ("other servers", None),
     "module": ("your own code", None),

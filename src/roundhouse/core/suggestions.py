@@ -7,7 +7,6 @@ from roundhouse.core.system.bandwidth import bandwidth
 
 _MB = 10**6
 _SLOWEST = 3  # tokens a second, below which a chat is no pleasure
-_EFFICIENCY = 0.8  # the share of the bandwidth that decoding reaches
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def suggest(budget: int) -> list[Suggestion]:
     """Those that fit the memory `budget`. One client's tokens come as fast as the weights can be read."""
     found = []
     for name, source, purpose, download, memory, read, extra in _MODELS:
-        speed = round(_EFFICIENCY * bandwidth() / (read * _MB)) if read else None
+        speed = round(bandwidth() / (read * _MB)) if read else None
         if memory * _MB <= budget and (speed is None or speed >= _SLOWEST) and not (extra and extras.missing(extra)):
             found.append(Suggestion(name, source, purpose, download * _MB, memory * _MB, speed))
     return found

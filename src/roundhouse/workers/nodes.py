@@ -52,8 +52,8 @@ class Reservation(Protocol):
     async def provide(self, files: Mapping[str, Path], report: Callable[[int, int], None] = ...) -> None:
         """Have these files, by digest, among the node's blobs. `report` gets the bytes sent, and their total."""
 
-    async def start(self, module: str) -> Channel:
-        """Run `python -m module HOME`."""
+    async def start(self, module: str, environment: Mapping[str, str]) -> Channel:
+        """Run `python -m module HOME`, with these further variables."""
 
     async def release(self) -> None: ...
 
@@ -87,8 +87,8 @@ class Here:
     async def provide(self, files: Mapping[str, Path], report: Callable[[int, int], None] = lambda *_: None) -> None:
         pass
 
-    async def start(self, module: str) -> Channel:
-        return await ChildProcess.start(module, self.home, self.environment, to_log)
+    async def start(self, module: str, environment: Mapping[str, str]) -> Channel:
+        return await ChildProcess.start(module, self.home, {**environment, **self.environment}, to_log)
 
     async def release(self) -> None:
         pass

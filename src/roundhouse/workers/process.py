@@ -24,6 +24,11 @@ from roundhouse.workers.wire import Forward, Grant, Grow, Load, Ping, Plan, Scop
 
 Forwarder = Callable[[str, Request, int | None], Events]
 
+# CTranslate2 allocates a Whisper layer's attention scores, 100 MB or more, anew each time. Unless glibc keeps those
+# pages, which it does only in its first arena, faulting them in takes longer than the arithmetic.
+_ENVIRONMENTS = {
+    "whisper": {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+}
 _SILENT_LOAD = 4  # times as long may pass without progress: a load may be waiting for another worker's packing
 
 
@@ -66,7 +71,8 @@ class Worker:
         reservation = reservation or Here(home)
         try:
             await _provide(reservation, home, spec.files, report)
-            worker = cls(await reservation.start("roundhouse.workers.child"), reservation, home, call, hang_timeout)
+            channel = await reservation.start("roundhouse.workers.child", _ENVIRONMENTS.get(spec.engine, {}))
+            worker = cls(channel, reservation, home, call, hang_timeout)
         except BaseException:
             await reservation.release()
             raise

@@ -143,7 +143,10 @@ def configure(
     if as_json or model["split"]:
         report(model, as_json)
     else:
-        print(json.dumps(model["settings"], indent=2))
+        now = model["settings"] | dict.fromkeys(SAMPLING_KEYS) | model["settings"]["sampling"]
+        for key in (each for each in (*body, *body.get("sampling", ())) if each != "sampling"):
+            print(f"{key} = {json.dumps(now[key]):.200}")
+        print(f"{model['name']} is version {model['version']}.")
 
 
 @app.command()

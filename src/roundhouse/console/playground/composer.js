@@ -5,6 +5,8 @@ import { icon } from "../lib/icons.js";
 import { readPicture } from "../lib/pictures.js";
 import { complain, iconButton } from "../lib/widgets.js";
 
+const DOUBLE_CLICK_MS = 500;
+
 export const pictureOf = (src) => h("img", { src, alt: "The attached picture" });
 
 export const thumbnails = (pictures, remove) =>
@@ -18,7 +20,7 @@ export function composer({ onSend, onStop, blind }) {
   const chooser = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true, onchange: chosen });
   const attachButton = iconButton("picture", "Attach a picture", () => chooser.click());
   const element = h("form.composer", { onsubmit: submit }, attached, attachButton, chooser, message, sender);
-  let pictures = [], reading = Promise.resolve(), isBusy = false;
+  let pictures = [], reading = Promise.resolve(), isBusy = false, sentAt = -Infinity;
 
   function attach(files) {
     if (blind()) return complain(`${blind()} does not take pictures.`);
@@ -32,11 +34,11 @@ export function composer({ onSend, onStop, blind }) {
     chooser.value = "";
   }
 
-  /** The second click of a double click lands on Stop. */
+  /** The second click of a double click lands on Stop. Not every browser counts it as a second. */
   function stopOrSend(event) {
-    if (!isBusy) return;
+    if (!isBusy) return void (sentAt = event.timeStamp);
     event.preventDefault();
-    if (event.detail < 2) onStop();
+    if (event.detail < 2 && event.timeStamp - sentAt > DOUBLE_CLICK_MS) onStop();
   }
 
   async function submit(event) {

@@ -4,13 +4,12 @@ import { h } from "../lib/dom.js";
 import { check, field, input, numeric, offer, parseJson, read, seed, whole } from "../lib/forms.js";
 
 const THINKING = [["", "Default"], ["none", "Off"], ["low"], ["medium"], ["high"]];
-const TOOL = '[{"name": "get_weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]';
 
 export function settingsForm(saved = {}) {
   const text = (name, placeholder, look) => h("textarea", { name, rows: 1, placeholder, class: look });
   const element = h("form.settings", { hidden: true, onsubmit: () => false },
     field("System prompt", text("system", "The model's own")),
-    field("Tools", text("tools", `JSON, such as ${TOOL}`, "mono")),
+    field("Tools", text("tools", '[{"name": …, "parameters": …}]', "mono")),
     field("Temperature", numeric("temperature", { min: 0, max: 2, placeholder: "Default" })),
     field("Most tokens", whole("max_tokens", "Default")),
     field("Seed", seed()),

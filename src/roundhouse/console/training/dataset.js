@@ -8,6 +8,8 @@ import { failure, progress } from "../lib/widgets.js";
 import { previewView } from "./preview.js";
 
 const BYTES = 512 * 2 ** 20;
+// A tab may end with no chance to delete its upload.
+const EXPIRY = { "expires_after[anchor]": "created_at", "expires_after[seconds]": 7 * 86400 };
 const CHOICES = {
   sheet: "Sheet",
   prompt_column: "Prompt column",
@@ -68,7 +70,7 @@ export function datasetPanel(context, onChange) {
     for (const select of selects) select.value = "";
     if (file.size > BYTES) throw new Error(`${file.name} has ${size(file.size)}, and the limit is ${size(BYTES)}.`);
     const sent = (done, total) => patch(view, progress({ task: "Uploading", done, total }));
-    panel.file = await upload("/v1/files", { purpose: "fine-tune", file }, sent, signal);
+    panel.file = await upload("/v1/files", { purpose: "fine-tune", ...EXPIRY, file }, sent, signal);
     patch(view, progress({ task: "Reading" }));
     return preview(signal);
   }

@@ -84,7 +84,7 @@ async def train(
             transfer |= {base[name]: path for name, path in blobs.locate(home, base).items()}
             await asyncio.gather(*(each.provide(transfer) for each in apart))
         for reservation in reservations:
-            channel = await reservation.start("roundhouse.training.nodes.guest")
+            channel = await reservation.start("roundhouse.training.nodes.guest", {})
             guests.append(_Guest(reservation.node.name, channel, folder, _ignore if guests else report))
         first = guests[0]
         signs: list[asyncio.Future[Any]] = [first.port, first.ended]

@@ -86,11 +86,11 @@ class NodeAgent:
 class Relay:
     """Passes bytes between the server and one process, which is the same as on a single machine and dies with it."""
 
-    async def start(self, module: str, home: str, gpus: float) -> int:
+    async def start(self, module: str, home: str, gpus: float, environment: dict[str, str]) -> int:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's guess; the pool grants the cores
         self._said: list[str] = []
         self._called = time.monotonic()
-        environment = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        environment |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         self._child = await ChildProcess.start(module, Home(Path(home)), environment, self._say)
         self._guard = asyncio.create_task(self._end_if_forsaken())
         return self._child.pid

@@ -40,10 +40,10 @@ class RayReservation:
             self._transfer.held += new
         await self._transfer.provide(files, report)
 
-    async def start(self, module: str) -> Channel:
+    async def start(self, module: str, environment: Mapping[str, str]) -> Channel:
         place = PlacementGroupSchedulingStrategy(self._group, self._index)
         relay = _Relay.options(num_cpus=0, num_gpus=self._gpus, scheduling_strategy=place).remote()
-        pid = await self._member.ask(relay.start.remote(module, self._member.home, self._gpus))
+        pid = await self._member.ask(relay.start.remote(module, self._member.home, self._gpus, dict(environment)))
         return RayChannel(self._member, relay, pid)
 
     async def release(self) -> None:
