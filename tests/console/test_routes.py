@@ -75,6 +75,27 @@ def test_a_file_that_is_unclear_offers_its_sheets_and_columns(server):
     assert (report["columns"], report["sheets"], report["usable"]) == (["Ticket", "Team"], ["Sheet", "Notes"], 0)
 
 
+def test_a_key_is_made_listed_and_revoked_and_a_bad_one_names_the_cause(server):
+    made = server.ok("POST", "/admin/keys", {"name": "shop", "models": ["base"], "expires": "31 Dec 2099"})
+    own = {"Authorization": f"Bearer {made['key']}"}
+    [listed] = server.http("GET", "/v1/models", None, own)[1]["data"]
+    assert (listed["id"], listed["tasks"]) == ("base", ["generate"])
+    assert server.http("POST", "/admin/keys", {"name": "mine", "role": "admin"}, own)[0] == 403
+    keys = server.ok("GET", "/admin/keys")
+    assert [each["name"] for each in keys["keys"]] == ["(inference)", "(admin)", "shop"] and keys["own"] == "(admin)"
+    assert made["key"] not in str(keys) and "hash" not in keys["keys"][2] and keys["keys"][2]["expires"] == 4102444800
+    for body, cause in (
+        ({"name": "shop"}, "already"),
+        ({"name": "(admin)"}, "letters"),
+        ({"name": "a", "models": []}, "models"),
+        ({"name": "a", "models": ["base"], "role": "admin"}, "cannot be limited"),
+        ({"name": "a", "expires": "soon"}, "expires"),
+    ):
+        assert cause in server.refused("/admin/keys", body)
+    server.ok("DELETE", "/admin/keys/shop")
+    assert server.http("GET", "/v1/models", None, own)[0] == 401
+
+
 def test_a_bad_preview_names_the_cause(server):
     file = upload(server, "a.csv", b"q,a\n1,2\n")
     assert "no file" in server.refused(PREVIEW, {"file": "../roundhouse.db"}, 404)

@@ -19,14 +19,14 @@ class Suggestion:
     tokens_per_second: int | None  # for one client, on the processor
 
 
-# In MB: the download, the memory in use, and the weights that each token reads. Then the extra that it needs.
+# In MB: the download, its share of the budget, and the weights that each token reads. Then the extra that it needs.
 _MODELS = [
     ("smollm3", "HuggingFaceTB/SmolLM3-3B", "Chat, reasoning and tools", 6170, 3700, 3200, None),
     ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct", "Quick chat and tools", 2670, 1700, 480, None),
     ("smollm2", "HuggingFaceTB/SmolLM2-360M-Instruct", "A small base for fine-tuning", 730, 600, 380, None),
     ("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", "Questions about pictures", 520, 600, 150, None),
     ("embedder", "sentence-transformers/all-MiniLM-L6-v2", "Embeddings for search", 90, 200, None, None),
-    ("whisper", "openai/whisper-small", "Transcription", 970, 900, None, "speech"),
+    ("whisper", "openai/whisper-small", "Transcription", 970, 3300, None, "speech"),
 ]
 
 
