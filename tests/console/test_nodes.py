@@ -31,7 +31,6 @@ def test_a_card_follows_its_node_through_a_loss_and_a_return(cluster, new_home, 
         expect(first.locator(".badge")).to_have_text("down")
         expect(memory).to_contain_text("0 B of 4 GiB")
         expect(row.locator(".badge")).not_to_have_text("ready")
-        page.screenshot(path="/tmp/w/n1.png", full_page=True)
         cluster.start("a")
         expect(cards.locator(".badge")).to_have_text(["alive", "alive"])
         assert server.ask("near")
