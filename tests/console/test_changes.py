@@ -135,6 +135,15 @@ def test_keys_are_made_and_each_sees_only_its_own(new_home, visit, code):
             server.put(each, code[each])
         page, secrets = visit(server, "models"), {}
         page.get_by_text("Keys and usage").click()
+
+        def late(route):
+            """The first key closes the server, so a poll is refused before the page has that key."""
+            answer = route.fetch()
+            if route.request.method == "POST" and not secrets:
+                page.wait_for_event("response", lambda each: each.status == 401)
+            route.fulfill(response=answer)
+
+        page.route("**/admin/keys", late)
         for name, models in (("boss", None), ("ann", "A"), ("bob", "B")):
             press(page, "New key")
             page.get_by_label("Name", exact=True).fill(name)

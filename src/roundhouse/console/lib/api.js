@@ -11,6 +11,7 @@ export const session = {
 };
 
 export const key = {
+  arriving: null, // settles once the server's first key, which closes it, has been made and set
   get: () => session.get(KEY),
   set: (value) => (value ? session.set(KEY, value) : session.remove(KEY)),
   /** Loading the page again leaves nothing of what was done with it. */
@@ -62,8 +63,12 @@ export function request(method, path, body, { headers, ...options } = {}) {
 
 /** Gives the response, or throws a `Refusal`. */
 export async function send(...asked) {
-  const response = await request(...asked);
-  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
+  const [used, response] = [key.get(), await request(...asked)];
+  if (response.status === 401) {
+    if (asked[0] === "GET") await key.arriving;
+    if (key.get() !== used) return send(...asked);
+    dispatchEvent(new Event("unauthorized"));
+  }
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
 }

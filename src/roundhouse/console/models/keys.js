@@ -31,9 +31,9 @@ function create() {
 
   async function submit({ admin = isFirst, models, ...given }) {
     const body = { ...given, role: admin ? "admin" : "inference", models: models?.split(/[\s,;]+/).filter(Boolean) };
-    const made = await call("POST", "/admin/keys", body);
-    if (isFirst) key.set(made.key);
-    showSecret(made);
+    const making = call("POST", "/admin/keys", body);
+    if (isFirst) key.arriving = making.then((made) => key.set(made.key), () => null);
+    showSecret(await making);
     changed();
   }
 
