@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 gc.set_threshold(50_000)  # a full collection takes half a second once those libraries are imported
-_SHARES = 16
+_SHARES = 24
 _LONGEST = (
     "test_cluster.py",
     "test_jobs.py",

@@ -84,6 +84,7 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
 @pytest.mark.parametrize(
     "platform", ["x86_64-manylinux_2_31", "aarch64-manylinux_2_31", "aarch64-apple-darwin", "x86_64-pc-windows-msvc"]
 )
+@pytest.mark.long
 def test_every_extra_resolves_from_the_plain_index(platform):
     """uv reads none of pip's settings, so no wheel on this machine can stand in for the index's."""
     resolve = [sys.executable, "-m", "uv", "pip", "compile", "--no-config", "--all-extras", "--only-binary", ":all:"]

@@ -41,7 +41,7 @@ _SERVED = {  # what a page takes to be served already
     "kinds.md": ["sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny", VOICE],
     "training.md": [f"chat={_CHAT}"],
 }
-_LONG = ("images", "training", "bulk", "kinds", "evals")
+_LONG = ("images", "training", "bulk", "kinds", "evals", "traffic", "models", "engine", "running", "upkeep", "code")
 _SAVED_AS = {
     "code.md": "scorer/module.py",
     "modules.md": "shout/module.py",

@@ -91,6 +91,7 @@ def test_a_quota_counts_every_token(server, way):
     assert way != "pipeline" or (used(server, way)["flow"] == [2, 0, 0, 1] and used(server, way)["hidden"][1] > 0)
 
 
+@pytest.mark.long
 def test_usage_and_quotas_outlast_the_server_and_hold_no_text(home, tiny):
     secret = command(home, "keys", "create", "shop", "--tokens-per-day", 50).stdout.strip()
     with Server(home, f"m={tiny}", key=secret) as server:

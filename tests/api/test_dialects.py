@@ -64,6 +64,7 @@ def both_ways(server, model="m", **options):
     return whole
 
 
+@pytest.mark.long
 def test_two_hundred_sampled_answers_validate(server):
     def sample(schema):
         form = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}

@@ -51,6 +51,7 @@ def test_vectors_are_those_of_sentence_transformers(server, source):
     np.testing.assert_allclose(ours, expected.encode([*TEXTS, LONG], batch_size=4), atol=2e-5)
 
 
+@pytest.mark.long
 def test_eight_bits_stay_close(server, reference):
     assert server.put("small", MINI, strategy="cpu fp32i8")["strategy"] == "cpu fp32i8"
     assert cosines(embed(server, TEXTS, "small"), reference.encode(TEXTS)).min() > 0.998

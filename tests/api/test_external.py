@@ -48,6 +48,7 @@ def text_of(server, model, **options):
 
 
 @needs_llama_server
+@pytest.mark.long
 def test_a_gguf_file_answers_as_its_source_does(server, inner, file):
     assert server.put("smol", file, **MANAGED)["backend"] == "llama-server"
     options = {
@@ -117,6 +118,7 @@ def test_a_damaged_gguf_file_is_named(server, file, tmp_path):
 
 
 @needs_llama_server
+@pytest.mark.long
 def test_llama_server_takes_what_the_own_engine_cannot_and_ps_says_why(server, file, home, tmp_path):
     other = rewrite(file, tmp_path / "other.gguf", {"tokenizer.ggml.pre": "falcon"})
     model = server.put("other", other, context=256, template="{% for m in messages %}{{ m.content }}{% endfor %}")

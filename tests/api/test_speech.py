@@ -182,6 +182,7 @@ def test_the_languages_are_those_of_transformers():
     assert (languages.NAMES, languages.CODES) == (theirs.LANGUAGES, theirs.TO_LANGUAGE_CODE)
 
 
+@pytest.mark.long
 def test_a_checkpoint_without_tokenizer_json_is_heard_by_many_at_once(server, spoken, tmp_path):
     for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt", "added_tokens.json"):
         shutil.copy(hf_hub_download(WHISPER, name), tmp_path)

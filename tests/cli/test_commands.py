@@ -23,6 +23,7 @@ def answer(home, *arguments, **options):
     return json.loads(command(home, *arguments, "--json", **options).stdout)
 
 
+@pytest.mark.long
 def test_run_answers_an_argument_or_standard_input(home):
     asked = command(home, "run", SMALL, "What is the capital of France?", "--max-tokens", 7)
     piped = command(home, "run", SMALL, "--max-tokens", 7, input="What is the capital of France?")
@@ -154,6 +155,7 @@ def test_stop_never_signals_a_stranger(home, force):
         stranger.kill()
 
 
+@pytest.mark.long
 def test_killing_the_server_during_a_load_ends_every_process(tmp_path, tiny):
     with Server(tmp_path, tiny, ready=False) as server:
         family = wait_for(lambda: len(found := server.workers()) == 2 and found)  # the worker and its compiler

@@ -200,6 +200,7 @@ def test_a_store_is_imported_and_ollamas_command_works(server, store, files, tun
     }
 
 
+@pytest.mark.long
 def test_a_folder_is_imported_and_a_modelfile_read(server, files, tuned, tmp_path):
     for name, source in {
         "a/Smol 135M.gguf": files["smol"],

@@ -26,6 +26,7 @@ from tests.servers import Server, command
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_history_says_when_by_whom_and_why(home, tiny, other):
     secret = command(home, "keys", "create", "ops", "--admin").stdout.strip()
     with Server(home, f"m={tiny}", key=secret) as server:
@@ -76,6 +77,7 @@ def test_every_change_takes_the_version_that_it_expects(home, tiny, other):
         assert sorted(rivals) == [200, 409, 409, 409]
 
 
+@pytest.mark.long
 def test_apply_brings_the_names_to_the_file_under_traffic(home, tiny, other, tmp_path):
     def declare(models, **keys):
         (home / "roundhouse.toml").write_text(tomli_w.dumps({**keys, "models": models}))
@@ -173,6 +175,7 @@ def test_a_backup_taken_under_traffic_and_changes_restores_whole(new_home, tiny,
         assert server.ok("POST", "/admin/rollback", {"name": "m"})["source"] == str(folder)
 
 
+@pytest.mark.long
 def test_downloads_are_left_out_and_fetched_again_and_keys_stay(new_home, small, tmp_path):
     home, file, offline = new_home(), tmp_path / "home.zip", {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     secret = command(home, "keys", "create", "shop", "--models", "m").stdout.strip()

@@ -43,6 +43,7 @@ def test_a_change_that_was_decided_on_another_version_is_refused(server, visit, 
     server.ok("DELETE", "/admin/models/desk")
 
 
+@pytest.mark.long
 def test_a_swap_asks_before_it_drops_a_trial_or_changes_the_kind(server, visit, tiny, other, code):
     settled = server.put("desk", tiny)["version"]
     trial = server.put("desk", other, split=0.25)["split"]["version"]
@@ -105,6 +106,7 @@ def test_a_name_that_is_loading_is_not_replaced_and_cancel_cancels(server, visit
     server.ok("DELETE", "/admin/models/slow")
 
 
+@pytest.mark.long
 def test_a_version_remembers_its_tasks_and_a_cut_is_shown(new_home, visit):
     with Server(home := new_home()) as server:
         server.put("embedder", MINI)
@@ -129,6 +131,7 @@ def test_a_version_remembers_its_tasks_and_a_cut_is_shown(new_home, visit):
         expect(result).to_contain_text("For “A late parcel.")
 
 
+@pytest.mark.long
 def test_keys_are_made_and_each_sees_only_its_own(new_home, visit, code):
     with Server(new_home()) as server:
         for each in "AB":
@@ -172,6 +175,7 @@ def test_keys_are_made_and_each_sees_only_its_own(new_home, visit, code):
         assert "secret" not in guest.content() + guest.evaluate("JSON.stringify(sessionStorage)")
 
 
+@pytest.mark.long
 def test_an_empty_server_offers_models_that_fit_and_ollamas(new_home, visit, cache, tmp_path):
     file, store = converted(cache)["mini"], tmp_path / "models"
     digest = hashlib.sha256(file.read_bytes()).hexdigest()

@@ -221,6 +221,7 @@ def test_reasoning_tool_calls_and_feedback(server, visit):
         peer.shutdown()
 
 
+@pytest.mark.long
 def test_a_result_names_its_input_and_is_marked_once_that_has_changed(server, visit, tmp_path):
     server.put("ears", WHISPER)
     for name, seconds in (("first.wav", 1), ("second.wav", 3)):

@@ -326,6 +326,7 @@ def test_a_pipeline_is_drawn_tried_and_traced(server, visit):
     expect(attempts).to_have_count(2)
 
 
+@pytest.mark.long
 def test_typed_code_has_a_form_and_a_chat_shows_its_citations(server, visit, tmp_path):
     server.put("scorer", write_module(tmp_path / "scorer", SCORER))
     body = f"""

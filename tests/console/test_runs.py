@@ -77,6 +77,7 @@ def test_requests_are_listed_as_they_ended_with_their_cause(server, visit, tmp_p
 
 
 @pytest.mark.parametrize(("width", "shape"), [(1280, "chain"), (1280, "fan"), (700, "fan"), (360, "chain")])
+@pytest.mark.long
 def test_all_of_a_wide_graph_is_in_sight(server, visit, tmp_path, width, shape):
     names = [f"step_{index}{'_with_a_rather_long_name' * (index == 3)}" for index in range(12)]
     inputs = ["read", *names] if shape == "chain" else ["read"] * 12

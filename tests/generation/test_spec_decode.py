@@ -199,6 +199,7 @@ def test_a_draft_model_runs_where_the_first_layers_do(tiny, cache):
     assert TextBlueprint(spec, host).footprint.growth.keys() == {"ram"}
 
 
+@pytest.mark.long
 def test_a_served_model_with_a_draft_model(home, tiny, other, small):
     with Server(home) as server:
         server.put("plain", tiny, options={"speculate": False})

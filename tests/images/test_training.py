@@ -196,6 +196,7 @@ def test_a_kohya_toml_on_two_processes_and_one_sdxl_file(server, data, pipelines
     assert distance(ours, reference_picture(reference(pipelines["sdxl"]), "sks", 5)) > 10
 
 
+@pytest.mark.long
 def test_jobs_queue_fail_with_their_causes_and_stop(server, data, tmp_path):
     shutil.copytree(data, broken := tmp_path / "broken")
     (picture := broken / "3_sks" / "2.png").write_bytes(picture.read_bytes()[:-200])

@@ -31,6 +31,7 @@ def test_fp32_gives_the_greedy_tokens_of_transformers(source, questions, cache):
 
 
 @pytest.mark.parametrize(("source", "count"), [(SMALL, 1024), pytest.param(REAL, 4096, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_int8_perplexity_is_within_one_percent_of_fp32(source, count, cache):
     real = download(source)
     tokens = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json")).encode(prose()).ids[:count]

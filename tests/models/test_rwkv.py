@@ -97,6 +97,7 @@ def test_a_tuned_state(made, cache, tmp_path, strategy):
     np.testing.assert_allclose(whole(runner), rwkv_logits(reference, TOKENS), atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_trainer_computes_the_same_loss_and_its_adapter_serves(made, cache, tmp_path):
     path, version, _ = made
     job = {"model_dir": str(path.parent), "seed": 0, "rank": 4, "alpha": 8, "base": str(path)}

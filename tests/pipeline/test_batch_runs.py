@@ -28,6 +28,7 @@ def inner(folder, text):
     )
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_versions_and_a_later_one_tells_of_a_change(server, tmp_path):
     old = server.put("inner", inner(tmp_path, "old"))["version"]
     (source := tmp_path / "in.jsonl").write_text('{"input": "go"}\n' * 3)

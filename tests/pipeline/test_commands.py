@@ -47,6 +47,7 @@ def test_check_finds_faults_before_serving(home, body, cause):
     assert result.returncode == 1 and cause in result.stderr
 
 
+@pytest.mark.long
 def test_check_graph_run_and_the_config_file(home):
     file = write(home, DIAMOND + "print('noise')")
     assert command(home, "pipeline", "check", file).stdout == "flow is sound, with 4 ops.\n"
@@ -153,6 +154,7 @@ def test_the_examples_run_with_real_models(home, small):
     assert found["corrupt.wav"]["error"]["op"] == "whisper"
 
 
+@pytest.mark.long
 def test_the_questions_example_is_a_whole_service(home, small):
     assert len((EXAMPLES / "questions.py").read_text().splitlines()) < 100 and not importlib.util.find_spec("rank_bm25")
     keys = {

@@ -27,6 +27,7 @@ def environments(home):
     return set(home.glob("cache/derived/*/packages-*"))
 
 
+@pytest.mark.long
 def test_two_modules_have_two_versions_and_one_is_swapped_under_traffic(home, index, tmp_path):
     old, new = write_module(home / "old", VERSION), write_module(home / "new", VERSION, inline("library>1"))
     (old / "requirements.txt").write_text("# Pinned\r\nLibrary == 1.0\r\n\r\nroundhouse-server[all]\r\n", "utf-16")

@@ -28,6 +28,7 @@ def test_the_same_command_undoes_nothing(home, tiny, other):
         assert (server.ask("chat")[0], server.ok("POST", "/pipelines/flow", {})) == (swapped, {"n": 1})
 
 
+@pytest.mark.long
 def test_an_edit_changes_only_its_key(home, tiny, other):
     table = f'[models.chat]\nsource = "{tiny}"\nsampling.top_k = 5\n'
     (home / "roundhouse.toml").write_text(table + "idle_timeout = 50\ncooldown = 7")

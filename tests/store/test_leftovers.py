@@ -142,6 +142,7 @@ def test_a_full_disk_is_named_and_all_works_once_there_is_room(disk, tiny, other
         assert upload() and server.put("new", other) and server.ask("new")
 
 
+@pytest.mark.long
 def test_a_batch_waits_through_a_full_disk_and_a_restart(disk, tiny):
     body = {"model": "m", "prompt": "a", "max_tokens": 60, "ignore_eos": True, "logprobs": 20}
     lines = "".join(json.dumps({"custom_id": str(number), "body": body}) + "\n" for number in range(100))

@@ -92,6 +92,7 @@ def test_corrections_make_the_name_better_with_no_file(server, tiny):
     )
 
 
+@pytest.mark.long
 def test_a_teacher_answers_a_files_prompts_and_a_restart_asks_few_again(home, tiny):
     (home / "prompts.csv").write_text("\n".join(["prompt", *(asked := words(160))]))
     with Server(home, f"base={tiny}", f"big={write(home, TEACHER)}") as server:

@@ -46,6 +46,7 @@ def test_users_and_conversations_stay_on_their_side(server):
 
 
 @pytest.mark.parametrize(("liked", "outcome"), [("new", "promoted"), ("old", "rolled back")])
+@pytest.mark.long
 def test_a_split_shows_its_sides_and_ends_by_itself(server, liked, outcome):
     on_trial(server, liked, "--split", 0.5)
     for _ in range(40):

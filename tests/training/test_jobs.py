@@ -198,6 +198,7 @@ def losses_of(job):
 
 
 @pytest.mark.parametrize("method", [pytest.param("sft", marks=pytest.mark.long), "dpo"])
+@pytest.mark.long
 def test_both_trainers_continue_an_adapter_alike(server, tiny, adapters, method, tmp_path):
     server.put("begun", adapters[0], strategy="cpu fp32")
     rows = [{"prompt": f"Is {n} odd?", "chosen": "NY"[n % 2], "rejected": "YN"[n % 2] * 2} for n in range(24)]
@@ -226,6 +227,7 @@ def test_a_gguf_file_is_tuned_as_it_is_served(server, cache, tmp_path):
     assert "cannot read a GGUF file" in until(server, submit(server, data, "filed", "file", backend="torch"))["error"]
 
 
+@pytest.mark.long
 def test_a_job_continues_from_a_names_adapter_and_the_name_remembers_what_to_keep(server, trained, data, tmp_path):
     """The new rows turn the labels round, and are in two files."""
     server.run("cp", "tuned", "desk2")
@@ -340,6 +342,7 @@ def test_train_needs_no_server_and_reads_plain_text_and_a_toml(home, tiny):
         assert server.ask("notes", prompt="The train to", max_tokens=9)[1] == " platform"
 
 
+@pytest.mark.long
 def test_a_job_that_is_cancelled_while_it_is_judged_serves_nothing(server, data, tmp_path):
     """The present version is a pipeline, so the test can hold up its loading, and with that the judging."""
     flow = write(tmp_path, "until('go')\nlast = read")

@@ -36,6 +36,7 @@ def cluster(cache):
 
 
 @pytest.mark.anyio
+@pytest.mark.long
 @pytest.mark.usefixtures("anyio_backend")
 class TestWhatLocalWorkersPass:
     @pytest.fixture(scope="class")
