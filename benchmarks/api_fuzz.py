@@ -45,8 +45,10 @@ _CHANGING = r"^/admin/(models/|unload|prune|rollback|split$|create|traffic/delet
 # What takes things away comes after what needs them.
 _ROUNDS = (
     ["--exclude-method=DELETE", f"--exclude-path-regex={_CHANGING}"],
-    ["--exclude-method=DELETE", f"--include-path-regex={_CHANGING}"],
+    ["--include-path=/admin/split"],
+    ["--exclude-method=DELETE", "--exclude-path=/admin/traffic/delete", f"--include-path-regex={_CHANGING}"],
     ["--include-method=DELETE"],
+    ["--include-path=/admin/traffic/delete"],
 )
 
 
@@ -64,6 +66,8 @@ def _furnished(server: Server) -> dict[str, list[str]]:
     job = client.fine_tuning.jobs.create(model="chat", training_file=file, suffix="tuned").id
     wait_for(lambda: client.fine_tuning.jobs.retrieve(job).status == "succeeded", 300)
     server.ok("POST", f"/admin/jobs/{job}/promote", {})
+    paused = client.fine_tuning.jobs.create(model="chat", training_file=file, suffix="later").id
+    client.fine_tuning.jobs.pause(paused)
     server.ok("POST", "/admin/create", {"name": "trial", "from": "chat"})
     trial = server.ok("PATCH", "/admin/models/trial", {"system": "Be brief.", "split": 0.5})
     server.ok("POST", "/pipelines/flow", {})
@@ -77,7 +81,7 @@ def _furnished(server: Server) -> dict[str, list[str]]:
         "file": [file],
         "batch file": [requests],
         "batch": [client.batches.create(input_file_id=requests, endpoint=line["url"], completion_window="24h").id],
-        "job": [job],
+        "job": [job, paused],
         "key": [server.ok("POST", "/admin/keys", {"name": "guest"})["name"]],
         "path": [str(rows)],
         "folder": [str(server.home / "tiny")],
@@ -102,6 +106,11 @@ def _aimed(description: Any, real: dict[str, list[str]]) -> Any:
             parameter["schema"] = either(kind, {"type": "string"})
         for body in operation.get("requestBody", {}).get("content", {}).values():
             body["example"] |= {key: real[_FIELDS[key]][0] for key in body["example"].keys() & _FIELDS.keys()}
+    for path, example in {
+        "/admin/split": {"name": "trial", "weight": 0.3},
+        "/admin/evals": {"models": ["chat", "tuned"], "file": real["file"][0]},
+    }.items():
+        description["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"] = example
     return description
 
 
@@ -111,8 +120,8 @@ def run(home: Path, program: str, examples: int) -> dict[str, Any]:
     (home / "tiny").mkdir()
     (home / "flow.py").write_text(_PIPELINE)
     models = (f"chat={make_model(home / 'tiny')}", f"embedder={EMBEDDER}", f"reranker={RERANKER}", "flow=flow.py")
-    offline = {"HF_HUB_OFFLINE": "1", "OLLAMA_MODELS": str(home)}
-    with Server(home, *models, "--admin-key", _KEY, key=_KEY, env=offline, setup=_LOG_ALL) as server:
+    env = {"HF_HUB_OFFLINE": "1", "OLLAMA_MODELS": str(home), "ROUNDHOUSE_ADMIN_KEY": _KEY}
+    with Server(home, *models, key=_KEY, env=env, setup=_LOG_ALL) as server:
         description = _aimed(server.ok("GET", "/openapi.json"), _furnished(server))
         (home / "openapi.json").write_text(json.dumps(description))
         command = [program, "run", "openapi.json", f"--url=http://127.0.0.1:{server.port}", f"-n{examples}", "--seed=1"]

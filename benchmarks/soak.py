@@ -74,7 +74,7 @@ def _errands(server: Server, rng: random.Random, adapters: list[Path]) -> dict[s
             server.send("PUT", f"/admin/models/{name}", {"source": RERANKER, "strategy": "cpu fp32i8"})
         ) as swap:
             time.sleep(rng.uniform(0.05, 0.6))
-            server.ok("POST", "/admin/cancel", {"name": name})
+            assert server.http("POST", "/admin/cancel", {"name": name})[0] == 202
             status = swap.getresponse().status
         assert (status, server.http("DELETE", f"/admin/models/{name}")[0]) in ((200, 200), (409, 404))
 
