@@ -64,6 +64,9 @@ def test_a_wheel_and_a_git_url_work_without_pytorch(clone, tiny, tmp_path):
     found = json.loads(run(scripts / "roundhouse", "doctor", "--json", **options).stdout)
     assert not any(each["found"] for each in found["Extras"])
     assert f'pip install "roundhouse-server[train] @ {origin}' in str(found["Extras"])
+    assert "roundhouse swap smollm2 " in str(found["Models that fit"]) and "whisper" not in str(
+        found["Models that fit"]
+    )
     assert {"text", "encoder"} <= {each["name"] for each in found["Engines"] if each["found"]}
 
     run(

@@ -10,7 +10,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=int(os.environ.get("X", 120_000)))  # it only keeps a failure from hanging
+expect.set_options(timeout=120_000)  # it only keeps a failure from hanging
 
 
 @pytest.fixture(scope="module")  # Playwright runs an event loop in this thread, which other modules must not find
@@ -39,7 +39,7 @@ def visit(browser):
     def open_page(server, page, **options):
         origin = f"http://127.0.0.1:{server.port}/"
         contexts.append(context := browser.new_context(reduced_motion="reduce", color_scheme="dark", **options))
-        context.set_default_timeout(int(os.environ.get("X", 120_000)))
+        context.set_default_timeout(120_000)
         context.on("weberror", lambda error: faults.append(error.error.stack))
         context.on("console", heard)
         context.on(

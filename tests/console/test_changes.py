@@ -15,6 +15,16 @@ from tests.samples import MINI
 from tests.servers import Server, is_gone, wait_for
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# The first key closes the server. With this, a poll is refused before the page has that key.
+LATE = """() => {
+    const [usual, { promise, resolve }] = [fetch, Promise.withResolvers()];
+    window.fetch = async (address, options) => {
+        const response = await usual(address, options);
+        if (response.status === 401) setTimeout(resolve, 100);
+        if (options.method === "POST") await promise;
+        return response;
+    };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -138,15 +148,7 @@ def test_keys_are_made_and_each_sees_only_its_own(new_home, visit, code):
             server.put(each, code[each])
         page, secrets = visit(server, "models"), {}
         page.get_by_text("Keys and usage").click()
-
-        def late(route):
-            """The first key closes the server, so a poll is refused before the page has that key."""
-            answer = route.fetch()
-            if route.request.method == "POST" and not secrets:
-                page.wait_for_event("response", lambda each: each.status == 401)
-            route.fulfill(response=answer)
-
-        page.route("**/admin/keys", late)
+        page.evaluate(LATE)
         for name, models in (("boss", None), ("ann", "A"), ("bob", "B")):
             press(page, "New key")
             page.get_by_label("Name", exact=True).fill(name)
