@@ -3,7 +3,7 @@
 python -m benchmarks.learning FOLDER [PART ...]    all of the parts, or some of them:
 
 loop      a weak name is corrected by its client, and is trained from that while it answers
-distil    SmolLM2-360M is tuned, and teaches SmolLM2-135M from the prompts alone
+distil    SmolLM2-360M is tuned, and teaches SmolLM2-135M from the prompts alone, and those of unlabelled.csv
 dpo       pairs that prefer one style of answer
 splits    simulated automatic splits
 cost      `crowd` with and without recording, in turn
@@ -69,7 +69,8 @@ def loop(server: Server, folder: Path) -> dict[str, Any]:
 def distil(server: Server, folder: Path) -> dict[str, Any]:
     server.put("big", "HuggingFaceTB/SmolLM2-360M-Instruct")
     server.run("train", "big", folder / "train.csv", "--name", "teacher", timeout=1800)
-    prompts = write(server.home / "prompts.csv", ([question, ""] for question, _ in read(folder / "train.csv")))
+    files = [path for name in ("train.csv", "unlabelled.csv") if (path := folder / name).exists()]
+    prompts = write(server.home / "prompts.csv", ([question, ""] for path in files for question, _ in read(path)))
     server.run("train", "base", prompts, "--teacher", "teacher", "--name", "student", timeout=1800)
     return {name: accuracy(server, name, folder) for name in ("teacher", "student")}
 

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from roundhouse.api.openai.responses.schema import CountBody, Item
@@ -59,6 +60,15 @@ def test_a_migration_keeps_the_data_and_runs_once_under_concurrent_starts(tmp_pa
     assert list(found) == [[("app", "migrated")]] * 6
     with pytest.raises(RoundhouseError, match="newer Roundhouse"):
         Database(Home(tmp_path))
+
+
+def test_a_thread_that_ends_leaves_no_file_open(tmp_path):
+    database, counts = Database(Home(tmp_path)), []
+    for _ in range(20):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(keys.read, database).result()
+        counts.append(sum(str(tmp_path) in each.path for each in psutil.Process().open_files()))
+    assert counts[-1] == counts[0]
 
 
 def test_a_failed_migration_changes_nothing(tmp_path):

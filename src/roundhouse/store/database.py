@@ -1,6 +1,7 @@
 """A SQLite file of the home's."""
 
 import asyncio
+import os
 import random
 import shutil
 import sqlite3
@@ -23,6 +24,17 @@ from roundhouse.store.migrations import MIGRATIONS, Migrations
 T = TypeVar("T")
 
 _RESERVE = 2**22  # bytes of the disk that are kept back, so that what frees a full one can still be recorded
+
+
+class _Opened:
+    """Closes a thread's connection as the thread ends. It is in a cycle, so it would wait for a collection."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection, self._pid = connection, os.getpid()
+
+    def __del__(self, pid: Callable[[], int] = os.getpid) -> None:
+        if pid() == self._pid:  # a fork drops the other threads, and must not touch their connections
+            self.connection.close()
 
 
 class Database:
@@ -116,14 +128,16 @@ class Database:
             self.query("PRAGMA busy_timeout = 1000")
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")
         self._connection.close()
-        del self._local.connection
+        del self._local.opened
 
     @property
     def _connection(self) -> sqlite3.Connection:
-        if not hasattr(self._local, "connection"):
-            self._local.connection = sqlite3.connect(self._path, limits.DATABASE_SECONDS, isolation_level=None)
+        if not hasattr(self._local, "opened"):
+            self._local.opened = _Opened(
+                sqlite3.connect(self._path, limits.DATABASE_SECONDS, isolation_level=None, check_same_thread=False)
+            )
             self.query("PRAGMA foreign_keys = ON")
-        connection: sqlite3.Connection = self._local.connection
+        connection: sqlite3.Connection = self._local.opened.connection
         return connection
 
     @contextmanager
