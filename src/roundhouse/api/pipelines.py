@@ -70,9 +70,9 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     async def show(name: str) -> Response:
         if "ops" not in (graph := (await pool.info(name)).details):
             raise WrongTask(f"{name} is not a pipeline.", "name")
-        model = pool.named(name).name
+        model = (found := pool.named(name)).name
         live, timings = (await status.stations(pool, [model])).get(model, {}), pool.metrics.timings
-        version = name.partition("@")[2] or pool.named(name).serving[0].spec.version
+        version = name.partition("@")[2] or found.serving[0].spec.version
         ops = [op | timings.means(model, version, op["name"]) | dict(live.get(op["name"], {})) for op in graph["ops"]]
         return reply({**graph, "ops": ops})
 

@@ -7,6 +7,8 @@ from typing import Any
 from roundhouse.core import limits
 from roundhouse.core.errors import InvalidRequest
 
+_LONGEST_PATH = 4096
+
 
 def check_number(field: str, value: object, low: float, high: float, *, required: bool = False) -> None:
     if value is None and not required:
@@ -74,3 +76,9 @@ def is_too_deep(data: dict[str, Any]) -> bool:
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return False
     return True
+
+
+def check_path(field: str, value: str) -> None:
+    check_text(field, value)
+    if "\0" in value or len(value) > _LONGEST_PATH:
+        raise InvalidRequest(f"{field} is no path: {value!r:.80}.", field)

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from roundhouse.api.http.body import AdminBody, read_json, validate
 from roundhouse.core import limits
-from roundhouse.core.checks import check_list, check_text, check_whole
+from roundhouse.core.checks import check_list, check_path, check_whole
 from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.system.child import run_module
 from roundhouse.pool.pool import Pool
@@ -22,7 +22,6 @@ from roundhouse.training.options import Options
 
 _MOST_SHOWN = 100
 _SECONDS = 600
-_LONGEST_PATH = 4096
 
 
 class Preview(AdminBody):
@@ -57,9 +56,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
 async def data_files(field: str, given: str | list[str], splits: Sequence[str]) -> list[DataFile]:
     check_list(field, sources := [given] if isinstance(given, str) else given, 1, limits.DATASET_FILES)
     for source in sources:
-        check_text(field, source)
-        if "\0" in source or len(source) > _LONGEST_PATH:
-            raise InvalidRequest(f"{field} is no path: {source!r:.80}.", field)
+        check_path(field, source)
     return await asyncio.to_thread(files_of, sources, splits)
 
 

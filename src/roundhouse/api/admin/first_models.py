@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from roundhouse.api.admin.following import follow
 from roundhouse.api.dispatch import reply
 from roundhouse.api.http.body import AdminBody, read_json, validate
-from roundhouse.core.checks import check_text
+from roundhouse.core.checks import check_path
 from roundhouse.core.errors import InvalidRequest, Unavailable
 from roundhouse.core.suggestions import suggest
 from roundhouse.core.system.child import run_module
@@ -20,7 +20,6 @@ from roundhouse.pool.pool import Pool
 from roundhouse.store.resolving import ollama_store
 
 _SECONDS = 3600  # a folder's files are hashed
-_LONGEST_PATH = 4096
 
 
 class Import(AdminBody):
@@ -39,9 +38,7 @@ def add_routes(app: FastAPI, pool: Pool) -> None:
     @app.post("/admin/import")
     async def import_models(request: Request) -> Response:
         """It runs the command, which reads the files with libraries that the server does not import."""
-        check_text("folder", folder := validate(Import, await read_json(request)).folder or "ollama")
-        if "\0" in folder or len(folder) > _LONGEST_PATH:
-            raise InvalidRequest(f"folder is no path: {folder!r:.80}.", "folder")
+        check_path("folder", folder := validate(Import, await read_json(request)).folder or "ollama")
         command = ["roundhouse", "import", "--json", "--port", str(request.scope["server"][1]), "--", folder]
         home = {"ROUNDHOUSE_HOME": str(pool.instance.database.home.path)}
 
