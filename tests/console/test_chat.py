@@ -137,6 +137,21 @@ def test_the_picker_says_what_became_of_its_model(server, visit, tiny):
     expect(page.get_by_text("Choose another model")).to_have_count(0)
 
 
+def test_the_picker_says_that_its_model_has_failed(server, visit, tmp_path):
+    broken = tmp_path / "broken"
+    body = (
+        f"assert not os.path.exists({str(broken)!r}), 'It is broken.'\n@op(read)\ndef last(_): return {{'text': 'a'}}"
+    )
+    server.put("frail", write(tmp_path, body))
+    page = visit(server, "playground?model=frail")
+    broken.touch()
+    server.ok("POST", "/admin/unload", {"name": "frail"})
+    server.refused("/admin/load", {"name": "frail"})
+    expect(page.locator(".notices")).to_contain_text(re.compile("frail has failed.*It is broken", re.S))
+    expect(page.get_by_label("Model", exact=True)).to_have_value("frail")
+    server.ok("DELETE", "/admin/models/frail")
+
+
 def test_no_message_of_the_server_names_a_flag_on_the_page(server, visit):
     """But for those that only a command or a start can bring about."""
     root, elsewhere = Path(roundhouse.__file__).parent, r"cli|compat|bulk|cluster|remote|form\.py"

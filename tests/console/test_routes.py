@@ -8,6 +8,7 @@ import openpyxl
 import pytest
 
 import roundhouse
+from tests.pipeline.files import write
 from tests.servers import Server
 
 FOLDER = Path(roundhouse.__file__).parent / "console"
@@ -94,6 +95,14 @@ def test_a_key_is_made_listed_and_revoked_and_a_bad_one_names_the_cause(server):
         assert cause in server.refused("/admin/keys", body)
     server.ok("DELETE", "/admin/keys/shop")
     assert server.http("GET", "/v1/models", None, own)[0] == 401
+
+
+def test_counting_a_pipelines_tokens_is_one_of_its_runs(server, tmp_path):
+    server.put("flow", write(tmp_path, "@op(read)\ndef last(_): return {'text': 'a'}"))
+    asked = {"model": "flow", "messages": [{"role": "user", "content": "Hi"}]}
+    assert server.ok("POST", "/v1/messages/count_tokens", asked) == {"input_tokens": 0}
+    assert [each["outcome"] for each in server.ok("GET", "/admin/runs/flow")["runs"]] == ["ok"]
+    server.ok("DELETE", "/admin/models/flow")
 
 
 def test_a_bad_preview_names_the_cause(server):

@@ -68,7 +68,7 @@ class Meter:
         self._loading = max(0, (lease.replica.ready_at or 0) - max(self._arrived, lease.replica.began))
         self._counts_tokens = lease.spec.engine != "pipeline" and not getattr(request, "only_count", False)
         self._metrics.series(self._metrics.queue_seconds, *self._labels).observe(self._leased - self._arrived)
-        if lease.spec.engine == "pipeline" and not getattr(request, "only_count", False):
+        if lease.spec.engine == "pipeline":
             self._run = Run(lease.spec.version, request if self._keeps_input else None)
         return self._watched(events)
 
