@@ -7,12 +7,12 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
 from roundhouse.core.errors import NotFound
-from roundhouse.core.system.files import draft_of
+from roundhouse.core.system.files import draft_of, has_no_room
 from roundhouse.store import garbage, uploads
 from roundhouse.store.database import Database
 from roundhouse.store.home import Home
@@ -116,6 +116,14 @@ def filled(home, free=0):
         yield
     finally:
         (home / "filler").unlink()
+
+
+def test_a_write_on_a_full_disk_uses_no_more_of_the_reserve_than_it_needs(disk):
+    with closing(Database(Home(disk))) as database, filled(disk):
+        for _ in range(3):
+            with database.transaction():
+                database.query("REPLACE INTO traits VALUES ('another instance', ?)", os.urandom(2**16).hex())
+            assert has_no_room(disk) and (disk / "reserve").stat().st_size > 3 * 2**20
 
 
 def test_a_full_disk_is_named_and_all_works_once_there_is_room(disk, tiny, other, adapters):

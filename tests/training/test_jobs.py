@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import tomllib
 from pathlib import Path
 
@@ -336,7 +337,9 @@ def test_train_needs_no_server_and_reads_plain_text_and_a_toml(home, tiny):
         in command(home, "data", "preview", "notes.txt", "--base", tiny).stdout
     )
     result = command(home, "train", "job.toml", "--epochs", 10, "--port", free_port())
-    assert "Promoted to notes" in result.stdout and "EXACT MATCH" in result.stdout and "examples/s" in result.stderr
+    assert "Promoted to notes" in result.stdout and "examples/s" in result.stderr
+    # Plain text has no question, so no answer that could match.
+    assert re.search(r"ON 10 HELD OUT +VERSION +LOSS\n", result.stdout)
     assert tomllib.loads(next(home.glob("jobs/*/job.toml")).read_text())["epochs"] == 10
     with Server(home) as server:
         assert server.ask("notes", prompt="The train to", max_tokens=9)[1] == " platform"

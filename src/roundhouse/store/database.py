@@ -3,13 +3,13 @@
 import asyncio
 import os
 import random
-import shutil
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,14 +68,13 @@ class Database:
 
         What only matters while a server runs need not be `durable`, and then does not wait for the disk.
         """
-        if durable:
-            self._tend_reserve()
-        else:
+        if not durable:
             self.query("PRAGMA synchronous = NORMAL")
         try:
             self.query("BEGIN IMMEDIATE")
-            yield
-            self.query("COMMIT")
+            with self._reserve_lent() if durable else nullcontext():
+                yield
+                self.query("COMMIT")
         finally:
             self._connection.rollback()
             self.query("PRAGMA synchronous = FULL")
@@ -155,14 +154,18 @@ class Database:
                 raise DiskFull.under(folder) from None
             raise
 
-    def _tend_reserve(self) -> None:
+    @contextmanager
+    def _reserve_lent(self) -> Iterator[None]:
+        """On a full disk. What is left of it is taken back at once, or the next upload or download would have it."""
         path = self.home.path / "reserve"
-        with suppress(OSError):
-            if has_no_room(self.home.path):
+        if has_no_room(self.home.path):
+            with suppress(OSError):
                 path.unlink()
-            elif not path.exists() and shutil.disk_usage(self.home.path).free > 2 * _RESERVE:
-                path.touch(0o600)
-                path.write_bytes(random.randbytes(_RESERVE))  # which no file system compresses
+        try:
+            yield
+        finally:
+            with suppress(OSError), open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+                file.write(random.randbytes(max(0, _RESERVE - file.tell())))  # which no file system compresses
 
     def _version(self) -> int:
         return int(self.query("PRAGMA user_version")[0][0])

@@ -125,7 +125,7 @@ class Instance:
         return json.loads(rows[0][0]) if rows else {}
 
     def write_traits(self, traits: Mapping[str, Mapping[str, Any]]) -> None:
-        with self.database.transaction():
+        with self.database.transaction(durable=False):
             self.database.query("REPLACE INTO traits VALUES (?, ?)", self.name, json.dumps(traits))
 
     def history(self, name: str) -> list[Entry]:
