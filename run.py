@@ -41,12 +41,12 @@ def set_up(extras: str) -> None:
     stamp.write_text(wanted)
 
 
-def set_up_peer(package: str, program: str) -> None:
+def set_up_peer(package: str, program: str, version: str = "*") -> None:
     """The GGUF tests need it. Without it and without a conda program, they are skipped and say so."""
     if not ((VENV / package / "bin" / program).exists() or shutil.which(program)):
         for conda in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
             options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-            subprocess.call([conda, "create", *options, "--prefix", VENV / package, f"{package}=*=cpu*"])
+            subprocess.call([conda, "create", *options, "--prefix", VENV / package, f"{package}={version}=cpu*"])
             break
 
 
@@ -66,7 +66,7 @@ def main() -> None:
     if sys.argv[1:2] == ["test"]:
         set_up("[dev]")
         set_up_peer("llama.cpp", "llama-server")
-        set_up_peer("ollama", "ollama")
+        set_up_peer("ollama", "ollama", "0.24.*")  # whose converter writes the files that its library has
         set_up_converter()
         os.chdir(ROOT)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -17,7 +17,6 @@ from tests.samples import MINI
 _OWN = Path(sys.prefix, "llama.cpp", "bin", "llama-server")  # where `run.py test` puts it
 LLAMA_SERVER = str(_OWN) if _OWN.exists() else shutil.which("llama-server")
 needs_llama_server = pytest.mark.skipif(not LLAMA_SERVER, reason="llama.cpp's llama-server is not installed")
-OLLAMA = shutil.which("ollama", path=Path(sys.prefix, "ollama", "bin")) or shutil.which("ollama")
 SOURCE = Path(sys.prefix, "llama.cpp-source")
 
 

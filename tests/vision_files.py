@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import GEMMA, byte_tokenizer
-from tests.families import FAMILIES
+from tests.families import EXPERTS, FAMILIES
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{% for part in m.content %}"
@@ -27,6 +27,9 @@ _QWEN_PROCESSOR = {"patch_size": 6, "size": {"shortest_edge": 40**2, "longest_ed
 _QWEN_PROCESSOR |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
 _IN_GGUF = {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6}  # it can hold no others
 _MROPE = {"rope_theta": 100.0, "mrope_interleaved": True}
+_QWEN_TEXT = {"head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
+_QWEN_HYBRID = {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}}
+_QWEN = (_QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>", "Qwen2VL", _QWEN_PROCESSOR)
 _GEMMA4 = (["<|image|>", "<|image>", "<image|>"], "<|image|>", "Gemma4", {"patch_size": 6, "max_soft_tokens": 70})
 
 # The type and the language model's, the configs, the special tokens (the first is a tile's), what the template writes,
@@ -49,24 +52,24 @@ SEEING = {
         {"size": {"height": 144, "width": 144}, "image_seq_length": 144},
     ),
     "qwen3-vl": (
-        ("qwen3_vl", "qwen3_vl_text", {"head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}),
+        ("qwen3_vl", "qwen3_vl_text", _QWEN_TEXT),
         {"vision_config": QWEN | {"deepstack_visual_indexes": [0, 2]}},
-        _QWEN_TOKENS,
-        "<|vision_start|><|image_pad|><|vision_end|>",
-        "Qwen2VL",
-        _QWEN_PROCESSOR,
+        *_QWEN,
+    ),
+    "qwen3-vl-moe": (
+        ("qwen3_vl_moe", "qwen3_vl_moe_text", _QWEN_TEXT | EXPERTS | {"moe_intermediate_size": 32}),
+        {"vision_config": QWEN | {"deepstack_visual_indexes": [1]}},
+        *_QWEN,
     ),
     "qwen3.5": (
-        (
-            "qwen3_5",
-            "qwen3_5_text",
-            FAMILIES["qwen3.5"][1] | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}},
-        ),
+        ("qwen3_5", "qwen3_5_text", FAMILIES["qwen3.5"][1] | _QWEN_HYBRID),
         {"vision_config": QWEN},
-        _QWEN_TOKENS,
-        "<|vision_start|><|image_pad|><|vision_end|>",
-        "Qwen2VL",
-        _QWEN_PROCESSOR,
+        *_QWEN,
+    ),
+    "qwen3.5-moe": (
+        ("qwen3_5_moe", "qwen3_5_moe_text", FAMILIES["qwen3.5-moe"][1] | _QWEN_HYBRID | {"attention_bias": False}),
+        {"vision_config": QWEN},
+        *_QWEN,
     ),
     "gemma4-small": (
         ("gemma4", "gemma4_text", FAMILIES["gemma4"][1] | {"vocab_size_per_layer_input": 272}),
@@ -81,14 +84,15 @@ SEEING = {
 }
 
 
-def make_seeing(folder, name):
+def make_seeing(folder, name, **changes):
+    """The `changes` are to the language model."""
     (kind, text_kind, text), settings, special, written, processor, processing = deepcopy(SEEING[name])
     (tokenizer := byte_tokenizer()).add_special_tokens(special)
     if kind == "gemma4":  # whose converter cuts only one of its two tables to the tokenizer's size
         tokenizer.add_special_tokens([f"<unused{index}>" for index in range(272 - tokenizer.get_vocab_size())])
     sizes = {"vocab_size": 272, "hidden_size": 96, "intermediate_size": 176, "num_hidden_layers": 3}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024}
-    text = {key: value for key, value in (sizes | text).items() if key != "dtype"}
+    text = {key: value for key, value in (sizes | text | changes).items() if key != "dtype"}
     text = transformers.AutoConfig.for_model(text_kind, **text, bos_token_id=0, eos_token_id=1, pad_token_id=0)
     ids = {"image_token_index" if kind == "gemma3" else "image_token_id": tokenizer.token_to_id(special[0])}
     torch.manual_seed(0)
@@ -103,6 +107,9 @@ def make_seeing(folder, name):
     if kind == "gemma3":  # as Google's files have it
         tensors = load_file(path := folder / "model.safetensors")
         save_file({key.replace("vision_tower.", "vision_tower.vision_model."): tensors[key] for key in tensors}, path)
+    if kind == "qwen3_vl_moe":  # as Qwen's have it
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file({key: each.mT.contiguous() if ".experts." in key else each for key, each in tensors.items()}, path)
     getattr(transformers, f"{processor}ImageProcessorPil")(**processing).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     named = {"eos_token": "<|end|>", "tokenizer_class": "TokenizersBackend"}

@@ -2,11 +2,7 @@
 
 import hashlib
 import json
-import os
 import shutil
-import subprocess
-import urllib.request
-from contextlib import suppress
 
 import ollama
 import peft
@@ -16,12 +12,12 @@ import transformers
 from roundhouse.core.errors import InvalidRequest
 from roundhouse.core.formats.modelfile import read_modelfile
 from tests.checkpoints import make_adapter
-from tests.gguf_files import LLAMA_SERVER, OLLAMA, convert_all, converted, needs_llama_server, rewrite
+from tests.gguf_files import LLAMA_SERVER, convert_all, converted, needs_llama_server, rewrite
+from tests.ollama_program import create_in_ollama, needs_ollama, theirs
 from tests.samples import file_of, photo
-from tests.servers import Server, command, free_port, wait_for
+from tests.servers import Server, command
 from tests.vision_files import make_seeing
 
-needs_ollama = pytest.mark.skipif(not OLLAMA, reason="ollama is not installed")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 BEHAVIOUR = """
 # A guard
@@ -74,15 +70,6 @@ def ours(server, *arguments, **options):
     return command(server.home, *arguments, "--port", server.port, **options)
 
 
-def theirs(port, folder, *arguments):
-    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(folder)}
-    result = subprocess.run(
-        [OLLAMA, *arguments], env=env, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def behaviour(server, name):
     return {key: value for key, value in server.model(name)["settings"].items() if key in MEANT}
 
@@ -96,24 +83,6 @@ def scored(server, model):
         model=model, messages=QUESTION, temperature=0, max_tokens=6, logprobs=True
     ).choices[0]
     return choice.message.content, [each.logprob for each in choice.logprobs.content]
-
-
-def create_in_ollama(folder, modelfiles):
-    port = free_port()
-    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
-
-    def answers():
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}"):
-            return True
-
-    with subprocess.Popen([OLLAMA, "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_for(answers)
-            for name, text in modelfiles.items():
-                (folder / "Modelfile").write_text(text)
-                theirs(port, folder, "create", name)
-        finally:
-            process.terminate()
 
 
 @needs_ollama
@@ -140,6 +109,21 @@ def test_a_model_is_imported_with_its_projector_and_tuned(server, tmp_path):
     whole = transformers.AutoModelForImageTextToText.from_pretrained(source)
     loaded = peft.PeftModel.from_pretrained(whole, tmp_path / "adapter").named_parameters()
     assert {bool(each.any()) for name, each in loaded if "lora_B" in name} == {True}
+    ours(server, "rm", "eye")
+
+
+@needs_ollama
+@pytest.mark.long
+def test_a_quantised_model_is_imported_with_the_tower_in_its_file(server, tmp_path):
+    source = make_seeing(tmp_path / "source", "qwen3.5")
+    create_in_ollama(tmp_path, {"eye": f"FROM {source}"}, "--quantize", "q8_0")
+    ours(server, "import", tmp_path / ".ollama/models")
+    client = ollama.Client(f"127.0.0.1:{server.port}")
+    assert "vision" in client.show("eye").capabilities and not server.model("eye")["replicas"]
+    server.put("source", source, strategy="cpu fp32")
+    asked = [{"role": "user", "content": "7?", "images": [file_of(photo())]}]
+    answers = [client.chat(name, asked, options={"temperature": 0, "num_predict": 1}) for name in ("source", "eye")]
+    assert len({(each.message.content, each.prompt_eval_count) for each in answers}) == 1
     ours(server, "rm", "eye")
 
 

@@ -86,7 +86,10 @@ def test_each_family_as_gguf_files(folders, cache, tmp_path):
     for name in SEEING:
         (tmp_path / name).mkdir()
     convert_all(
-        *([folders(name), tmp_path / name / "model.gguf", *["--no-mtp"] * (name == "qwen3.5")] for name in SEEING),
+        *(
+            [folders(name), tmp_path / name / "model.gguf", *["--no-mtp"] * name.startswith("qwen3.5")]
+            for name in SEEING
+        ),
         *([folders(name), tmp_path / name / "mmproj.gguf", "--mmproj"] for name in SEEING),
     )
     errors = {}

@@ -1,4 +1,4 @@
-"""Llama's layer with experts for its MLP: Mixtral, Qwen3 MoE and OLMoE."""
+"""Llama's layer with experts for its MLP: Mixtral, OLMoE, and Qwen3 MoE, which is also Qwen3-VL's."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from roundhouse.weights.json_config import Config
 FAMILIES: dict[str, dict[str, Any]] = {  # what each assumes where its config is silent
     "mixtral": {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     "qwen3_moe": {"max_position_embeddings": 32_768, "sliding_window": 4096},
+    "qwen3_vl_moe_text": {"max_position_embeddings": 128_000, "rope_theta": 500_000},
     "olmoe": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
 }
 
@@ -31,8 +32,8 @@ def read(config: Config, checkpoint: Checkpoint) -> Decoder:
     rope = read_rope(config, sizes.head_dim, config.count("max_position_embeddings"), 10_000)
     slides = config.get("sliding_window") and (kind == "mixtral" or config.flag("use_sliding_window"))
     window = config.count("sliding_window") if slides else None
-    size = config.count("moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size")
-    normalized = kind == "mixtral" or config.flag("norm_topk_prob")
+    size = config.count("moe_intermediate_size" if kind.startswith("qwen") else "intermediate_size")
+    normalized = kind in ("mixtral", "qwen3_vl_moe_text") or config.flag("norm_topk_prob")
 
     def layer(index: int) -> PreNormLayer:
         attention = sizes.attention(index, rope, window, qkv_bias=bias, out_bias=bias, head_norms=kind != "mixtral")

@@ -21,7 +21,8 @@ ARCHITECTURES: dict[str, Callable[[Config, Checkpoint], Architecture]] = {
 }
 # Models that can also see or hear, with the usual type of their language model. `vision/` has their towers.
 MULTIMODAL = {
-    **{kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe")},
+    **{kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "gemma4_unified")},
+    **{kind: f"{kind}_text" for kind in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
     **dict.fromkeys(["idefics3", "smolvlm"], "llama"),
     "mistral3": "mistral",
 }

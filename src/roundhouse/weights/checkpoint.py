@@ -91,9 +91,11 @@ class Checkpoint:
             for name, expert, rows in linear.stacked_parts():
                 self._tensors[f"{name}.weight"] = Mxfp4(codes.part(expert, rows), exponents.part(expert, rows))
         elif stack in self:
-            whole = self._stored(stack, (linear.experts, *((width, height) if linear.by_columns else (height, width))))
+            # Qwen3-VL's files have either layout, which `transformers` too tells by the shape.
+            turned = linear.by_columns or self.shape(stack)[1:] == (width, height) != (height, width)
+            whole = self._stored(stack, (linear.experts, *((width, height) if turned else (height, width))))
             for name, expert, rows in linear.stacked_parts():
-                self._tensors[f"{name}.weight"] = whole.part(expert, rows, transposed=linear.by_columns)
+                self._tensors[f"{name}.weight"] = whole.part(expert, rows, transposed=turned)
         if f"{stack}_bias" in self:
             whole = self._stored(f"{stack}_bias", (linear.experts, height))
             self._tensors |= {f"{name}.bias": whole.part(expert, rows) for name, expert, rows in linear.stacked_parts()}

@@ -36,7 +36,7 @@ from roundhouse.weights.quantize import (
     LANES,
 )
 
-_FORMAT = 6  # of the packed file; raise it with any change to what is written
+_FORMAT = 7  # of the packed file; raise it with any change to what is written
 _SLAB = 2**18  # weights that a thread converts at a time, which stay in its cache
 _REPACKED_SLAB = 2**20  # the same of those that are quantised already, which take far less work
 _ALIGNMENT = 64

@@ -13,7 +13,14 @@ from roundhouse.api.dispatch import Json, iso_time
 from roundhouse.api.ollama.schema import parameters_of
 from roundhouse.core import limits
 from roundhouse.core.errors import ModelError
-from roundhouse.core.formats.gguf_header import FILE_TYPES, GgufHeader, gguf_names, projector_name, read_gguf
+from roundhouse.core.formats.gguf_header import (
+    FILE_TYPES,
+    OLLAMA_TOWERS,
+    GgufHeader,
+    gguf_names,
+    projector_name,
+    read_gguf,
+)
 from roundhouse.core.formats.modelfile import parameter_lines, write_modelfile
 from roundhouse.core.formats.safetensors_header import read_header
 from roundhouse.core.spec import ModelSpec
@@ -87,7 +94,8 @@ def _from_header(header: GgufHeader, spec: ModelSpec) -> tuple[int, list[str]]:
         return context, ["embedding"]
     thinks = re.search(r"think|<\|channel", spec.template or str(header.values.get("tokenizer.chat_template")))
     infills = any(key.startswith(("tokenizer.ggml.fim_", "tokenizer.ggml.suffix_")) for key in header.values)
-    has = {"thinking": thinks, "insert": infills, "vision": spec.engine == "text" and projector_name(spec.files)}
+    sees = projector_name(spec.files) or (header.architecture in OLLAMA_TOWERS and header.has_tower)
+    has = {"thinking": thinks, "insert": infills, "vision": spec.engine == "text" and sees}
     return context, ["completion", "tools", *filter(has.get, has)]
 
 

@@ -70,6 +70,10 @@ FILE_TYPES = {  # `general.file_type`
     32: "BF16",
     38: "MXFP4",
 }
+OLLAMA_TOWERS = {  # the architectures whose towers are read from the model's own file, with their types of tower
+    **{each: each for each in ("gemma3", "gemma4")},
+    **dict.fromkeys(["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"], "qwen3_vl"),
+}
 
 
 class Tensor(NamedTuple):
@@ -103,6 +107,11 @@ class GgufHeader:
     def is_projector(self) -> bool:
         """The part of a model that sees or hears."""
         return self.architecture == "clip" or self.values.get("general.type") in ("mmproj", "projector")
+
+    @property
+    def has_tower(self) -> bool:
+        """Ollama keeps the part that sees in the model's own file."""
+        return any(name.startswith("v.") for name in self.tensors)
 
     @property
     def short_values(self) -> dict[str, Any]:

@@ -17,7 +17,10 @@ _WITHOUT_EFFECT = (
     *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     *("finetuned", "truncate", "attn_factor", "extrapolation_factor", "max_position_embeddings"),
 )
-_SECTIONS = {"qwen3_vl_text": [24, 20, 20], "qwen3_5_text": [11, 11, 10], "qwen3_5_moe_text": [11, 11, 10]}
+_SECTIONS = {
+    **{kind: [24, 20, 20] for kind in ("qwen3_vl_text", "qwen3_vl_moe_text")},
+    **{kind: [11, 11, 10] for kind in ("qwen3_5_text", "qwen3_5_moe_text")},
+}
 
 
 def read_rope(config: Config, head_dim: int, context: int, default_theta: float, *, partial: bool = False) -> Rope:

@@ -18,6 +18,7 @@ MODEL_TYPES = {  # by `general.architecture`
     "qwen3moe": "qwen3_moe",
     "lfm2moe": "lfm2_moe",
     "qwen3vl": "qwen3_vl_text",
+    "qwen3vlmoe": "qwen3_vl_moe_text",
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "qwen3next": "qwen3_5_moe_text",
@@ -74,7 +75,7 @@ _REDUNDANT = (
     *("attention.recurrent_layers", "attention.value_length_swa", "rope.partial_rotary_factor", "ssm.v_head_reordered"),
     *("time_mix_extra_dim", "time_decay_extra_dim", "rescale_every_n_layers", "wkv.head_size", "normalize_embeddings"),
     *("image_token", "vision", "audio", "mm.", "spatial_merge_size", "attention.decay_lora", "attention.iclr_lora"),
-    *("attention.value_residual_mix_lora", "attention.gate_lora"),
+    *("attention.value_residual_mix_lora", "attention.gate_lora", "attention.head_dim"),
 )
 
 
@@ -112,7 +113,7 @@ class _File:
             "num_hidden_layers": self.layers,
             "vocab_size": self.rows("token_embd.weight"),
             "tie_word_embeddings": "output.weight" not in tensors,
-            "attention_bias": self.has("attn_output.bias"),
+            "attention_bias": self.has("attn_output.bias") or self.has("attn_out.bias"),
             "mlp_bias": self.has("ffn_down.bias"),
             "sliding_window": self.values.get("sliding_window"),
         }
@@ -208,8 +209,9 @@ def _qwen3_vl(file: _File, values: Values) -> None:
             values["rope_parameters"]["mrope_section"] = sections[:3]
 
 
-def _qwen3_moe(_: _File, values: Values) -> None:
-    values["norm_topk_prob"] = True
+def _qwen3_moe(file: _File, values: Values) -> None:
+    values["norm_topk_prob"] = file.keys.flag("norm_top_k_prob", True)
+    values.setdefault("moe_intermediate_size", file.inputs("ffn_down_exps"))
 
 
 def _qwen3_next(file: _File, values: Values) -> None:
@@ -239,12 +241,20 @@ def _gemma(file: _File, values: Values) -> None:
     if two:
         values["sliding_window"] = values["sliding_window"] or 4096
     else:
-        if keys.get("rope.freq_base") is None:  # Ollama's
-            values["rope_parameters"]["rope_theta"] = keys.number("rope.global.freq_base", 1e6)
-        if keys.get("rope.global.freq_base") and values["max_position_embeddings"] >= 131_072:
-            values["rope_parameters"] = {"rope_type": "linear", "factor": 8} | values["rope_parameters"]
+        if keys.get("rope.local.freq_base") or not keys.get("rope.freq_base"):
+            _ollamas_gemma3(file, values)
         file.ropes_by_layer()
     values["layer_types"] = file.layer_types(2 if two else 6)
+
+
+def _ollamas_gemma3(file: _File, values: Values) -> None:
+    """Its files leave out the scaling of the long models' rope, and give the 1B a soft cap that it does not have."""
+    keys, rope = file.keys, values["rope_parameters"]
+    rope["rope_theta"] = keys.number("rope.freq_base", keys.number("rope.global.freq_base", 1e6))
+    if values["max_position_embeddings"] >= 131_072:
+        values["rope_parameters"] = {"rope_type": "linear", "factor": 8} | rope
+    if file.layers == 26:
+        values["final_logit_softcapping"] = None
 
 
 def _gemma4(file: _File, values: Values) -> None:
@@ -326,7 +336,7 @@ _FAMILIES: dict[str | tuple[str, ...], Callable[[_File, Values], None]] = {  # b
     ("llama", "mistral3"): _llama,
     "smollm3": _smollm3,
     ("qwen3vl", "qwen35"): _qwen3_vl,
-    "qwen3moe": _qwen3_moe,
+    ("qwen3moe", "qwen3vlmoe"): _qwen3_moe,
     ("qwen35", "qwen3next"): _qwen3_next,
     "phi3": _phi,
     ("gemma2", "gemma3"): _gemma,

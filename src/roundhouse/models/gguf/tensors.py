@@ -151,7 +151,9 @@ class Translation:
         elif stem in ("time_mix_output", "channel_mix_value"):
             every = self._keys.count(f"{architecture}.rescale_every_n_layers", 0, least=0)
             tensor = replace(tensor, factor=2.0 ** min(layer // every, 64) if every else 1)
-        tiled = self._keys.flag(f"{architecture}.ssm.v_head_reordered", architecture.startswith("qwen35"))
+        # Ollama calls Qwen3-Next qwen35moe too. Only that has this joined tensor, and its heads keep their order.
+        usual = architecture.startswith("qwen35") and f"blk.{layer}.ssm_ba.weight" not in self._tensors
+        tiled = self._keys.flag(f"{architecture}.ssm.v_head_reordered", usual)
         return self._grouped(stem, tensor) if tiled else tensor
 
     def _grouped(self, stem: str, tensor: GgufTensor) -> GgufTensor:

@@ -33,7 +33,7 @@ class _Block(PreNormLayer):
 class Qwen3(Tower):
     spellings: ClassVar = {
         r"^(model\.)?visual\.": "v.",
-        r"patch_embed\.proj": "patch_embd",
+        r"patch_embed(\.proj)?": "patch_embd",
         r"pos_embed": "position_embd",
         r"^v\.blocks": "v.blk",
         r"attn\.qkv": "attn_qkv",
@@ -44,7 +44,7 @@ class Qwen3(Tower):
         r"^v\.merger\.norm": "v.post_ln",
         r"^v\.merger\.linear_fc1": "mm.0",
         r"^v\.merger\.linear_fc2": "mm.2",
-        r"deepstack_merger_list\.(\d+)\.(linear_)?": r"deepstack.\1.",
+        r"deepstack_merger(?:_list)?\.(\d+)\.(linear_)?": r"deepstack.\1.",
     }
     marker = "<|image_pad|>"
     framed = "<|vision_start|>{}<|vision_end|>"
@@ -65,7 +65,8 @@ class Qwen3(Tower):
         if self._side**2 != count or self.shape("v.position_embd.weight")[1:] != (self.size,):
             raise ModelError("Its positions are not a square.")
         numbers = sorted({int(name.split(".")[2]) for name in checkpoint if name.startswith("v.deepstack.")})
-        tapped = numbers if checkpoint.gguf else config.counts("deepstack_visual_indexes", least=0)[: len(numbers)]
+        listed = config.counts("deepstack_visual_indexes", least=0)[: len(numbers)]
+        tapped = numbers if checkpoint.gguf and not listed else listed  # llama.cpp numbers them by their layers
         self.depth, joined = 1 + len(numbers), self.size * self.merge**2
         if sorted(set(tapped) & set(range(self.count))) != tapped or len(tapped) != len(numbers):
             raise config.wrong("deepstack_visual_indexes", f"{len(numbers)} of its layers, in order")
@@ -85,7 +86,7 @@ class Qwen3(Tower):
 
     def kernel(self, *stored: Floats) -> Floats:
         """It is for two frames of a film, and a picture is the same in both."""
-        return np.asarray(stored[0].sum(2) if stored[0].ndim == 5 else sum(stored))
+        return np.asarray(sum(each.reshape(self.size, 3, -1, self.patch**2).sum(2) for each in stored))
 
     def positions(self, places: Places) -> Floats:
         """The table is stretched from corner to corner of the picture."""

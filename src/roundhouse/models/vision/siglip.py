@@ -18,15 +18,16 @@ _LONGEST = 4096  # pixels, to which Idefics scales a picture at most
 class Siglip(Tower):
     spellings: ClassVar = {
         r"^(model\.)?(vision_tower\.)?(vision_model\.|(?<=vision_tower\.))": "v.",
-        r"^v\.embeddings\.(patch|position)_embedding": r"v.\1_embd",
+        r"^v\.(embeddings\.)?(patch|position)_embedding": r"v.\2_embd",
         r"^v\.encoder\.layers": "v.blk",
         r"self_attn\.(q|k|v|out)_proj": r"attn_\1",
+        r"attn_output": "attn_out",
         r"layer_norm([12])": r"ln\1",
         r"mlp\.fc1": "ffn_up",
         r"mlp\.fc2": "ffn_down",
         r"^v\.post_layernorm": "v.post_ln",
         r".*connector\.modality_projection\.proj": "mm.model.fc",
-        r".*mm_input_projection_weight": "mm.input_projection.weight",
+        r".*mm_input_projection[._]weight": "mm.input_projection.weight",
         r".*mm_soft_emb_norm": "mm.soft_emb_norm",
     }
 

@@ -1,4 +1,4 @@
-"""What the towers have in common. Their tensors go by GGUF's names, whichever file they come from.
+"""What the towers have in common. Their tensors go by llama.cpp's names, whichever file they come from.
 
 A tower's `encoder` has a row for each patch of a tile. Squares of neighbouring patches are then joined, and its
 `projector` makes a token's row of each. Patches are laid out square by square, so joining them moves nothing.
@@ -55,7 +55,7 @@ class Part(Architecture):
 class Tower:
     """A family sets what differs, and gives its `layers` and its `projector`."""
 
-    spellings: ClassVar[Mapping[str, str]]  # patterns in the names of `transformers`, and what they become
+    spellings: ClassVar[Mapping[str, str]]  # patterns in the names of `transformers` and Ollama, and what they become
     marker: ClassVar[str]  # the token that the chat template writes for a picture
     framed: ClassVar[str] = "{}"  # the same, with what the template puts around it
     around: ClassVar[tuple[str, str]] = ("", "")  # the tokens before and after a tile's own
@@ -155,7 +155,7 @@ class Tower:
         return self.checkpoint.shape(name)
 
     def _tensor_name(self, name: str) -> str:
-        for pattern, replacement in () if self.checkpoint.gguf else self.spellings.items():
+        for pattern, replacement in self.spellings.items():
             name = re.sub(pattern, replacement, name)
         return name
 

@@ -15,9 +15,10 @@ NATIVE_TEXT = (
     *("llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "smollm3", "phi3", "gpt_oss"),
     *("granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "granite_swa", "granitemoe_swa"),
     *("mixtral", "qwen3_moe", "olmoe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "lfm3"),
-    *("gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
+    *("gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text", "qwen3_vl_moe_text"),
 )
-NATIVE_VISION = ("idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")  # and the `TOWERS`
+# And the `TOWERS`.
+NATIVE_VISION = ("idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
 RWKV = ("rwkv", "rwkv5", "rwkv6", "rwkv7")
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
