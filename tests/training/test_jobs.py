@@ -90,6 +90,7 @@ def trained(server, data):
 
 
 def test_the_stock_client_trains_and_the_name_answers(server, trained, data):
+    assert server.model("tuned")["state"] == "ready"
     jobs = server.client.fine_tuning.jobs
     job = jobs.retrieve(trained["id"])
     assert (job.status, job.fine_tuned_model, job.hyperparameters.n_epochs) == ("succeeded", "tuned", 5), trained[

@@ -110,11 +110,16 @@ class Swaps:
             return lease.deployment.info
 
     async def drain(self, name: Name, versions: tuple[Version, ...]) -> None:
-        """Unload these versions. A base stays if it is only an adapter's name that goes, or a name that was removed."""
+        """Unload these versions. A base stays for other names if only an adapter goes.
+
+        Of a name that was removed, all stays that another name serves.
+        """
         lives = []
         for version in versions:
             deployment = self._fleet.deployment(version.spec)
             others = deployment.demand.names - {name.name} if deployment.demand else set()
+            if deployment.demand and not name.record and version.spec.version in deployment.demand.versions:
+                continue
             if others and (version.spec.adapter or not name.record):
                 for replica in deployment.replicas:
                     replica.detach(replica.adapters.keys() - {version.spec.version})
