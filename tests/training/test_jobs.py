@@ -285,7 +285,11 @@ def test_registered_trainers_queue_cancel_fail_and_succeed(server, data, tmp_pat
 
 
 @pytest.mark.long
-def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, data, trained):
+@pytest.mark.parametrize(("backend", "epochs"), [("cpu", 100), ("torch", 5)])
+def test_a_job_gives_way_and_survives_kills_with_the_same_result(backend, epochs, home, tiny, data, server):
+    options = {"backend": backend, "epochs": epochs, "learning_rate": 0.05 / epochs}
+    undisturbed = until(server, submit(server, data, f"calm-{backend}", **options))
+
     def advanced(job, step):
         return until(
             server, job, lambda found: found["phase"] == "training" and (found["progress"] or {}).get("step", 0) > step
@@ -293,7 +297,9 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
 
     with Server(home, "--memory", "1.5GiB") as server:
         server.put("large", tiny, kv_cache="1GiB")
-        job = submit(server, data, "tuned", str(tiny), checkpoint_seconds=0)
+        spare = 3 * 2**29 - server.model("large")["memory"]["ram"]
+        server.put("large", tiny, kv_cache=2**30 + spare - 2**25)  # which leaves too little for either trainer
+        job = submit(server, data, "tuned", str(tiny), checkpoint_seconds=0, **options)
         step = advanced(job, 3)["progress"]["step"]
         assert server.model("large")["state"] == "unloaded"
         assert server.ask("large")  # which takes the memory back
@@ -316,7 +322,7 @@ def test_a_job_gives_way_and_survives_kills_with_the_same_result(home, tiny, dat
     assert "waiting for a server" in command(home, "jobs", "--port", server.port).stdout
     result = command(home, "jobs", "show", job, "--json", "--port", server.port)  # with no server running
     assert result.stderr.count("Resuming after step") == 4
-    assert weights(json.loads(result.stdout)).tobytes() == weights(trained).tobytes()
+    assert weights(json.loads(result.stdout)).tobytes() == weights(undisturbed).tobytes()
 
 
 def test_a_preview_holds_examples_to_the_bases_context(home, tmp_path):

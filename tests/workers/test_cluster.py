@@ -110,7 +110,8 @@ def test_an_adapter_is_trained_on_one_node_and_served_from_the_other(cluster, se
 
 @pytest.mark.long
 def test_a_job_spans_two_nodes_and_outlasts_a_killed_trainer(cluster, server, trained):
-    data, job = trained
+    data, _ = trained
+    job = until(server, submit(server, data, "alone", backend="torch", labels="zone=a"))
     both = submit(server, data, "spanned", nodes=2, checkpoint_seconds=0.5)
     assert until(server, both, lambda job: list(Path(job["folder"]).glob("checkpoints/*[0-9]")))["phase"]
     [trainer] = [each for each in map(psutil.Process, cluster.ours("a")) if each.environ().get("LOCAL_RANK")]
@@ -122,7 +123,7 @@ def test_a_job_spans_two_nodes_and_outlasts_a_killed_trainer(cluster, server, tr
     one, two = ([event["metrics"]["loss"] for event in each["events"] if event["metrics"]] for each in (job, spanned))
     np.testing.assert_allclose(two[:5], one[:5], rtol=1e-2)
     assert len(two) == len(one) and spanned["promoted"]
-    remove(server, "spanned")
+    remove(server, "spanned", "alone")
 
 
 @pytest.mark.long
