@@ -1,11 +1,14 @@
 """Lays examples end to end with no padding, and their common start only once."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import chain, groupby, islice, takewhile
+from typing import Any
 
 from roundhouse.generation.inputs.training_labels import Segment
+
+_SAMPLED_BATCHES = 300
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,18 @@ def packs(units: Sequence[Sequence[Segment]], limit: int, *, padded: bool = Fals
         group += unit
     if group:
         yield _pack(group)
+
+
+def sampled_batches(segments: Sequence[Segment], job: Mapping[str, Any], *, padded: bool = False) -> list[list[Pack]]:
+    """The job's first, each as its packs."""
+    some = islice(batches(segments, job["batch_size"], job["epochs"], job["seed"]), _SAMPLED_BATCHES)
+    return [list(packs(batch, job["pack_tokens"], padded=padded)) for batch in some]
+
+
+def sampled_packs(segments: Sequence[Segment], job: Mapping[str, Any], *, padded: bool = False) -> list[Pack]:
+    """Enough of them to find about the largest: those of the first batches, and the longest example's."""
+    longest = max(units_of(segments), key=length_of)
+    return [*chain(*sampled_batches(segments, job, padded=padded)), *packs([longest], 0)]
 
 
 def length_of(unit: Sequence[Segment]) -> int:

@@ -27,7 +27,7 @@ from roundhouse.training.processes.devices import choose_gpus
 from roundhouse.training.text.backends import choose_backend, earlier_adapter, served_strategy
 from roundhouse.training.text.cpu_trainer import sizing as cpu_sizing
 from roundhouse.training.text.job_data import JobData, Unanswered
-from roundhouse.training.text.packing import length_of, units_of
+from roundhouse.training.text.packing import units_of
 from roundhouse.training.text.torch_trainer import sizing as torch_sizing
 from roundhouse.weights.json_config import Config
 
@@ -64,7 +64,7 @@ def prepare(home: Home, folder: Path) -> dict[str, Any]:
         job["strategy"] = served_strategy(spec, checkpoint)
         needs = cpu_sizing.size(home, model, checkpoint, data.segments, job, order.get("budget") or machine.memory())
     else:
-        needs = torch_sizing.size(model, sorted(map(length_of, units_of(data.segments))), job, list(capacity))
+        needs = torch_sizing.size(model, data.segments, job, list(capacity))
     job["recomputed"] = needs.pop("recomputed")
     job["gradient_checkpointing"] = bool(job["recomputed"])
     provenance = {"base": order["source"], "base_revision": order["revision"], "data_sha256": data.digest}

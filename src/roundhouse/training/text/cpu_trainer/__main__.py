@@ -25,7 +25,7 @@ from roundhouse.training.text.backends import earlier_adapter
 from roundhouse.training.text.cpu_trainer import sizing
 from roundhouse.training.text.job_files import base_of
 from roundhouse.training.text.objectives import Objective, Values
-from roundhouse.training.text.packing import Pack, length_of, units_of
+from roundhouse.training.text.packing import Pack, length_of, sampled_batches, units_of
 from roundhouse.weights.json_config import Config
 
 _STATE, _FORMAT = "optimizer.npz", 1
@@ -57,7 +57,7 @@ class CpuTrainer:
 
     def _try_out(self, segments: Sequence[Segment]) -> float:
         """Times a few packs while the adapter is still all zeros, which they leave it."""
-        job, batches = self._job, sizing.sampled_batches(segments, self._job)
+        job, batches = self._job, sampled_batches(segments, self._job)
         steps, some = job["epochs"] * math.ceil(len(units_of(segments)) / job["batch_size"]), [*chain(*batches)]
         whole = sizing.work_of(self._model, job["recomputed"], some) * steps / len(batches)
         rates, began = [], time.monotonic()

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from itertools import islice
 from typing import Any, NoReturn
 
 from roundhouse.core.engine import Host
@@ -16,14 +15,13 @@ from roundhouse.runtime.cpu.training.trained_adapter import TrainedAdapter, trai
 from roundhouse.runtime.stage import StagePlan
 from roundhouse.store.files import blobs
 from roundhouse.store.home import Home
-from roundhouse.training.text.packing import Pack, batches, length_of, packs, units_of
+from roundhouse.training.text.packing import Pack, sampled_packs
 from roundhouse.weights.checkpoint import Checkpoint
 from roundhouse.weights.packed_weights import PackedWeights
 from roundhouse.weights.parameters import Linear
 
 _PROCESS_BYTES = 75 * 2**20  # Python, NumPy and LLVM, as measured on Linux
 _TOKEN_BYTES = 40  # in Python's lists
-_SAMPLED_BATCHES = 300
 _KEPT_BYTES, _BUDGET_SHARE = 2**29, 8  # of activations, past which those of the first layers are recomputed
 _TURNING_ROWS = 24  # that take as long as a product's start: reading its weights, and transposing them
 
@@ -52,11 +50,6 @@ def plan_of(model: Architecture, checkpoint: Checkpoint, strategy: str, rows: in
     return plan, PackedWeights(checkpoint, plan.weights(), plan.segment.quantization)
 
 
-def sampled_batches(segments: Sequence[Segment], job: Mapping[str, Any]) -> list[list[Pack]]:
-    some = islice(batches(segments, job["batch_size"], job["epochs"], job["seed"]), _SAMPLED_BATCHES)
-    return [list(packs(batch, job["pack_tokens"])) for batch in some]
-
-
 def work_of(model: Architecture, recomputed: int, some: Sequence[Pack]) -> float:
     """In multiplications, about."""
     linears = (each for layer in model.layers for each in layer.weights() if isinstance(each, Linear))
@@ -81,8 +74,7 @@ def size(
     budget: int,
 ) -> dict[str, Any]:
     """The `memory` of its own, the mapped file that it may have `shared`, and how many layers are `recomputed`."""
-    longest = max(units_of(segments), key=length_of)
-    largest = [*(pack for batch in sampled_batches(segments, job) for pack in batch), *packs([longest], 0)]
+    largest = sampled_packs(segments, job)
     plan, weights = plan_of(model, checkpoint, job["strategy"], max(len(each.tokens) for each in largest))
     adapter, layers = TrainedAdapter(trainable(model), job["rank"], job["alpha"]), len(model.layers)
 
