@@ -29,7 +29,8 @@ from roundhouse.training.text.packing import Pack, length_of, sampled_batches, u
 from roundhouse.weights.json_config import Config
 
 _STATE, _FORMAT = "optimizer.npz", 1
-_TRIAL_SECONDS, _TRIAL_SHARE = 2, 0.03  # of the job, at most, that is tried out to say how long it will take
+_TRIAL_SECONDS, _TRIAL_SHARE = 2, 0.03  # of the job, that is tried out to say how long it will take
+_TRIAL_PACKS = 3  # or else so many, if they take up to twice those seconds
 
 
 class CpuTrainer:
@@ -61,13 +62,14 @@ class CpuTrainer:
         steps, some = job["epochs"] * math.ceil(len(units_of(segments)) / job["batch_size"]), [*chain(*batches)]
         whole = sizing.work_of(self._model, job["recomputed"], some) * steps / len(batches)
         rates, began = [], time.monotonic()
-        for count, pack in enumerate(some, 1):
+        # The first has to find its memory. It is the largest, so that no later one has to.
+        for count, pack in enumerate([max(some, key=lambda each: len(each.tokens)), *some]):
             start = time.monotonic()
             self._backprop.backward(self._backprop.forward(pack))
             rates.append((time.monotonic() - start) / sizing.work_of(self._model, job["recomputed"], [pack]))
             spent = time.monotonic() - began
             if spent > 2 * _TRIAL_SECONDS or (
-                count > 1 and spent > min(_TRIAL_SECONDS, _TRIAL_SHARE * whole * min(rates))
+                count >= _TRIAL_PACKS and spent > min(_TRIAL_SECONDS, _TRIAL_SHARE * whole * min(rates))
             ):
                 break
         for _ in range(2):  # the first time, as for the first pack, memory has to be found
