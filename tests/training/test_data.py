@@ -194,6 +194,7 @@ def test_duplicates_stay_on_one_side_and_the_choice_is_stable():
         ("skip", "", "TRUE"),
         ("rejected", False, True),
         ("kto_tag", True, False),
+        ("feedback", "Approved", "Rejected"),
     ],
 )
 def test_an_answer_that_is_marked_as_bad_is_left_out(read, key, good, bad):
@@ -215,7 +216,11 @@ def test_a_turn_that_is_marked_is_only_context(read, mark):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("rating", "1"), ("label", "billing"), ("weight", "-2"), ("train_on_this", "false")]
+    ("key", "value"),
+    [
+        *[("rating", "1"), ("label", "billing"), ("weight", "-2"), ("train_on_this", "false")],
+        *[("status", "Rejected"), ("QA review", "wrong"), ("reaction", "👎")],
+    ],
 )
 def test_a_mark_that_is_not_understood_is_refused_by_name(read, key, value):
     with pytest.raises(InvalidRequest, match=f"line 2, '{key}' is '{value}'.*--ignore-column"):

@@ -152,7 +152,6 @@ def test_reasoning_beside_an_answer(read, row):
         {"system": "S", "instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]},
         {"system": "S", "query": "c", "response": "d", "history": json.dumps([user("a"), said("b")])},
         {"system": "S", "conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]},
-        {"system": "S", "prompt": [user("a"), said("b"), user("c")], "completion": [said("d")]},
         {
             "system": "S",
             "messages": [{"role": "System", "content": "S"}, user("a"), said("b"), user("c")],
@@ -168,6 +167,30 @@ def test_earlier_turns(read, row):
         user("c"),
         said("d"),
     ]
+
+
+@pytest.mark.parametrize("completion", [[said("d")], "d"])
+def test_answers_inside_a_prompt_are_only_context_for_its_completion(read, completion):
+    row = {"prompt": [user("a"), said("BAD"), user("c")], "completion": completion}
+    assert only(read(row))["messages"] == [user("a"), said("BAD", weight=0), user("c"), said("d")]
+
+
+def test_pairs_of_transcripts_are_conversations_and_other_pairs_need_a_prompt(read):
+    start = "\n\nHuman: a\n\nAssistant: b\n\nmore\n\nHuman: c\n\nAssistant: "
+    assert only(read({"chosen": start + "Good", "rejected": start + "BAD"})) == {
+        "messages": [user("a"), said("b\n\nmore", weight=0), user("c"), said("Good")],
+        "rejected": [said("BAD")],
+    }
+    with pytest.raises(InvalidRequest, match="no prompt leads to its answer"):
+        read({"chosen": "The sky is blue.", "rejected": "The sky is green."})
+
+
+@pytest.mark.parametrize(
+    "row", [{"segments": [{"label": True, "text": "Hi"}]}, {"input_ids": [1, 2], "labels": [-100, 2]}]
+)
+def test_what_was_rendered_for_one_model_is_refused_by_name(read, row):
+    with pytest.raises(InvalidRequest, match=f"Its '{next(iter(row))}' were made for one model's"):
+        read(row)
 
 
 PAIR = {"messages": [user("Q"), said("Good")], "rejected": [said("BAD")]}

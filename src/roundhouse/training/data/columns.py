@@ -9,6 +9,7 @@ from roundhouse.training.data.marks import is_mark
 from roundhouse.training.options import Options
 
 REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "cot", "complexcot", "chainofthought", "rationale")
+RENDERED = ("input_ids", "segments")  # Axolotl's examples in tokens, or with a template written out
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "contents", "dialogue"),
     "system": ("system", "systemprompt", "systemmessage", "systeminstruction"),
@@ -87,6 +88,12 @@ def find_columns(names: Sequence[str], options: Options) -> dict[str, str]:
         roles = ["prompt", "answer", "context", *_BESIDE]
     elif found["text"] and len(known.keys() - {"", "id", "meta", "metadata", "source", "url", "title"}) == 1:
         roles = ["text"]
+    elif ready := next((name for name in RENDERED if name in names), None):
+        raise InvalidRequest(
+            f"Its {ready!r} were made for one model's tokenizer or template. Give the conversations as messages, and "
+            "mark the turns that must not be learned.",
+            "columns",
+        )
     else:
         raise InvalidRequest(
             f"It is not clear which columns to learn from. The columns are: {seen or 'none'}. "

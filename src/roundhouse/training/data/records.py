@@ -18,7 +18,7 @@ from roundhouse.core.formats import tables
 from roundhouse.core.formats.tables import HEADER_ROWS, Row
 from roundhouse.core.formats.text import as_typed
 from roundhouse.core.formats.workbooks import WORKBOOKS, sheet_among, workbook
-from roundhouse.training.data.columns import check_header, looks_like_header
+from roundhouse.training.data.columns import RENDERED, check_header, looks_like_header
 from roundhouse.training.data.values import parsed, without_nulls
 from roundhouse.training.options import Options
 
@@ -93,7 +93,8 @@ def _read_json(text: str, records: Records) -> None:
         return
     if isinstance(whole, dict):  # one example, or a list of them under a single key such as "data"
         lists = [key for key, value in whole.items() if isinstance(value, list)]
-        whole = whole[lists[0]] if len(lists) == 1 and not looks_like_header(list(whole), Options()) else [whole]
+        is_one = len(lists) != 1 or lists[0] in RENDERED or looks_like_header(list(whole), Options())
+        whole = [whole] if is_one else whole[lists[0]]
     records.unit = "item"
     for number, item in enumerate(whole if isinstance(whole, list) else [whole], 1):
         records.add(number, item)

@@ -1,5 +1,6 @@
 """One record's cells as an example, whichever trainer they were written for."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -11,6 +12,8 @@ from roundhouse.core.examples import Example, is_learned
 from roundhouse.core.requests import check_template_options
 from roundhouse.training.data.turns import Keys, Turn, read_calls, read_tools, read_turns
 from roundhouse.training.data.values import is_blank, text_of, unpacked, with_numbers
+
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # in a transcript, as hh-rlhf has them
 
 
 def example_of(
@@ -29,7 +32,8 @@ def example_of(
     else:
         turns = prompt
         keys.leave({columns[role]: cells.get(role)} if role in columns else {})
-    if needs_answer and [turn["role"] for turn in turns] == ["assistant"] and is_learned(turns[0]):  # ms-swift's text
+    is_alone = role != "chosen" and [turn["role"] for turn in turns] == ["assistant"]
+    if needs_answer and is_alone and is_learned(turns[0]):  # ms-swift's text
         return {"text": turns[0]["content"]}
     if not is_blank(thought := cells.get("reasoning")) and turns and turns[-1]["role"] == "assistant":
         turns[-1] = turns[-1] | {"reasoning_content": text_of(thought, columns["reasoning"])}
@@ -75,8 +79,12 @@ class _Cells:
     def prompt(self) -> list[Turn]:
         has_history = unpacked(self.get("history"), "history")
         history = self._turns("history") if has_history else []
-        if "messages" in self._columns or self._has_turns("prompt"):
-            return history + self._turns("messages" if "messages" in self._columns else "prompt")
+        if "messages" in self._columns:
+            return history + self._turns("messages")
+        if self._has_turns("prompt"):  # as in TRL, only what completes it is learned
+            turns = history + self._turns("prompt")
+            is_closed = bool(turns) and turns[-1]["role"] == "assistant"
+            return turns if is_blank(self.get("answer")) or is_closed else _as_context(turns)
         if "prompt" not in self._columns:
             return history
         text = self._text("prompt") + ("" if is_blank(self.get("context")) else f"\n\n{self._text('context')}")
@@ -87,6 +95,9 @@ class _Cells:
         if self._has_turns(role):
             turns = read_turns(given if isinstance(given := self.get(role), list) else [given], self._keys)
             return [*prompt, *turns] if not turns or turns[0]["role"] == "assistant" else turns
+        if not prompt and _SPEAKER.match(text := self._text(role).lstrip()):
+            _, *pieces = _SPEAKER.split(text)
+            return read_turns([{who: said} for who, said in zip(pieces[::2], pieces[1::2], strict=True)], self._keys)
         with suppress(InvalidRequest):
             if has_tools and (calls := read_calls(self.get(role), "answer")):
                 return [*prompt, {"role": "assistant", "content": "", "tool_calls": calls}]
@@ -98,8 +109,11 @@ def _parted(chosen: list[Turn], rejected: list[Turn]) -> tuple[list[Turn], list[
     shared = sum(takewhile(bool, map(eq, chosen, rejected)))
     if [turn["role"] for turn in chosen[shared : shared + 1] + rejected[shared : shared + 1]] != ["assistant"] * 2:
         raise InvalidRequest("its chosen and rejected answers are the same, or do not follow the same prompt")
-    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in chosen[:shared]]
-    return [*context, *chosen[shared:]], rejected[shared:]
+    return [*_as_context(chosen[:shared]), *chosen[shared:]], rejected[shared:]
+
+
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def _settled(turns: list[Turn], tools: list[Any], weight: float, *, needs_answer: bool) -> list[Turn]:
