@@ -1,7 +1,7 @@
 """Whether the gate can be trusted, and what a tune keeps and gains. FOLDER has train.csv and test.csv.
 
 python -m benchmarks.gate pairs FOLDER [SEEDS]    a better and a shuffled retraining for each seed
-python -m benchmarks.gate forgetting FOLDER [MIX ...]    a narrow tune of a general name, without and with the mix
+python -m benchmarks.gate forgetting FOLDER [MIX ...]    a narrow tune of a general name, by mix and seed
 python -m benchmarks.gate tools    SmolLM2-360M on generated conversations with a shop's tools
 """
 
@@ -10,6 +10,7 @@ import random
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +56,11 @@ def forgetting(server: Server, folder: str, *mixes: str) -> None:
         write(
             server.home / part, ([question.partition("? ")[2], answer] for question, answer in read(Path(folder, part)))
         )
-    for index, mix in enumerate(mixes or ("0", "0.25")):
+    for index, (mix, seed) in enumerate(product(mixes or ("0", "0.25"), range(4))):
         server.put(name := f"general{index}", BASE)
-        job = train(server, server.home / "train.csv", name, epochs=1, mix=float(mix))
-        drift, found = job["gate"]["drift"], {"mix": mix, "accuracy": accuracy(server, job["served_as"], server.home)}
+        job = train(server, server.home / "train.csv", name, epochs=1, mix=float(mix), seed=seed)
+        drift, found = job["gate"]["drift"], {"mix": mix, "seed": seed}
+        found |= {"accuracy": accuracy(server, job["served_as"], server.home)}
         found |= {key: drift[key] for key in ("before", "after", "kept")} | {"example": drift["samples"][0]}
         print(json.dumps(found | {"promoted": job["promoted"], "reason": job["gate"]["reason"]}), flush=True)
 

@@ -249,6 +249,15 @@ def test_a_job_continues_from_a_names_adapter_and_the_name_remembers_what_to_kee
     assert "has the rank 16" in until(server, submit(server, data, "x", "desk2", rank=4))["error"]
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.long)])
+def test_mixed_in_answers_have_no_loss_while_the_model_is_still_its_base(server, tmp_path, backend):
+    options = {"learning_rate": 1e-9, "epochs": 1, "holdout": 0, "batch_size": 1, "mix": 1.5, "backend": backend}
+    options |= {"precision": "fp32"} if backend == "torch" else {}
+    job = until(server, submit(server, table(tmp_path / "few.csv", rows=6), f"mixed-{backend}", force=True, **options))
+    losses = sorted(each["metrics"]["loss"] for each in job["events"] if each["metrics"])
+    assert [each < 0.01 for each in losses] == [True] * 9 + [False] * 6, job["error"]
+
+
 def test_bad_rows_fail_a_job_before_any_weights_load(server, tmp_path):
     (tmp_path / "bad.csv").write_text(f"q,a\nfine,yes\nempty,\n{'long' * 30},yes\n")
     job = until(server, submit(server, tmp_path / "bad.csv", "x", max_length=64))

@@ -20,6 +20,7 @@ class Segment:
     labels: list[int]  # the positions of the tokens to predict
     weights: list[float] = field(default_factory=list)  # of the labels, unless all are 1
     pair: int | None = None  # of answers that it belongs to, of which the rejected one has negative weights
+    anchors: list[float] | None = None  # log-probabilities to hold its labels at; empty until a trainer has found them
 
 
 def segments_of(example: Mapping[str, Any], processor: InputProcessor, longest: int) -> list[Segment]:

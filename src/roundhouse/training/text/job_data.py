@@ -126,4 +126,6 @@ class JobData:
             Dataset("line", [], [], [], examples=[*enumerate(read_lines(path))]), self._options.max_length
         )
         self.notes += [f"{len(mixed)} of the base's own answers to general prompts are mixed in."] * bool(mixed)
-        return mixed
+        if (self._folder / "start").is_dir():  # an adapter that has forgotten would be anchored to that
+            return mixed
+        return [(example, [replace(each, anchors=[]) for each in segments]) for example, segments in mixed]

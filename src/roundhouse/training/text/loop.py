@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -48,7 +50,8 @@ def segments_in(task: Task) -> list[Segment]:
 def train(task: Task, trainer: Trainer, segments: list[Segment]) -> None:
     job, folder, first = task.job, task.folder, 0
     packed = partial(packs, limit=job["pack_tokens"], padded=trainer.padded)
-    reference = _reference(task, trainer, segments) if job.get("method") == "dpo" else None
+    pairs = _before_training(task, trainer, segments, "the pairs") if job.get("method") == "dpo" else {}
+    reference, segments = {pair: sum(values) for pair, values in pairs.items()}, _anchored(task, trainer, segments)
     if last := last_checkpoint(folder):
         trainer.restore(last)
         first = int(last.name)
@@ -79,18 +82,30 @@ def train(task: Task, trainer: Trainer, segments: list[Segment]) -> None:
             _save(task, trainer, draft)
 
 
-def _reference(task: Task, trainer: Trainer, segments: list[Segment]) -> dict[int, float]:
-    """Each pair's margin before any step. So the reference needs no second copy of the weights."""
+def _before_training(task: Task, trainer: Trainer, segments: list[Segment], what: str) -> dict[int, list[float]]:
+    """For each `pair` number, its labels' log-probabilities times their weights, before any step. So a reference needs
+    no second copy of the weights."""
     if (path := task.folder / "reference.jsonl").exists():
-        return {each["pair"]: each["margin"] for each in read_lines(path)}
-    task.report(message="Scoring the pairs as they are before training.")
-    found: dict[int, float] = {}
+        return {each["pair"]: each["values"] for each in read_lines(path)}
+    task.report(message=f"Scoring {what} as they are before training.")
+    found = defaultdict[int, list[float]](list)
     for batch in batches(segments, task.job["batch_size"], 1, 0):
         for pack in packs(batch, task.job["pack_tokens"], padded=trainer.padded):
-            found |= objectives.margins(pack, trainer.log_probabilities(pack))
+            for pair, value in zip(pack.pairs, trainer.log_probabilities(pack) * pack.weights, strict=True):
+                found[pair or 0].append(float(value))
     if task.is_first:
-        write_lines(path, ({"pair": pair, "margin": margin} for pair, margin in found.items()))
+        write_lines(path, ({"pair": pair, "values": values} for pair, values in found.items()))
     return found
+
+
+def _anchored(task: Task, trainer: Trainer, segments: list[Segment]) -> list[Segment]:
+    """Mixed-in answers repeat, and each is scored once."""
+    if not (distinct := {tuple(each.tokens): each for each in segments if each.anchors == []}):
+        return segments
+    numbered = [replace(each, pair=number) for number, each in enumerate(distinct.values())]
+    found = _before_training(task, trainer, numbered, "the mixed-in answers")
+    anchors = {tokens: found[number] for number, tokens in enumerate(distinct)}
+    return [replace(each, anchors=anchors[tuple(each.tokens)]) if each.anchors == [] else each for each in segments]
 
 
 def _save(task: Task, trainer: Trainer, folder: Path) -> None:

@@ -13,12 +13,17 @@ Objective = Callable[[Pack, Values], tuple[float, Values]]
 
 
 def cross_entropy(labels: int, pack: Pack, found: Values) -> tuple[float, Values]:
-    """The mean over a batch of so many `labels`."""
-    slopes = np.array(pack.weights, np.float64) / -labels
-    return float((slopes * found).sum()), slopes
+    """The mean over a batch of so many `labels`.
+
+    A target with an anchor has the k3 estimate of the KL divergence instead, which is least at that anchor. Making the
+    base's own answers ever likelier would move a model away from the base too.
+    """
+    weights, gains = np.array(pack.weights, np.float64) / labels, found - pack.anchors
+    losses = np.where(np.isfinite(gains), np.expm1(gains) - gains, -found)
+    return float((weights * losses).sum()), weights * np.expm1(gains)
 
 
-def margins(pack: Pack, found: Values) -> dict[int, float]:
+def _margins(pack: Pack, found: Values) -> dict[int, float]:
     """For each pair, how much likelier its chosen answer is than its rejected one."""
     pairs, places = np.unique(np.array(pack.pairs, np.int64), return_inverse=True)
     return dict(zip(pairs.tolist(), np.bincount(places, found * pack.weights).tolist(), strict=True))
@@ -27,6 +32,6 @@ def margins(pack: Pack, found: Values) -> dict[int, float]:
 def dpo(beta: float, reference: Mapping[int, float], pairs: int, pack: Pack, found: Values) -> tuple[float, Values]:
     """Direct preference optimisation: the mean over a batch of so many `pairs`. The `reference` has their margins
     from before training."""
-    gains = {pair: beta * (margin - reference[pair]) for pair, margin in margins(pack, found).items()}
+    gains = {pair: beta * (margin - reference[pair]) for pair, margin in _margins(pack, found).items()}
     doubts = np.exp(-np.logaddexp(0, [gains[pair] for pair in pack.pairs if pair is not None]))
     return float(np.logaddexp(0, -np.array([*gains.values()])).sum() / pairs), -beta * doubts * pack.weights / pairs

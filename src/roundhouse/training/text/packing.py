@@ -1,5 +1,6 @@
 """Lays examples end to end with no padding, and their common start only once."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Pack:
     targets: list[int]
     weights: list[float]
     pairs: list[int | None]  # that each target belongs to
+    anchors: list[float]  # infinite for a target that is to become as likely as it can
 
     def padded(self) -> list[list[int]]:
         """For a recurrent model: each example by itself, filled up at its end, which no earlier token can see."""
@@ -89,7 +91,7 @@ def _size(group: Sequence[Segment]) -> int:
 
 def _pack(group: Sequence[Segment]) -> Pack:
     shared = len(start := _shared(group))
-    pack = Pack(start, list(range(shared)), [-1] * shared, [], [], [], [])
+    pack = Pack(start, list(range(shared)), [-1] * shared, [], [], [], [], [])
     for owner, segment in enumerate(group):
         offset, own = len(pack.tokens) - shared, segment.tokens[shared:-1]  # the last token predicts nothing
         pack.tokens.extend(own)
@@ -99,4 +101,5 @@ def _pack(group: Sequence[Segment]) -> Pack:
         pack.targets.extend(segment.tokens[label] for label in segment.labels)
         pack.weights.extend(segment.weights or [1] * len(segment.labels))
         pack.pairs.extend([segment.pair] * len(segment.labels))
+        pack.anchors.extend(segment.anchors or [math.inf] * len(segment.labels))
     return pack
