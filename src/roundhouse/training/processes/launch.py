@@ -55,6 +55,8 @@ def launch_command(
     environment = {"OMP_NUM_THREADS": each, "PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false"}
     # Beside requests, OpenMP's threads would spend nearly all of their share in waiting for each other.
     environment |= {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
+    # oneDNN keeps code for each shape of a bfloat16 product, and packs have every length: 700 MiB at its usual 1,024.
+    environment |= dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "128")
     if gpu_ids:
         arguments += ["--gpu_ids", ",".join(map(str, gpu_ids))]
     else:
