@@ -123,7 +123,7 @@ class CpuTrainer:
 
 
 def _spoken(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < 300:  # whole minutes would be up to a fifth off
         return f"{max(2, round(seconds))} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
 
