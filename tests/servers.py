@@ -45,7 +45,8 @@ def environment(home, **more):
 
 def _check_log(text):
     """Only a user's own code may leave a traceback."""
-    assert "Traceback" not in text.replace("The code raised\nTraceback", "").replace("Its cause:\nTraceback", "")
+    text = text.replace("The code raised\nTraceback", "").replace("Its cause:\nTraceback", "")
+    assert "Traceback" not in text, text[max(0, text.find("Traceback") - 1000) :][:10_000]
 
 
 def command(home, *arguments, check=True, env=None, **options):

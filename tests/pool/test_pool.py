@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from roundhouse.core.errors import InvalidRequest, ModelError, NoRoom, NotFound, Unavailable
+from roundhouse.core.errors import Cancelled, InvalidRequest, ModelError, NoRoom, NotFound, Unavailable
 from roundhouse.core.events import Delta
 from roundhouse.core.messages import Message
 from roundhouse.core.requests import Generate, Sampling, Stops
@@ -349,6 +349,37 @@ async def test_adapters_are_names_on_one_worker(pools, tiny, other, adapters, tm
         assert await text_of(events) == alone[1][1]
     await pool.remove("base")
     assert await ask(pool, "two") == alone[2] and show(pool, "two")["pids"] == pids
+
+
+@pytest.mark.parametrize("how", ["a cancelled add", "a removal under a request"])
+async def test_an_adapters_files_stay_until_a_worker_has_read_them(pools, tiny, adapters, how):
+    pool = pools()
+    await put(pool, "base", tiny)
+    [replica], [pid] = pool.fleet.deployment(pool.names["base"].serving[0].spec).replicas, show(pool, "base")["pids"]
+    blobs = set(pool.instance.database.home.blobs.iterdir())
+    if how == "a removal under a request":
+        await put(pool, "one", tiny, adapter=adapters[0])
+        expected = await ask(pool, "one")
+        await pool.unload("one")
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        is_add = how == "a cancelled add"
+        work = put(pool, "one", tiny, adapter=adapters[0]) if is_add else asyncio.create_task(ask(pool, "one"))
+        await until(lambda: replica.adapters)
+        [attaching] = replica.adapters.values()
+        if is_add:
+            pool.names["one"].cancel()
+        ending = work if is_add else asyncio.create_task(pool.remove("one"))
+        await asyncio.wait([ending], timeout=0.5)  # time enough to delete them too soon
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert (await attaching).private["ram"]
+    if is_add:
+        with pytest.raises(Cancelled):
+            await work
+    else:
+        assert await work == expected and await ending
+    assert set(pool.instance.database.home.blobs.iterdir()) == blobs
 
 
 async def test_a_crash_fails_its_requests_and_the_worker_comes_back_later_each_time(pools, tiny, caplog):

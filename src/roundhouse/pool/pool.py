@@ -274,6 +274,7 @@ class Pool:
                 return
 
     async def _collect(self, among: set[str] | None) -> int:
+        await self.fleet.finish_attaching(among)
         freed = await asyncio.to_thread(garbage.collect, self.instance.database, among)
         if self.fleet.cluster:
             await self.fleet.cluster.sweep()
@@ -412,6 +413,7 @@ class Pool:
                 given = (files.values() for files in change.stored.values())
                 with contextlib.suppress(RoundhouseError):
                     await self._remove_brought(name.name)
+                    await self.fleet.finish_attaching(hold.digests)
                     await asyncio.to_thread(garbage.discard, hold.database, hold.digests.difference(*given))
             raise
 

@@ -56,6 +56,7 @@ class Replica:
         self.leases = Counter[str]()  # by version
         self.bulk = 0  # of the leases
         self.adapters: dict[str, asyncio.Task[Footprint]] = {}  # least recently used first
+        self.attaching: dict[asyncio.Task[Footprint], set[str]] = {}  # with the digests of the files that each reads
         self.grown = 0  # bytes that its caches have been granted beyond its footprint
         self.dropping: asyncio.Task[None] | None = None  # while it gives those back
 
@@ -83,6 +84,8 @@ class Replica:
         task = self.adapters.pop(spec.version, None)
         if task is None or (task.done() and not _succeeded(task)):
             task = asyncio.create_task(self._attach(spec))
+            self.attaching[task] = {*(spec.adapter or {}).values()}
+            task.add_done_callback(self.attaching.pop)
         self.adapters[spec.version] = task
         await asyncio.shield(task)
 

@@ -97,6 +97,13 @@ class Fleet:
             if not quiet:
                 self.reconcile()
 
+    async def finish_attaching(self, digests: set[str] | None) -> None:
+        """Before these files, or any, are deleted. A worker goes on reading an adapter when its name is gone."""
+        await asyncio.sleep(0)  # for a lease that was just granted
+        attaching = (each.attaching for deployment in self.deployments.values() for each in deployment.replicas)
+        if tasks := [task for each in attaching for task, read in each.items() if digests is None or read & digests]:
+            await asyncio.wait(tasks)
+
     def _joins_others(self, ticket: Ticket) -> bool:
         """Grant a lease that changes nothing else: nobody waits, and the workers already have such requests."""
         if self.tickets or self._closed or ticket.bulk or ticket.swap or not (spec := ticket.wants()):
