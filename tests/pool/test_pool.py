@@ -382,6 +382,23 @@ async def test_an_adapters_files_stay_until_a_worker_has_read_them(pools, tiny, 
     assert set(pool.instance.database.home.blobs.iterdir()) == blobs
 
 
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_cancelled_add_ends_the_process_that_sizes_its_model(pools, tiny, caplog, begun):
+    pool, before = pools(), set(psutil.Process().children())
+    work = put(pool, "m", tiny)
+    await until(lambda: any(each.sizing for each in pool.fleet.deployments.values()))
+    if begun:
+        await until(lambda: set(psutil.Process().children()) - before)
+        [sizing] = set(psutil.Process().children()) - before
+        sizing.suspend()  # so that it cannot end by itself
+    pool.names["m"].cancel()
+    with pytest.raises(Cancelled):
+        await work
+    assert not set(psutil.Process().children()) - before and not pool.fleet.deployments
+    await put(pool, "m", tiny)
+    assert (await ask(pool, "m"))[1] and "ERROR" not in {record.levelname for record in caplog.records}
+
+
 async def test_a_crash_fails_its_requests_and_the_worker_comes_back_later_each_time(pools, tiny, caplog):
     pool = pools()
     await put(pool, "m", tiny)

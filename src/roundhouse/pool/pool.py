@@ -274,7 +274,7 @@ class Pool:
                 return
 
     async def _collect(self, among: set[str] | None) -> int:
-        await self.fleet.finish_attaching(among)
+        await self.fleet.finish_reading(among)
         freed = await asyncio.to_thread(garbage.collect, self.instance.database, among)
         if self.fleet.cluster:
             await self.fleet.cluster.sweep()
@@ -413,7 +413,7 @@ class Pool:
                 given = (files.values() for files in change.stored.values())
                 with contextlib.suppress(RoundhouseError):
                     await self._remove_brought(name.name)
-                    await self.fleet.finish_attaching(hold.digests)
+                    await self.fleet.finish_reading(hold.digests)
                     await asyncio.to_thread(garbage.discard, hold.database, hold.digests.difference(*given))
             raise
 

@@ -6,9 +6,9 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from roundhouse.core import limits, strategy
 from roundhouse.core.errors import RoundhouseError
@@ -192,6 +192,15 @@ class Deployment:
     def claims(self, *, grown: bool = False) -> Claims:
         """Of the replicas that are not already on their way out. What has `grown` can be had back without evicting."""
         return budget.merge(replica.claims(grown=grown) for replica in self.replicas if not replica.stopping)
+
+    def readers(self) -> Iterator[tuple[asyncio.Task[Any], Iterable[str]]]:
+        """Work that ends soon, but may read stored files until then; and their digests."""
+        if self.sizing and self.sizing.cancelling():
+            yield self.sizing, self.spec.digests
+        for replica in self.replicas:
+            yield from replica.attaching.items()
+            if replica.stopping and not replica.ready_at:
+                yield replica.life, self.spec.digests
 
     def pick(self, arrived: float, blocks: Sequence[int] = ()) -> Replica | None:
         """The least busy replica, or one nearly so that has seen more of the prompt's `blocks`.

@@ -97,11 +97,11 @@ class Fleet:
             if not quiet:
                 self.reconcile()
 
-    async def finish_attaching(self, digests: set[str] | None) -> None:
-        """Before these files, or any, are deleted. A worker goes on reading an adapter when its name is gone."""
+    async def finish_reading(self, digests: set[str] | None) -> None:
+        """Before these files, or any, are deleted. A worker may still be loading them when their name is gone."""
         await asyncio.sleep(0)  # for a lease that was just granted
-        attaching = (each.attaching for deployment in self.deployments.values() for each in deployment.replicas)
-        if tasks := [task for each in attaching for task, read in each.items() if digests is None or read & digests]:
+        readers = (reader for deployment in self.deployments.values() for reader in deployment.readers())
+        if tasks := [task for task, read in readers if digests is None or not digests.isdisjoint(read)]:
             await asyncio.wait(tasks)
 
     def _joins_others(self, ticket: Ticket) -> bool:
@@ -227,8 +227,12 @@ class Fleet:
                 self._supervisor.stop(replica)
             elif replica.adapters and not rolling:
                 replica.detach(demand.versions if demand else set())
-        if not (demand or rolling or waiting or deployment.replicas or deployment.sizing):
+        if demand or rolling or waiting or deployment.replicas:
+            return
+        if not deployment.sizing:
             del self.deployments[deployment.spec.version]
+        elif not deployment.sizing.cancelling():
+            deployment.sizing.cancel()
 
     def _grow(self, deployment: Deployment, awaited: bool) -> None:
         if self.placement.start_if_it_fits(deployment) or deployment.replicas or deployment.pinned or awaited:

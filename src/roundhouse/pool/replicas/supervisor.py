@@ -50,10 +50,15 @@ class Supervisor:
         deployment.budget = own | {"ram": nodes[0].memory}
         if nodes[0].id and (deployment.gpus or deployment.spec.labels):
             return False
-        deployment.sizing, deployment.sizing_began = (
-            _for_no_request(self._size(deployment, nodes[0])),
-            time.monotonic(),
-        )
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if task.cancelled():  # perhaps before its turn
+                deployment.sizing = None if deployment.sizing is task else deployment.sizing
+                self.changed()
+
+        deployment.sizing_began = time.monotonic()
+        deployment.sizing = _for_no_request(self._size(deployment, nodes[0]))
+        deployment.sizing.add_done_callback(ended)
         return True
 
     def start(self, deployment: Deployment, among: Sequence[Node]) -> None:
