@@ -1,10 +1,13 @@
 import random
 
+import pytest
+
 from roundhouse.core.events import Scored
 from roundhouse.evals.cases import cases_of
 from roundhouse.evals.general import general_cases
 from roundhouse.training.text import mix
-from roundhouse.training.text.gate import Side, crossed, judge, with_drift
+from roundhouse.training.text.dependence import ignores_prompts, may_be_chance
+from roundhouse.training.text.gate import Side, judge, with_drift
 
 
 def side(losses, right=0, tokens=1):
@@ -31,14 +34,42 @@ def test_the_interval_is_by_the_token_as_the_losses_are():
     assert "2.000 before, 1.500 now; with 95% confidence it changes by -0.500 to -0.500" in verdict.statistics[0]
 
 
-def test_in_a_sorted_table_each_answer_is_tried_after_the_prompt_of_another_label():
-    chats = [
-        {"messages": [{"role": "user", "content": f"{label}{index}"}, {"role": "assistant", "content": label}]}
-        for label in "ab"
-        for index in range(10)
-    ]
-    found = [[turn["content"][0] for turn in each["messages"]] for each in crossed(cases_of(chats))]
-    assert found == [["b", "a"]] * 10 + [["a", "b"]] * 10
+class Guesser:
+    """Its log-odds of an answer are noise that is fixed for each prompt, plus `skill` if the prompt starts with it."""
+
+    def __init__(self, seed, skill):
+        self.seed, self.skill, self.asked = seed, skill, 0
+
+    async def losses(self, examples):
+        self.asked += len(examples)
+        return [self.loss(*(turn["content"] for turn in each["messages"])) for each in examples]
+
+    def loss(self, prompt, answer):
+        noise = random.Random(f"{self.seed} {prompt} {answer}").expovariate(1)
+        return Scored(noise + self.skill * (prompt.partition(" ")[0] != answer), 1)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "labels",
+    ["a" * 27 + "b" * 4, "a" * 10 + "b" * 10, "abcdefgh" * 4, "abcdefghij"],
+    ids=["one is rare", "sorted", "eight", "all differ"],
+)
+async def test_a_guesser_seldom_seems_to_read_its_prompts_and_a_reader_does(labels):
+    cases = cases_of(
+        [
+            {"messages": [{"role": "user", "content": f"{label} {index}"}, {"role": "assistant", "content": label}]}
+            for index, label in enumerate(labels)
+        ]
+    )
+    assert sum([not await ignores_prompts(Guesser(seed, 0), cases) for seed in range(300)]) <= 4
+    readers = [Guesser(seed, 6) for seed in range(5)]
+    assert not any([await ignores_prompts(each, cases) for each in readers])
+    assert readers[0].asked <= 4 * len(cases)
+
+
+def test_a_model_that_gives_every_prompt_the_same_odds_ignores_them():
+    assert may_be_chance([[(index % 2, [0.1, 2.3]) for index in range(40)]])
 
 
 def test_noise_seldom_passes():

@@ -1,6 +1,5 @@
 """Decides whether a candidate is better than what it would replace, by asking both as they would be served."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,15 +10,15 @@ from roundhouse.core.events import Scored
 from roundhouse.core.examples import Example, written
 from roundhouse.evals import comparison, intervals
 from roundhouse.evals.asking import Contestant
-from roundhouse.evals.cases import Case, cases_of, labels_of
+from roundhouse.evals.cases import cases_of, labels_of
 from roundhouse.evals.comparison import Scoring
 from roundhouse.training.data.holdout import FEWEST, FEWEST_IN_ALL
 from roundhouse.training.options import USUAL_MIX
 from roundhouse.training.text import drift
+from roundhouse.training.text.dependence import ignores_prompts
 
 _SAMPLES = 5
 _ANSWERED_CHARACTERS = 40_000  # of expected answers; beyond them, only the loss is measured
-_SURELY = 0.99
 
 
 @dataclass(frozen=True)
@@ -70,34 +69,6 @@ def judge(new: Side, old: Side, rival: str) -> Verdict:
     return Verdict(False, unclear, statistics)
 
 
-def crossed(cases: Sequence[Case]) -> list[Example]:
-    """Each answer after the prompt of a row that has another, drawn by chance: neighbours often have the same."""
-    rng, texts = random.Random(0), [written(each.turn or {}) for each in cases]
-    others = (rng.choice([each for each, text in zip(cases, texts, strict=True) if text != own]) for own in texts)
-    return [_answered(own, other) for own, other in zip(cases, others, strict=True)]
-
-
-def _answered(own: Case, asked: Case) -> Example:
-    context = [turn | {"weight": 0} for turn in asked.example["messages"]]
-    return own.example | {"messages": [*context, own.turn]}
-
-
-async def _ignores_prompts(candidate: Contestant, cases: Sequence[Case]) -> bool:
-    """Whether the answers are no likelier after their own prompts than after others'.
-
-    If a table's labels are shuffled, so are the held-out ones. On those, a model that guesses has a lower loss than
-    a good one that is confidently "wrong", and their exact matches differ only by chance.
-    """
-    if len({written(each.turn or {}) for each in cases}) < 2:
-        return False
-    own, other = (
-        await candidate.losses([_answered(each, each) for each in cases]),
-        await candidate.losses(crossed(cases)),
-    )
-    after, before = comparison.paired(cases, *([each.loss if each else None for each in side] for side in (own, other)))
-    return len(after) >= FEWEST and intervals.change(after, before, _SURELY).high >= 0
-
-
 async def compare(
     candidate: Contestant, incumbent: Contestant, held: Sequence[Example], rival: str, *, replacing: bool
 ) -> dict[str, Any]:
@@ -115,6 +86,7 @@ async def compare(
     )
     sides = [Side([pair[at] for pair in pairs], scores) for at, scores in enumerate(comparison.paired(cases, *mains))]
     verdict, compared = judge(sides[0], sides[1], rival), max(len(pairs), len(sides[0].scores))
+    is_flawless = len(sides[0].scores) >= FEWEST and min(sides[0].scores) == 1  # which no guesser is
     if len(held) < FEWEST:
         needed = f"that takes {FEWEST_IN_ALL} different ones, {FEWEST} of them held out"
         verdict = Verdict(False, f"there are too few rows to judge by: {needed}")
@@ -127,7 +99,12 @@ async def compare(
         verdict = Verdict(
             False, f"{who} cannot answer enough of the {len(held)} held-out examples to compare ({cause})"
         )
-    elif verdict.better and (replacing or labels_of(cases)) and await _ignores_prompts(candidate, cases):
+    elif (
+        verdict.better
+        and not is_flawless
+        and (replacing or labels_of(cases))
+        and await ignores_prompts(candidate, cases)
+    ):
         guessing = "its answers do not depend on the question, as if the labels were shuffled"
         verdict = Verdict(False, guessing, verdict.statistics)
     report: dict[str, Any] = {"held_out": len(held), "compared": compared, **vars(verdict)}
