@@ -65,7 +65,7 @@ async def test_a_guesser_seldom_seems_to_read_its_prompts_and_a_reader_does(labe
     assert sum([not await ignores_prompts(Guesser(seed, 0), cases) for seed in range(300)]) <= 4
     readers = [Guesser(seed, 6) for seed in range(5)]
     assert not any([await ignores_prompts(each, cases) for each in readers])
-    assert readers[0].asked <= 4 * len(cases)
+    assert readers[0].asked <= max(100, 4 * len(cases))
 
 
 def test_a_model_that_gives_every_prompt_the_same_odds_ignores_them():

@@ -16,6 +16,7 @@ from roundhouse.evals.cases import Case
 from roundhouse.training.data.holdout import FEWEST
 
 _BLOCK = 3  # the fewest different answers that are tried after each other's prompts; all would cost their square
+_AFFORDABLE = 100  # losses. A few rows need larger blocks to show anything
 _SHUFFLES, _CHANCE = 1999, 0.005
 
 Row = tuple[int, Sequence[float]]  # which of its block's answers is a prompt's own, and the loss of each after it
@@ -28,7 +29,7 @@ async def ignores_prompts(candidate: Contestant, cases: Sequence[Case]) -> bool:
     if len(givers) < 2:
         return False
     distinct = random.Random(0).sample([*givers], len(givers))  # neighbours are often alike
-    count = max(1, len(distinct) // _BLOCK)
+    count = max(1, len(distinct) // max(_BLOCK, _AFFORDABLE // len(cases)))
     answers = [distinct[start::count] for start in range(count)]
     places = {text: (block, own) for block, some in enumerate(answers) for own, text in enumerate(some)}
     tried = [

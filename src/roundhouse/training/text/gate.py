@@ -105,8 +105,8 @@ async def compare(
         and (replacing or labels_of(cases))
         and await ignores_prompts(candidate, cases)
     ):
-        guessing = "its answers do not depend on the question, as if the labels were shuffled"
-        verdict = Verdict(False, guessing, verdict.statistics)
+        guessing = "its answers do not clearly depend on the question, as if the labels were shuffled"
+        verdict = Verdict(False, f"on {compared} held-out examples {guessing}", verdict.statistics)
     report: dict[str, Any] = {"held_out": len(held), "compared": compared, **vars(verdict)}
     tokens = sum(each.tokens for each in sides[0].losses)
     for role, each, side, result in zip(
